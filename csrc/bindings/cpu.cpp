@@ -1,0 +1,191 @@
+// dass_kernels._cpu. It takes addresses and strides and does not link torch, so one binary
+// serves every torch version. dass_kernels/cpu holds its only callers.
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <atomic>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "../cpu/calls.h"
+#include "../cpu/pool.h"
+
+namespace py = pybind11;
+
+namespace dass {
+namespace {
+
+using Address = std::uintptr_t;
+using ViewArg = std::tuple<Address, Index, Index, Index>;
+using BatchArg = std::tuple<Index, Index, Address, int>;
+using TapsArg = std::tuple<Index, Index, Index>;
+using DropoutArg = std::tuple<double, std::uint64_t>;
+
+template <class T = float>
+T* pointer(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+View view(const ViewArg& arg) {
+  const auto [data, video_stride, channel_stride, frame_stride] = arg;
+  return {pointer(data), video_stride, channel_stride, frame_stride};
+}
+
+Batch batch(const BatchArg& arg) {
+  const auto [videos, frames, lengths, threads] = arg;
+  return {videos, frames, pointer<const Index>(lengths), threads};
+}
+
+Taps taps(const TapsArg& arg) { return {std::get<0>(arg), std::get<1>(arg), std::get<2>(arg)}; }
+Dropout dropout(const DropoutArg& arg) { return {std::get<0>(arg), std::get<1>(arg)}; }
+
+std::vector<Taps> taps(const std::vector<TapsArg>& args) {
+  std::vector<Taps> result;
+  for (const TapsArg& arg : args) result.push_back(taps(arg));
+  return result;
+}
+
+// Four addresses a layer: w1, b1, w2, b2.
+std::vector<Layer> layers(const std::vector<Address>& addresses) {
+  std::vector<Layer> result;
+  for (std::size_t i = 0; i + 4 <= addresses.size(); i += 4)
+    result.push_back({{pointer(addresses[i]), pointer(addresses[i + 1])},
+                      {pointer(addresses[i + 2]), pointer(addresses[i + 3])}});
+  return result;
+}
+
+const char* name(Isa isa) {
+  return isa == Isa::avx512 ? "avx512" : isa == Isa::avx2 ? "avx2" : "portable";
+}
+
+// Fastest first.
+std::vector<Isa> runnable_isas() {
+  std::vector<Isa> isas;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl"))
+      isas.push_back(Isa::avx512);
+    isas.push_back(Isa::avx2);
+  }
+#endif
+  isas.push_back(Isa::portable);
+  return isas;
+}
+
+std::atomic<Isa> current_isa{runnable_isas().front()};
+
+template <class Call>
+void launch(const Call& call) {
+  const py::gil_scoped_release release;
+#if defined(__x86_64__)
+  const Isa isa = current_isa;
+  if (isa == Isa::avx512) return run<Isa::avx512>(call);
+  if (isa == Isa::avx2) return run<Isa::avx2>(call);
+#endif
+  run<Isa::portable>(call);
+}
+
+void bind_machine(py::module_& module) {
+#if defined(_OPENMP)
+  module.attr("threaded") = true;
+#else
+  module.attr("threaded") = false;
+#endif
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (Isa isa : runnable_isas()) names.push_back(name(isa));
+    return names;
+  });
+  module.def("instruction_set", [] { return name(current_isa); });
+  module.def("set_instruction_set", [](const std::string& wanted) {
+    for (Isa isa : runnable_isas())
+      if (wanted == name(isa)) return current_isa.store(isa);
+    throw std::invalid_argument("this CPU cannot run the instruction set '" + wanted + "'");
+  });
+  module.def("fma_loop", [](Index rounds, int threads) {
+    double flops = 0;
+    launch(FmaLoop{rounds, threads, &flops});
+    return flops;
+  });
+}
+
+void bind_pool(py::module_& module) {
+  struct Memory {
+    explicit Memory(Index bytes) : bytes(bytes), block(bytes) {}
+    Index bytes;
+    Block block;
+  };
+  py::class_<Memory>(module, "Memory", py::buffer_protocol())
+      .def(py::init<Index>())
+      .def_buffer([](Memory& memory) {
+        return py::buffer_info(memory.block.as<std::uint8_t>(), memory.bytes);
+      });
+  module.def("release_idle_blocks", release_idle_blocks);
+}
+
+void bind_ltam(py::module_& module) {
+  module.def("ltam_forward", [](BatchArg videos, Index channels, Index radius,
+                                double scale, bool per_frame, Address attention, ViewArg x,
+                                ViewArg y) {
+    launch(LtamForward{
+        {batch(videos), channels, radius, scale, per_frame, pointer<double>(attention), view(x)},
+        view(y)});
+  });
+  module.def("ltam_backward", [](BatchArg videos, Index channels, Index radius,
+                                 double scale, bool per_frame, Address attention, ViewArg x,
+                                 ViewArg grad_y, ViewArg grad_x) {
+    launch(LtamBackward{
+        {batch(videos), channels, radius, scale, per_frame, pointer<double>(attention), view(x)},
+        view(grad_y), view(grad_x)});
+  });
+}
+
+void bind_dilated_conv1d(py::module_& module) {
+  module.def("conv_forward", [](BatchArg videos, Index in, Index out, TapsArg reach,
+                                DropoutArg drop, Address weight, Address bias, ViewArg x,
+                                ViewArg y) {
+    launch(ConvForward{{batch(videos), in, out, taps(reach), dropout(drop),
+                        {pointer(weight), pointer(bias)}, view(x)},
+                       view(y)});
+  });
+  module.def("conv_backward", [](BatchArg videos, Index in, Index out, TapsArg reach,
+                                 DropoutArg drop, Address weight, ViewArg x, ViewArg grad_y,
+                                 ViewArg grad_x, Address grad_weight, Address grad_bias) {
+    launch(ConvBackward{{batch(videos), in, out, taps(reach), dropout(drop),
+                         {pointer(weight), nullptr}, view(x)},
+                        view(grad_y), view(grad_x), {pointer(grad_weight), pointer(grad_bias)}});
+  });
+}
+
+void bind_dilated_stack(py::module_& module) {
+  module.def("stack_forward", [](BatchArg videos, Index channels, std::vector<Address> parameters,
+                                 std::vector<TapsArg> reach, DropoutArg drop, Address saved,
+                                 ViewArg x, ViewArg y) {
+    launch(StackForward{{batch(videos), channels, Index(reach.size()), layers(parameters).data(),
+                         taps(reach).data(), dropout(drop), pointer(saved)},
+                        view(x), view(y)});
+  });
+  module.def("stack_backward", [](BatchArg videos, Index channels, std::vector<Address> parameters,
+                                  std::vector<TapsArg> reach, DropoutArg drop, Address saved,
+                                  ViewArg grad_y, ViewArg grad_x, std::vector<Address> grads) {
+    launch(StackBackward{{batch(videos), channels, Index(reach.size()), layers(parameters).data(),
+                          taps(reach).data(), dropout(drop), pointer(saved)},
+                         view(grad_y), view(grad_x), layers(grads).data()});
+  });
+}
+
+}  // namespace
+}  // namespace dass
+
+PYBIND11_MODULE(_cpu, module) {
+  dass::bind_machine(module);
+  dass::bind_pool(module);
+  dass::bind_ltam(module);
+  dass::bind_dilated_conv1d(module);
+  dass::bind_dilated_stack(module);
+}

@@ -1,0 +1,110 @@
+// What each kernel is given. Python checks the tensors and allocates the results.
+#pragma once
+
+#include <cstdint>
+
+namespace dass {
+
+using Index = std::int64_t;
+
+enum class Isa { portable, avx2, avx512 };
+
+// A float32 tensor (videos, channels, frames). Strides count elements.
+struct View {
+  float* data;
+  Index video_stride, channel_stride, frame_stride;
+};
+
+struct Batch {
+  Index videos, frames;
+  const Index* lengths;  // null when no video is padded
+  int threads;
+
+  // Clamped, because a compiled graph cannot check the values.
+  Index length(Index video) const {
+    if (!lengths || lengths[video] > frames) return frames;
+    return lengths[video] < 0 ? 0 : lengths[video];
+  }
+};
+
+struct Dropout {
+  double rate;
+  std::uint64_t seed;
+};
+
+// A contiguous weight (out, in, taps) and its bias, or their gradients. The bias may be null.
+struct Parameters {
+  float *weight, *bias;
+};
+
+// Tap k of frame t reads frame t + first + k * step.
+struct Taps {
+  Index count, first, step;
+
+  Index offset(Index tap) const { return first + tap * step; }
+  // The taps that carry a gradient back to the input, in reverse order.
+  Taps mirrored() const { return {count, -offset(count - 1), step}; }
+};
+
+struct Ltam {
+  Batch batch;
+  Index channels, radius;
+  double scale;
+  bool per_frame;     // whether to divide the scale by each video's length
+  double* attention;  // (videos, radius + 1): lags 0 to radius
+  View x;
+};
+struct LtamForward : Ltam {
+  View y;
+};
+struct LtamBackward : Ltam {
+  View grad_y, grad_x;
+};
+
+struct Conv {
+  Batch batch;
+  Index in_channels, out_channels;
+  Taps taps;
+  Dropout input_dropout;
+  Parameters parameters;
+  View x;
+};
+struct ConvForward : Conv {
+  View y;
+};
+struct ConvBackward : Conv {
+  View grad_y, grad_x;  // grad_x.data is null when it is not wanted
+  Parameters grads;     // likewise grads.weight
+};
+
+struct Layer {
+  Parameters dilated, pointwise;
+};
+struct Stack {
+  Batch batch;
+  Index channels, depth;
+  const Layer* layers;  // (depth)
+  const Taps* taps;     // (depth)
+  Dropout dropout;
+  float* saved;  // (depth, 2, videos, frames, channels); null when no backward follows
+};
+struct StackForward : Stack {
+  View x, y;
+};
+struct StackBackward : Stack {
+  View grad_y, grad_x;
+  const Layer* grads;  // (depth)
+};
+
+// Multiply-adds on registers alone, which the benchmarks time to find the machine's peak.
+struct FmaLoop {
+  Index rounds;
+  int threads;
+  double* flops;
+};
+
+// Each kernel file is compiled once per instruction set and defines its own specialisations.
+template <Isa isa, class Call>
+void run(const Call& call);
+
+}  // namespace dass

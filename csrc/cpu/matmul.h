@@ -1,0 +1,126 @@
+// The register-tiled product behind every convolution and weight gradient:
+//
+//   sum[row, column] = Σ_tap Σ_k left[tap][row, k] · right[tap][k, column]
+//
+// `left` is broadcast one float at a time, so it can have any strides; `right` is read in whole
+// vectors. Each finished vector goes to an epilogue while it is still in its register.
+#pragma once
+
+#include "layout.h"
+
+namespace dass::DASS_ISA {
+
+constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
+constexpr Index kPanel = kPanelVectors * kLanes;
+
+// A matrix whose columns come in panels of kPanel floats.
+struct Panels {
+  float* data;
+  Index row_stride, panel_stride;
+
+  // Each panel is contiguous: the form for weights and their gradients.
+  static Panels packed(float* data, Index rows, Index columns) {
+    const Index width = min(kPanel, round_up(columns, kLanes));
+    return {data, width, rows * width};
+  }
+  static Index packed_size(Index rows, Index columns) {
+    return packed(nullptr, rows, columns).panel_stride * ceil_div(columns, kPanel);
+  }
+  static Panels row_major(float* data, Index row_stride) { return {data, row_stride, kPanel}; }
+
+  DASS_INLINE float* at(Index row, Index column) const {
+    const std::size_t position = column;
+    return data + row * row_stride + position / kPanel * panel_stride + position % kPanel;
+  }
+  Panels from_row(Index row) const { return {at(row, 0), row_stride, panel_stride}; }
+};
+
+struct Product {
+  Matrix left;
+  Panels right;
+  Index rows, depth, columns;
+  Index taps = 1;
+  Index left_tap_stride = 0;  // `right` holds the taps one below the other
+};
+
+template <int kRows, int kVectors, class Finish>
+inline DASS_INLINE void multiply_tile(const Product& product, Index row, Index column,
+                                      const Finish& finish) {
+  Vec sums[kRows][kVectors] = {};
+  const Index row_stride = product.left.row_stride, depth_stride = product.left.column_stride;
+  const Index right_stride = product.right.row_stride;
+  const float* right = product.right.at(0, column);
+  for (Index tap = 0; tap < product.taps; ++tap) {
+    const float* left = product.left.at(row, 0) + tap * product.left_tap_stride;
+    for (Index k = product.depth; k > 0; --k, left += depth_stride, right += right_stride) {
+      Vec weights[kVectors];
+      DASS_UNROLL
+      for (int v = 0; v < kVectors; ++v) weights[v] = load(right + v * kLanes);
+      DASS_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const Vec value = splat(left[r * row_stride]);
+        DASS_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[r][v] += value * weights[v];
+      }
+    }
+  }
+  const Index last_lanes = product.columns - column - (kVectors - 1) * kLanes;
+  DASS_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    DASS_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      finish(row + r, column + v * kLanes, sums[r][v], v + 1 < kVectors ? kLanes : last_lanes);
+  }
+}
+
+template <int kVectors, class Finish>
+__attribute__((noinline)) void multiply_panel(const Product product, Index panel,
+                                              const Finish finish) {
+  const Index column = panel * kPanel;
+  if constexpr (kVectors > 1) {
+    if (product.columns - column <= (kVectors - 1) * kLanes)
+      return multiply_panel<kVectors - 1>(product, panel, finish);
+  }
+  // Eight or more independent sums hide the multiply-add's latency.
+  constexpr int kRows = kVectors <= kPanelVectors / 2 ? 8 : 6;
+  Index row = 0;
+  for (; row + kRows <= product.rows; row += kRows)
+    multiply_tile<kRows, kVectors>(product, row, column, finish);
+  if (row + 4 <= product.rows) {
+    multiply_tile<4, kVectors>(product, row, column, finish);
+    row += 4;
+  }
+  if (row + 2 <= product.rows) {
+    multiply_tile<2, kVectors>(product, row, column, finish);
+    row += 2;
+  }
+  if (row < product.rows) multiply_tile<1, kVectors>(product, row, column, finish);
+}
+
+// Calls finish(row, column, sum, lanes) for each vector. With `lanes` below kLanes, only that
+// many columns exist. `finish` should capture by value: its captures then stay in registers.
+template <class Finish>
+void multiply(const Product& product, const Finish& finish) {
+  for (Index panel = 0; panel * kPanel < product.columns; ++panel)
+    multiply_panel<kPanelVectors>(product, panel, finish);
+}
+
+// total += left · right
+inline void accumulate(const Product& product, const Panels total) {
+  multiply(product, [total](Index row, Index column, Vec sum, Index) DASS_INLINE {
+    float* target = total.at(row, column);
+    store(target, load(target) + sum);
+  });
+}
+
+// total += the sum of the rows, which hold whole vectors.
+inline void accumulate_rows(const float* from, Index stride, Index rows, Index columns,
+                            float* total) {
+  for (Index column = 0; column < columns; column += kLanes) {
+    Vec sum{};
+    for (Index row = 0; row < rows; ++row) sum += load(from + row * stride + column);
+    store(total + column, load(total + column) + sum);
+  }
+}
+
+}  // namespace dass::DASS_ISA

@@ -1,0 +1,104 @@
+// Work is divided the same way on every call, so sums are too, and results repeat to the bit.
+#pragma once
+
+#include "pool.h"
+#include "simd.h"
+
+namespace dass::DASS_ISA {
+
+// A saturated softmax yields denormals, which many x86 cores take a hundred cycles over.
+class FlushDenormals {
+#if defined(__x86_64__)
+ public:
+  FlushDenormals() : previous_(_mm_getcsr()) { _mm_setcsr(previous_ | kFlushInputsAndResults); }
+  ~FlushDenormals() { _mm_setcsr(previous_); }
+
+ private:
+  static constexpr unsigned kFlushInputsAndResults = 0x8040;
+  unsigned previous_;
+#endif
+};
+
+// Calls work(part) for each part. `work` must not throw.
+template <class Work>
+void parallel(int threads, Index parts, Work work) {
+  // The team keeps torch's size even for fewer parts: resizing it would restart threads.
+#pragma omp parallel for schedule(static) num_threads(threads) if (parts > 1)
+  for (Index part = 0; part < parts; ++part) {
+    [[maybe_unused]] const FlushDenormals flush;
+    work(part);
+  }
+}
+
+// `count` separate runs of `size` floats, each starting on its own cache line.
+class Buffers {
+ public:
+  Buffers(Index count, Index size)
+      : stride_(round_up(size, 16)), block_(count * stride_ * sizeof(float)) {}
+
+  float* operator[](Index which) const { return block_.as<float>() + which * stride_; }
+  Index stride() const { return stride_; }
+
+ private:
+  Index stride_;
+  Block block_;
+};
+
+// Consecutive frames of one video.
+struct Tile {
+  Index video, first, count;
+};
+
+// Shares a batch's real frames equally among at most one part per thread.
+class FrameParts {
+ public:
+  explicit FrameParts(const Batch& batch) : batch_(batch) {
+    Index frames = 0;
+    for (Index video = 0; video < batch.videos; ++video) frames += batch.length(video);
+    count_ = clamp(frames / kFewestFrames, 1, batch.threads);
+    share_ = ceil_div(frames, count_);
+  }
+
+  Index count() const { return count_; }
+
+  // Calls visit(part, tile) for tiles of at most `size` frames that cover the batch.
+  template <class Visit>
+  void for_each_tile(Index size, Visit visit) const {
+    parallel(batch_.threads, count_, [&](Index part) {
+      Index begin = part * share_, end = begin + share_;
+      for (Index video = 0; video < batch_.videos && end > 0; ++video) {
+        const Index length = batch_.length(video), stop = min(end, length);
+        for (Index first = max(begin, 0); first < stop; first += size)
+          visit(part, Tile{video, first, min(size, stop - first)});
+        begin -= length;
+        end -= length;
+      }
+    });
+  }
+
+ private:
+  // With fewer, a thread would spend longer on its partial sums than on its frames.
+  static constexpr Index kFewestFrames = 48;
+  Batch batch_;
+  Index count_, share_;
+};
+
+// Adds floats [begin, end) of every part to the first part's, in order.
+inline void sum_parts(const Buffers& sums, Index parts, Index begin, Index end) {
+  float* total = sums[0];
+  for (Index part = 1; part < parts; ++part) {
+    const float* addend = sums[part];
+    for (Index i = begin; i < end; ++i) total[i] += addend[i];
+  }
+}
+
+// The same over whole buffers, on all threads.
+inline void sum_parts(const Buffers& sums, Index parts, int threads) {
+  if (parts == 1) return;
+  const Index size = sums.stride(), share = round_up(ceil_div(size, parts), 16);
+  parallel(threads, parts, [&](Index part) {
+    sum_parts(sums, parts, part * share, min(size, (part + 1) * share));
+  });
+}
+
+}  // namespace dass::DASS_ISA

@@ -1,0 +1,39 @@
+"""The `cpu` backend: threaded SIMD C++, from csrc/cpu. It computes in float32."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from dass_kernels import extension
+
+native, _why_missing = extension.load("_cpu", "the CPU kernels")
+
+
+def device_types() -> tuple[str, ...]:
+    return ("cpu",)
+
+
+def why_missing() -> str | None:
+    return _why_missing
+
+
+def instruction_sets() -> list[str]:
+    """Those that this machine can run, fastest first."""
+    return list(native.instruction_sets()) if native else []
+
+
+@contextmanager
+def instruction_set(name: str) -> Iterator[None]:
+    """Forces "avx512", "avx2" or "portable" in place of the fastest."""
+    if native is None:
+        raise RuntimeError(_why_missing)
+    previous = native.instruction_set()
+    native.set_instruction_set(name)
+    try:
+        yield
+    finally:
+        native.set_instruction_set(previous)
+
+
+def empty_cache() -> int:
+    """Frees the memory that the CPU kernels keep for reuse, and returns how many bytes that was."""
+    return int(native.release_idle_blocks()) if native else 0

@@ -1,0 +1,44 @@
+"""Turns tensors into the addresses and strides that the compiled module takes.
+
+An address keeps nothing alive: the caller holds each tensor until the kernel returns.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from dass_kernels.cpu import native
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def view(tensor: Tensor | None) -> tuple[int, ...]:
+    return (0, 0, 0, 0) if tensor is None else (tensor.data_ptr(), *tensor.stride())
+
+
+def batch(x: Tensor, lengths: Tensor | None) -> tuple[int, int, int, int]:
+    return x.shape[0], x.shape[2], address(lengths), torch.get_num_threads()
+
+
+def taps(kernel_size: int, dilation: int, causal: bool) -> tuple[int, int, int]:
+    reach = (kernel_size - 1) * dilation
+    return kernel_size, -reach if causal else -reach // 2, dilation
+
+
+def dropout(rate: float, seed: Tensor | None) -> tuple[float, int]:
+    return rate, 0 if seed is None else int(seed)
+
+
+def dense_float(parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else parameter.float().contiguous()
+
+
+def pooled(shape: tuple[int, ...]) -> Tensor:
+    """An uninitialised float32 tensor in the kernels' reused memory."""
+    size = math.prod(shape)
+    if size == 0:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    return torch.frombuffer(native.Memory(4 * size), dtype=torch.float32).view(shape)

@@ -1,0 +1,66 @@
+import torch
+from torch import Tensor
+
+from dass_kernels import layout
+from dass_kernels.cpu import native
+from dass_kernels.cpu.arguments import address, batch, dense_float, dropout, taps, view
+
+
+def forward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    seed: Tensor | None,
+    dilation: int,
+    causal: bool,
+    rate: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    out_channels, in_channels, kernel_size = weight.shape
+    x32, weight32, bias32 = x.float(), dense_float(weight), dense_float(bias)
+    y = layout.empty_like(x, out_channels, torch.float32)
+    native.conv_forward(
+        batch(x, lengths),
+        in_channels,
+        out_channels,
+        taps(kernel_size, dilation, causal),
+        dropout(rate, seed),
+        address(weight32),
+        address(bias32),
+        view(x32),
+        view(y),
+    )
+    return y.to(dtype)
+
+
+def backward(
+    grad_y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    lengths: Tensor | None,
+    seed: Tensor | None,
+    dilation: int,
+    causal: bool,
+    rate: float,
+    dtype: torch.dtype,
+    for_input: bool,
+    for_parameters: bool,
+) -> list[Tensor]:
+    out_channels, in_channels, kernel_size = weight.shape
+    x32, weight32, grad_y = x.float(), dense_float(weight), grad_y.float()
+    grad_x = layout.empty_like(x, dtype=torch.float32) if for_input else None
+    grads = [x32.new_empty(weight.shape), x32.new_empty(out_channels)] if for_parameters else []
+    native.conv_backward(
+        batch(x, lengths),
+        in_channels,
+        out_channels,
+        taps(kernel_size, dilation, causal),
+        dropout(rate, seed),
+        address(weight32),
+        view(x32),
+        view(grad_y),
+        view(grad_x),
+        *map(address, grads or [None, None]),
+    )
+    return grads if grad_x is None else [grad_x.to(x.dtype), *grads]

@@ -1,0 +1,25 @@
+"""Loads a compiled module, or learns why it cannot be loaded."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+# Loaded first, so that the modules share torch's OpenMP runtime.
+import torch  # noqa: F401
+
+import dass_kernels
+
+
+def load(name: str, what: str) -> tuple[Any, str | None]:
+    """(module, None), or (None, the reason)."""
+    try:
+        return importlib.import_module(f"dass_kernels.{name}"), None
+    except ModuleNotFoundError:
+        for folder in dass_kernels.__path__:
+            log = Path(folder, f"{name}_build_error.txt")
+            if log.is_file():
+                cause = log.read_text(encoding="utf-8").partition("\n")[0]
+                return None, f"{what} were not built: {cause}. Fix that and reinstall (log: {log})"
+        return None, f"{what} were not built; install the package with pip"
+    except ImportError as error:
+        return None, f"{what} failed to load: {error}. Reinstall the package"

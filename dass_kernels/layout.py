@@ -1,0 +1,31 @@
+"""The two memory layouts of a (batch, channels, frames) result."""
+
+import torch
+from torch import Tensor
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return bool(x.stride(1) < x.stride(2))
+
+
+def empty(
+    x: Tensor, channels_last: bool, channels: int | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """A dense tensor with the videos, frames and device of `x`."""
+    videos, frames = x.shape[0], x.shape[2]
+    if channels is None:
+        channels = x.shape[1]
+    shape = (videos, channels, frames)
+    if channels_last:
+        return x.new_empty_strided(shape, (frames * channels, 1, channels), dtype=dtype)
+    return x.new_empty(shape, dtype=dtype)
+
+
+def empty_like(x: Tensor, channels: int | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    return empty(x, is_channels_last(x), channels, dtype)
+
+
+def arrange_like(y: Tensor, x: Tensor) -> Tensor:
+    if is_channels_last(x):
+        return y.transpose(1, 2).contiguous().transpose(1, 2)
+    return y.contiguous()

@@ -1,0 +1,14 @@
+"""Thin modules over the ops, with the constructors and state-dict keys that the field uses."""
+
+from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
+from dass_kernels.nn.dilated_stack import DilatedResidualLayer, DilatedStack, SingleStageTCN
+from dass_kernels.nn.ltam import SelfLocalAttention
+
+__all__ = [
+    "DilatedConv1d",
+    "DilatedResidualLayer",
+    "DilatedStack",
+    "Projection",
+    "SelfLocalAttention",
+    "SingleStageTCN",
+]

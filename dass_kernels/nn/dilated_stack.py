@@ -1,0 +1,109 @@
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
+from dass_kernels.ops.dilated_stack import dilated_stack
+
+
+class DilatedResidualLayer(nn.Module):
+    """x + dropout(conv_in(relu(conv_dilated(x))))."""
+
+    def __init__(
+        self,
+        dilation: int,
+        in_channels: int,
+        out_channels: int,
+        *,
+        kernel_size: int = 3,
+        dropout: float = 0.5,
+        causal: bool = False,
+    ) -> None:
+        super().__init__()
+        if in_channels != out_channels:
+            raise ValueError(
+                f"a residual layer keeps its width, so it cannot take {in_channels} channels "
+                f"to {out_channels}"
+            )
+        self.conv_dilated = DilatedConv1d(
+            in_channels, out_channels, kernel_size, dilation, causal=causal
+        )
+        self.conv_in = Projection(out_channels, out_channels)
+        # Never called: it holds the rate and the mode where other code looks for them.
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+        return _run_layers([self], x, lengths)
+
+
+class DilatedStack(nn.ModuleList):
+    """`DilatedResidualLayer`s that run as one op, without calling each layer's `forward`."""
+
+    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+        return _run_layers(list(self), x, lengths)
+
+
+class SingleStageTCN(nn.Module):
+    """A 1×1 convolution, residual layers with dilations up to 2^(n_layers−1), and another 1×1.
+
+    A `first_dilation` above 1 is sparse sampling: it leaves out the layers below that dilation.
+    """
+
+    def __init__(
+        self,
+        in_channel: int,
+        n_features: int,
+        n_classes: int,
+        n_layers: int,
+        *,
+        first_dilation: int = 1,
+        kernel_size: int = 3,
+        dropout: float = 0.5,
+        input_dropout: float = 0.0,
+        causal: bool = False,
+    ) -> None:
+        super().__init__()
+        dilations = [2**layer for layer in range(n_layers)]
+        if first_dilation not in dilations:
+            raise ValueError(f"first_dilation must be one of {dilations}, not {first_dilation}")
+        self.conv_in = Projection(in_channel, n_features, dropout=input_dropout)
+        self.layers = DilatedStack(
+            DilatedResidualLayer(
+                dilation,
+                n_features,
+                n_features,
+                kernel_size=kernel_size,
+                dropout=dropout,
+                causal=causal,
+            )
+            for dilation in dilations[dilations.index(first_dilation) :]
+        )
+        self.conv_out = Projection(n_features, n_classes)
+
+    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+        features = self.layers(self.conv_in(x, lengths=lengths), lengths=lengths)
+        logits: Tensor = self.conv_out(features, lengths=lengths)
+        return logits
+
+
+def _run_layers(layers: Sequence[Any], x: Tensor, lengths: Tensor | None) -> Tensor:
+    """One op for each run of layers with equal settings, which is normally all of them."""
+    for (rate, causal, _), group in itertools.groupby(layers, _settings):
+        convolutions = [(layer.conv_dilated, layer.conv_in) for layer in group]
+        x = dilated_stack(
+            x,
+            [(first.weight, first.bias, last.weight, last.bias) for first, last in convolutions],
+            [first.dilation[0] for first, _ in convolutions],
+            dropout=rate,
+            training=True,
+            causal=causal,
+            lengths=lengths,
+        )
+    return x
+
+
+def _settings(layer: DilatedResidualLayer) -> tuple[float, bool, int]:
+    dropout, convolution = layer.dropout, layer.conv_dilated
+    return dropout.p if dropout.training else 0.0, convolution.causal, convolution.kernel_size[0]

@@ -1,0 +1,1 @@
+"""One file per op: its checks, its registration with torch and its autograd."""

@@ -1,0 +1,70 @@
+"""Argument checks that the ops share. The kernels trust whatever passes them."""
+
+import torch
+from torch import Tensor
+
+LARGEST_DILATION = 2**24
+_INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def check_input(x: Tensor) -> None:
+    if x.dim() != 3 or x.shape[1] == 0:
+        raise ValueError(f"x must be (batch, channels, frames), not {tuple(x.shape)}")
+    if not x.is_floating_point():
+        raise TypeError(f"x must hold floating-point numbers, not {x.dtype}")
+
+
+def checked_lengths(lengths: Tensor | None, x: Tensor) -> Tensor | None:
+    """`lengths` as the kernels read it: contiguous int64, on the device of `x`."""
+    if lengths is None:
+        return None
+    if not isinstance(lengths, Tensor) or lengths.dtype not in _INTEGER_DTYPES:
+        raise TypeError("lengths must be a tensor of integers")
+    if lengths.dim() != 1 or lengths.shape[0] != x.shape[0]:
+        raise ValueError(f"lengths must have shape ({x.shape[0]},), not {tuple(lengths.shape)}")
+    if _values_at_hand(lengths) and not all(0 <= n <= x.shape[2] for n in lengths.tolist()):
+        raise ValueError(f"lengths must lie in 0 to {x.shape[2]}, not {lengths.tolist()}")
+    return lengths.to(x.device, torch.int64).contiguous()
+
+
+def _values_at_hand(tensor: Tensor) -> bool:
+    """False where reading would wait for a device, or fix the values in a traced graph."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return tensor.is_cpu and type(tensor) is Tensor
+
+
+def dropout_rate(dropout: float, training: bool) -> float:
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout must lie in 0 to 1, not {dropout}")
+    return float(dropout) if training else 0.0
+
+
+def check_taps(kernel_size: int, dilation: int, causal: bool) -> None:
+    if not isinstance(dilation, int) or not 1 <= dilation <= LARGEST_DILATION:
+        raise ValueError(f"dilation must be an integer in 1 to {LARGEST_DILATION}, not {dilation}")
+    if kernel_size < 1 or (kernel_size % 2 == 0 and not causal):
+        raise ValueError(f"the kernel size must be odd unless causal, not {kernel_size}")
+
+
+def check_parameter(name: str, parameter: Tensor | None, shape: tuple[int, ...], x: Tensor) -> None:
+    if parameter is None:
+        return
+    if parameter.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {shape} for an input of {x.shape[1]} channels, "
+            f"not {tuple(parameter.shape)}"
+        )
+    if parameter.device != x.device:
+        raise ValueError(f"{name} is on {parameter.device} but x is on {x.device}")
+    if parameter.dtype != x.dtype and product_dtype(parameter) != product_dtype(x):
+        raise TypeError(f"{name} is {parameter.dtype} but x is {x.dtype}")
+
+
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which torch's convolution would take `tensor`, and give its result."""
+    device = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and device != "meta"
+    if eligible and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype

@@ -1,0 +1,126 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dass_kernels import dispatch, layout
+from dass_kernels.ops import checks, library
+from dass_kernels.reference import dilated_conv1d as reference
+
+
+def dilated_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dilation: int,
+    *,
+    causal: bool = False,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    """A convolution over frames, zero-padded so that it keeps their number."""
+    return _convolve(x, weight, bias, dilation, causal, 0.0, lengths)
+
+
+def projection(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    dropout: float = 0.0,
+    training: bool = False,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    """A 1×1 convolution of dropout(x), which stores neither the dropped input nor its mask."""
+    if weight.dim() != 3 or weight.shape[2] != 1:
+        raise ValueError(f"weight must be (out, in, 1), not {tuple(weight.shape)}")
+    return _convolve(x, weight, bias, 1, False, checks.dropout_rate(dropout, training), lengths)
+
+
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dilation: int,
+    causal: bool,
+    rate: float,
+    lengths: Tensor | None,
+) -> Tensor:
+    checks.check_input(x)
+    lengths = checks.checked_lengths(lengths, x)
+    if weight.dim() != 3 or weight.shape[0] == 0:
+        raise ValueError(f"weight must be (out, in, kernel), not {tuple(weight.shape)}")
+    out_channels, _, kernel_size = weight.shape
+    checks.check_parameter("weight", weight, (out_channels, x.shape[1], kernel_size), x)
+    checks.check_parameter("bias", bias, (out_channels,), x)
+    checks.check_taps(kernel_size, dilation, causal)
+
+    backend = dispatch.select(x)
+    if backend == "reference":
+        y = reference.dilated_conv1d(x, weight, bias, dilation, causal, rate, lengths)
+        return layout.arrange_like(y, x)
+    seed, dtype = library.draw_seed(x, rate), checks.product_dtype(x)
+    y = _Conv.apply(backend, x, weight, bias, lengths, seed, dilation, causal, rate, dtype)
+    return y
+
+
+def _fake_forward(backend: str, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return layout.empty_like(x, weight.shape[0], dtype=rest[-1])
+
+
+def _fake_backward(
+    backend: str, grad_y: Tensor, x: Tensor, weight: Tensor, *rest: Any
+) -> list[Tensor]:
+    for_input, for_parameters = rest[-2:]
+    grads = [layout.empty_like(x)] if for_input else []
+    if for_parameters:
+        grads += [x.new_empty(s, dtype=torch.float32) for s in (weight.shape, weight.shape[:1])]
+    return grads
+
+
+_OPTIONS = "Tensor? lengths, Tensor? seed, int dilation, bool causal, float rate, ScalarType dtype"
+_forward = library.register(
+    "dilated_conv1d",
+    "forward",
+    f"(str backend, Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor",
+    _fake_forward,
+)
+# Returns the input's gradient if asked, then the weight's and the bias's, in float32, if asked.
+_backward = library.register(
+    "dilated_conv1d",
+    "backward",
+    f"(str backend, Tensor grad_y, Tensor x, Tensor weight, {_OPTIONS}, bool for_input,"
+    " bool for_parameters) -> Tensor[]",
+    _fake_backward,
+)
+
+
+class _Conv(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        lengths: Tensor | None,
+        seed: Tensor | None,
+        *options: Any,
+    ) -> Any:
+        ctx.save_for_backward(x, weight, lengths, seed)
+        ctx.backend, ctx.options = backend, options
+        return _forward(backend, x, weight, bias, lengths, seed, *options)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Any:
+        library.refuse_second_derivative("convolution")
+        for_input, for_weight, for_bias = ctx.needs_input_grad[1:4]
+        grads = _backward(
+            ctx.backend, grad_y, *ctx.saved_tensors, *ctx.options, for_input, for_weight or for_bias
+        )
+        return (
+            None,
+            grads[0] if for_input else None,
+            grads[-2] if for_weight else None,
+            grads[-1] if for_bias else None,
+            *[None] * (2 + len(ctx.options)),
+        )

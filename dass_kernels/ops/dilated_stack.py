@@ -1,0 +1,149 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dass_kernels import dispatch, layout
+from dass_kernels.ops import checks, library
+from dass_kernels.reference import dilated_stack as reference
+from dass_kernels.reference.dilated_stack import Layer
+
+
+def dilated_residual(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    dilation: int,
+    *,
+    dropout: float = 0.0,
+    training: bool = False,
+    causal: bool = False,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    """x + dropout(conv1x1(relu(dilated_conv(x, w1, b1)), w2, b2)), in one pass."""
+    return dilated_stack(
+        x,
+        [(w1, b1, w2, b2)],
+        [dilation],
+        dropout=dropout,
+        training=training,
+        causal=causal,
+        lengths=lengths,
+    )
+
+
+def dilated_stack(
+    x: Tensor,
+    layers: Sequence[Layer],
+    dilations: Sequence[int],
+    *,
+    dropout: float = 0.0,
+    training: bool = False,
+    causal: bool = False,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    """`dilated_residual` for each (w1, b1, w2, b2) of `layers` in turn, as one op."""
+    checks.check_input(x)
+    lengths = checks.checked_lengths(lengths, x)
+    rate = checks.dropout_rate(dropout, training)
+    _check_layers(x, layers, dilations, causal)
+
+    backend = dispatch.select(x)
+    if backend == "reference":
+        y = reference.dilated_stack(x, layers, dilations, causal, rate, lengths)
+        return layout.arrange_like(y, x)
+    parameters = [parameter for layer in layers for parameter in layer]
+    save = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in (x, *parameters)
+    )
+    seed, dtype = library.draw_seed(x, rate), checks.product_dtype(x)
+    # The residual sum takes the wider of the input's dtype and the branch's.
+    x = x.to(torch.promote_types(x.dtype, dtype))
+    y = _Stack.apply(backend, (tuple(dilations), causal, rate, dtype), save, lengths, seed, x, *parameters)
+    return y
+
+
+def _check_layers(
+    x: Tensor, layers: Sequence[Layer], dilations: Sequence[int], causal: bool
+) -> None:
+    if len(layers) == 0 or len(layers) != len(dilations):
+        raise ValueError(
+            f"a stack needs one or more layers and a dilation for each, not {len(layers)} layers "
+            f"and {len(dilations)} dilations"
+        )
+    channels, kernel_size = x.shape[1], layers[0][0].shape[-1]
+    for (w1, b1, w2, b2), dilation in zip(layers, dilations, strict=True):
+        if w1 is None or w2 is None:
+            raise TypeError("w1 and w2 must be tensors; only the biases may be None")
+        checks.check_parameter("w1", w1, (channels, channels, kernel_size), x)
+        checks.check_parameter("b1", b1, (channels,), x)
+        checks.check_parameter("w2", w2, (channels, channels, 1), x)
+        checks.check_parameter("b2", b2, (channels,), x)
+        checks.check_taps(kernel_size, dilation, causal)
+
+
+def _fake_forward(
+    backend: str, x: Tensor, parameters: list[Tensor], *rest: Any
+) -> tuple[Tensor, Tensor]:
+    videos, channels, frames = x.shape
+    depth = len(parameters) // 4 if rest[-1] else 0
+    saved = x.new_empty((depth, 2, videos, frames, channels), dtype=torch.float32)
+    return layout.empty_like(x), saved
+
+
+def _fake_backward(
+    backend: str, grad_y: Tensor, saved: Tensor, parameters: list[Tensor], *rest: Any
+) -> tuple[Tensor, list[Tensor]]:
+    shapes = [shape for weight in parameters[::2] for shape in (weight.shape, weight.shape[:1])]
+    grads = [grad_y.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    return layout.empty(grad_y, channels_last=rest[-1]), grads
+
+
+_OPTIONS = (
+    "Tensor?[] parameters, Tensor? lengths, Tensor? seed, int[] dilations, bool causal,"
+    " float rate, ScalarType dtype"
+)
+# Also returns each layer's input and hidden activation: (layers, 2, videos, frames, channels).
+_forward = library.register(
+    "dilated_stack",
+    "forward",
+    f"(str backend, Tensor x, {_OPTIONS}, bool save) -> (Tensor, Tensor)",
+    _fake_forward,
+)
+# Returns the input's gradient, and four float32 gradients a layer.
+_backward = library.register(
+    "dilated_stack",
+    "backward",
+    f"(str backend, Tensor grad_y, Tensor saved, {_OPTIONS}, bool channels_last)"
+    " -> (Tensor, Tensor[])",
+    _fake_backward,
+)
+
+
+class _Stack(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        options: tuple[Any, ...],
+        save: bool,
+        lengths: Tensor | None,
+        seed: Tensor | None,
+        x: Tensor,
+        *parameters: Tensor | None,
+    ) -> Any:
+        y, saved = _forward(backend, x, list(parameters), lengths, seed, *options, save)
+        ctx.save_for_backward(saved, lengths, seed, *parameters)
+        ctx.backend, ctx.options = backend, (*options, layout.is_channels_last(x))
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Any:
+        library.refuse_second_derivative("residual layer")
+        saved, lengths, seed, *parameters = ctx.saved_tensors
+        grad_x, grads = _backward(ctx.backend, grad_y, saved, parameters, lengths, seed, *ctx.options)
+        grads = [None if p is None else grad for p, grad in zip(parameters, grads, strict=True)]
+        return None, None, None, None, None, grad_x, *grads

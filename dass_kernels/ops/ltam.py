@@ -1,0 +1,90 @@
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from dass_kernels import dispatch, layout
+from dass_kernels.ops import checks, library
+from dass_kernels.reference import ltam as reference
+
+Scale = float | Literal["mean"] | None
+LARGEST_WINDOW = 2**16 - 1
+
+
+def ltam(
+    x: Tensor, window: int = 151, *, scale: Scale = None, lengths: Tensor | None = None
+) -> Tensor:
+    """Local temporal attention: one softmax over lags per video, shared by all its frames.
+
+    `scale` multiplies the scores: None is 1/(64·window), and "mean" is 1/(channels·frames)
+    with each video's own number of frames.
+    """
+    checks.check_input(x)
+    lengths = checks.checked_lengths(lengths, x)
+    if not isinstance(window, int) or not 1 <= window <= LARGEST_WINDOW or window % 2 == 0:
+        raise ValueError(f"window must be an odd integer in 1 to {LARGEST_WINDOW}, not {window}")
+    per_frame = scale == "mean"
+    if scale is None:
+        factor = 1 / (64 * window)
+    elif per_frame:
+        factor = 1 / x.shape[1]
+    elif isinstance(scale, int | float) and -math.inf < scale < math.inf:
+        factor = float(scale)
+    else:
+        raise ValueError(f'scale must be None, "mean" or a finite number, not {scale!r}')
+
+    backend = dispatch.select(x)
+    if backend == "reference":
+        return layout.arrange_like(reference.ltam(x, window // 2, factor, per_frame, lengths), x)
+    y: Tensor = _Ltam.apply(backend, x, lengths, window // 2, factor, per_frame)
+    return y
+
+
+def _fake_forward(
+    backend: str, x: Tensor, lengths: Tensor | None, radius: int, *_: Any
+) -> tuple[Tensor, Tensor]:
+    return layout.empty_like(x), x.new_empty((x.shape[0], radius + 1), dtype=torch.float64)
+
+
+def _fake_backward(backend: str, grad_y: Tensor, x: Tensor, *_: Any) -> Tensor:
+    return layout.empty_like(x)
+
+
+_forward = library.register(
+    "ltam",
+    "forward",
+    "(str backend, Tensor x, Tensor? lengths, int radius, float scale, bool per_frame)"
+    " -> (Tensor, Tensor)",
+    _fake_forward,
+)
+_backward = library.register(
+    "ltam",
+    "backward",
+    "(str backend, Tensor grad_y, Tensor x, Tensor attention, Tensor? lengths, float scale,"
+    " bool per_frame) -> Tensor",
+    _fake_backward,
+)
+
+
+class _Ltam(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        x: Tensor,
+        lengths: Tensor | None,
+        radius: int,
+        scale: float,
+        per_frame: bool,
+    ) -> Any:
+        y, attention = _forward(backend, x, lengths, radius, scale, per_frame)
+        ctx.save_for_backward(x, attention, lengths)
+        ctx.backend, ctx.options = backend, (scale, per_frame)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Any:
+        library.refuse_second_derivative("ltam")
+        grad_x = _backward(ctx.backend, grad_y, *ctx.saved_tensors, *ctx.options)
+        return None, grad_x, None, None, None, None

@@ -1,0 +1,1 @@
+"""Each op in plain PyTorch. These are the definitions that the fused backends are tested against."""

@@ -1,0 +1,26 @@
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from dass_kernels.reference.dilated_conv1d import convolve
+from dass_kernels.reference.padding import zero_padding
+
+# The dilated convolution's weight and bias, then the 1×1's.
+Layer = tuple[Tensor, Tensor | None, Tensor, Tensor | None]
+
+
+def dilated_stack(
+    x: Tensor,
+    layers: Sequence[Layer],
+    dilations: Sequence[int],
+    causal: bool,
+    dropout: float,
+    lengths: Tensor | None,
+) -> Tensor:
+    x = zero_padding(x, lengths)
+    for (w1, b1, w2, b2), dilation in zip(layers, dilations, strict=True):
+        hidden = F.relu(convolve(x, w1, b1, dilation, causal))
+        branch = F.dropout(convolve(hidden, w2, b2, 1, causal=False), dropout)
+        x = zero_padding(x + branch, lengths)
+    return x

@@ -1,0 +1,14 @@
+import torch
+from torch import Tensor
+
+
+def real_frames(lengths: Tensor, frames: int) -> Tensor:
+    """(batch, 1, frames), true on each video's own frames."""
+    return torch.arange(frames, device=lengths.device) < lengths[:, None, None]
+
+
+def zero_padding(x: Tensor, lengths: Tensor | None) -> Tensor:
+    if lengths is None:
+        return x
+    # A multiplication would let NaN in the padding through.
+    return torch.where(real_frames(lengths.to(x.device), x.shape[2]), x, 0)
