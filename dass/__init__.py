@@ -1,0 +1,21 @@
+"""Models, data, training and scores for temporal action segmentation."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dass.errors import DassError
+
+if TYPE_CHECKING:
+    from dass import data, metrics, models, report, training
+    from dass.training.predictor import load
+
+__all__ = ["DassError", "data", "load", "metrics", "models", "report", "training"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use: torch takes seconds, and `dass score` does not need it.
+    if name == "load":
+        return importlib.import_module("dass.training.predictor").load
+    if name in __all__:
+        return importlib.import_module(f"dass.{name}")
+    raise AttributeError(f"module 'dass' has no attribute {name!r}")

@@ -61,6 +61,6 @@ def backward(
         view(x32),
         view(grad_y),
         view(grad_x),
-        *map(address, grads or [None, None]),
+        *(map(address, grads) if grads else (0, 0)),
     )
     return grads if grad_x is None else [grad_x.to(x.dtype), *grads]

@@ -12,7 +12,14 @@ def forward(
     x32, y = x.float(), layout.empty_like(x, dtype=torch.float32)
     attention = x.new_empty((x.shape[0], radius + 1), dtype=torch.float64)
     native.ltam_forward(
-        batch(x, lengths), x.shape[1], radius, scale, per_frame, address(attention), view(x32), view(y)
+        batch(x, lengths),
+        x.shape[1],
+        radius,
+        scale,
+        per_frame,
+        address(attention),
+        view(x32),
+        view(y),
     )
     return y.to(x.dtype), attention
 

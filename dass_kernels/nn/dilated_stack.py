@@ -90,7 +90,7 @@ class SingleStageTCN(nn.Module):
 
 def _run_layers(layers: Sequence[Any], x: Tensor, lengths: Tensor | None) -> Tensor:
     """One op for each run of layers with equal settings, which is normally all of them."""
-    for (rate, causal, _), group in itertools.groupby(layers, _settings):
+    for (rate, causal, _), group in itertools.groupby(layers, key=_settings):
         convolutions = [(layer.conv_dilated, layer.conv_in) for layer in group]
         x = dilated_stack(
             x,

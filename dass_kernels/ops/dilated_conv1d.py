@@ -56,7 +56,7 @@ def _convolve(
 
     backend = dispatch.select(x)
     if backend == "reference":
-        y = reference.dilated_conv1d(x, weight, bias, dilation, causal, rate, lengths)
+        y: Tensor = reference.dilated_conv1d(x, weight, bias, dilation, causal, rate, lengths)
         return layout.arrange_like(y, x)
     seed, dtype = library.draw_seed(x, rate), checks.product_dtype(x)
     y = _Conv.apply(backend, x, weight, bias, lengths, seed, dilation, causal, rate, dtype)

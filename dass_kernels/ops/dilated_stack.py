@@ -53,7 +53,7 @@ def dilated_stack(
 
     backend = dispatch.select(x)
     if backend == "reference":
-        y = reference.dilated_stack(x, layers, dilations, causal, rate, lengths)
+        y: Tensor = reference.dilated_stack(x, layers, dilations, causal, rate, lengths)
         return layout.arrange_like(y, x)
     parameters = [parameter for layer in layers for parameter in layer]
     save = torch.is_grad_enabled() and any(
@@ -62,7 +62,9 @@ def dilated_stack(
     seed, dtype = library.draw_seed(x, rate), checks.product_dtype(x)
     # The residual sum takes the wider of the input's dtype and the branch's.
     x = x.to(torch.promote_types(x.dtype, dtype))
-    y = _Stack.apply(backend, (tuple(dilations), causal, rate, dtype), save, lengths, seed, x, *parameters)
+    y = _Stack.apply(
+        backend, (tuple(dilations), causal, rate, dtype), save, lengths, seed, x, *parameters
+    )
     return y
 
 
@@ -144,6 +146,8 @@ class _Stack(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         library.refuse_second_derivative("residual layer")
         saved, lengths, seed, *parameters = ctx.saved_tensors
-        grad_x, grads = _backward(ctx.backend, grad_y, saved, parameters, lengths, seed, *ctx.options)
+        grad_x, grads = _backward(
+            ctx.backend, grad_y, saved, parameters, lengths, seed, *ctx.options
+        )
         grads = [None if p is None else grad for p, grad in zip(parameters, grads, strict=True)]
         return None, None, None, None, None, grad_x, *grads

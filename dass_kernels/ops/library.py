@@ -23,7 +23,9 @@ def register(op: str, direction: str, schema: str, fake: Callable[..., Any]) -> 
 
     name = f"{op}_{direction}"
     _LIBRARY.define(name + schema, tags=(torch.Tag.needs_exact_strides,))
-    _LIBRARY.impl(name, lambda backend, *args: launcher(backend)(*args), "CompositeExplicitAutograd")
+    _LIBRARY.impl(
+        name, lambda backend, *args: launcher(backend)(*args), "CompositeExplicitAutograd"
+    )
     torch.library.register_fake(f"dass_kernels::{name}", fake, lib=_LIBRARY)
     overload: Callable[..., Any] = getattr(torch.ops.dass_kernels, name).default
     return overload

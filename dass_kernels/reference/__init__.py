@@ -1,1 +1,1 @@
-"""Each op in plain PyTorch. These are the definitions that the fused backends are tested against."""
+"""Each op in plain PyTorch. The fused backends are tested against these definitions."""

@@ -1,0 +1,54 @@
+"""What the machine can do, and how much memory a piece of work takes on it."""
+
+import ctypes
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import work
+from dass_kernels import cpu
+
+
+def fma_peak() -> float:
+    """The best FLOP/s of ten short bursts of multiply-adds, on torch's current threads."""
+    rates = []
+    for _ in range(10):
+        start = time.perf_counter()
+        flops = cpu.native.fma_loop(2_000_000, torch.get_num_threads())
+        rates.append(flops / (time.perf_counter() - start))
+    return max(rates)
+
+
+def peak_memory(maker: str, form: str, size: int | tuple[int, ...], *rest: object) -> int | None:
+    """Bytes by which two runs raise a fresh process's resident memory. Linux only.
+
+    This counts what the C++ kernels allocate, which torch's profiler would miss.
+    """
+    if sys.platform != "linux":
+        return None
+    call = f"_measure({maker!r}, {form!r}, {size!r}, *{rest!r})"
+    script = f"from benchmarks.machine import _measure; print({call})"
+    root = Path(__file__).resolve().parents[1]
+    return int(subprocess.check_output([sys.executable, "-c", script], cwd=root))
+
+
+def _measure(maker: str, form: str, size: int | tuple[int, ...], *rest: object) -> int:
+    make = getattr(work, maker)
+    # A short video first, to page in the libraries' code.
+    make(form, 200 if isinstance(size, int) else (200,), *rest).run()
+    run = make(form, size, *rest).run
+    cpu.empty_cache()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = _high_water_mark()
+    run()
+    run()
+    return _high_water_mark() - before
+
+
+def _high_water_mark() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -1,0 +1,3 @@
+from dass.cli import main
+
+main()

@@ -1,0 +1,41 @@
+"""The `dass` command. It parses and prints; the work is in functions that Python users call too.
+
+Commands import torch inside their bodies, so that `--help` and `score` start at once.
+"""
+
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from dass.cli import info, predict, score, train
+from dass.cli.common import say
+from dass.errors import DassError
+
+app = typer.Typer(
+    help="Temporal action segmentation on fused kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("train")(train.train)
+app.command("eval")(score.evaluate)
+app.command("predict")(predict.predict)
+app.command("score")(score.score)
+app.command("info")(info.info)
+app.command("demo")(train.demo)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    say(f"warning: {message}", "yellow")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(arguments, prog_name="dass")
+    except (DassError, OSError) as error:
+        say(f"error: {error}", "red")
+        sys.exit(1)

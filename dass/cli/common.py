@@ -1,0 +1,62 @@
+"""Options and output that several commands share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from dass.errors import DassError
+
+# Results go to standard output, and everything else to standard error.
+results = Console(highlight=False)
+messages = Console(stderr=True, highlight=False)
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that `dass train` wrote.")]
+Backend = Annotated[
+    str | None, typer.Option(help="One that `dass info` lists. By default the fastest.")
+]
+Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. By default one per core.")]
+Layout = Annotated[
+    str | None,
+    typer.Option(help="channels-first or frames-first, where the features' shape cannot tell."),
+]
+Background = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A class that edit and F1 leave out; repeat for more, or give '' for none. "
+        "By default the class called background."
+    ),
+]
+PROTOCOL_HELP = "mstcn ends the last segment at T; legacy (MS-TCN++, ASFormer, ASRF) at T-1."
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
+Timeline = Annotated[
+    Path | None, typer.Option(help="Also draw truth against prediction in this .png file.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output that exists.")]
+
+
+def say(message: str, style: str = "") -> None:
+    """One line, in which users' names are never read as markup."""
+    messages.print(Text(message, style), soft_wrap=True)
+
+
+@contextmanager
+def computing(backend: str | None, threads: int | None) -> Iterator[None]:
+    import torch
+
+    import dass_kernels
+    from dass_kernels.dispatch import BACKENDS
+
+    if backend is not None and backend not in BACKENDS:
+        raise DassError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}")
+    if threads is not None:
+        torch.set_num_threads(threads)
+    try:
+        with dass_kernels.backend(backend) if backend else nullcontext():
+            yield
+    except dass_kernels.BackendError as error:
+        raise DassError(str(error)) from error

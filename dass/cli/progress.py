@@ -1,0 +1,51 @@
+from rich import progress
+
+from dass.cli.common import messages, say
+from dass.data.dataset import Split
+from dass.training import Monitor
+
+
+class TerminalMonitor(Monitor):
+    """Progress bars on a terminal, and a line per epoch in a log file."""
+
+    def __init__(self, epochs: int) -> None:
+        self.epochs = epochs
+        self.bars = progress.Progress(
+            progress.TextColumn("{task.description}"),
+            progress.BarColumn(),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TimeRemainingColumn(),
+            console=messages,
+            transient=True,
+            refresh_per_second=4,
+            disable=not messages.is_terminal,
+        )
+        self.task = self.bars.add_task("checking the data", total=None)
+
+    def checked_file(self, done: int, total: int) -> None:
+        self.bars.update(self.task, completed=done, total=total)
+
+    def started(self, videos: Split, backend: str, epochs_done: int, steps_per_epoch: int) -> None:
+        for note in videos.notes:
+            say(note, "yellow")
+        say(
+            f"Training on {len(videos.train)} videos ({videos.channels} channels, "
+            f"{len(videos.classes.names)} classes) with the {backend} backend"
+            + (f", resuming after epoch {epochs_done}." if epochs_done else ".")
+        )
+        self.bars.reset(
+            self.task,
+            description="training",
+            total=self.epochs * steps_per_epoch,
+            completed=epochs_done * steps_per_epoch,
+        )
+
+    def finished_step(self) -> None:
+        self.bars.advance(self.task)
+
+    def finished_epoch(self, epoch: int, loss: float) -> None:
+        line = f"epoch {epoch}/{self.epochs}  loss {loss:.3f}"
+        self.bars.update(self.task, description=line)
+        if not messages.is_terminal:
+            say(line)

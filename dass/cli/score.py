@@ -1,0 +1,76 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dass.cli import common
+from dass.cli.common import computing, results
+from dass.errors import DassError
+from dass.files import refuse_existing
+from dass.metrics.folders import score_folders
+from dass.report.scores import scores_as_json, scores_table
+from dass.report.timeline import write_timeline
+
+
+def evaluate(
+    run: common.Run,
+    data: Annotated[Path | None, typer.Option(help="By default the run's data set.")] = None,
+    split: Annotated[int | None, typer.Option(help="By default the run's split.")] = None,
+    layout: common.Layout = None,
+    background: common.Background = None,
+    protocol: Annotated[str | None, typer.Option(help=common.PROTOCOL_HELP)] = None,
+    as_json: common.AsJson = False,
+    timeline: common.Timeline = None,
+    overwrite: common.Overwrite = False,
+    backend: common.Backend = None,
+    threads: common.Threads = None,
+) -> None:
+    """Score a run on a split's test videos."""
+    from dass.training import evaluate_run
+
+    _check_picture(timeline, overwrite)
+    with computing(backend, threads):
+        result = evaluate_run(
+            run,
+            data=data,
+            split=split,
+            layout=layout,
+            background=background or None,
+            protocol=protocol,
+        )
+    if timeline:
+        write_timeline(timeline, result.predictions, result.truths, result.title)
+    if as_json:
+        print(json.dumps(result.as_json(), indent=2))
+    else:
+        results.print(scores_table(result.scores, result.title, result.notes))
+
+
+def score(
+    truth: Annotated[Path, typer.Argument(metavar="TRUTH_DIR", help="Label files.")],
+    predictions: Annotated[
+        Path, typer.Argument(metavar="PREDICTION_DIR", help="Files of the same names.")
+    ],
+    background: common.Background = None,
+    protocol: Annotated[str, typer.Option(help=common.PROTOCOL_HELP)] = "mstcn",
+    as_json: common.AsJson = False,
+    timeline: common.Timeline = None,
+    overwrite: common.Overwrite = False,
+) -> None:
+    """Score prediction files, from any model, against true labels."""
+    _check_picture(timeline, overwrite)
+    result = score_folders(truth, predictions, background=background or None, protocol=protocol)
+    if timeline:
+        write_timeline(timeline, result.predictions, result.truths, str(predictions))
+    if as_json:
+        print(json.dumps(scores_as_json(result.scores) | {"notes": result.notes}, indent=2))
+    else:
+        results.print(scores_table(result.scores, str(predictions), result.notes))
+
+
+def _check_picture(path: Path | None, overwrite: bool) -> None:
+    if path is not None:
+        if path.suffix.lower() != ".png":
+            raise DassError(f"{path}: the name must end in .png")
+        refuse_existing(path, overwrite)

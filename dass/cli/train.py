@@ -1,0 +1,127 @@
+import contextlib
+import itertools
+import json
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dass.cli import common
+from dass.cli.common import computing, results, say
+from dass.errors import DassError
+from dass.report.scores import scores_table
+
+if TYPE_CHECKING:
+    from dass.training import TrainConfig
+
+_DEMO_EPOCHS = 15
+
+
+def train(
+    data: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DATA", help="A folder with features/, groundTruth/, splits/ and mapping.txt."
+        ),
+    ],
+    out: Annotated[Path, typer.Option(help="The run folder to write.")],
+    split: Annotated[int, typer.Option(help="Which train and test lists to use.")] = 1,
+    model: Annotated[str, typer.Option(help="dass or mstcn.")] = "dass",
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A model option, such as n_layers=8. Repeatable."),
+    ] = None,
+    epochs: Annotated[int, typer.Option(help="Passes over the training videos.")] = 50,
+    seed: Annotated[int, typer.Option(help="Decides the weights, order and dropout.")] = 0,
+    learning_rate: Annotated[float, typer.Option(help="Adam's step size.")] = 5e-4,
+    batch_size: Annotated[int, typer.Option(help="Videos per step.")] = 1,
+    standardize: Annotated[
+        bool,
+        typer.Option("--standardize", help="Scale each channel by its training mean and spread."),
+    ] = False,
+    layout: common.Layout = None,
+    fps: Annotated[
+        float | None, typer.Option(help="Feature frames per second, for times in predictions.")
+    ] = None,
+    background: common.Background = None,
+    protocol: Annotated[str, typer.Option(help=common.PROTOCOL_HELP)] = "mstcn",
+    backend: common.Backend = None,
+    threads: common.Threads = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the run in --out from its last epoch.")
+    ] = False,
+    overwrite: common.Overwrite = False,
+) -> None:
+    """Train a model on one split, and score its last epoch on the test videos."""
+    from dass.training import TrainConfig
+
+    config = TrainConfig(
+        data=str(data),
+        split=split,
+        model=model,
+        options=dict(map(_parse_option, option or [])),
+        epochs=epochs,
+        seed=seed,
+        learning_rate=learning_rate,
+        batch_size=batch_size,
+        standardize=standardize,
+        layout=layout,
+        fps=fps,
+        background=background or None,
+        protocol=protocol,
+    )
+    with computing(backend, threads):
+        _train_and_report(config, out, resume=resume, overwrite=overwrite)
+
+
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder. By default runs/demo-1, runs/demo-2, ...")
+    ] = None,
+) -> None:
+    """Train on a small synthetic data set, to see everything work."""
+    from dass.data import write_synthetic_data
+    from dass.training import TrainConfig
+
+    if out is None:
+        out = next(p for n in itertools.count(1) if not (p := Path("runs", f"demo-{n}")).exists())
+    if out.is_file() or any(out.glob("*")):
+        raise DassError(f"{out}: already exists; choose a new or empty folder")
+    write_synthetic_data(out / "data")
+    say(f"Made a synthetic data set in {out / 'data'}. Its scores say nothing about real video.")
+    config = TrainConfig(str(out / "data"), epochs=_DEMO_EPOCHS, learning_rate=1e-3)
+    _train_and_report(config, out / "run", heading="Synthetic data: ")
+
+
+def _parse_option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise DassError(f"--option takes NAME=VALUE, not {text!r}")
+    with contextlib.suppress(json.JSONDecodeError):
+        return name, json.loads(value)
+    return name, value
+
+
+def _train_and_report(
+    config: "TrainConfig",
+    out: Path,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    heading: str = "",
+) -> None:
+    from dass import training
+    from dass.cli.progress import TerminalMonitor
+
+    monitor, start = TerminalMonitor(config.epochs), time.perf_counter()
+    try:
+        with monitor.bars:
+            evaluation = training.train(
+                config, out, resume=resume, overwrite=overwrite, monitor=monitor
+            )
+    except KeyboardInterrupt:
+        say("Stopped. Repeat the command with --resume to go on from the last finished epoch.")
+        raise
+    results.print(scores_table(evaluation.scores, heading + evaluation.title, evaluation.notes))
+    say(f"Took {time.perf_counter() - start:.0f} s. The picture is {out / 'timeline.png'}")

@@ -1,0 +1,63 @@
+"""Class names, and the mapping file that lists them."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from dass.data.lines import split_lines, unquote
+from dass.errors import DassError
+from dass.files import read_text
+
+_ENTRY = re.compile(r'"?(-?\d{1,18})"?[\s,;]+(.+)')
+
+
+class ClassNames:
+    """Finds a name as written or, where only one class fits, in another case or spacing."""
+
+    def __init__(self, names: Sequence[str], source: str) -> None:
+        self.names = list(names)
+        self.source = source
+        self._exact = {name: index for index, name in enumerate(names)}
+        self._loose: dict[str, int | None] = {}
+        for index, name in enumerate(names):
+            self._loose[_loosen(name)] = None if _loosen(name) in self._loose else index
+
+    def find(self, name: str) -> int | None:
+        return self._exact[name] if name in self._exact else self._loose.get(_loosen(name))
+
+    def background(self, wanted: Sequence[str] | None) -> list[str]:
+        """The classes that edit and F1 leave out: by default "background", if there is one."""
+        names = []
+        for name in ["background"] if wanted is None else filter(None, wanted):
+            index = self.find(name)
+            if index is not None:
+                names.append(self.names[index])
+            elif wanted is not None:
+                raise DassError(f"the background class {name!r} is not in {self.source}")
+        return names
+
+
+def _loosen(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def read_mapping(path: Path) -> ClassNames:
+    """Lines of `<id> <name>`, after any title or header. The ids only put the classes in order."""
+    names: dict[int, str] = {}
+    for number, text in split_lines(read_text(path)):
+        entry = _ENTRY.fullmatch(text)
+        if entry is None:
+            if names:
+                raise DassError(f"{path}, line {number}: expected '<id> <name>', not {text[:60]!r}")
+            continue
+        identifier, name = int(entry[1]), unquote(entry[2])
+        if identifier in names or name in names.values():
+            repeated = f"id {identifier}" if identifier in names else f"class {name!r}"
+            raise DassError(f"{path}, line {number}: the {repeated} is listed twice")
+        if name.startswith("#"):
+            raise DassError(f"{path}, line {number}: {name!r} would be a comment in a label file")
+        names[identifier] = name
+    if not names:
+        raise DassError(f"{path}: has no lines of the form '<id> <name>'")
+    return ClassNames([names[identifier] for identifier in sorted(names)], str(path))

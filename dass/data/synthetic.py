@@ -1,0 +1,34 @@
+"""A made-up data set, for the demo."""
+
+from pathlib import Path
+
+import numpy as np
+
+from dass.files import write_atomically
+
+CLASSES = ("background", "take", "open", "pour", "stir", "close", "put")
+
+
+def write_synthetic_data(
+    root: Path, *, videos: int = 20, channels: int = 32, actions: int = 10, seed: int = 0
+) -> None:
+    """Each class is a point in feature space, under so much noise that one frame cannot tell it.
+
+    The last fifth of the videos are split 1's test set.
+    """
+    random = np.random.default_rng(seed)
+    centres = random.normal(size=(len(CLASSES), channels)) * 0.3
+    (root / "features").mkdir(parents=True)
+    names = [f"synthetic-{index + 1:02}" for index in range(videos)]
+    for name in names:
+        order = np.cumsum(random.integers(1, 3, actions)) % len(CLASSES)
+        labels = np.repeat(order, random.integers(25, 80, actions))
+        features = centres[labels].T + random.normal(size=(channels, len(labels)))
+        np.save(root / "features" / f"{name}.npy", features.astype(np.float32))
+        text = "".join(f"{CLASSES[label]}\n" for label in labels)
+        write_atomically(root / "groundTruth" / f"{name}.txt", text)
+    write_atomically(root / "mapping.txt", "".join(f"{i} {n}\n" for i, n in enumerate(CLASSES)))
+    first_test = videos - max(1, videos // 5)
+    for part, listed in (("train", names[:first_test]), ("test", names[first_test:])):
+        text = "".join(f"{name}.txt\n" for name in listed)
+        write_atomically(root / "splits" / f"{part}.split1.bundle", text)

@@ -1,0 +1,2 @@
+class DassError(ValueError):
+    """Something that the user can fix. The message is one line, and names the file at fault."""

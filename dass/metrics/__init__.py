@@ -1,0 +1,4 @@
+from dass.metrics.scores import FRAME_TOLERANCE, OVERLAPS, PROTOCOLS, Scores, evaluate
+from dass.metrics.segments import Segment, segments
+
+__all__ = ["FRAME_TOLERANCE", "OVERLAPS", "PROTOCOLS", "Scores", "Segment", "evaluate", "segments"]

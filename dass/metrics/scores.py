@@ -1,0 +1,139 @@
+"""Frame accuracy, segmental edit score and segmental F1, as the field computes them."""
+
+import operator
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dass.errors import DassError
+from dass.metrics.segments import Segment, segments
+
+OVERLAPS = (0.10, 0.25, 0.50)
+# Where a segment that reaches the last of T frames ends.
+PROTOCOLS = {"mstcn": "T", "legacy": "T-1"}
+# The standard data sets' features, labels and predictions differ in length by a frame or so.
+FRAME_TOLERANCE = 2
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Percentages. The lists follow `OVERLAPS`."""
+
+    acc: float
+    edit: float
+    f1: list[float]
+    tp: list[int]
+    fp: list[int]
+    fn: list[int]
+    videos: int
+    background: list[Hashable]
+    protocol: str
+
+
+def evaluate(
+    truths: Iterable[Any],
+    predictions: Iterable[Any],
+    *,
+    background: Collection[Hashable] = ("background",),
+    protocol: str = "mstcn",
+) -> Scores:
+    """Scores the videos of one split. A video is a list, array or tensor of a label per frame.
+
+    Segments of the `background` labels count for accuracy only.
+    """
+    check_protocol(protocol)
+    background = _plain([background] if isinstance(background, str) else background)
+    pairs = _checked_pairs(truths, predictions)
+    correct, edits = 0, []
+    counts = np.zeros((3, len(OVERLAPS)), dtype=np.int64)
+    for truth, prediction in pairs:
+        # Frames that the prediction lacks count as wrong, and surplus ones not at all.
+        correct += sum(map(operator.eq, truth, prediction))
+        codes: dict[Hashable, int] = {}
+        true = _action_segments(truth, background, protocol, codes)
+        predicted = _action_segments(prediction, background, protocol, codes)
+        edits.append(_edit_score(true[:, 0], predicted[:, 0]))
+        hits = _count_hits(true, predicted)
+        counts += np.stack([hits, len(predicted) - hits, len(true) - hits])
+    tp, fp, fn = counts
+    return Scores(
+        acc=100 * correct / sum(len(truth) for truth, _ in pairs),
+        edit=sum(edits) / len(edits),
+        f1=(200 * tp / np.maximum(2 * tp + fp + fn, 1)).tolist(),
+        tp=tp.tolist(),
+        fp=fp.tolist(),
+        fn=fn.tolist(),
+        videos=len(pairs),
+        background=background,
+        protocol=protocol,
+    )
+
+
+def check_protocol(protocol: str) -> None:
+    if protocol not in PROTOCOLS:
+        raise DassError(f"unknown protocol {protocol!r}; choose from {', '.join(PROTOCOLS)}")
+
+
+def _plain(labels: Any) -> list[Hashable]:
+    return labels.tolist() if hasattr(labels, "tolist") else list(labels)
+
+
+def _checked_pairs(
+    truths: Iterable[Any], predictions: Iterable[Any]
+) -> list[tuple[list[Hashable], list[Hashable]]]:
+    truths, predictions = list(truths), list(predictions)
+    if not truths or len(truths) != len(predictions):
+        raise DassError(f"{len(truths)} true videos against {len(predictions)} predicted")
+    if any(np.isscalar(video) or np.ndim(video[:1]) != 1 for video in truths + predictions):
+        raise DassError("truths and predictions are lists of videos, each with a label per frame")
+    pairs = [(_plain(t), _plain(p)) for t, p in zip(truths, predictions, strict=True)]
+    for index, (truth, prediction) in enumerate(pairs):
+        if not truth or not prediction or abs(len(truth) - len(prediction)) > FRAME_TOLERANCE:
+            raise DassError(f"video {index}: {len(truth)} labels, {len(prediction)} predicted")
+        if isinstance(truth[0], str) != isinstance(prediction[0], str):
+            raise DassError(f"video {index}: class names on one side, numbers on the other")
+    return pairs
+
+
+def _action_segments(
+    labels: list[Hashable], background: list[Hashable], protocol: str, codes: dict[Hashable, int]
+) -> NDArray[np.int64]:
+    """Rows of (label code, start, end)."""
+    runs = segments(labels)
+    if protocol == "legacy":
+        runs[-1] = Segment(runs[-1].label, runs[-1].start, runs[-1].end - 1)
+    rows = [
+        (codes.setdefault(label, len(codes)), start, end)
+        for label, start, end in runs
+        if label not in background
+    ]
+    return np.array(rows, dtype=np.int64).reshape(-1, 3)
+
+
+def _edit_score(first: NDArray[np.int64], second: NDArray[np.int64]) -> float:
+    shorter, longer = sorted((first, second), key=len)
+    if len(longer) == 0:
+        return 100.0
+    positions = np.arange(len(longer) + 1)
+    distances = positions
+    for done, label in enumerate(shorter, start=1):
+        best = np.minimum(distances[1:] + 1, distances[:-1] + (longer != label))
+        # An insertion costs one more than the cell to its left: a running minimum.
+        distances = np.minimum.accumulate(np.append(done, best) - positions) + positions
+    return 100 * (1 - int(distances[-1]) / len(longer))
+
+
+def _count_hits(true: NDArray[np.int64], predicted: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each predicted segment has one chance, on the true segment that it overlaps best."""
+    best_overlap = np.zeros(len(true))
+    labels, starts, ends = true.T
+    for label, start, end in predicted if len(true) else ():
+        shared = np.minimum(ends, end) - np.maximum(starts, start)
+        spanned = np.maximum(ends, end) - np.minimum(starts, start)
+        overlaps = shared / np.maximum(spanned, 1) * (labels == label)
+        best = overlaps.argmax()
+        best_overlap[best] = max(best_overlap[best], overlaps[best])
+    return np.array([(best_overlap >= threshold).sum() for threshold in OVERLAPS])

@@ -1,0 +1,1 @@
+"""Scores and predictions as tables, files and pictures."""

@@ -1,0 +1,32 @@
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from dass.metrics.scores import OVERLAPS, PROTOCOLS, Scores
+
+
+def scores_as_json(scores: Scores) -> dict[str, Any]:
+    return {
+        **dataclasses.asdict(scores),
+        "overlaps": list(OVERLAPS),
+        "last_segment_end": PROTOCOLS[scores.protocol],
+    }
+
+
+def scores_table(scores: Scores, title: str, notes: Sequence[str] = ()) -> Group:
+    """The five scores in the papers' order, with the protocol under them."""
+    table = Table(box=box.ROUNDED)
+    for heading in (*(f"F1@{overlap * 100:.0f}" for overlap in OVERLAPS), "Edit", "Accuracy"):
+        table.add_column(heading, justify="right")
+    table.add_row(*(f"{value:.1f}" for value in (*scores.f1, scores.edit, scores.acc)))
+    background = ", ".join(map(str, scores.background)) or "none"
+    protocol = (
+        f"Videos: {scores.videos}. Background classes: {background}. The last segment ends at "
+        f"{PROTOCOLS[scores.protocol]} (protocol {scores.protocol})."
+    )
+    return Group(Text(title, "bold"), table, *(Text(line, "dim") for line in (protocol, *notes)))

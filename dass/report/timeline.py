@@ -1,0 +1,81 @@
+"""A picture of each video's predicted segments, under its true ones."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dass.files import write_atomically
+from dass.metrics.segments import segments
+
+MOST_VIDEOS = 12
+_LEGEND_COLUMNS = 6
+
+Labels = Mapping[str, Sequence[str]]
+
+
+def write_timeline(
+    path: Path, predictions: Labels, truths: Labels | None = None, title: str = ""
+) -> None:
+    """Writes a PNG of the first `MOST_VIDEOS` videos."""
+    # Imported here because it takes half a second.
+    import matplotlib
+
+    # Without this, a name between dollar signs is read as a formula.
+    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
+        picture = io.BytesIO()
+        _draw(predictions, truths, title).savefig(picture, format="png", dpi=120)
+    write_atomically(path, picture.getvalue())
+
+
+def _draw(predictions: Labels, truths: Labels | None, title: str) -> Any:
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    videos = list(predictions)[:MOST_VIDEOS]
+    if len(videos) < len(predictions):
+        title = f"{title} (the first {len(videos)} of {len(predictions)} videos)"
+    rows = {"prediction": predictions} | ({} if truths is None else {"truth": truths})
+    colours = _colours(sorted({name for row in rows.values() for v in videos for name in row[v]}))
+    legend_rows = math.ceil(len(colours) / _LEGEND_COLUMNS)
+    height = 0.7 + 0.22 * legend_rows + len(videos) * (0.5 + 0.22 * len(rows))
+    figure = Figure(figsize=(10, height), layout="constrained")
+    all_axes = figure.subplots(len(videos), squeeze=False)[:, 0]
+    for video, axes in zip(videos, all_axes, strict=True):
+        for level, row in enumerate(rows.values()):
+            runs = segments(row[video])
+            axes.broken_barh(
+                [(start, end - start) for _, start, end in runs],
+                (level - 0.44, 0.88),
+                facecolors=[colours[str(label)] for label, _, _ in runs],
+            )
+        axes.set_title(video, loc="left", fontsize=9, pad=2)
+        axes.set_yticks(range(len(rows)), list(rows))
+        axes.set_xlim(0, len(predictions[video]))
+        axes.tick_params(axis="y", length=0)
+        axes.spines[:].set_visible(False)
+    all_axes[-1].set_xlabel("frame")
+    figure.suptitle(title, fontweight="bold")
+    legend = figure.legend(
+        handles=[Patch(color=colour, label="class") for colour in colours.values()],
+        loc="outside lower center",
+        ncols=_LEGEND_COLUMNS,
+        frameon=False,
+    )
+    # Set afterwards, because a legend leaves out labels that start with an underscore.
+    for text, name in zip(legend.get_texts(), colours, strict=True):
+        text.set_text(name)
+    return figure
+
+
+def _colours(names: list[str]) -> dict[str, Any]:
+    from matplotlib import colormaps
+
+    actions = [name for name in names if name.lower() != "background"]
+    # tab20's dark shades, then its light ones, without the greys that background has.
+    palette = [colormaps["tab20"](i) for i in (*range(0, 20, 2), *range(1, 20, 2)) if i // 2 != 7]
+    if len(actions) > len(palette):
+        # Golden-ratio steps keep neighbours in the alphabet far apart in colour.
+        palette = [colormaps["turbo"](i * 0.618034 % 1) for i in range(len(actions))]
+    return dict.fromkeys(names, "0.88") | dict(zip(actions, palette, strict=False))

@@ -1,0 +1,34 @@
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from dass.errors import DassError
+from dass.metrics.scores import check_protocol
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    """Everything that decides a run's weights and scores."""
+
+    data: str
+    split: int = 1
+    model: str = "dass"
+    options: dict[str, Any] = field(default_factory=dict)
+    epochs: int = 50
+    seed: int = 0
+    learning_rate: float = 5e-4
+    batch_size: int = 1
+    standardize: bool = False
+    layout: str | None = None
+    fps: float | None = None
+    background: list[str] | None = None
+    protocol: str = "mstcn"
+
+    def __post_init__(self) -> None:
+        check_protocol(self.protocol)
+        for name in ("epochs", "batch_size", "learning_rate", "fps"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise DassError(f"{name} must be positive, not {value}")
+        if self.seed < 0:
+            raise DassError(f"seed must not be negative, not {self.seed}")

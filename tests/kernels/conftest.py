@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from tests.support.ops import OPS
+from tests.support.targets import TARGETS
+
+
+@pytest.fixture(params=TARGETS, ids=str)
+def target(request):
+    with request.param.active():
+        yield request.param
+
+
+@pytest.fixture(params=OPS, ids=str)
+def op(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _empty_tensors_hold_nan():
+    """So that an element which a kernel never writes cannot pass by luck."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)

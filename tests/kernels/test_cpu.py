@@ -1,0 +1,70 @@
+"""What is particular to the CPU backend."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import dass_kernels as dk
+from dass_kernels import cpu
+from tests.support import tensors
+from tests.support.compare import assert_all_close, assert_all_equal, outputs_and_gradients
+
+
+def test_the_instruction_set_is_the_best_that_torch_finds():
+    expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
+    assert cpu.native.instruction_set() == (expected or "portable")
+
+
+@pytest.mark.parametrize("threads", [2, 5, 16])
+def test_the_thread_count_changes_only_the_rounding_of_weight_gradients(op, threads):
+    inputs = op.inputs(3, 24, 500)
+    results = []
+    for count in (1, threads):
+        torch.set_num_threads(count)
+        results.append(outputs_and_gradients(op.call, inputs, inputs[0]))
+    assert_all_equal(results[0][:2], results[1][:2])
+    assert_all_close(*results)
+
+
+def test_python_threads_can_call_at_once(op):
+    cases = [op.inputs(1, 64, 1000 + index) for index in range(8)]
+
+    def run(inputs):
+        return outputs_and_gradients(op.call, inputs, inputs[0])
+
+    with ThreadPoolExecutor(4) as pool:
+        for together, inputs in zip(list(pool.map(run, cases)), cases, strict=True):
+            assert_all_close(together, run(inputs))
+
+
+def test_denormals_work_again_after_a_call(op):
+    op.call(*op.inputs())
+    assert (torch.full((100_000,), 1e-40) * 2 > 0).all()
+
+
+def test_saved_activations_past_two_to_the_31():
+    depth, channels, frames = 520, 16, 131_072
+    assert depth * 2 * channels * frames > 2**31
+    x = torch.zeros(1, channels, frames)
+    x[:, :, :20] = torch.randn(channels, 20)
+    parameters = [p / 8 for p in tensors.layers(depth, channels)]
+
+    def stack(x, *parameters):
+        layers = tensors.in_fours(parameters)
+        return dk.dilated_stack(x, layers, [2] * depth, lengths=torch.tensor([20]))
+
+    y, grad_x, *grads = outputs_and_gradients(stack, [x, *parameters], x)
+    dk.empty_cache()
+    expected = outputs_and_gradients(stack, [x[:, :, :20], *parameters], x[:, :, :20])
+    assert_all_equal([y[:, :, :20], grad_x[:, :, :20], *grads], expected)
+
+
+def test_kept_memory_stays_near_one_steps_need_and_can_be_freed():
+    stage = dk.nn.SingleStageTCN(8, 64, 8, 4)
+    dk.empty_cache()
+    for frames in range(500, 4001, 100):
+        stage(torch.randn(1, 8, frames)).sum().backward()
+    saved = 4 * 2 * 64 * 4000 * 4
+    assert saved <= dk.empty_cache() <= 3 * saved
+    assert dk.empty_cache() == 0

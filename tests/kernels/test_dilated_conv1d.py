@@ -1,0 +1,74 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dass_kernels as dk
+from tests.support import strategies, tensors
+
+
+@given(
+    batch=strategies.batches(),
+    in_channels=strategies.widths,
+    out_channels=strategies.widths,
+    kernel_size=strategies.kernel_sizes,
+    dilation=strategies.dilations,
+    causal=st.booleans(),
+    biased=st.booleans(),
+)
+def test_matches_the_reference(
+    target, batch, in_channels, out_channels, kernel_size, dilation, causal, biased
+):
+    batch.start()
+    x = batch.input(torch.randn(batch.videos, in_channels, batch.frames))
+    weight, bias = tensors.convolution(out_channels, in_channels, kernel_size)
+    target.check(
+        lambda *inputs: dk.dilated_conv1d(*inputs, dilation, causal=causal, lengths=batch.lengths),
+        [x, weight, bias if biased else None],
+        batch.grad(out_channels),
+    )
+
+
+@given(
+    batch=strategies.batches(),
+    in_channels=strategies.widths | st.just(300),
+    out_channels=strategies.widths,
+    rate=strategies.rates,
+)
+def test_the_projection_matches_the_reference(target, batch, in_channels, out_channels, rate):
+    batch.start()
+    x = batch.input(torch.randn(batch.videos, in_channels, batch.frames))
+    target.check(
+        lambda *inputs: dk.projection(*inputs, dropout=rate, training=True, lengths=batch.lengths),
+        [x, *tensors.convolution(out_channels, in_channels, 1)],
+        batch.grad(out_channels),
+    )
+
+
+def test_a_causal_kernel_may_be_even(target):
+    target.check(
+        lambda *inputs: dk.dilated_conv1d(*inputs, 3, causal=True),
+        [torch.randn(1, 5, 30), *tensors.convolution(6, 5, 2)],
+        torch.randn(1, 6, 30),
+    )
+
+
+@pytest.mark.parametrize(
+    ("weight", "bias", "dilation", "message"),
+    [
+        ((4, 3, 3), (4,), 1, r"weight must have shape \(4, 2, 3\)"),
+        ((4, 2), (4,), 1, "weight must be"),
+        ((4, 2, 3), (3,), 1, "bias must have shape"),
+        ((4, 2, 4), (4,), 1, "must be odd"),
+        ((4, 2, 3), (4,), 0, "dilation"),
+        ((4, 2, 3), (4,), 2**40, "dilation"),
+    ],
+)
+def test_bad_arguments_are_named(weight, bias, dilation, message):
+    with pytest.raises(ValueError, match=message):
+        dk.dilated_conv1d(torch.zeros(1, 2, 9), torch.zeros(weight), torch.zeros(bias), dilation)
+
+
+def test_mixed_dtypes_are_refused_as_torch_refuses_them():
+    with pytest.raises(TypeError, match=r"weight is torch\.float64"):
+        dk.dilated_conv1d(torch.zeros(1, 2, 9), torch.zeros(2, 2, 3).double(), None, 1)

@@ -1,0 +1,60 @@
+import warnings
+
+import pytest
+import torch
+
+import dass_kernels as dk
+from dass_kernels import cpu, dispatch
+
+
+@pytest.fixture
+def no_extension(monkeypatch):
+    monkeypatch.setattr(cpu, "_why_missing", "the dog ate it")
+    monkeypatch.setattr(dispatch, "_warned", set())
+
+
+def test_the_fused_backend_is_the_default():
+    assert dk.explain().backend == "cpu"
+    assert "Ltam" in dk.ltam(torch.randn(1, 2, 9, requires_grad=True)).grad_fn.name()
+
+
+def test_float64_runs_on_the_reference_without_a_warning():
+    assert dk.explain("cpu", torch.float64).backend == "reference"
+    with warnings.catch_warnings(action="error"):
+        assert dk.ltam(torch.randn(1, 2, 9).double()).dtype == torch.float64
+
+
+def test_shapes_can_be_worked_out_on_the_meta_device(op):
+    inputs = [tensor.to("meta") for tensor in op.inputs()]
+    assert op.call(*inputs).shape == inputs[0].shape
+
+
+def test_a_named_backend_never_falls_back():
+    with dk.backend("cpu"), pytest.raises(dk.BackendError, match="float64"):
+        dk.ltam(torch.randn(1, 2, 9).double())
+
+
+def test_a_named_backend_says_why_it_is_missing(no_extension):
+    with dk.backend("cpu"), pytest.raises(dk.BackendError, match="the dog ate it"):
+        dk.ltam(torch.randn(1, 2, 9))
+
+
+def test_a_missing_extension_warns_once(no_extension):
+    with pytest.warns(dk.SlowBackendWarning, match="the dog ate it") as caught:
+        for _ in range(3):
+            dk.ltam(torch.randn(1, 2, 9))
+    assert len(caught) == 1
+
+
+def test_the_choice_is_restored_after_an_error():
+    with pytest.raises(KeyError), dk.backend("reference"):
+        assert dk.explain().backend == "reference"
+        raise KeyError
+    assert dk.explain().backend == "cpu"
+
+
+def test_unknown_names_are_refused():
+    with pytest.raises(ValueError, match="choose from"), dk.backend("fast"):
+        pass
+    with pytest.raises(ValueError, match="cannot run"), cpu.instruction_set("mmx"):
+        pass

@@ -1,0 +1,76 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import dass_kernels as dk
+from tests.support.compare import assert_close
+
+
+class PlainLayer(nn.Module):
+    def __init__(self, dilation, channels):
+        super().__init__()
+        self.conv_dilated = nn.Conv1d(channels, channels, 3, padding=dilation, dilation=dilation)
+        self.conv_in = nn.Conv1d(channels, channels, 1)
+
+    def forward(self, x):
+        return x + self.conv_in(self.conv_dilated(x).relu())
+
+
+class PlainStage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv_in = nn.Conv1d(5, 12, 1)
+        self.layers = nn.Sequential(*(PlainLayer(2**i, 12) for i in range(4)))
+        self.conv_out = nn.Conv1d(12, 3, 1)
+
+    def forward(self, x):
+        return self.conv_out(self.layers(self.conv_in(x)))
+
+
+@pytest.mark.parametrize(
+    ("plain", "fused", "channels"),
+    [
+        (lambda: PlainLayer(4, 12), lambda: dk.nn.DilatedResidualLayer(4, 12, 12), 12),
+        (PlainStage, lambda: dk.nn.SingleStageTCN(5, 12, 3, 4), 5),
+        (
+            lambda: nn.Conv1d(5, 7, 5, padding=6, dilation=3),
+            lambda: dk.nn.DilatedConv1d(5, 7, 5, 3),
+            5,
+        ),
+        (lambda: nn.Conv1d(5, 7, 1), lambda: dk.nn.Projection(5, 7, dropout=0.5), 5),
+    ],
+)
+def test_a_module_has_the_plain_ones_keys_initial_weights_and_output(plain, fused, channels):
+    modules = []
+    for make in (plain, fused):
+        torch.manual_seed(3)
+        modules.append(make().eval())
+    torch.testing.assert_close(modules[1].state_dict(), modules[0].state_dict(), rtol=0, atol=0)
+    x = torch.randn(2, channels, 40)
+    assert_close(modules[1](x), modules[0](x))
+
+
+def test_a_stage_is_one_autograd_node_and_heeds_each_layers_own_dropout():
+    layers = dk.nn.SingleStageTCN(5, 12, 3, 4, dropout=0.0).layers
+    x = torch.randn(1, 12, 30)
+    assert len(layers(x).grad_fn.next_functions) == 1 + 4 * 4
+    layers[2].dropout.p = 1.0
+    assert_close(layers(x), layers[3](layers[1](layers[0](x))))
+
+
+def test_sparse_sampling_leaves_out_the_first_layers():
+    stage = dk.nn.SingleStageTCN(5, 12, 3, 10, first_dilation=4)
+    assert [layer.conv_dilated.dilation[0] for layer in stage.layers] == [
+        2**i for i in range(2, 10)
+    ]
+    with pytest.raises(ValueError, match="first_dilation"):
+        dk.nn.SingleStageTCN(5, 12, 3, 10, first_dilation=3)
+
+
+def test_copies_compute_the_same():
+    stage, x = dk.nn.SingleStageTCN(5, 12, 3, 4).eval(), torch.randn(1, 5, 30)
+    for other in (copy.deepcopy(stage), pickle.loads(pickle.dumps(stage)), nn.DataParallel(stage)):
+        assert_close(other(x), stage(x))

@@ -1,0 +1,62 @@
+"""A small call of each op, for the behaviour that they all share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import dass_kernels as dk
+from tests.support import tensors
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    call: Callable  # (x, *parameters, lengths=None)
+    parameters: Callable  # (channels) -> list
+    dilations: tuple = ()
+    rate: float = 0.0
+
+    def __str__(self):
+        return self.name
+
+    def inputs(self, videos=2, channels=24, frames=70, lengths=None, drop=None):
+        x, parameters = tensors.smooth(videos, channels, frames), self.parameters(channels)
+        if self.dilations:
+            tensors.steer_clear_of_zero(x, parameters, self.dilations, False, lengths, drop)
+        return [x, *parameters]
+
+
+def _ltam(x, lengths=None):
+    return dk.ltam(x, 21, scale="mean", lengths=lengths)
+
+
+def _conv(x, weight, bias, lengths=None):
+    return dk.dilated_conv1d(x, weight, bias, 4, lengths=lengths)
+
+
+def _projection(rate):
+    def call(x, weight, bias, lengths=None):
+        return dk.projection(x, weight, bias, dropout=rate, training=True, lengths=lengths)
+
+    return Op("projection", call, lambda width: tensors.convolution(width, width, 1), rate=rate)
+
+
+def _residual(x, *parameters, lengths=None):
+    return dk.dilated_residual(x, *parameters, 2, lengths=lengths)
+
+
+def _stack(rate):
+    def call(x, *parameters, lengths=None):
+        layers = tensors.in_fours(parameters)
+        return dk.dilated_stack(x, layers, [1, 4, 16], dropout=rate, training=True, lengths=lengths)
+
+    return Op("dilated_stack", call, lambda width: tensors.layers(3, width), (1, 4, 16), rate)
+
+
+OPS = [
+    Op("ltam", _ltam, lambda width: []),
+    Op("dilated_conv1d", _conv, lambda width: tensors.convolution(width, width, 3)),
+    _projection(0.0),
+    Op("dilated_residual", _residual, lambda width: tensors.layers(1, width), (2,)),
+    _stack(0.0),
+]
+DROPOUT_OPS = [_projection(0.5), _stack(0.5)]

@@ -1,0 +1,89 @@
+"""Installs that go wrong must still compute, and say why they are slow."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import zipfile
+
+import pytest
+
+from tests.support.shared import ROOT
+
+COMPUTE = "import torch, dass_kernels as dk; print(dk.ltam(torch.ones(1, 1, 1), 1).item())"
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    leave_out = shutil.ignore_patterns("*.so", "__pycache__", "*_build_error.txt")
+    for folder in ("csrc", "dass", "dass_kernels"):
+        shutil.copytree(ROOT / folder, tmp_path / "checkout" / folder, ignore=leave_out)
+    for file in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / file, tmp_path / "checkout")
+    return tmp_path / "checkout"
+
+
+def build(checkout, kind, **variables):
+    script = f"from setuptools import build_meta; build_meta.build_{kind}('dist')"
+    return subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=checkout,
+        env=os.environ | {"DASS_REQUIRE_CPU": ""} | variables,
+        capture_output=True,
+        text=True,
+    )
+
+
+def run_from(folder, script):
+    """-S keeps an editable install of this checkout from supplying the compiled module."""
+    libraries = os.pathsep.join(path for path in sys.path if path.endswith("-packages"))
+    result = subprocess.run(
+        [sys.executable, "-S", "-c", script],
+        cwd=folder,
+        env=os.environ | {"PYTHONPATH": libraries},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"),
+    [("/no/such/c++", "no C++ compiler was found"), ("false", "exited with 1")],
+)
+def test_a_wheel_built_without_a_working_compiler(checkout, tmp_path, compiler, cause):
+    assert build(checkout, "wheel", CXX=compiler).returncode == 0
+    with zipfile.ZipFile(next((checkout / "dist").glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "installed")
+    result = run_from(tmp_path / "installed", COMPUTE)
+    assert result.stdout == "1.0\n"
+    assert "SlowBackendWarning" in result.stderr and cause in result.stderr
+
+
+def test_the_build_can_be_required(checkout):
+    result = build(checkout, "wheel", CXX="/no/such/c++", DASS_REQUIRE_CPU="1")
+    assert result.returncode != 0 and "no C++ compiler was found" in result.stderr
+
+
+def test_a_broken_extension_and_no_triton(checkout):
+    module = checkout / "dass_kernels" / f"_cpu{sysconfig.get_config_var('EXT_SUFFIX')}"
+    module.write_bytes(b"not a library")
+    result = run_from(checkout, f"import sys; sys.modules['triton'] = None; {COMPUTE}")
+    assert result.stdout == "1.0\n"
+    assert "failed to load" in result.stderr
+
+
+def test_the_source_archive_has_every_source_file(checkout):
+    assert build(checkout, "sdist").returncode == 0
+    with tarfile.open(next((checkout / "dist").glob("*.tar.gz"))) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {p.relative_to(ROOT).as_posix() for p in (ROOT / "csrc").rglob("*.*")} <= names
+
+
+def test_the_kernels_need_only_torch_and_scoring_needs_no_torch():
+    others = "{'dass', 'typer', 'rich', 'safetensors', 'matplotlib', 'triton'}"
+    run_from(ROOT, f"import sys, dass_kernels; assert not {others} & set(sys.modules)")
+    run_from(ROOT, "import sys, dass.cli; assert not {'torch', 'matplotlib'} & set(sys.modules)")
