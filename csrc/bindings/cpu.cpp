@@ -129,36 +129,43 @@ void bind_pool(py::module_& module) {
 }
 
 void bind_ltam(py::module_& module) {
-  module.def("ltam_forward", [](BatchArg videos, Index channels, Index radius,
-                                double scale, bool per_frame, Address attention, ViewArg x,
-                                ViewArg y) {
+  module.def("ltam_forward", [](BatchArg videos, Index channels, Index radius, double scale,
+                                bool per_frame, Address attention, ViewArg x, ViewArg y) {
     launch(LtamForward{
         {batch(videos), channels, radius, scale, per_frame, pointer<double>(attention), view(x)},
         view(y)});
   });
-  module.def("ltam_backward", [](BatchArg videos, Index channels, Index radius,
-                                 double scale, bool per_frame, Address attention, ViewArg x,
-                                 ViewArg grad_y, ViewArg grad_x) {
+  module.def("ltam_backward", [](BatchArg videos, Index channels, Index radius, double scale,
+                                 bool per_frame, Address attention, ViewArg x, ViewArg grad_y,
+                                 ViewArg grad_x) {
     launch(LtamBackward{
         {batch(videos), channels, radius, scale, per_frame, pointer<double>(attention), view(x)},
-        view(grad_y), view(grad_x)});
+        view(grad_y),
+        view(grad_x)});
   });
 }
 
 void bind_dilated_conv1d(py::module_& module) {
-  module.def("conv_forward", [](BatchArg videos, Index in, Index out, TapsArg reach,
-                                DropoutArg drop, Address weight, Address bias, ViewArg x,
-                                ViewArg y) {
-    launch(ConvForward{{batch(videos), in, out, taps(reach), dropout(drop),
-                        {pointer(weight), pointer(bias)}, view(x)},
-                       view(y)});
-  });
+  module.def("conv_forward",
+             [](BatchArg videos, Index in, Index out, TapsArg reach, DropoutArg drop,
+                Address weight, Address bias, ViewArg x, ViewArg y) {
+               launch(ConvForward{{batch(videos),
+                                   in,
+                                   out,
+                                   taps(reach),
+                                   dropout(drop),
+                                   {pointer(weight), pointer(bias)},
+                                   view(x)},
+                                  view(y)});
+             });
   module.def("conv_backward", [](BatchArg videos, Index in, Index out, TapsArg reach,
                                  DropoutArg drop, Address weight, ViewArg x, ViewArg grad_y,
                                  ViewArg grad_x, Address grad_weight, Address grad_bias) {
-    launch(ConvBackward{{batch(videos), in, out, taps(reach), dropout(drop),
-                         {pointer(weight), nullptr}, view(x)},
-                        view(grad_y), view(grad_x), {pointer(grad_weight), pointer(grad_bias)}});
+    launch(ConvBackward{
+        {batch(videos), in, out, taps(reach), dropout(drop), {pointer(weight), nullptr}, view(x)},
+        view(grad_y),
+        view(grad_x),
+        {pointer(grad_weight), pointer(grad_bias)}});
   });
 }
 
@@ -168,14 +175,17 @@ void bind_dilated_stack(py::module_& module) {
                                  ViewArg x, ViewArg y) {
     launch(StackForward{{batch(videos), channels, Index(reach.size()), layers(parameters).data(),
                          taps(reach).data(), dropout(drop), pointer(saved)},
-                        view(x), view(y)});
+                        view(x),
+                        view(y)});
   });
   module.def("stack_backward", [](BatchArg videos, Index channels, std::vector<Address> parameters,
                                   std::vector<TapsArg> reach, DropoutArg drop, Address saved,
                                   ViewArg grad_y, ViewArg grad_x, std::vector<Address> grads) {
     launch(StackBackward{{batch(videos), channels, Index(reach.size()), layers(parameters).data(),
                           taps(reach).data(), dropout(drop), pointer(saved)},
-                         view(grad_y), view(grad_x), layers(grads).data()});
+                         view(grad_y),
+                         view(grad_x),
+                         layers(grads).data()});
   });
 }
 

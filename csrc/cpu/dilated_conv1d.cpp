@@ -48,7 +48,7 @@ class InputBlock {
     return block;
   }
 
-  // Calls visit(block, run, weight_row, channels) for each block that the taps of `tile` read.
+  // Calls visit(block, run, weight_row, channels, lookahead) for each block that `tile` reads.
   template <class Visit>
   void for_each(const Tile& tile, const Taps& taps, Index length, Index channels,
                 Visit visit) const {
@@ -58,7 +58,12 @@ class InputBlock {
       const Tile source{run.video, run.first + taps.offset(tap), run.count};
       for (Index channel = 0; channel < channels; channel += kBlockChannels) {
         const Index count = min(kBlockChannels, channels - channel);
-        visit(read(source, channel, count), run, tap * channels + channel, count);
+        Lookahead lookahead;
+        const Index next = channel + count < channels ? channel + count : 0;
+        const Tile frames = next > 0 ? source : following(source, length);
+        lookahead.add(frames_of(view_, frames, next), frames.count,
+                      min(kBlockChannels, channels - next));
+        visit(read(source, channel, count), run, tap * channels + channel, count, lookahead);
       }
     }
   }
@@ -93,10 +98,12 @@ struct Convolution {
           store(sum + frame * row + column, bias ? load(bias + column) : Vec{});
       InputBlock(from, from_mask, blocks[part])
           .for_each(tile, taps, batch.length(tile.video), from_channels,
-                    [&](const Matrix& block, const Tile& run, Index weight_row, Index channels) {
-        accumulate({block, weight.from_row(weight_row), run.count, channels, to_channels},
-                   Panels::row_major(sum + (run.first - tile.first) * row, row));
-      });
+                    [&](const Matrix& block, const Tile& run, Index weight_row, Index channels,
+                        Lookahead& lookahead) {
+                      accumulate(
+                          {block, weight.from_row(weight_row), run.count, channels, to_channels},
+                          lookahead, Panels::row_major(sum + (run.first - tile.first) * row, row));
+                    });
       if (to_mask.active()) {
         std::uint32_t frame_keys[kTileFrames];
         to_mask.frame_keys(tile.video, tile.first, tile.count, frame_keys);
@@ -118,8 +125,8 @@ void forward(const ConvForward& call) {
   const Buffers memory(1, shape.size());
   pack(shape, call.parameters, memory[0]);
   const PackedParameters packed(shape, memory[0]);
-  Convolution{call.x, call.y, shape.in, shape.out, call.taps, packed.weight, packed.bias,
-              call.input_dropout, Dropout{}}
+  Convolution{call.x,        call.y,      shape.in,           shape.out, call.taps,
+              packed.weight, packed.bias, call.input_dropout, Dropout{}}
       .run(call.batch);
 }
 
@@ -127,8 +134,15 @@ void input_grad(const ConvBackward& call) {
   const WeightShape shape = shape_of(call);
   const Buffers memory(1, shape.mirrored_size());
   pack_mirrored(shape, call.parameters.weight, memory[0]);
-  Convolution{call.grad_y, call.grad_x, shape.out, shape.in, call.taps.mirrored(),
-              mirrored_panels(shape, memory[0]), nullptr, Dropout{}, call.input_dropout}
+  Convolution{call.grad_y,
+              call.grad_x,
+              shape.out,
+              shape.in,
+              call.taps.mirrored(),
+              mirrored_panels(shape, memory[0]),
+              nullptr,
+              Dropout{},
+              call.input_dropout}
       .run(call.batch);
 }
 
@@ -149,11 +163,13 @@ void parameter_grads(const ConvBackward& call) {
     accumulate_rows(grad, row, tile.count, shape.out, sum.bias);
     InputBlock(call.x, mask, blocks[part])
         .for_each(tile, call.taps, call.batch.length(tile.video), shape.in,
-                  [&](const Matrix& block, const Tile& run, Index weight_row, Index channels) {
-      accumulate({block.transposed(), Panels::row_major(grad + (run.first - tile.first) * row, row),
-                  channels, run.count, shape.out},
-                 sum.weight.from_row(weight_row));
-    });
+                  [&](const Matrix& block, const Tile& run, Index weight_row, Index channels,
+                      Lookahead& lookahead) {
+                    accumulate({block.transposed(),
+                                Panels::row_major(grad + (run.first - tile.first) * row, row),
+                                channels, run.count, shape.out},
+                               lookahead, sum.weight.from_row(weight_row));
+                  });
   });
   sum_parts(sums, parts.count(), call.batch.threads);
   unpack(shape, sums[0], call.grads);

@@ -27,8 +27,13 @@ struct Frames {
 
 Product tap_product(const Frames& source, const Panels& weight, Index channels, const Taps& taps,
                     const Tile& run, Index first_tap, Index tap_count) {
-  return {source.rows(run, taps.offset(first_tap)), weight.from_row(first_tap * channels),
-          run.count, channels, channels, tap_count, taps.step * source.stride};
+  return {source.rows(run, taps.offset(first_tap)),
+          weight.from_row(first_tap * channels),
+          run.count,
+          channels,
+          channels,
+          tap_count,
+          taps.step * source.stride};
 }
 
 // What the two directions share.
@@ -59,6 +64,15 @@ class StackPass {
     return mask;
   }
 
+  // The frames that the last tap reads are new to the cache; the other taps come to them later.
+  void look_at_last_tap(Lookahead& lookahead, const Frames& source, const Taps& taps,
+                        const Tile& tile) const {
+    const Index offset = taps.offset(taps.count - 1);
+    const Tile run = reaching_real_frames(tile, offset, stack_.batch.length(tile.video));
+    lookahead.add(source.rows(run, offset), run.count, channels_);
+  }
+  Tile next(const Tile& tile) const { return following(tile, stack_.batch.length(tile.video)); }
+
   const Stack& stack_;
   const Index channels_, row_, all_frames_;
   const WeightShape dilated_, pointwise_;
@@ -86,9 +100,8 @@ class Forward : StackPass {
     });
     for (Index layer = 0; layer < call_.depth; ++layer) {
       const DropoutMask mask = start_dropout(layer);
-      parts_.for_each_tile(kTileFrames, [&](Index part, const Tile& tile) {
-        run_tile(layer, mask, part, tile);
-      });
+      parts_.for_each_tile(
+          kTileFrames, [&](Index part, const Tile& tile) { run_tile(layer, mask, part, tile); });
     }
     zero_padding(call_.y, call_.batch, channels_);
   }
@@ -101,44 +114,52 @@ class Forward : StackPass {
   void run_tile(Index layer, const DropoutMask& mask, Index part, const Tile& tile) const {
     const Matrix hidden =
         call_.saved ? saved_hidden(layer).rows(tile) : Matrix{hidden_tiles_[part], row_, 1};
-    convolve(layer, tile, hidden);
-    if (layer + 1 < call_.depth) {
-      add_branch(layer, mask, tile, hidden, input(layer + 1).rows(tile));
-    } else if (call_.y.channel_stride == 1) {
-      add_branch(layer, mask, tile, hidden, frames_of(call_.y, tile));
-    } else {
-      const Matrix y{tiles_[part], row_, 1};
-      add_branch(layer, mask, tile, hidden, y);
-      copy(y, frames_of(call_.y, tile), tile.count, channels_);
-    }
+    const Matrix y =
+        layer + 1 < call_.depth ? input(layer + 1).rows(tile) : frames_of(call_.y, tile);
+    Lookahead lookahead;
+    lookahead.add(y, tile.count, channels_);
+    look_at_last_tap(lookahead, input(layer), call_.taps[layer], next(tile));
+    if (call_.saved)
+      lookahead.add(saved_hidden(layer).rows(next(tile)), next(tile).count, channels_);
+
+    convolve(layer, tile, hidden, lookahead);
+    const Matrix rows = y.column_stride == 1 ? y : Matrix{tiles_[part], row_, 1};
+    add_branch(layer, mask, tile, hidden, rows, lookahead);
+    if (rows.data != y.data) copy(rows, y, tile.count, channels_);
   }
 
-  void convolve(Index layer, const Tile& tile, const Matrix& hidden) const {
+  void convolve(Index layer, const Tile& tile, const Matrix& hidden, Lookahead& lookahead) const {
     const PackedParameters packed(dilated_, weights_[layer]);
     const Taps& taps = call_.taps[layer];
-    for_each_run(tile, taps, call_.batch.length(tile.video),
-                 [&](const Tile& run, Index first_tap, Index tap_count) {
-      multiply(tap_product(input(layer), packed.weight, channels_, taps, run, first_tap, tap_count),
-               [to = hidden.at(run.first - tile.first, 0), stride = hidden.row_stride,
-                bias = packed.bias](Index row, Index column, Vec sum, Index lanes) DASS_INLINE {
-                 store(to + row * stride + column, relu(sum + load(bias + column)), lanes);
-               });
-    });
+    for_each_run(
+        tile, taps, call_.batch.length(tile.video),
+        [&](const Tile& run, Index first_tap, Index tap_count) {
+          multiply(
+              tap_product(input(layer), packed.weight, channels_, taps, run, first_tap, tap_count),
+              lookahead,
+              [to = hidden.at(run.first - tile.first, 0), stride = hidden.row_stride,
+               bias = packed.bias](Index row, Index column, Vec sum, Index lanes) DASS_INLINE {
+                store(to + row * stride + column, relu(sum + load(bias + column)), lanes);
+              });
+        });
   }
 
   void add_branch(Index layer, const DropoutMask& mask, const Tile& tile, const Matrix& hidden,
-                  const Matrix& y) const {
+                  const Matrix& y, Lookahead& lookahead) const {
     const PackedParameters packed(pointwise_, weights_[layer] + dilated_.size());
     const Product product{hidden, packed.weight, tile.count, channels_, channels_};
     const auto with_dropout = [&](auto drop) {
-      multiply(product, [drop, x = input(layer).at(tile.video, tile.first), x_stride = channels_,
-                         y = y.data, y_stride = y.row_stride, bias = packed.bias](
-                            Index row, Index column, Vec sum, Index lanes) DASS_INLINE {
-        const Vec branch = drop(row, column, sum + load(bias + column));
-        store(y + row * y_stride + column, load(x + row * x_stride + column, lanes) + branch, lanes);
-      });
+      multiply(product, lookahead,
+               [drop, x = input(layer).at(tile.video, tile.first), x_stride = channels_, y = y.data,
+                y_stride = y.row_stride,
+                bias = packed.bias](Index row, Index column, Vec sum, Index lanes) DASS_INLINE {
+                 const Vec branch = drop(row, column, sum + load(bias + column));
+                 store(y + row * y_stride + column,
+                       load(x + row * x_stride + column, lanes) + branch, lanes);
+               });
     };
-    if (!mask.active()) return with_dropout([](Index, Index, Vec value) DASS_INLINE { return value; });
+    if (!mask.active())
+      return with_dropout([](Index, Index, Vec value) DASS_INLINE { return value; });
     std::uint32_t frame_keys[kTileFrames];
     mask.frame_keys(tile.video, tile.first, tile.count, frame_keys);
     with_dropout([mask, frame_keys = +frame_keys, channel_keys = channel_keys_.as<std::uint32_t>()](
@@ -170,21 +191,26 @@ class Backward : StackPass {
     });
     for (Index layer = call_.depth - 1; layer >= 0; --layer) {
       const DropoutMask mask = start_dropout(layer);
-      parallel(threads, parts_.count(), [&](Index part) { fill_zero(sums_[part], sums_.stride()); });
+      parallel(threads, parts_.count(),
+               [&](Index part) { fill_zero(sums_[part], sums_.stride()); });
       parts_.for_each_tile(kTileFrames, [&](Index part, const Tile& tile) {
+        Lookahead lookahead = look_ahead(layer, next(tile));
         if (layer + 1 < call_.depth)
-          add_input_grad(layer + 1, tile);
+          add_input_grad(layer + 1, tile, lookahead);
         else
           copy(frames_of(call_.grad_y, tile), grad().rows(tile), tile.count, channels_);
-        through_pointwise(layer, mask, part, tile);
-        sum_dilated_grads(layer, part, tile);
+        through_pointwise(layer, mask, part, tile, lookahead);
+        sum_dilated_grads(layer, part, tile, lookahead);
       });
       sum_parts(sums_, parts_.count(), threads);
       unpack(dilated_, sums_[0], call_.grads[layer].dilated);
       unpack(pointwise_, sums_[0] + dilated_.size(), call_.grads[layer].pointwise);
     }
     parts_.for_each_tile(kTileFrames, [&](Index, const Tile& tile) {
-      add_input_grad(0, tile);
+      Lookahead lookahead;
+      lookahead.add(frames_of(call_.grad_x, tile), tile.count, channels_);
+      look_at_last_tap(lookahead, hidden_grad(0), call_.taps[0].mirrored(), next(tile));
+      add_input_grad(0, tile, lookahead);
       copy(grad().rows(tile), frames_of(call_.grad_x, tile), tile.count, channels_);
     });
     zero_padding(call_.grad_x, call_.batch, channels_);
@@ -197,17 +223,31 @@ class Backward : StackPass {
   }
   float* pointwise_weight(Index layer) const { return weights_[layer] + dilated_.mirrored_size(); }
 
-  void add_input_grad(Index layer, const Tile& tile) const {
+  Lookahead look_ahead(Index layer, const Tile& tile) const {
+    Lookahead lookahead;
+    lookahead.add(saved_hidden(layer).rows(tile), tile.count, channels_);
+    look_at_last_tap(lookahead, saved_input(layer), call_.taps[layer], tile);
+    lookahead.add(grad().rows(tile), tile.count, channels_);
+    if (layer + 1 < call_.depth)
+      look_at_last_tap(lookahead, hidden_grad(layer + 1), call_.taps[layer + 1].mirrored(), tile);
+    else
+      lookahead.add(frames_of(call_.grad_y, tile), tile.count, channels_);
+    return lookahead;
+  }
+
+  void add_input_grad(Index layer, const Tile& tile, Lookahead& lookahead) const {
     const Taps taps = call_.taps[layer].mirrored();
     const Panels weight = mirrored_panels(dilated_, weights_[layer]);
     for_each_run(tile, taps, call_.batch.length(tile.video),
                  [&](const Tile& run, Index first_tap, Index tap_count) {
-      accumulate(tap_product(hidden_grad(layer), weight, channels_, taps, run, first_tap, tap_count),
-                 Panels::row_major(grad().at(run.video, run.first), row_));
-    });
+                   accumulate(tap_product(hidden_grad(layer), weight, channels_, taps, run,
+                                          first_tap, tap_count),
+                              lookahead, Panels::row_major(grad().at(run.video, run.first), row_));
+                 });
   }
 
-  void through_pointwise(Index layer, const DropoutMask& mask, Index part, const Tile& tile) const {
+  void through_pointwise(Index layer, const DropoutMask& mask, Index part, const Tile& tile,
+                         Lookahead& lookahead) const {
     float* branch_grad = tiles_[part];
     std::uint32_t frame_keys[kTileFrames];
     mask.frame_keys(tile.video, tile.first, tile.count, frame_keys);
@@ -215,11 +255,15 @@ class Backward : StackPass {
               channels_, frame_keys, channel_keys_.as<std::uint32_t>());
 
     const Matrix hidden = saved_hidden(layer).rows(tile);
-    multiply({{branch_grad, row_, 1}, mirrored_panels(pointwise_, pointwise_weight(layer)),
-              tile.count, channels_, channels_},
+    multiply({{branch_grad, row_, 1},
+              mirrored_panels(pointwise_, pointwise_weight(layer)),
+              tile.count,
+              channels_,
+              channels_},
+             lookahead,
              [hidden = hidden.data, stride = channels_, to_stride = row_,
-              to = hidden_grad(layer).at(tile.video, tile.first)](
-                 Index row, Index column, Vec sum, Index lanes) DASS_INLINE {
+              to = hidden_grad(layer).at(tile.video, tile.first)](Index row, Index column, Vec sum,
+                                                                  Index lanes) DASS_INLINE {
                store(to + row * to_stride + column,
                      relu_grad(load(hidden + row * stride + column, lanes), sum));
              });
@@ -227,21 +271,21 @@ class Backward : StackPass {
     const PackedParameters sums(pointwise_, sums_[part] + dilated_.size());
     accumulate({hidden.transposed(), Panels::row_major(branch_grad, row_), channels_, tile.count,
                 channels_},
-               sums.weight);
+               lookahead, sums.weight);
     accumulate_rows(branch_grad, row_, tile.count, channels_, sums.bias);
   }
 
-  void sum_dilated_grads(Index layer, Index part, const Tile& tile) const {
+  void sum_dilated_grads(Index layer, Index part, const Tile& tile, Lookahead& lookahead) const {
     const PackedParameters sums(dilated_, sums_[part]);
     const Taps& taps = call_.taps[layer];
     const Frames grad = hidden_grad(layer);
     for (Index tap = 0; tap < taps.count; ++tap) {
       const Tile run = reaching_real_frames(tile, taps.offset(tap), call_.batch.length(tile.video));
       if (run.count == 0) continue;
-      accumulate({saved_input(layer).rows(run, taps.offset(tap)).transposed(),
-                  Panels::row_major(grad.at(run.video, run.first), row_), channels_, run.count,
-                  channels_},
-                 sums.weight.from_row(tap * channels_));
+      accumulate(
+          {saved_input(layer).rows(run, taps.offset(tap)).transposed(),
+           Panels::row_major(grad.at(run.video, run.first), row_), channels_, run.count, channels_},
+          lookahead, sums.weight.from_row(tap * channels_));
     }
     accumulate_rows(grad.at(tile.video, tile.first), row_, tile.count, channels_, sums.bias);
   }

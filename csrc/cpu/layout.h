@@ -30,8 +30,8 @@ inline Matrix frames_of(const View& view, const Tile& tile, Index channel = 0) {
 }
 
 // to[column][row] = from[row][column], where both have contiguous rows.
-inline void transpose(const float* from, Index from_stride, float* to, Index to_stride,
-                      Index rows, Index columns) {
+inline void transpose(const float* from, Index from_stride, float* to, Index to_stride, Index rows,
+                      Index columns) {
   const auto square = [=](Index row, Index column, Index height, Index width) DASS_INLINE {
     Vec block[kLanes];
     DASS_UNROLL
@@ -63,8 +63,7 @@ inline void copy(const Matrix from, const Matrix to, Index rows, Index columns) 
     for (Index row = 0; row < rows; ++row)
       for (Index column = 0; column < columns; column += kLanes)
         store(to.data + row * to.row_stride + column,
-              load(from.data + row * from.row_stride + column, columns - column),
-              columns - column);
+              load(from.data + row * from.row_stride + column, columns - column), columns - column);
   } else if (from.column_stride == 1 && to.row_stride == 1) {
     transpose(from.data, from.row_stride, to.data, to.column_stride, rows, columns);
   } else if (from.row_stride == 1 && to.column_stride == 1) {

@@ -82,15 +82,15 @@ class LtamPass {
         scratch_(parts_ * kSlots, (kTileFrames + 2 * lags_) * kLanes) {}
 
   void forward(const View& y) const {
-    const std::vector<double> gaps = sum_over_strips([&](Index part, const Strip& strip, Vec* totals) {
-      const Vec* x = read(call_.x, strip, lags_, slot(part, 0));
-      // The zeros before the video differ from its first frames, so they count too.
-      const Index begin = strip.tile.first == 0 ? -lags_ : 0;
-      sum_lags(begin, strip.padded_frames(), totals,
-               [x](Vec (&sums)[kGroup], Index frame, Index lag, Index steps) DASS_INLINE {
-                 add_squared_gaps(sums, x + frame, x + frame + lag, steps);
-               });
-    });
+    const std::vector<double> gaps =
+        sum_over_strips([&](Index part, const Strip& strip, Vec* totals) {
+          const Vec* x = read(call_.x, strip, lags_, slot(part, 0));
+          // The zeros before the video differ from its first frames, so they count too.
+          const Index begin = strip.tile.first == 0 ? -lags_ : 0;
+          sum_lags(begin, strip.padded_frames(), totals,
+                   [x](Vec(&sums)[kGroup], Index frame, Index lag, Index steps)
+                       DASS_INLINE { add_squared_gaps(sums, x + frame, x + frame + lag, steps); });
+        });
     for (Index video = 0; video < call_.batch.videos; ++video)
       softmax(&gaps[video * lags_], -0.5 * scale(video), attention(video));
 
@@ -104,14 +104,15 @@ class LtamPass {
   }
 
   void backward(const View& grad_y, const View& grad_x) const {
-    const std::vector<double> products = sum_over_strips([&](Index part, const Strip& strip, Vec* totals) {
-      const Vec* x = read_centred(strip, slot(part, 0));
-      const Vec* grad = read(grad_y, strip, 0, slot(part, 1));
-      sum_lags(0, strip.padded_frames(), totals,
-               [x, grad](Vec (&sums)[kGroup], Index frame, Index lag, Index steps) DASS_INLINE {
-                 add_folded<1>(sums, grad + frame, x + frame + lag, x + frame - lag, steps);
-               });
-    });
+    const std::vector<double> products =
+        sum_over_strips([&](Index part, const Strip& strip, Vec* totals) {
+          const Vec* x = read_centred(strip, slot(part, 0));
+          const Vec* grad = read(grad_y, strip, 0, slot(part, 1));
+          sum_lags(0, strip.padded_frames(), totals,
+                   [x, grad](Vec(&sums)[kGroup], Index frame, Index lag, Index steps) DASS_INLINE {
+                     add_folded<1>(sums, grad + frame, x + frame + lag, x + frame - lag, steps);
+                   });
+        });
 
     const std::vector<float> grad_taps = output_taps(), input_taps = score_taps(products);
     for_each_strip([&](Index part, Index, const Strip& strip) {
@@ -132,7 +133,8 @@ class LtamPass {
       const Index length = call.batch.length(video);
       for (Index first = 0; first < length; first += kTileFrames)
         for (Index channel = 0; channel < call.channels; channel += kLanes)
-          strips.push_back({{video, first, min(kTileFrames, length - first)}, channel,
+          strips.push_back({{video, first, min(kTileFrames, length - first)},
+                            channel,
                             min(kLanes, call.channels - channel)});
     }
     return strips;
@@ -232,7 +234,8 @@ class LtamPass {
   // Over lags −radius to radius, of which only the upper half is stored.
   void softmax(const double* gaps, double factor, double* weights) const {
     double largest = 0, total = 0;
-    for (Index lag = 0; lag <= call_.radius; ++lag) largest = std::fmax(largest, factor * gaps[lag]);
+    for (Index lag = 0; lag <= call_.radius; ++lag)
+      largest = std::fmax(largest, factor * gaps[lag]);
     for (Index lag = 0; lag <= call_.radius; ++lag) {
       weights[lag] = std::exp(factor * gaps[lag] - largest);
       total += lag == 0 ? weights[lag] : 2 * weights[lag];
@@ -246,7 +249,8 @@ class LtamPass {
     for (Index video = 0; video < call_.batch.videos; ++video) {
       const double* weights = attention(video);
       taps[video * lags_] = 0.25 * (1 + weights[0]);
-      for (Index lag = 1; lag <= call_.radius; ++lag) taps[video * lags_ + lag] = 0.5 * weights[lag];
+      for (Index lag = 1; lag <= call_.radius; ++lag)
+        taps[video * lags_ + lag] = 0.5 * weights[lag];
     }
     return taps;
   }

@@ -6,12 +6,14 @@
 // vectors. Each finished vector goes to an epilogue while it is still in its register.
 #pragma once
 
-#include "layout.h"
+#include "lookahead.h"
 
 namespace dass::DASS_ISA {
 
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
 constexpr Index kPanel = kPanelVectors * kLanes;
+// Multiply-adds for each line fetched ahead: often enough to keep up with the input projection.
+constexpr Index kWorkPerLine = 896;
 
 // A matrix whose columns come in panels of kPanel floats.
 struct Panels {
@@ -75,17 +77,21 @@ inline DASS_INLINE void multiply_tile(const Product& product, Index row, Index c
 
 template <int kVectors, class Finish>
 __attribute__((noinline)) void multiply_panel(const Product product, Index panel,
-                                              const Finish finish) {
+                                              Lookahead& lookahead, const Finish finish) {
   const Index column = panel * kPanel;
   if constexpr (kVectors > 1) {
     if (product.columns - column <= (kVectors - 1) * kLanes)
-      return multiply_panel<kVectors - 1>(product, panel, finish);
+      return multiply_panel<kVectors - 1>(product, panel, lookahead, finish);
   }
   // Eight or more independent sums hide the multiply-add's latency.
   constexpr int kRows = kVectors <= kPanelVectors / 2 ? 8 : 6;
   Index row = 0;
-  for (; row + kRows <= product.rows; row += kRows)
+  const Index lines =
+      ceil_div(kRows * kVectors * kLanes * product.depth * product.taps, kWorkPerLine);
+  for (; row + kRows <= product.rows; row += kRows) {
+    lookahead.advance(lines);
     multiply_tile<kRows, kVectors>(product, row, column, finish);
+  }
   if (row + 4 <= product.rows) {
     multiply_tile<4, kVectors>(product, row, column, finish);
     row += 4;
@@ -100,14 +106,14 @@ __attribute__((noinline)) void multiply_panel(const Product product, Index panel
 // Calls finish(row, column, sum, lanes) for each vector. With `lanes` below kLanes, only that
 // many columns exist. `finish` should capture by value: its captures then stay in registers.
 template <class Finish>
-void multiply(const Product& product, const Finish& finish) {
+void multiply(const Product& product, Lookahead& lookahead, const Finish& finish) {
   for (Index panel = 0; panel * kPanel < product.columns; ++panel)
-    multiply_panel<kPanelVectors>(product, panel, finish);
+    multiply_panel<kPanelVectors>(product, panel, lookahead, finish);
 }
 
 // total += left · right
-inline void accumulate(const Product& product, const Panels total) {
-  multiply(product, [total](Index row, Index column, Vec sum, Index) DASS_INLINE {
+inline void accumulate(const Product& product, Lookahead& lookahead, const Panels total) {
+  multiply(product, lookahead, [total](Index row, Index column, Vec sum, Index) DASS_INLINE {
     float* target = total.at(row, column);
     store(target, load(target) + sum);
   });

@@ -35,11 +35,15 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 inline DASS_INLINE Vec splat(float value) { return value - Vec{}; }
-inline DASS_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+inline DASS_INLINE Vec load(const float* from) {
+  return *reinterpret_cast<const UnalignedVec*>(from);
+}
 inline DASS_INLINE Bits load(const std::uint32_t* from) {
   return *reinterpret_cast<const UnalignedBits*>(from);
 }
-inline DASS_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+inline DASS_INLINE void store(float* to, Vec value) {
+  *reinterpret_cast<UnalignedVec*>(to) = value;
+}
 
 // The first `count` lanes, and zeros after them. Memory past those lanes is not touched.
 inline DASS_INLINE Vec load(const float* from, Index count) {

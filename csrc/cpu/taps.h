@@ -11,6 +11,11 @@ inline Tile reaching_real_frames(const Tile& tile, Index offset, Index length) {
   return {tile.video, first, max(0, min(tile.first + tile.count, length - offset) - first)};
 }
 
+// As many frames again, or fewer at the end of the video.
+inline Tile following(const Tile& tile, Index length) {
+  return reaching_real_frames({tile.video, tile.first + tile.count, tile.count}, 0, length);
+}
+
 // Cuts a tile into runs of frames that read the same taps: visit(run, first_tap, tap_count).
 template <class Visit>
 void for_each_run(const Tile& tile, const Taps& taps, Index length, Visit visit) {

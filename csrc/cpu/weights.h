@@ -62,8 +62,8 @@ inline void pack_mirrored(const WeightShape& shape, float* weight, float* memory
   for (Index in = 0; in < shape.in; in += kPanel)
     for (Index tap = 0; tap < shape.taps; ++tap)
       copy_padded({weight + in * shape.taps + tap, shape.in * shape.taps, shape.taps},
-                  packed.at((shape.taps - 1 - tap) * shape.out, in), packed.row_stride,
-                  shape.out, min(kPanel, shape.in - in));
+                  packed.at((shape.taps - 1 - tap) * shape.out, in), packed.row_stride, shape.out,
+                  min(kPanel, shape.in - in));
 }
 
 }  // namespace dass::DASS_ISA
