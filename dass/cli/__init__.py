@@ -3,6 +3,7 @@
 Commands import torch inside their bodies, so that `--help` and `score` start at once.
 """
 
+import io
 import sys
 import warnings
 from typing import Any
@@ -32,6 +33,9 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A class name that the terminal cannot show must not cost the user their scores.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

@@ -1,5 +1,6 @@
 """Files with one label per frame."""
 
+import difflib
 from pathlib import Path
 
 import numpy as np
@@ -31,8 +32,10 @@ def resolve_labels(
     indices = {name: classes.find(name) for name in {name for _, name in lines}}
     for number, name in lines:
         if indices[name] is None:
+            similar = difflib.get_close_matches(name[:60], classes.names, 1, 0.5)
             raise DassError(
                 f"{path}, line {number}: the label {name[:60]!r} is not in {classes.source}"
+                + (f", which has {similar[0]!r}" if similar else "")
             )
     return np.array([indices[name] for _, name in lines], dtype=np.int64)
 
