@@ -29,5 +29,5 @@ benchmark: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.torch pyproject.toml setup.py $(wildcard csrc/*/*)
-	DASS_REQUIRE_CPU=1 $(BIN)/pip install --quiet --editable '.[dev]'
+	DASS_CPU=1 $(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.installed

@@ -43,6 +43,10 @@ def table(rows: list[Row]) -> list[str]:
                 "" if row.memory is None else f"{row.memory / 1e6:.0f}",
             ]
         )
+    return markdown(cells)
+
+
+def markdown(cells: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells]

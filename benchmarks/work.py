@@ -30,7 +30,8 @@ LTAM_MULTIPLY_ADDS = 680  # per element, forward and backward, without using the
 class Work:
     run: Callable[[], Any]
     check: Callable[[], None]  # against the float64 reference, with dropout off
-    flops: float
+    flops: float = 0
+    repeats: int = 1  # how many times `run` does the work
 
 
 def ltam(form: str, frames: int) -> Work:
@@ -88,7 +89,7 @@ def _video(frames: int) -> tuple[Tensor, Tensor]:
     return torch.rand(1, INPUTS, frames), labels
 
 
-def _loss_and_gradient(model: Any, loss: Tensor) -> tuple[Tensor, Tensor]:
+def loss_and_gradient(model: Any, loss: Tensor) -> tuple[Tensor, Tensor]:
     gradients = torch.autograd.grad(loss, list(model.parameters()))
     return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
@@ -102,7 +103,7 @@ def _step_inputs(name: str, lengths: tuple[int, ...]) -> tuple[MultiStageTCN, li
 def _expected_step(name: str, lengths: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     model, [(x, labels), *_] = _step_inputs(name, lengths)
     model.double().eval()
-    return _loss_and_gradient(model, model.loss(model(x.double()), labels))
+    return loss_and_gradient(model, model.loss(model(x.double()), labels))
 
 
 def step(form: str, lengths: tuple[int, ...], name: str = "dass") -> Work:
@@ -127,7 +128,7 @@ def step(form: str, lengths: tuple[int, ...], name: str = "dass") -> Work:
             optimizer.step()
 
     def check() -> None:
-        value, gradient = _loss_and_gradient(model.eval(), eager_loss(*videos[0]))
+        value, gradient = loss_and_gradient(model.eval(), eager_loss(*videos[0]))
         model.train()
         expected_value, expected_gradient = _expected_step(name, lengths)
         assert_close(value, expected_value, TOLERANCES[torch.float32], "loss")

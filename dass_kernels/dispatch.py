@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from dass_kernels import cpu
+from dass_kernels import cpu, cuda, triton
 
-# Fastest first. Each has `device_types()`, `why_missing()` and one launcher module per op.
-_FUSED = {"cpu": cpu}
+# Each has `why_missing(device)` and one module per op.
+_FUSED = {"cpu": cpu, "cuda": cuda, "triton": triton}
 BACKENDS = (*_FUSED, "reference")
+# By device type. No GPU has yet timed its two; CUDA is first because it compiles nothing at run time.
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _requested: str | None = None
@@ -19,11 +21,11 @@ _warned: set[str] = set()
 
 
 class BackendError(RuntimeError):
-    """A backend that was asked for by name cannot run the call."""
+    """A backend cannot run the call, or failed its check against the reference."""
 
 
 class SlowBackendWarning(UserWarning):
-    """A call ran on plain PyTorch because the fused kernels are missing."""
+    """A call did not get its first choice of backend, because those kernels are missing."""
 
 
 @dataclass(frozen=True)
@@ -48,48 +50,48 @@ def backend(name: str) -> Iterator[None]:
 
 def explain(device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Choice:
     """The backend that the ops would use for such tensors."""
-    return _choose(torch.device(device).type, dtype)
+    return _choose(_requested, torch.device(device), dtype)
 
 
 def select(x: torch.Tensor) -> str:
-    choice = _choose(x.device.type, x.dtype)
-    if choice.kernels_missing and not torch.compiler.is_compiling():
-        _warn_once(choice.reason)
+    # An exported model must run without this package.
+    if _requested is None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+        return "reference"
+    return _choose_and_warn(_requested, x.device, x.dtype)
+
+
+def _choose_and_warn(requested: str | None, device: torch.device, dtype: torch.dtype) -> str:
+    choice = _choose(requested, device, dtype)
+    if choice.kernels_missing and choice.reason not in _warned:
+        _warned.add(choice.reason)
+        where = "plain PyTorch, several times slower" if choice.backend == "reference" else "Triton"
+        message = f"dass_kernels is running on {where}: {choice.reason}"
+        warnings.warn(message, SlowBackendWarning, stacklevel=4)
     return choice.backend
 
 
-def _choose(device_type: str, dtype: torch.dtype) -> Choice:
-    if _requested is not None:
-        if _requested != "reference":
-            obstacle = _unsupported(_requested, device_type, dtype)
-            obstacle = obstacle or _FUSED[_requested].why_missing()
-            if obstacle:
-                raise BackendError(f"the {_requested} backend cannot run: {obstacle}")
-        return Choice(_requested, "asked for by name")
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
-        return Choice("reference", "an exported model must run without this package")
-    missing = []
-    for name, package in _FUSED.items():
-        if not _unsupported(name, device_type, dtype):
-            reason = package.why_missing()
-            if reason is None:
-                return Choice(name, f"the fastest backend for {dtype} on {device_type}")
-            missing.append(reason)
-    if missing:
-        return Choice("reference", "; ".join(missing), kernels_missing=True)
-    return Choice("reference", f"no fused backend takes {dtype} on {device_type}")
+# What torch.compiler.assume_constant_result does, without its second of imports: torch.compile
+# then calls the function instead of tracing it.
+_choose_and_warn._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _unsupported(name: str, device_type: str, dtype: torch.dtype) -> str | None:
-    if device_type not in _FUSED[name].device_types():
-        return f"it does not take tensors on {device_type}"
-    if dtype not in _FUSED_DTYPES:
-        return f"it does not take {dtype}"
-    return None
-
-
-def _warn_once(reason: str) -> None:
-    if reason not in _warned:
-        _warned.add(reason)
-        message = f"dass_kernels is running on plain PyTorch, several times slower: {reason}"
-        warnings.warn(message, SlowBackendWarning, stacklevel=4)
+def _choose(requested: str | None, device: torch.device, dtype: torch.dtype) -> Choice:
+    if requested is not None:
+        if requested != "reference":
+            obstacle = _FUSED[requested].why_missing(device)
+            if obstacle or dtype not in _FUSED_DTYPES:
+                obstacle = obstacle or f"it does not take {dtype}"
+                raise BackendError(f"the {requested} backend cannot run: {obstacle}")
+        return Choice(requested, "asked for by name")
+    if device.type not in _PREFERRED or dtype not in _FUSED_DTYPES:
+        return Choice("reference", f"no fused backend takes {dtype} on {device.type}")
+    obstacles: list[str] = []
+    for name in _PREFERRED[device.type]:
+        obstacle = _FUSED[name].why_missing(device)
+        if obstacle is None:
+            if obstacles:
+                return Choice(name, obstacles[0], kernels_missing=True)
+            return Choice(name, f"the first choice for {dtype} on {device.type}")
+        if obstacle not in obstacles:
+            obstacles.append(obstacle)
+    return Choice("reference", "; ".join(obstacles), kernels_missing=True)

@@ -1,6 +1,12 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+# Triton reads this once, when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -30,7 +30,7 @@ def build(checkout, kind, **variables):
     return subprocess.run(
         [sys.executable, "-c", script],
         cwd=checkout,
-        env=os.environ | {"DASS_REQUIRE_CPU": ""} | variables,
+        env=os.environ | {"DASS_CPU": "", "DASS_CUDA": "0"} | variables,
         capture_output=True,
         text=True,
     )
@@ -64,8 +64,31 @@ def test_a_wheel_built_without_a_working_compiler(checkout, tmp_path, compiler, 
 
 
 def test_the_build_can_be_required(checkout):
-    result = build(checkout, "wheel", CXX="/no/such/c++", DASS_REQUIRE_CPU="1")
+    result = build(checkout, "wheel", CXX="/no/such/c++", DASS_CPU="1")
     assert result.returncode != 0 and "no C++ compiler was found" in result.stderr
+
+
+@pytest.fixture
+def broken_toolkit(tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").write_text("#!/bin/sh\necho 'error: unsupported GNU version'; exit 1\n")
+    (tmp_path / "bin/nvcc").chmod(0o755)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("folder", "cause"), [("", "unsupported GNU version"), ("nowhere", "nvcc was not found")]
+)
+def test_a_failed_cuda_build_is_never_silent(checkout, broken_toolkit, tmp_path, folder, cause):
+    variables = {"DASS_CPU": "0", "CUDA_HOME": str(broken_toolkit / folder)}
+    required = build(checkout, "wheel", DASS_CUDA="1", **variables)
+    assert required.returncode != 0 and cause in required.stderr
+    optional = build(checkout, "wheel", DASS_CUDA="", **variables)
+    assert optional.returncode == 0 and cause in optional.stderr
+    with zipfile.ZipFile(next((checkout / "dist").glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "installed")
+    info = run_from(tmp_path / "installed", "from dass.cli import main; main(['info'])")
+    assert cause in " ".join(info.stdout.split())
 
 
 def test_a_broken_extension_and_no_triton(checkout):

@@ -160,12 +160,13 @@ void bind_dilated_conv1d(py::module_& module) {
              });
   module.def("conv_backward", [](BatchArg videos, Index in, Index out, TapsArg reach,
                                  DropoutArg drop, Address weight, ViewArg x, ViewArg grad_y,
-                                 ViewArg grad_x, Address grad_weight, Address grad_bias) {
+                                 ViewArg grad_x, Address grads) {
+    float* grad_bias = grads ? pointer(grads) + out * in * taps(reach).count : nullptr;
     launch(ConvBackward{
         {batch(videos), in, out, taps(reach), dropout(drop), {pointer(weight), nullptr}, view(x)},
         view(grad_y),
         view(grad_x),
-        {pointer(grad_weight), pointer(grad_bias)}});
+        {pointer(grads), grad_bias}});
   });
 }
 

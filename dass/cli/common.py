@@ -19,6 +19,9 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that `dass tr
 Backend = Annotated[
     str | None, typer.Option(help="One that `dass info` lists. By default the fastest.")
 ]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")
+]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. By default one per core.")]
 Layout = Annotated[
     str | None,

@@ -12,7 +12,7 @@ def info() -> None:
     import torch
 
     import dass_kernels
-    from dass_kernels import cpu
+    from dass_kernels import cpu, cuda
 
     choice = dass_kernels.explain()
     rows = {
@@ -27,6 +27,14 @@ def info() -> None:
         )
         threaded = cpu.native.threaded
         rows["threads"] = str(torch.get_num_threads()) if threaded else "1: built without OpenMP"
+    rows["CUDA kernels"] = cuda.load()[1] or "built"
+    rows["GPU"] = "torch finds none"
+    for index in range(torch.cuda.device_count()):
+        choice = dass_kernels.explain(f"cuda:{index}")
+        rows["GPU"] = "both GPU backends are unproven, and check themselves on first use"
+        rows[f"backend on cuda:{index}"] = (
+            f"{choice.backend}: {choice.reason} ({torch.cuda.get_device_name(index)})"
+        )
     rows["backends"] = ", ".join(dass_kernels.dispatch.BACKENDS)
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)

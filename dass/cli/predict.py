@@ -21,6 +21,7 @@ def predict(
     ],
     layout: common.Layout = None,
     overwrite: common.Overwrite = False,
+    device: common.Device = None,
     backend: common.Backend = None,
     threads: common.Threads = None,
 ) -> None:
@@ -29,7 +30,7 @@ def predict(
     from dass.training.prediction_files import predict_files
 
     with computing(backend, threads):
-        predictor = load(run)
+        predictor = load(run, device)
         written = predict_files(predictor, source, out, layout=layout, overwrite=overwrite)
     planned = predictor.record.config.epochs
     if predictor.epochs_trained < planned:

@@ -26,12 +26,12 @@ class TerminalMonitor(Monitor):
     def checked_file(self, done: int, total: int) -> None:
         self.bars.update(self.task, completed=done, total=total)
 
-    def started(self, videos: Split, backend: str, epochs_done: int, steps_per_epoch: int) -> None:
+    def started(self, videos: Split, where: str, epochs_done: int, steps_per_epoch: int) -> None:
         for note in videos.notes:
             say(note, "yellow")
         say(
-            f"Training on {len(videos.train)} videos ({videos.channels} channels, "
-            f"{len(videos.classes.names)} classes) with the {backend} backend"
+            f"Training with {len(videos.train)} videos ({videos.channels} channels, "
+            f"{len(videos.classes.names)} classes) on the {where}"
             + (f", resuming after epoch {epochs_done}." if epochs_done else ".")
         )
         self.bars.reset(

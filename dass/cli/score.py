@@ -23,6 +23,7 @@ def evaluate(
     as_json: common.AsJson = False,
     timeline: common.Timeline = None,
     overwrite: common.Overwrite = False,
+    device: common.Device = None,
     backend: common.Backend = None,
     threads: common.Threads = None,
 ) -> None:
@@ -38,6 +39,7 @@ def evaluate(
             layout=layout,
             background=background or None,
             protocol=protocol,
+            device=device,
         )
     if timeline:
         write_timeline(timeline, result.predictions, result.truths, result.title)

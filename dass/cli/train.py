@@ -36,6 +36,9 @@ def train(
     seed: Annotated[int, typer.Option(help="Decides the weights, order and dropout.")] = 0,
     learning_rate: Annotated[float, typer.Option(help="Adam's step size.")] = 5e-4,
     batch_size: Annotated[int, typer.Option(help="Videos per step.")] = 1,
+    precision: Annotated[
+        str, typer.Option(help="float32, or bfloat16 products with float32 weights, for GPUs.")
+    ] = "float32",
     standardize: Annotated[
         bool,
         typer.Option("--standardize", help="Scale each channel by its training mean and spread."),
@@ -46,6 +49,8 @@ def train(
     ] = None,
     background: common.Background = None,
     protocol: Annotated[str, typer.Option(help=common.PROTOCOL_HELP)] = "mstcn",
+    device: common.Device = None,
+    graphs: Annotated[bool, typer.Option(help="On a GPU, replay steps as CUDA graphs.")] = True,
     backend: common.Backend = None,
     threads: common.Threads = None,
     resume: Annotated[
@@ -65,6 +70,7 @@ def train(
         seed=seed,
         learning_rate=learning_rate,
         batch_size=batch_size,
+        precision=precision,
         standardize=standardize,
         layout=layout,
         fps=fps,
@@ -72,7 +78,9 @@ def train(
         protocol=protocol,
     )
     with computing(backend, threads):
-        _train_and_report(config, out, resume=resume, overwrite=overwrite)
+        _train_and_report(
+            config, out, resume=resume, overwrite=overwrite, device=device, graphs=graphs
+        )
 
 
 def demo(
@@ -103,23 +111,14 @@ def _parse_option(text: str) -> tuple[str, Any]:
     return name, value
 
 
-def _train_and_report(
-    config: "TrainConfig",
-    out: Path,
-    *,
-    resume: bool = False,
-    overwrite: bool = False,
-    heading: str = "",
-) -> None:
+def _train_and_report(config: "TrainConfig", out: Path, heading: str = "", **options: Any) -> None:
     from dass import training
     from dass.cli.progress import TerminalMonitor
 
     monitor, start = TerminalMonitor(config.epochs), time.perf_counter()
     try:
         with monitor.bars:
-            evaluation = training.train(
-                config, out, resume=resume, overwrite=overwrite, monitor=monitor
-            )
+            evaluation = training.train(config, out, monitor=monitor, **options)
     except KeyboardInterrupt:
         say("Stopped. Repeat the command with --resume to go on from the last finished epoch.")
         raise

@@ -11,9 +11,13 @@ from torch import Tensor
 
 from dass.data.dataset import Video
 from dass.metrics.segments import segments
-from dass.models.loss import IGNORED_LABEL
 
 Normalization = dict[str, Tensor]
+
+
+class Example(NamedTuple):
+    features: Tensor  # (channels, frames)
+    labels: Tensor
 
 
 class Batch(NamedTuple):
@@ -41,17 +45,59 @@ def model_input(features: NDArray[np.float32], normalization: Normalization) -> 
     return (x - normalization["mean"]) / normalization["deviation"] if normalization else x
 
 
-def make_batch(videos: Sequence[Video], normalization: Normalization) -> Batch:
-    inputs = [model_input(video.features(), normalization) for video in videos]
-    if len(videos) == 1:
-        return Batch(inputs[0], torch.from_numpy(videos[0].labels)[None], None)
-    lengths = [len(video.labels) for video in videos]
-    features = torch.zeros(len(videos), inputs[0].shape[1], max(lengths))
-    labels = torch.full((len(videos), max(lengths)), IGNORED_LABEL)
-    for row, (video, x, length) in enumerate(zip(videos, inputs, lengths, strict=True)):
-        features[row, :, :length] = x[0]
-        labels[row, :length] = torch.from_numpy(video.labels)
-    return Batch(features, labels, torch.tensor(lengths))
+class Examples:
+    """The training videos. They stay on a GPU if they take at most half of its free memory."""
+
+    def __init__(
+        self,
+        videos: Sequence[Video],
+        channels: int,
+        normalization: Normalization,
+        device: torch.device,
+    ) -> None:
+        self.videos, self.normalization = videos, normalization
+        size = sum(len(video.labels) for video in videos) * (4 * channels + 8)
+        self.resident: list[Example] = []
+        if device.type == "cuda" and size <= torch.cuda.mem_get_info(device)[0] / 2:
+            self.resident = [
+                Example(*(tensor.to(device) for tensor in self._read(video))) for video in videos
+            ]
+
+    def __getitem__(self, index: int) -> Example:
+        return self.resident[index] if self.resident else self._read(self.videos[index])
+
+    def _read(self, video: Video) -> Example:
+        features = model_input(video.features(), self.normalization)
+        return Example(features[0], torch.from_numpy(video.labels))
+
+
+def make_batch(examples: Sequence[Example], device: torch.device) -> Batch:
+    if len(examples) == 1:
+        features, labels = (tensor.to(device)[None] for tensor in examples[0])
+        return Batch(features, labels, None)
+    frames = max(len(example.labels) for example in examples)
+    batch = empty_batch(len(examples), len(examples[0].features), frames, device)
+    fill_batch(batch, examples)
+    return batch
+
+
+def empty_batch(videos: int, channels: int, frames: int, device: torch.device) -> Batch:
+    return Batch(
+        torch.zeros(videos, channels, frames, device=device),
+        torch.zeros(videos, frames, dtype=torch.long, device=device),
+        torch.zeros(videos, dtype=torch.long, device=device),
+    )
+
+
+def fill_batch(batch: Batch, examples: Sequence[Example]) -> None:
+    """Old values stay in the padding, and spare rows get length zero: neither is ever read."""
+    assert batch.lengths is not None
+    for row, (features, labels) in enumerate(examples):
+        batch.features[row, :, : len(labels)] = features
+        batch.labels[row, : len(labels)] = labels
+        # An assignment would copy the number from the host, and wait for that.
+        batch.lengths[row].fill_(len(labels))
+    batch.lengths[len(examples) :].zero_()
 
 
 def label_digest(video: Video, classes: Sequence[str]) -> str:

@@ -18,6 +18,7 @@ class TrainConfig:
     seed: int = 0
     learning_rate: float = 5e-4
     batch_size: int = 1
+    precision: str = "float32"
     standardize: bool = False
     layout: str | None = None
     fps: float | None = None
@@ -30,5 +31,7 @@ class TrainConfig:
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise DassError(f"{name} must be positive, not {value}")
+        if self.precision not in ("float32", "bfloat16"):
+            raise DassError(f"precision must be float32 or bfloat16, not {self.precision!r}")
         if self.seed < 0:
             raise DassError(f"seed must not be negative, not {self.seed}")

@@ -51,9 +51,10 @@ def evaluate_run(
     layout: str | None = None,
     background: Sequence[str] | None = None,
     protocol: str | None = None,
+    device: str | None = None,
 ) -> Evaluation:
     """Arguments left out are the run's own. The run folder is not changed."""
-    predictor = load(run)
+    predictor = load(run, device)
     config = predictor.record.config
     if data is None:
         data, layout = config.data, layout or config.layout

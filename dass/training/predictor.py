@@ -12,6 +12,7 @@ from dass.data import features as arrays
 from dass.errors import DassError
 from dass.models import MultiStageTCN, build
 from dass.training.batches import Normalization, model_input
+from dass.training.devices import choose_device
 from dass.training.run_folder import Checkpoint, RunFolder, RunRecord
 
 Features = NDArray[Any] | torch.Tensor | Path | str
@@ -47,8 +48,9 @@ class Predictor:
         layout = arrays.layout_for_width(array, self.record.channels, layout, source)
         oriented = arrays.as_float32(array, layout)
         arrays.check_finite(oriented, source)
+        x = model_input(oriented, self.normalization).to(next(self.model.parameters()).device)
         with torch.no_grad():
-            logits = self.model.eval()(model_input(oriented, self.normalization)).logits[0]
+            logits = self.model.eval()(x).logits[0].cpu()
         if not logits.isfinite().all():
             raise DassError(
                 f"{source}: the model's output is not finite; are the values too large?"
@@ -71,11 +73,12 @@ def restore_weights(model: MultiStageTCN, checkpoint: Checkpoint, folder: RunFol
         ) from error
 
 
-def load(run: Path | str) -> Predictor:
-    """Opens a run folder. It needs nothing outside that folder."""
+def load(run: Path | str, device: str | torch.device | None = None) -> Predictor:
+    """Opens a run folder, and needs nothing outside it. Uses a GPU if there is one."""
     folder = RunFolder(run)
     record, checkpoint = folder.read_record(), folder.read_checkpoint()
     with torch.random.fork_rng(devices=[]):
         model = build_model(record)
     restore_weights(model, checkpoint, folder)
+    model.to(choose_device(device))
     return Predictor(model.eval(), record, checkpoint.normalization, len(checkpoint.losses))

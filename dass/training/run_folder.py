@@ -98,7 +98,7 @@ class RunFolder:
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         tensors = {
-            f"{group}/{key}": tensor
+            f"{group}/{key}": tensor.cpu()
             for group in _GROUPS
             for key, tensor in getattr(checkpoint, group).items()
         }

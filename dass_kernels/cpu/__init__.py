@@ -3,17 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from dass_kernels import extension
 
 native, _why_missing = extension.load("_cpu", "the CPU kernels")
 
 
-def device_types() -> tuple[str, ...]:
-    return ("cpu",)
-
-
-def why_missing() -> str | None:
-    return _why_missing
+def why_missing(device: torch.device) -> str | None:
+    return _why_missing if device.type == "cpu" else f"it does not take tensors on {device.type}"
 
 
 def instruction_sets() -> list[str]:

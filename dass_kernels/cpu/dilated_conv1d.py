@@ -50,7 +50,7 @@ def backward(
     out_channels, in_channels, kernel_size = weight.shape
     x32, weight32, grad_y = x.float(), dense_float(weight), grad_y.float()
     grad_x = layout.empty_like(x, dtype=torch.float32) if for_input else None
-    grads = [x32.new_empty(weight.shape), x32.new_empty(out_channels)] if for_parameters else []
+    flat = x32.new_empty(weight.numel() + out_channels) if for_parameters else None
     native.conv_backward(
         batch(x, lengths),
         in_channels,
@@ -61,6 +61,7 @@ def backward(
         view(x32),
         view(grad_y),
         view(grad_x),
-        *(map(address, grads) if grads else (0, 0)),
+        address(flat),
     )
-    return grads if grad_x is None else [grad_x.to(x.dtype), *grads]
+    grads = [] if grad_x is None else [grad_x.to(x.dtype)]
+    return grads if flat is None else [*grads, flat]

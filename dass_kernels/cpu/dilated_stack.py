@@ -1,3 +1,5 @@
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -45,14 +47,13 @@ def backward(
     rate: float,
     dtype: torch.dtype,
     channels_last: bool,
-) -> tuple[Tensor, list[Tensor]]:
+) -> tuple[Tensor, Tensor]:
     channels = grad_y.shape[1]
     grad_y32, dense = grad_y.float(), [dense_float(parameter) for parameter in parameters]
     saved = saved.contiguous()
     grad_x = layout.empty(grad_y32, channels_last)
-    grads = [
-        grad_x.new_empty(shape) for weight in parameters[::2] for shape in (weight.shape, channels)
-    ]
+    sizes = [size for weight in parameters[::2] for size in (weight.numel(), channels)]
+    flat = grad_x.new_empty(sum(sizes))
     native.stack_backward(
         batch(grad_y, lengths),
         channels,
@@ -62,6 +63,6 @@ def backward(
         address(saved),
         view(grad_y32),
         view(grad_x),
-        [address(grad) for grad in grads],
+        [address(flat) + 4 * start for start in itertools.accumulate(sizes[:-1], initial=0)],
     )
-    return grad_x.to(grad_y.dtype), grads
+    return grad_x.to(grad_y.dtype), flat

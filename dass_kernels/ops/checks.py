@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-LARGEST_DILATION = 2**24
+# Together these keep a tap's offset within 32 bits.
+LARGEST_DILATION, LARGEST_KERNEL = 2**24, 63
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -43,6 +44,8 @@ def dropout_rate(dropout: float, training: bool) -> float:
 def check_taps(kernel_size: int, dilation: int, causal: bool) -> None:
     if not isinstance(dilation, int) or not 1 <= dilation <= LARGEST_DILATION:
         raise ValueError(f"dilation must be an integer in 1 to {LARGEST_DILATION}, not {dilation}")
+    if kernel_size > LARGEST_KERNEL:
+        raise ValueError(f"the kernel size may be {LARGEST_KERNEL} at most, not {kernel_size}")
     if kernel_size < 1 or (kernel_size % 2 == 0 and not causal):
         raise ValueError(f"the kernel size must be odd unless causal, not {kernel_size}")
 

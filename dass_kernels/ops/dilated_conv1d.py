@@ -6,6 +6,7 @@ from torch import Tensor
 from dass_kernels import dispatch, layout
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import dilated_conv1d as reference
+from dass_kernels.reference.dropout import torch_dropout
 
 
 def dilated_conv1d(
@@ -56,7 +57,9 @@ def _convolve(
 
     backend = dispatch.select(x)
     if backend == "reference":
-        y: Tensor = reference.dilated_conv1d(x, weight, bias, dilation, causal, rate, lengths)
+        y: Tensor = reference.dilated_conv1d(
+            x, weight, bias, dilation, causal, torch_dropout(rate), lengths
+        )
         return layout.arrange_like(y, x)
     seed, dtype = library.draw_seed(x, rate), checks.product_dtype(x)
     y = _Conv.apply(backend, x, weight, bias, lengths, seed, dilation, causal, rate, dtype)
@@ -73,7 +76,7 @@ def _fake_backward(
     for_input, for_parameters = rest[-2:]
     grads = [layout.empty_like(x)] if for_input else []
     if for_parameters:
-        grads += [x.new_empty(s, dtype=torch.float32) for s in (weight.shape, weight.shape[:1])]
+        grads.append(x.new_empty(weight.numel() + weight.shape[0], dtype=torch.float32))
     return grads
 
 
@@ -84,7 +87,7 @@ _forward = library.register(
     f"(str backend, Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor",
     _fake_forward,
 )
-# Returns the input's gradient if asked, then the weight's and the bias's, in float32, if asked.
+# Returns the input's gradient if asked, then the parameters', flat and in float32, if asked.
 _backward = library.register(
     "dilated_conv1d",
     "backward",
@@ -114,9 +117,11 @@ class _Conv(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         library.refuse_second_derivative("convolution")
         for_input, for_weight, for_bias = ctx.needs_input_grad[1:4]
-        grads = _backward(
-            ctx.backend, grad_y, *ctx.saved_tensors, *ctx.options, for_input, for_weight or for_bias
-        )
+        x, weight, lengths, seed = ctx.saved_tensors
+        wanted = (for_input, for_weight or for_bias)
+        grads = _backward(ctx.backend, grad_y, x, weight, lengths, seed, *ctx.options, *wanted)
+        if for_weight or for_bias:
+            grads = [*grads[:-1], *library.split_gradients(grads[-1], [weight])]
         return (
             None,
             grads[0] if for_input else None,

@@ -8,6 +8,7 @@ from dass_kernels import dispatch, layout
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import dilated_stack as reference
 from dass_kernels.reference.dilated_stack import Layer
+from dass_kernels.reference.dropout import torch_dropout
 
 
 def dilated_residual(
@@ -53,7 +54,9 @@ def dilated_stack(
 
     backend = dispatch.select(x)
     if backend == "reference":
-        y: Tensor = reference.dilated_stack(x, layers, dilations, causal, rate, lengths)
+        y: Tensor = reference.dilated_stack(
+            x, layers, dilations, causal, torch_dropout(rate), lengths
+        )
         return layout.arrange_like(y, x)
     parameters = [parameter for layer in layers for parameter in layer]
     save = torch.is_grad_enabled() and any(
@@ -92,16 +95,16 @@ def _fake_forward(
 ) -> tuple[Tensor, Tensor]:
     videos, channels, frames = x.shape
     depth = len(parameters) // 4 if rest[-1] else 0
-    saved = x.new_empty((depth, 2, videos, frames, channels), dtype=torch.float32)
+    dtype = torch.float32 if backend == "cpu" else x.dtype
+    saved = x.new_empty((depth, 2, videos, frames, channels), dtype=dtype)
     return layout.empty_like(x), saved
 
 
 def _fake_backward(
     backend: str, grad_y: Tensor, saved: Tensor, parameters: list[Tensor], *rest: Any
-) -> tuple[Tensor, list[Tensor]]:
-    shapes = [shape for weight in parameters[::2] for shape in (weight.shape, weight.shape[:1])]
-    grads = [grad_y.new_empty(shape, dtype=torch.float32) for shape in shapes]
-    return layout.empty(grad_y, channels_last=rest[-1]), grads
+) -> tuple[Tensor, Tensor]:
+    size = sum(weight.numel() + weight.shape[0] for weight in parameters[::2])
+    return layout.empty(grad_y, channels_last=rest[-1]), grad_y.new_empty(size, dtype=torch.float32)
 
 
 _OPTIONS = (
@@ -115,12 +118,12 @@ _forward = library.register(
     f"(str backend, Tensor x, {_OPTIONS}, bool save) -> (Tensor, Tensor)",
     _fake_forward,
 )
-# Returns the input's gradient, and four float32 gradients a layer.
+# Returns the input's gradient, and the parameters', flat and in float32.
 _backward = library.register(
     "dilated_stack",
     "backward",
     f"(str backend, Tensor grad_y, Tensor saved, {_OPTIONS}, bool channels_last)"
-    " -> (Tensor, Tensor[])",
+    " -> (Tensor, Tensor)",
     _fake_backward,
 )
 
@@ -146,8 +149,9 @@ class _Stack(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         library.refuse_second_derivative("residual layer")
         saved, lengths, seed, *parameters = ctx.saved_tensors
-        grad_x, grads = _backward(
+        grad_x, flat = _backward(
             ctx.backend, grad_y, saved, parameters, lengths, seed, *ctx.options
         )
-        grads = [None if p is None else grad for p, grad in zip(parameters, grads, strict=True)]
+        pieces = library.split_gradients(flat, parameters[::2])
+        grads = [None if p is None else grad for p, grad in zip(parameters, pieces, strict=True)]
         return None, None, None, None, None, grad_x, *grads

@@ -2,33 +2,52 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dass_kernels.gpu import first_use
+
 _LIBRARY = torch.library.Library("dass_kernels", "DEF")
+
+
+@functools.cache
+def _module(package: str, op: str) -> Any:
+    return importlib.import_module(f"dass_kernels.{package}.{op}")
 
 
 def register(op: str, direction: str, schema: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     """Defines `dass_kernels::{op}_{direction}`, whose first argument names the backend.
 
-    The work is done by `dass_kernels.{backend}.{op}.{direction}`.
+    The work is done by the function `direction` of `dass_kernels.cpu.{op}`, or by that of
+    `dass_kernels.gpu.{op}` with the launchers in `dass_kernels.{backend}.{op}`.
     """
 
-    @functools.cache
-    def launcher(backend: str) -> Any:
-        return getattr(importlib.import_module(f"dass_kernels.{backend}.{op}"), direction)
+    def run(backend: str, x: Tensor, *args: Any) -> Any:
+        if backend == "cpu":
+            return getattr(_module("cpu", op), direction)(x, *args)
+        if direction == "forward":
+            dtype = next((arg for arg in args if isinstance(arg, torch.dtype)), x.dtype)
+            first_use.verify(backend, op, x, dtype)
+        return getattr(_module("gpu", op), direction)(_module(backend, op), x, *args)
 
     name = f"{op}_{direction}"
     _LIBRARY.define(name + schema, tags=(torch.Tag.needs_exact_strides,))
-    _LIBRARY.impl(
-        name, lambda backend, *args: launcher(backend)(*args), "CompositeExplicitAutograd"
-    )
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"dass_kernels::{name}", fake, lib=_LIBRARY)
     overload: Callable[..., Any] = getattr(torch.ops.dass_kernels, name).default
     return overload
+
+
+def split_gradients(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """A weight's gradient, then its bias's, for each weight in turn."""
+    pieces = flat.split([size for weight in weights for size in (weight.numel(), weight.shape[0])])
+    return [
+        piece if index % 2 else piece.view(weights[index // 2].shape)
+        for index, piece in enumerate(pieces)
+    ]
 
 
 def draw_seed(x: Tensor, rate: float) -> Tensor | None:

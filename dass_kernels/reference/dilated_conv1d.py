@@ -1,6 +1,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from dass_kernels.reference.dropout import Drop
 from dass_kernels.reference.padding import zero_padding
 
 
@@ -21,8 +22,8 @@ def dilated_conv1d(
     bias: Tensor | None,
     dilation: int,
     causal: bool,
-    input_dropout: float,
+    drop: Drop,
     lengths: Tensor | None,
 ) -> Tensor:
-    x = F.dropout(zero_padding(x, lengths), input_dropout)
+    x = drop(zero_padding(x, lengths), 0)
     return zero_padding(convolve(x, weight, bias, dilation, causal), lengths)

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dass_kernels.reference.dilated_conv1d import convolve
+from dass_kernels.reference.dropout import Drop
 from dass_kernels.reference.padding import zero_padding
 
 # The dilated convolution's weight and bias, then the 1×1's.
@@ -15,12 +16,12 @@ def dilated_stack(
     layers: Sequence[Layer],
     dilations: Sequence[int],
     causal: bool,
-    dropout: float,
+    drop: Drop,
     lengths: Tensor | None,
 ) -> Tensor:
     x = zero_padding(x, lengths)
-    for (w1, b1, w2, b2), dilation in zip(layers, dilations, strict=True):
+    for index, ((w1, b1, w2, b2), dilation) in enumerate(zip(layers, dilations, strict=True)):
         hidden = F.relu(convolve(x, w1, b1, dilation, causal))
-        branch = F.dropout(convolve(hidden, w2, b2, 1, causal=False), dropout)
+        branch = drop(convolve(hidden, w2, b2, 1, causal=False), index)
         x = zero_padding(x + branch, lengths)
     return x

@@ -3,7 +3,10 @@
 The reference ops themselves use PyTorch's dropout, which is faster than this in plain PyTorch.
 """
 
+from collections.abc import Callable
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -11,8 +14,16 @@ _LOW_32 = 2**32 - 1
 _LOW_64 = 2**64 - 1
 
 
+# drop(x, offset) applies dropout. `offset` is the layer's index in its stack.
+Drop = Callable[[Tensor, int], Tensor]
+
+
+def torch_dropout(rate: float) -> Drop:
+    return lambda x, offset: F.dropout(x, rate)
+
+
 def keep_mask(seed: int, offset: int, shape: tuple[int, int, int], rate: float) -> Tensor:
-    """True where an element survives. `offset` is the layer's index in its stack."""
+    """True where an element survives."""
     videos, channels, frames = shape
     stream = _mix64(seed + _GOLDEN * (offset + 1))
     channel_keys = _keys(stream, channels)

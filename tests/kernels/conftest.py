@@ -7,6 +7,8 @@ from tests.support.targets import TARGETS
 
 @pytest.fixture(params=TARGETS, ids=str)
 def target(request):
+    if request.param.emulated and request.node.get_closest_marker("too_big_to_emulate"):
+        pytest.skip("too big to emulate; it runs on a GPU")
     with request.param.active():
         yield request.param
 

@@ -32,7 +32,7 @@ def test_matches_the_reference(target, batch, channels, kernel_size, dilations, 
 
 def test_a_whole_stage_matches_the_reference(target):
     dilations = [2**layer for layer in range(10)]
-    x, parameters = torch.randn(1, 64, 1500), tensors.layers(10, 64)
+    x, parameters = torch.randn(1, 64, 600 if target.emulated else 1500), tensors.layers(10, 64)
     tensors.steer_clear_of_zero(x, parameters, dilations)
     target.check(
         lambda x, *parameters: dk.dilated_stack(x, tensors.in_fours(parameters), dilations),
@@ -67,7 +67,8 @@ def test_a_relu_input_of_exactly_zero_passes_no_gradient(target):
 
 
 def test_a_causal_stack_never_sees_the_future(target):
-    x, layers = torch.randn(1, 8, 60), tensors.in_fours(tensors.layers(2, 8, 5))
+    x, *parameters = target.place(torch.randn(1, 8, 60), *tensors.layers(2, 8, 5))
+    layers = tensors.in_fours(parameters)
     changed = torch.cat([x[:, :, :40], x[:, :, 40:] + 1], 2)
     first, second = (dk.dilated_stack(u, layers, [1, 4], causal=True) for u in (x, changed))
     assert_close(second[:, :, :40], first[:, :, :40], 0)
@@ -75,7 +76,9 @@ def test_a_causal_stack_never_sees_the_future(target):
 
 
 def test_a_layer_saves_two_tensors_of_its_size(target):
-    x, parameters = torch.randn(1, 24, 500, requires_grad=True), tensors.layers(3, 24)
+    x, *parameters = target.place(
+        torch.randn(1, 24, 100, requires_grad=True), *tensors.layers(3, 24)
+    )
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda _: x):
         dk.dilated_stack(x, tensors.in_fours(parameters), [1, 2, 4], dropout=0.5, training=True)

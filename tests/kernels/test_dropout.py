@@ -41,7 +41,7 @@ def test_the_rate_and_scale_are_right_and_backward_uses_the_same_mask(target, dr
 
 
 def test_the_ends_of_the_range(target, dropout):
-    x = torch.ones(1, 32, 50)
+    x = torch.ones(1, 32, 50, device=target.device)
     assert torch.equal(dropout(x, 0.0), x)
     assert torch.equal(dropout(x, 0.9, training=False), x)
     assert not dropout(x, 1.0).any()
@@ -50,11 +50,11 @@ def test_the_ends_of_the_range(target, dropout):
 
 
 def test_a_dropped_nan_stays_nan_as_in_torch(target):
-    assert projected(torch.full((1, 32, 50), torch.nan), 1.0).isnan().all()
+    assert projected(torch.full((1, 32, 50), torch.nan, device=target.device), 1.0).isnan().all()
 
 
 def test_the_mask_follows_torchs_generator_and_not_the_layout_or_padding(target, dropout):
-    x = torch.ones(2, 32, 200)
+    x = torch.ones(2, 32, 200, device=target.device)
     torch.manual_seed(5)
     first, second = dropout(x, 0.5), dropout(x, 0.5)
     assert not torch.equal(first, second)
@@ -65,15 +65,16 @@ def test_the_mask_follows_torchs_generator_and_not_the_layout_or_padding(target,
 
 
 def test_evaluation_leaves_the_generator_alone(target, dropout):
-    state = torch.get_rng_state()
-    dropout(torch.ones(1, 32, 9), 0.5, training=False)
-    assert torch.equal(torch.get_rng_state(), state)
+    get_state = torch.get_rng_state if target.device == "cpu" else torch.cuda.get_rng_state
+    state = get_state()
+    dropout(torch.ones(1, 32, 9, device=target.device), 0.5, training=False)
+    assert torch.equal(get_state(), state)
 
 
 @pytest.mark.parametrize("op", DROPOUT_OPS, ids=str)
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing_replays_the_mask(target, op, reentrant):
-    inputs = op.inputs()
+    inputs = target.place(*op.inputs())
 
     def gradients(function):
         torch.manual_seed(1)

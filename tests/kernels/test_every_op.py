@@ -107,22 +107,23 @@ def test_nan_in_the_gradient_goes_where_the_reference_sends_it(target, op):
 
 def test_twenty_passes_are_bit_equal(target, op):
     torch.set_num_threads(3)
-    inputs = op.inputs(2, 24, 300)
+    inputs = op.inputs(1, 24, 520)
     grad_y = torch.randn_like(inputs[0])
     first = target.run(op.call, inputs, grad_y)
-    for _ in range(19):
+    for _ in range(1 if target.emulated else 19):
         assert_all_equal(target.run(op.call, inputs, grad_y), first)
 
 
-def test_inference_gives_what_training_gives(target, op):
-    inputs = op.inputs()
+@pytest.mark.parametrize("channels", [24, 72])
+def test_inference_gives_what_training_gives(target, op, channels):
+    inputs = target.place(*op.inputs(channels=channels))
     expected = target.run(op.call, inputs, inputs[0])[0]
     with torch.inference_mode():
         assert torch.equal(op.call(*inputs), expected)
 
 
 def test_each_input_can_be_the_only_one_with_a_gradient(target, op):
-    inputs = op.inputs()
+    inputs = target.place(*op.inputs())
     grad_y = torch.randn_like(inputs[0])
     _, *expected = target.run(op.call, inputs, grad_y)
     for index in range(min(len(inputs), 5)):
@@ -132,7 +133,7 @@ def test_each_input_can_be_the_only_one_with_a_gradient(target, op):
 
 
 def test_backward_can_run_twice_and_the_output_can_change_in_place(target, op):
-    x, *parameters = op.inputs()
+    x, *parameters = target.place(*op.inputs())
     y = op.call(x.requires_grad_(), *parameters).mul_(2)
     grad_y = torch.randn_like(y)
     kept = grad_y.clone()
@@ -142,7 +143,7 @@ def test_backward_can_run_twice_and_the_output_can_change_in_place(target, op):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision(target, op, dtype):
-    inputs = [tensor.to(dtype) for tensor in op.inputs()]
+    inputs = [tensor.to(dtype) for tensor in op.inputs_for_low_precision()]
     results = target.check(op.call, inputs, torch.randn_like(inputs[0]))
     assert {result.dtype for result in results} == {dtype}
 
@@ -154,13 +155,13 @@ def test_autocast_gives_the_dtypes_of_plain_pytorch(target, op, dtype, lengths, 
     def plain(*inputs):
         return op.call(*inputs, lengths=lengths)
 
-    autocast = torch.autocast("cpu", torch.bfloat16)(plain)
-    x, *parameters = op.inputs(lengths=lengths)
+    autocast = torch.autocast(target.device, torch.bfloat16)(plain)
+    x, *parameters = op.inputs_for_low_precision()
     inputs = [x.to(dtype), *(p if biased or p.dim() > 1 else None for p in parameters)]
     grad_y = torch.randn_like(x)
     actual = target.run(autocast, inputs, grad_y)
     with dk.backend("reference"):
-        expected = outputs_and_gradients(autocast, inputs, grad_y)
+        expected = outputs_and_gradients(autocast, target.place(*inputs), grad_y)
     assert [t.dtype for t in actual] == [t.dtype for t in expected]
     assert_all_close(actual, target.reference(plain, inputs, grad_y), TOLERANCES[torch.bfloat16])
 
@@ -171,15 +172,15 @@ def test_offsets_past_two_to_the_31(target, op, strides):
     size = 1 + sum((count - 1) * stride for count, stride in zip(x.shape, strides, strict=True))
     assert size > 2**31
     # Only the pages that are touched take memory.
-    storage = torch.UntypedStorage(4 * size)
-    spread = torch.empty(0).set_(storage, 0, x.shape, strides).copy_(x)
+    storage = torch.UntypedStorage(4 * size, device=target.device)
+    spread = torch.empty(0, device=target.device).set_(storage, 0, x.shape, strides).copy_(x)
     assert_all_close(
         target.run(op.call, [spread, *parameters], spread), target.run(op.call, [x, *parameters], x)
     )
 
 
 def test_a_second_derivative_raises(target, op):
-    x, *parameters = op.inputs()
+    x, *parameters = target.place(*op.inputs())
     y = op.call(x.requires_grad_(), *parameters)
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(y.sum(), x, create_graph=True)

@@ -41,6 +41,7 @@ def test_matches_the_golden_vectors(target, case, fused):
     assert_close(grad_x, arrays[f"{case}/grad_input"], GOLDEN_GRADIENT)
 
 
+@pytest.mark.too_big_to_emulate
 def test_scores_stay_accurate_over_100000_frames(target):
     # The scores are near 80, and the softmax turns on differences below 1.
     x = tensors.smooth(1, 8, 100_000, span=3000)
@@ -49,8 +50,8 @@ def test_scores_stay_accurate_over_100000_frames(target):
 
 
 def test_scores_stay_accurate_under_a_large_mean(target):
-    # The scores are near 3000 and differ by less than 1 from one lag to the next.
-    x = 30 + tensors.smooth(1, 16, 20_000)
+    # The scores are in the hundreds or more, and differ by less than 1 from one lag to the next.
+    x = 30 + tensors.smooth(1, 16, 2000 if target.emulated else 20_000)
     y, _ = target.check(lambda u: dk.ltam(u, scale=1e-5), [x], torch.randn_like(x))
     assert_attention_is_spread(y, x)
 

@@ -10,7 +10,13 @@ from dass.report.predictions import write_prediction
 from dass.report.timeline import write_timeline
 from tests.stack.conftest import SMALL, snapshot
 
-QUICK = ["--epochs", 2, *(f"--option={name}={value}" for name, value in SMALL.items())]
+QUICK = [
+    "--device",
+    "cpu",
+    "--epochs",
+    2,
+    *(f"--option={name}={value}" for name, value in SMALL.items()),
+]
 
 
 @pytest.mark.parametrize("model", ["dass", "mstcn"])
@@ -55,6 +61,9 @@ def test_a_run_is_not_overwritten_unasked(dass, data, run):
         (["--option", "window"], "NAME=VALUE"),
         (["--epochs", 0], "epochs must be positive"),
         (["--backend", "tpu"], "unknown backend"),
+        (["--device", "tpu"], "unknown device"),
+        (["--device", "cuda:99"], "cannot use cuda:99"),
+        (["--precision", "int8"], "precision must be"),
         (["--protocol", "new"], "unknown protocol"),
         (["--layout", "sideways"], "unknown layout"),
         (["--background", "SIL"], "'SIL' is not in"),
@@ -150,7 +159,7 @@ def test_the_timeline_draws_truth_above_prediction(tmp_path):
 
 
 def test_info_says_which_backend_and_why(dass):
-    assert "cpu: the fastest backend" in dass("info").out
+    assert "cpu: the first choice" in dass("info").out
 
 
 def test_the_demo_learns_and_says_that_its_data_is_synthetic(dass, tmp_path, monkeypatch):

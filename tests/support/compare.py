@@ -9,6 +9,8 @@ TOLERANCES = {
     torch.float16: 4e-3,
     torch.bfloat16: 3e-2,
 }
+# Triton's TF32 products truncate each operand to 11 bits.
+TF32_TOLERANCE = 1e-2
 # The golden vectors were themselves computed in float32.
 GOLDEN_OUTPUT, GOLDEN_GRADIENT = 1e-4, 1e-3
 
@@ -40,4 +42,4 @@ def assert_all_close(actual, expected, tolerance=None):
 
 def assert_all_equal(actual, expected):
     for got, wanted in zip(actual, expected, strict=True):
-        assert torch.equal(got, wanted)
+        assert torch.equal(got.cpu(), wanted.cpu())

@@ -24,6 +24,13 @@ class Op:
             tensors.steer_clear_of_zero(x, parameters, self.dilations, False, lengths, drop)
         return [x, *parameters]
 
+    def inputs_for_low_precision(self, channels=24):
+        x, *parameters = self.inputs(channels=channels)
+        if not self.dilations:
+            return [x, *parameters]
+        sparse = [tensors.small_integers(p, 3 / p[0].numel()) for p in parameters]
+        return [tensors.small_integers(x), *sparse]
+
 
 def _ltam(x, lengths=None):
     return dk.ltam(x, 21, scale="mean", lengths=lengths)

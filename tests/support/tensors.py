@@ -44,6 +44,11 @@ def convolution(out_channels, in_channels, kernel_size):
     return [weight / (in_channels * kernel_size) ** 0.5, torch.randn(out_channels) / 2]
 
 
+def small_integers(like, density=1.0):
+    """−1, 0 and 1. Sums of these are exact in every dtype, and so is each ReLU's choice."""
+    return torch.randint_like(like, -1, 2) * (torch.rand_like(like) < density)
+
+
 def layers(depth, channels, kernel_size=3):
     """w1, b1, w2, b2 for each layer, in one flat list."""
     return [

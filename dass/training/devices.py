@@ -1,0 +1,23 @@
+import torch
+
+from dass.errors import DassError
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """Without a name: the current GPU if there is one, or else the CPU."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise DassError(f"unknown device {str(name)!r}; choose cpu, cuda or cuda:N")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise DassError(
+            f"cannot use {device}: torch {torch.__version__} finds "
+            f"{torch.cuda.device_count()} CUDA devices"
+        )
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())

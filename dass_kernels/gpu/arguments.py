@@ -1,0 +1,65 @@
+"""What the launchers of both backends take."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+TILE = 64
+# Frames are counted in 32 bits, and a tap may reach as far again.
+MOST_FRAMES = 2**30
+
+
+class Precision(NamedTuple):
+    """How products are taken. Sums are always float32."""
+
+    dtype: torch.dtype
+    tf32: bool
+
+    @staticmethod
+    def of(dtype: torch.dtype) -> "Precision":
+        # Reading `cudnn.allow_tf32` raises once this newer switch has been set; setting it works.
+        allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+        return Precision(dtype, dtype == torch.float32 and allowed)
+
+
+class Taps(NamedTuple):
+    """Tap k of frame t reads frame t + first + k·step."""
+
+    size: int
+    first: int
+    step: int
+
+    @staticmethod
+    def of(kernel_size: int, dilation: int, causal: bool) -> "Taps":
+        reach = (kernel_size - 1) * dilation
+        return Taps(kernel_size, -reach if causal else -reach // 2, dilation)
+
+    def negated(self) -> "Taps":
+        """The taps that carry a gradient back to the input."""
+        return Taps(self.size, -self.first, -self.step)
+
+
+class Dropout(NamedTuple):
+    seed: Tensor | None = None
+    offset: int = 0
+    threshold: int = 0
+    scale: float = 1.0
+
+    @staticmethod
+    def of(rate: float, seed: Tensor | None, offset: int = 0) -> "Dropout":
+        if rate == 1:
+            return Dropout(seed, offset, 0, 0.0)
+        return Dropout(seed, offset, int(rate * 2**32), 1 / (1 - rate))
+
+
+def padded(channels: int) -> int:
+    return -(-channels // TILE) * TILE
+
+
+def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
+    """Kernels then go to the current stream of that device. Emulated kernels take CPU tensors."""
+    if x.shape[2] >= MOST_FRAMES:
+        raise ValueError(f"the GPU backends take fewer than {MOST_FRAMES} frames, not {x.shape[2]}")
+    return torch.cuda.device(x.device) if x.is_cuda else nullcontext()

@@ -1,0 +1,43 @@
+"""The counter-based dropout mask; dass_kernels/reference/dropout.py defines it."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _derive(key: tl.tensor, index: tl.tensor) -> tl.tensor:
+    z = key + tl.full((), 0x9E3779B97F4A7C15, tl.uint64) * (index + 1).to(tl.uint64)
+    z = (z ^ z >> 30) * tl.full((), 0xBF58476D1CE4E5B9, tl.uint64)
+    z = (z ^ z >> 27) * tl.full((), 0x94D049BB133111EB, tl.uint64)
+    return z ^ z >> 31
+
+
+@triton.jit
+def _mix32(z: tl.tensor) -> tl.tensor:
+    z = (z ^ z >> 16) * tl.full((), 0x7FEB352D, tl.uint32)
+    return (z ^ z >> 15) * tl.full((), 0x846CA68B, tl.uint32)
+
+
+@triton.jit
+def _keys(key: tl.tensor, counters: tl.tensor) -> tl.tensor:
+    return _mix32(_mix32(counters.to(tl.uint32) + key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
+
+
+@triton.jit
+def drop(
+    tile: tl.tensor,
+    video: tl.tensor,
+    t: tl.tensor,
+    c: tl.tensor,
+    seed: tl.tensor,
+    offset: tl.tensor,
+    threshold: tl.tensor,
+    keep_scale: tl.tensor,
+) -> tl.tensor:
+    """Multiplies, where a select would do, so that a dropped NaN stays NaN as in PyTorch."""
+    if seed is not None:
+        stream = _derive(tl.load(seed).to(tl.uint64), offset)
+        draws = _mix32(_keys(_derive(stream, video), t)[:, None] + _keys(stream, c)[None, :])
+        keep = draws >= threshold.to(tl.uint32) + tl.full((), 2**31, tl.uint32)
+        tile = tile.to(tl.float32) * tl.where(keep, keep_scale, 0.0)
+    return tile

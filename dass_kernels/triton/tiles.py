@@ -1,0 +1,115 @@
+"""What the kernels share. A tile has one row per frame and one column per channel."""
+
+import triton
+import triton.language as tl
+
+from dass_kernels.gpu.arguments import TILE
+
+BLOCK_T = tl.constexpr(TILE)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# Integers that change from call to call. Triton would compile anew when one is 1 or a multiple
+# of 16.
+RUN_TIME = ("frames", "first", "step", "offset", "threshold")
+
+
+@triton.jit
+def video_length(lengths: tl.tensor, video: tl.tensor, frames: tl.tensor) -> tl.tensor:
+    """Clamped, because nothing checks values that live on the device."""
+    length = frames
+    if lengths is not None:
+        length = tl.minimum(tl.maximum(tl.load(lengths + video), 0), frames).to(tl.int32)
+    return length
+
+
+@triton.jit
+def locate(lengths: tl.tensor, frames: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's video, its frames, and that video's length."""
+    tiles = tl.cdiv(frames, BLOCK_T)
+    video = tl.program_id(0) // tiles
+    t = tl.program_id(0) % tiles * BLOCK_T + tl.arange(0, BLOCK_T)
+    return video, t, video_length(lengths, video, frames)
+
+
+@triton.jit
+def addresses(
+    x: tl.tensor,
+    video: tl.tensor,
+    t: tl.tensor,
+    c: tl.tensor,
+    frames: tl.tensor,
+    CHANNELS: tl.constexpr,
+    LAST: tl.constexpr,
+) -> tl.tensor:
+    x += video.to(tl.int64) * frames * CHANNELS
+    if LAST:
+        x += t.to(tl.int64)[:, None] * CHANNELS + c[None, :]
+    else:
+        x += c.to(tl.int64)[None, :] * frames + t[:, None]
+    return x
+
+
+@triton.jit
+def inside(t: tl.tensor, c: tl.tensor, length: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    return ((t >= 0) & (t < length))[:, None] & (c < CHANNELS)[None, :]
+
+
+@triton.jit
+def load_tile(
+    x: tl.tensor,
+    video: tl.tensor,
+    t: tl.tensor,
+    c: tl.tensor,
+    length: tl.tensor,
+    frames: tl.tensor,
+    CHANNELS: tl.constexpr,
+    LAST: tl.constexpr,
+) -> tl.tensor:
+    """Zero outside the video and its channels."""
+    pointers = addresses(x, video, t, c, frames, CHANNELS, LAST)
+    return tl.load(pointers, inside(t, c, length, CHANNELS), other=0.0)
+
+
+@triton.jit
+def store_tile(
+    y: tl.tensor,
+    tile: tl.tensor,
+    video: tl.tensor,
+    t: tl.tensor,
+    c: tl.tensor,
+    frames: tl.tensor,
+    CHANNELS: tl.constexpr,
+    LAST: tl.constexpr,
+) -> None:
+    """Writes whatever part of the tile the tensor has, padding included."""
+    pointers = addresses(y, video, t, c, frames, CHANNELS, LAST)
+    tl.store(pointers, tile.to(y.dtype.element_ty), inside(t, c, frames, CHANNELS))
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:
+        # The interpreter would multiply the bits of a bfloat16 as integers.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+        if PRECISION == "tf32":
+            # And it would not ignore the last 13 bits, as the tensor cores do.
+            a = (a.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+            b = (b.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+        sums = tl.dot(a, b, sums)
+    else:
+        sums = tl.dot(a, b, sums, input_precision=PRECISION)
+    return sums
+
+
+@triton.jit
+def load_weights(
+    weights: tl.tensor,
+    tap: tl.tensor,
+    k: tl.tensor,
+    n: tl.tensor,
+    FROM: tl.constexpr,
+    TO: tl.constexpr,
+) -> tl.tensor:
+    """(k, n) of weights that are packed as (taps, to, from), in whole tiles of 64."""
+    ROW: tl.constexpr = (FROM + 63) // 64 * 64
+    ROWS: tl.constexpr = (TO + 63) // 64 * 64
+    return tl.load(weights + (tap * ROWS + n[None, :]) * ROW + k[:, None])

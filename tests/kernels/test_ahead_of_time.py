@@ -1,0 +1,84 @@
+"""Compiles the GPU kernels for cards that are not here, and reads what the compilers report."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
+from pathlib import Path
+
+import pytest
+
+from dass_kernels import cuda
+from tests.support.compile_triton import PRECISIONS
+from tests.support.shared import ROOT
+
+pytestmark = pytest.mark.without_gpu
+
+CARDS = (80, 86, 90)
+# The least that any of them gives a block, with room for two blocks on most.
+MOST_SHARED_BYTES = 64 * 1024
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_triton_kernels_fit(card, tmp_path):
+    variables = os.environ | {"TRITON_INTERPRET": "0"}
+
+    def compile_all(precision):
+        command = [sys.executable, "-m", "tests.support.compile_triton", str(card), precision]
+        result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr[-4000:]
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        kernels = [kernel for found in pool.map(compile_all, PRECISIONS) for kernel in found]
+    assert len({kernel["kernel"] for kernel in kernels}) == 7
+    for kernel in kernels:
+        assert kernel["spilled"] == 0 and kernel["shared"] <= MOST_SHARED_BYTES, kernel
+        assert not kernel["atomics"], kernel
+        strict = kernel["options"].get("PRECISION") == "ieee" and kernel["precision"] == "float32"
+        assert kernel["tensor_cores"] == (not strict and kernel["kernel"] != "_make_taps"), kernel
+
+
+@pytest.fixture(scope="module")
+def cuobjdump():
+    """Reads the module that is shipped, with the tool in Triton's wheel."""
+    if cuda.native() is None:
+        assert not shutil.which("nvcc"), cuda.load()[1]
+        pytest.skip(cuda.load()[1])
+    tools = Path(str(resources.files("triton")), "backends/nvidia/bin")
+    variables = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
+
+    def dump(card, option):
+        command = [tools / "cuobjdump", option, f"-arch=sm_{card}", cuda.native().__file__]
+        text = subprocess.check_output(command, env=variables, text=True)
+        names_and_bodies = re.split(r"Function ?:? (\w+)", text)[1:]
+        return dict(zip(names_and_bodies[::2], names_and_bodies[1::2], strict=True))
+
+    return dump
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_cuda_kernels_fit(cuobjdump, card):
+    # Their shared memory is dynamic, and a static_assert in launch.cuh holds it to 48 KB.
+    usage = cuobjdump(card, "--dump-resource-usage")
+    assert len(usage) == 4 * 6 + 3 * 3 + 2
+    for name, report in usage.items():
+        assert "STACK:0 SHARED:0 " in report.replace("SHARED:1024", "SHARED:0"), (name, report)
+
+
+def test_cuda_products_use_tensor_cores_and_wide_loads_and_no_atomics(cuobjdump):
+    kernels = cuobjdump(90, "--dump-sass")
+    products = {
+        name: code
+        for name, code in kernels.items()
+        if re.search("Tf32|loat(16|32)E", name) and "Ltam" not in name
+    }
+    assert len(products) == 4 * 6
+    for name, code in products.items():
+        assert ("HMMA" in code) == ("Float32" not in name), name
+        assert re.search(r"LDG\.E\.(64|128)", code), name
+    assert not any(re.search(r"\b(ATOM|RED)[GS]?\.", code) for code in kernels.values())

@@ -1,0 +1,176 @@
+"""What is particular to the two GPU backends, on a card or emulated."""
+
+import importlib
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import dass_kernels as dk
+from dass_kernels import cuda, dispatch, triton
+from dass_kernels.gpu import first_use, hardware
+from dass_kernels.gpu.arguments import Precision
+from tests.support import emulation, tensors
+from tests.support.compare import TF32_TOLERANCE, TOLERANCES, assert_all_close, assert_all_equal
+from tests.support.ops import DROPOUT_OPS, OPS
+from tests.support.shared import ROOT
+from tests.support.targets import GPU_TARGETS, tf32
+
+
+@pytest.fixture(params=GPU_TARGETS, ids=str)
+def target(request):
+    with request.param.active():
+        yield request.param
+
+
+@pytest.mark.parametrize("channels", [24, 72])
+def test_tf32_follows_torchs_switch_and_spares_ltam(target, op, channels):
+    x, *parameters = op.inputs_for_low_precision(channels)
+    inputs, grad_y = [x, *parameters], torch.randn_like(x)
+    strict = target.check(op.call, inputs, grad_y)
+    with tf32(True):
+        rounded = target.check(op.call, inputs, grad_y, TF32_TOLERANCE)
+    if op.name == "ltam":
+        assert_all_equal(rounded, strict)
+    else:
+        with pytest.raises(AssertionError):
+            assert_all_close(rounded, strict)
+
+
+def test_tf32_is_on_by_default_and_either_switch_turns_it_off():
+    assert Precision.of(torch.float32).tf32 and not Precision.of(torch.bfloat16).tf32
+    with tf32(False):
+        assert not Precision.of(torch.float32).tf32
+    with mock.patch.object(torch.backends.cudnn, "conv", SimpleNamespace(fp32_precision="ieee")):
+        assert not Precision.of(torch.float32).tf32
+
+
+@pytest.mark.parametrize("op", DROPOUT_OPS, ids=str)
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_pair_of_dtypes_on_a_wide_padded_batch(target, op, stored, dtype):
+    def plain(*inputs):
+        return op.call(*inputs, lengths=torch.tensor([70, 9]))
+
+    x, *parameters = op.inputs_for_low_precision(72)
+    inputs, grad_y = (
+        [tensors.arranged(x.to(stored), "transposed"), *parameters],
+        torch.randn_like(x),
+    )
+    assert_all_close(
+        target.run(torch.autocast(target.device, dtype)(plain), inputs, grad_y),
+        target.reference(plain, inputs, grad_y),
+        max(TOLERANCES[dtype], TOLERANCES[stored]),
+    )
+
+
+def test_a_stack_takes_one_launch_a_layer(target):
+    inputs = [torch.randn(1, 8, 20), *tensors.layers(5, 8)]
+
+    def stack(x, *parameters):
+        return dk.dilated_stack(x, tensors.in_fours(parameters), [1] * 5)
+
+    target.run(stack, inputs, inputs[0])
+    kernels = importlib.import_module(f"dass_kernels.{target.backend}.dilated_stack")
+    names = ("layer_forward", "layer_backward", "weight_grads")
+    spies = {name: mock.Mock(wraps=getattr(kernels, name)) for name in names}
+    with mock.patch.multiple(kernels, **spies):
+        target.run(stack, inputs, inputs[0])
+    assert [spy.call_count for spy in spies.values()] == [5, 6, 1]
+
+
+@pytest.mark.parametrize(
+    ("module", "launcher", "result", "name"),
+    [
+        ("ltam", "apply_taps", 2, "ltam"),
+        ("dilated_conv1d", "convolve", 1, "dilated_conv1d"),
+        ("dilated_stack", "weight_grads", 2, "dilated_residual"),
+    ],
+)
+def test_a_wrong_kernel_is_caught_on_first_use(target, monkeypatch, module, launcher, result, name):
+    kernels = importlib.import_module(f"dass_kernels.{target.backend}.{module}")
+    right = getattr(kernels, launcher)
+
+    def slightly_wrong(*args, **kwargs):
+        right(*args, **kwargs)
+        args[result].mul_(1.001)
+
+    op = next(op for op in OPS if op.name == name)
+    inputs = target.place(*op.inputs())
+    monkeypatch.setattr(first_use, "_passed", set())
+    with mock.patch.object(kernels, launcher, slightly_wrong):
+        for _ in range(2):
+            with pytest.raises(dk.BackendError, match=r'dk\.backend\("reference"\)'):
+                op.call(*inputs)
+
+    state = torch.get_rng_state()
+    with torch.inference_mode():
+        op.call(*inputs)
+    assert torch.equal(torch.get_rng_state(), state)
+    with mock.patch.object(first_use, "_Case", side_effect=AssertionError("checked twice")):
+        op.call(*inputs)
+
+
+@pytest.mark.without_gpu
+def test_a_refused_launch_raises(monkeypatch):
+    with emulation.emulate("cuda"), dk.backend("cuda"):
+        monkeypatch.setattr("dass_kernels.cuda.ltam.stream", lambda x: (7, 0))
+        with pytest.raises(RuntimeError, match="CUDA failed to select the device: invalid device"):
+            dk.ltam(torch.randn(1, 2, 9))
+
+
+@pytest.mark.parametrize(
+    ("without_cuda", "without_triton", "expected"),
+    [(None, None, "cuda"), ("nvcc choked", None, "triton"), ("nvcc choked", "gone", "reference")],
+)
+def test_the_choice_on_a_gpu(monkeypatch, without_cuda, without_triton, expected):
+    monkeypatch.setattr(cuda, "why_missing", lambda device: without_cuda)
+    monkeypatch.setattr(triton, "why_missing", lambda device: without_triton)
+    monkeypatch.setattr(dispatch, "_warned", set())
+    x = SimpleNamespace(device=torch.device("cuda", 0), dtype=torch.float32)
+    with (
+        pytest.warns(dk.SlowBackendWarning, match="nvcc choked") if without_cuda else nullcontext()
+    ):
+        assert dispatch.select(x) == expected
+
+
+def test_a_card_that_is_too_old_is_named(monkeypatch):
+    card = SimpleNamespace(name="Tesla T4", major=7, minor=5)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    assert "Tesla T4 has 7.5" in hardware.why_unsuitable(torch.device("cuda"))
+
+
+def test_the_cuda_backend_refuses_cpu_tensors():
+    with dk.backend("cuda"), pytest.raises(dk.BackendError, match="tensors on cpu"):
+        dk.ltam(torch.randn(1, 2, 9))
+
+
+@pytest.mark.without_gpu
+@pytest.mark.parametrize(
+    ("sanitizer", "library"), [("address,undefined", "asan"), ("thread", "tsan")]
+)
+def test_the_cuda_source_under_a_sanitizer(sanitizer, library):
+    emulation.build_emulated_cuda(sanitizer)
+    preload = [
+        subprocess.check_output(["g++", f"-print-file-name=lib{name}.so"], text=True).strip()
+        for name in (library, "stdc++")
+    ]
+    variables = {
+        "DASS_TEST_SANITIZER": sanitizer,
+        "LD_PRELOAD": " ".join(preload),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "TSAN_OPTIONS": "halt_on_error=1 ignore_noninstrumented_modules=1",
+        "OMP_NUM_THREADS": "1",
+    }
+    # ThreadSanitizer cannot map its memory under some kernels' address randomisation.
+    command = ["setarch", "-R", sys.executable, "-m", "tests.support.sanitized_run"]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-6000:]

@@ -1,0 +1,107 @@
+"""Compiles, for a card that need not be there, each Triton kernel that some calls would launch.
+
+    python -m tests.support.compile_triton 90
+
+It prints a line of JSON for each. The real launchers choose the arguments, so each kernel gets the
+specialisations and alignment hints of a real launch.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import dass_kernels as dk
+from dass.models import build
+from dass_kernels.gpu import first_use
+from tests.support import tensors
+from tests.support.targets import tf32
+
+# The stored dtype, the products' dtype, and whether TF32 is allowed.
+PRECISIONS = {
+    "float32": (torch.float32, torch.float32, False),
+    "tf32": (torch.float32, torch.float32, True),
+    "float16": (torch.float16, torch.float16, False),
+    "bfloat16": (torch.bfloat16, torch.bfloat16, False),
+    "autocast": (torch.float32, torch.bfloat16, False),
+}
+
+
+def model_step(stored, frames=100):
+    """Every kernel in the layouts and at the widths of the standard model."""
+    model = build("dass", 2048, 19, n_stages=2, n_layers=3, first_dilation=1).to(stored)
+    x = torch.zeros(1, 2048, frames, dtype=stored)
+    model(x, torch.tensor([frames])).logits.sum().backward()
+
+
+def other_tiles(stored):
+    """The wide path of the layer, and the tiles of 16 and 32 channels."""
+    for channels in (16, 24, 256):
+        x, *parameters = (
+            tensor.to(stored).requires_grad_()
+            for tensor in (torch.zeros(1, 100, channels).mT, *tensors.layers(2, channels))
+        )
+        options = {"dropout": 0.5, "training": True, "lengths": torch.tensor([100])}
+        y = dk.dilated_stack(x, tensors.in_fours(parameters), [1, 2], **options)
+        dk.ltam(y).backward(x.detach())
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
+    return {
+        "kernel": kernel.name,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared": kernel.metadata.shared,
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+        "atomics": bool(re.search(r"\b(atom|red)\.", kernel.asm["ptx"])),
+    }
+
+
+def main(capability, *precisions):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
+        )
+    )
+    launch, kernels = triton.JITFunction.run, {}
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = launch(self, *args, warmup=True, **kwargs)
+        if kernel.hash not in kernels:
+            kernels[kernel.hash] = kernel
+            sizes = {key: value for key, value in kwargs.items() if key.isupper()}
+            print(json.dumps(describe(kernel) | {"precision": name, "options": sizes}), flush=True)
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(dk.triton, "why_missing", lambda device: None),
+        mock.patch.object(first_use, "verify"),
+        dk.backend("triton"),
+    ):
+        for name in precisions or PRECISIONS:
+            stored, dtype, allowed = PRECISIONS[name]
+            with tf32(allowed), torch.autocast("cpu", dtype, enabled=dtype != stored):
+                model_step(stored)
+                count = len(kernels)
+                for frames in (2, 16, 64, 1000, 1024):
+                    model_step(stored, frames)
+                assert len(kernels) == count, "a video's length caused a compilation"
+                other_tiles(stored)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,142 @@
+"""Runs the GPU kernels' own source on the CPU, and watches their memory accesses."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import pybind11
+import torch
+from filelock import FileLock
+
+from dass_kernels import cuda
+from tests.support.shared import ROOT
+
+GUARD_BYTES, GUARD_PATTERN = 4096, 0xFF
+
+
+def build_emulated_cuda(sanitizer=""):
+    """csrc/cuda compiled against tests/emulator. The result is kept until a source changes."""
+    sources = [ROOT / "csrc/bindings/cuda.cpp", *sorted(ROOT.glob("csrc/cuda/*.cu"))]
+    headers = sorted([*ROOT.glob("csrc/cuda/*h"), *ROOT.glob("tests/emulator/*")])
+    flags = ["-std=c++17", "-fPIC", "-pthread", "-fno-strict-aliasing", "-fvisibility=hidden"]
+    flags += (
+        ["-O1", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"] if sanitizer else ["-O2"]
+    )
+    flags += [f"-I{p}" for p in (ROOT / "tests/emulator", pybind11.get_include())]
+    flags += [f"-I{sysconfig.get_path('include')}"]
+    digest = hashlib.sha256(
+        b"".join([*(p.read_bytes() for p in sources + headers), str(flags).encode()])
+    )
+    folder = ROOT / "build/emulator" / digest.hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def compile_one(source):
+        output = folder / f"{source.stem}.o"
+        subprocess.run(["g++", *flags, "-x", "c++", "-c", source, "-o", output], check=True)
+        return output
+
+    with FileLock(folder / "lock"):
+        if not (folder / "_cuda.so").exists():
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                objects = list(pool.map(compile_one, sources))
+            subprocess.run(
+                ["g++", *flags, "-shared", *objects, "-o", folder / "_cuda.so"], check=True
+            )
+    return folder / "_cuda.so"
+
+
+@functools.cache
+def _emulated_cuda():
+    path = build_emulated_cuda(os.environ.get("DASS_TEST_SANITIZER", ""))
+    spec = importlib.util.spec_from_file_location("emulated._cuda", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def guard_zones():
+    """Every buffer that the launchers allocate starts as NaN, between two zones that must stay so."""
+    buffers = []
+
+    def new_empty_strided(self, shape, strides, dtype=None):
+        dtype = dtype or self.dtype
+        if type(self) is not torch.Tensor:
+            return torch._C.TensorBase.new_empty_strided(self, shape, strides, dtype=dtype)
+        size = int(np.prod(shape)) * dtype.itemsize
+        buffers.append(torch.full((size + 2 * GUARD_BYTES,), GUARD_PATTERN, dtype=torch.uint8))
+        inner = buffers[-1].untyped_storage()[GUARD_BYTES : GUARD_BYTES + size]
+        return torch.empty(0, dtype=dtype).set_(inner, 0, shape, strides)
+
+    def new_empty(self, shape, dtype=None):
+        if type(self) is not torch.Tensor:
+            return torch._C.TensorBase.new_empty(self, shape, dtype=dtype)
+        like = torch.empty(shape, device="meta")
+        return new_empty_strided(self, like.shape, like.stride(), dtype)
+
+    with mock.patch.multiple(
+        torch.Tensor, new_empty=new_empty, new_empty_strided=new_empty_strided
+    ):
+        yield
+    for buffer in buffers:
+        zones = torch.cat([buffer[:GUARD_BYTES], buffer[-GUARD_BYTES:]])
+        assert (zones == GUARD_PATTERN).all(), "a kernel wrote outside its buffer"
+
+
+@contextmanager
+def _triton_bounds_checks():
+    """The interpreter follows any pointer. This holds each load and store to one argument."""
+    from triton.runtime import interpreter
+
+    extents = []
+    launch = interpreter.GridExecutor.__call__
+
+    def checked_launch(self, *args, **kwargs):
+        storages = [a.untyped_storage() for a in (*args, *kwargs.values()) if torch.is_tensor(a)]
+        extents[:] = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
+        return launch(self, *args, **kwargs)
+
+    def checked(access, mask_position):
+        def call(self, pointers, *args, **kwargs):
+            used = pointers.data[
+                np.broadcast_to(args[mask_position].data, pointers.data.shape) != 0
+            ]
+            if used.size:
+                low, high = used.min(), used.max()
+                assert any(start <= low and high < end for start, end in extents), "out of bounds"
+            return access(self, pointers, *args, **kwargs)
+
+        return call
+
+    builder = interpreter.InterpreterBuilder
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", checked_launch),
+        mock.patch.object(builder, "create_masked_load", checked(builder.create_masked_load, 0)),
+        mock.patch.object(builder, "create_masked_store", checked(builder.create_masked_store, 1)),
+        # NumPy warns where a GPU just gives inf or NaN, or wraps an integer.
+        np.errstate(all="ignore"),
+    ):
+        yield
+
+
+@contextmanager
+def emulate(backend):
+    if backend == "triton":
+        running = _triton_bounds_checks()
+    else:
+        module = _emulated_cuda()
+        running = mock.patch.multiple(cuda, native=lambda: module, why_missing=lambda device: None)
+    if os.environ.get("DASS_TEST_SANITIZER"):
+        # The sanitizer has its own zones around each allocation, and sees reads too.
+        with running:
+            yield
+    else:
+        with running, guard_zones():
+            yield

@@ -1,0 +1,41 @@
+"""Takes each CUDA kernel down each of its paths, in a process that a sanitizer watches."""
+
+from unittest import mock
+
+import torch
+
+from dass_kernels.gpu import first_use
+from tests.support import tensors
+from tests.support.compare import TOLERANCES, assert_all_close
+from tests.support.ops import DROPOUT_OPS, OPS
+from tests.support.targets import Target
+
+CASES = [
+    (33, "contiguous", torch.float32),
+    (72, "transposed", torch.float32),
+    (64, "transposed", torch.bfloat16),
+    (67, "contiguous", torch.float16),
+]
+
+
+def main():
+    target = Target("cuda", "emulated")
+    torch.manual_seed(0)
+    with target.active(), mock.patch.object(first_use, "verify"):
+        for op in OPS[:2] + DROPOUT_OPS:
+
+            def call(*inputs, op=op):
+                return op.call(*inputs, lengths=torch.tensor([9, 70]))
+
+            for channels, layout, dtype in CASES:
+                x, *parameters = (t.to(dtype) for t in op.inputs_for_low_precision(channels))
+                inputs = [tensors.arranged(x, layout), *parameters]
+                grad_y = tensors.arranged(torch.randn_like(x), layout)
+                actual, expected = (
+                    run(call, inputs, grad_y) for run in (target.run, target.reference)
+                )
+                assert_all_close(actual, expected, TOLERANCES[dtype])
+
+
+if __name__ == "__main__":
+    main()
