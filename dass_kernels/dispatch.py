@@ -12,7 +12,7 @@ from dass_kernels import cpu, cuda, triton
 # Each has `why_missing(device)` and one module per op.
 _FUSED = {"cpu": cpu, "cuda": cuda, "triton": triton}
 BACKENDS = (*_FUSED, "reference")
-# By device type. No GPU has yet timed its two; CUDA is first because it compiles nothing at run time.
+# By device type. The two on a GPU are untimed; CUDA is first because it compiles nothing in use.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -104,4 +104,4 @@ def _undone(step: Step) -> Iterator[None]:
     yield
     for tensor in tensors():
         # Adam makes its moments on its first step, and starts them from zero.
-        tensor.detach().copy_(before.get(tensor, 0))
+        tensor.detach().copy_(before.get(tensor, torch.zeros(())))

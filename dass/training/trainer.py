@@ -68,9 +68,10 @@ class Trainer:
         total = 0.0
         for batch, loss in zip(batches, torch.stack(losses).tolist(), strict=True):
             if not math.isfinite(loss):
+                paths = ", ".join(str(self.videos[index].path) for index in batch)
                 raise DassError(
-                    f"{', '.join(str(self.videos[index].path) for index in batch)}: the loss became "
-                    f"{loss} in epoch {epoch}; try --standardize or a lower --learning-rate"
+                    f"{paths}: the loss became {loss} in epoch {epoch}; try --standardize or a "
+                    "lower --learning-rate"
                 )
             total += loss * len(batch)
         self.losses.append(total / len(order))

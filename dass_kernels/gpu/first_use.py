@@ -100,7 +100,7 @@ class _Case:
                 raise BackendError(
                     f"the {self.backend} backend failed its check on {self.device}: the {name} of "
                     f"{self.op} in {self.dtype} is off by {error:.2g} of its size. Please report "
-                    'this. To go on, use dk.backend("reference") or `dass train --backend reference`'
+                    'this. To go on, use dk.backend("reference"), or --backend reference'
                 )
 
     # Each returns the op's parameters, its reference, and a function for its fused passes.

@@ -1,4 +1,4 @@
-"""Length buckets and replayed steps. Without a GPU, a recorder that replays by calling stands in."""
+"""Length buckets and replayed steps. Without a GPU, a stand-in replays by calling."""
 
 import itertools
 from dataclasses import replace

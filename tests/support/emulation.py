@@ -63,7 +63,7 @@ def _emulated_cuda():
 
 @contextmanager
 def guard_zones():
-    """Every buffer that the launchers allocate starts as NaN, between two zones that must stay so."""
+    """Each buffer that a launcher allocates starts as NaN, between two zones that must stay so."""
     buffers = []
 
     def new_empty_strided(self, shape, strides, dtype=None):
