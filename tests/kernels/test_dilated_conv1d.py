@@ -1,13 +1,12 @@
 import pytest
 import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
 import dass_kernels as dk
 from tests.support import strategies, tensors
 
 
-@given(
+@strategies.given_on_each_target(
     batch=strategies.batches(),
     in_channels=strategies.widths,
     out_channels=strategies.widths,
@@ -29,7 +28,7 @@ def test_matches_the_reference(
     )
 
 
-@given(
+@strategies.given_on_each_target(
     batch=strategies.batches(),
     in_channels=strategies.widths | st.just(300),
     out_channels=strategies.widths,

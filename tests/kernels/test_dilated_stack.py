@@ -1,6 +1,5 @@
 import pytest
 import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
 import dass_kernels as dk
@@ -8,7 +7,7 @@ from tests.support import strategies, tensors
 from tests.support.compare import assert_all_close, assert_close
 
 
-@given(
+@strategies.given_on_each_target(
     batch=strategies.batches(),
     channels=strategies.widths,
     kernel_size=strategies.kernel_sizes,

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
 import dass_kernels as dk
@@ -14,7 +13,7 @@ def assert_attention_is_spread(y, x):
     assert (y.cpu() - x).abs().max() > 0.05 * x.std()
 
 
-@given(
+@strategies.given_on_each_target(
     batch=strategies.batches(most_frames=2300),
     channels=strategies.widths,
     window=st.sampled_from([1, 3, 15, 17, 151, 301]),

@@ -1,5 +1,6 @@
 """Runs the GPU kernels' own source on the CPU, and watches their memory accesses."""
 
+import dataclasses
 import functools
 import hashlib
 import importlib.util
@@ -7,7 +8,7 @@ import os
 import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import numpy as np
@@ -75,9 +76,9 @@ def guard_zones():
         inner = buffers[-1].untyped_storage()[GUARD_BYTES : GUARD_BYTES + size]
         return torch.empty(0, dtype=dtype).set_(inner, 0, shape, strides)
 
-    def new_empty(self, shape, dtype=None):
-        if type(self) is not torch.Tensor:
-            return torch._C.TensorBase.new_empty(self, shape, dtype=dtype)
+    def new_empty(self, shape, dtype=None, **others):
+        if others or type(self) is not torch.Tensor:
+            return torch._C.TensorBase.new_empty(self, shape, dtype=dtype, **others)
         like = torch.empty(shape, device="meta")
         return new_empty_strided(self, like.shape, like.stride(), dtype)
 
@@ -127,16 +128,45 @@ def _triton_bounds_checks():
 
 
 @contextmanager
+def _quicker_interpreter():
+    """Leaves out work that takes most of its time and changes no result."""
+    from triton.runtime import interpreter
+
+    patched = set()
+    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    def patch_once_a_launch(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch_language(function)
+
+    # It works out every overflow check, and then ignores them outside debug mode.
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    with (
+        mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
+        mock.patch.object(interpreter, "_patch_lang", patch_once_a_launch),
+        mock.patch.object(builder, "options", options),
+    ):
+        yield
+
+
+@contextmanager
 def emulate(backend):
-    if backend == "triton":
-        running = _triton_bounds_checks()
-    else:
-        module = _emulated_cuda()
-        running = mock.patch.multiple(cuda, native=lambda: module, why_missing=lambda device: None)
-    if os.environ.get("DASS_TEST_SANITIZER"):
-        # The sanitizer has its own zones around each allocation, and sees reads too.
-        with running:
-            yield
-    else:
-        with running, guard_zones():
-            yield
+    with ExitStack() as stack:
+        if backend == "triton":
+            stack.enter_context(_triton_bounds_checks())
+            stack.enter_context(_quicker_interpreter())
+        else:
+            module = _emulated_cuda()
+            stack.enter_context(
+                mock.patch.multiple(cuda, native=lambda: module, why_missing=lambda device: None)
+            )
+        # A sanitizer has its own zones around each allocation, and sees reads too.
+        if not os.environ.get("DASS_TEST_SANITIZER"):
+            stack.enter_context(guard_zones())
+        yield

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.tensors import LAYOUTS, arranged, nan_padded
@@ -9,6 +10,19 @@ widths = st.sampled_from([1, 2, 7, 16, 24, 33, 48, 64, 65, 100])
 dilations = st.sampled_from([1, 2, 3, 8, 17, 64, 100, 512])
 kernel_sizes = st.sampled_from([3, 5, 7])
 rates = st.sampled_from([0.0, 0.0, 0.25, 0.5])
+
+
+def given_on_each_target(**strategies):
+    """`given`, with fewer examples for Triton, which interprets or compiles anew for each."""
+
+    def decorate(test):
+        def run(target):
+            examples = 16 if target.backend == "triton" else settings().max_examples
+            settings(max_examples=examples)(given(**strategies)(test))(target)
+
+        return run
+
+    return decorate
 
 
 @dataclass
