@@ -2,14 +2,23 @@ PYTHON ?= python3
 # The version that the tests and figures are from. Any from 2.11 works.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+OLDEST_TESTS ?= golden or first_use or half_precision or opcheck or once_in_one_graph or 90-tf32
 
-.PHONY: demo test lint benchmark
+# A worker for each core, so no worker's threads may spin.
+SHARED_CORES := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
+WORKERS := -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test test-oldest lint benchmark gpu-check
 
 demo: .venv/.installed
 	$(BIN)/dass demo
 
 test: .venv/.dev
-	$(BIN)/python -m pytest
+	$(SHARED_CORES) $(BIN)/python -m pytest $(WORKERS)
+
+# The compiled modules link no torch, so those that .venv built in the checkout serve here too.
+test-oldest: .venv/.dev .venv-oldest/.dev
+	$(SHARED_CORES) .venv-oldest/bin/python -m pytest $(WORKERS) tests/kernels -k '$(OLDEST_TESTS)'
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -18,6 +27,10 @@ lint: .venv/.dev
 
 benchmark: .venv/.dev
 	$(BIN)/python -m pytest benchmarks/ --benchmark
+
+# Uses the Python that has the GPU's torch, and no network. REHEARSE=1 tries it without a GPU.
+gpu-check:
+	PYTHON=$(PYTHON) benchmarks/gpu_check.sh
 
 .venv/.torch:
 	$(PYTHON) -m venv .venv
@@ -31,3 +44,9 @@ benchmark: .venv/.dev
 .venv/.dev: .venv/.torch pyproject.toml setup.py $(wildcard csrc/*/*)
 	DASS_CPU=1 $(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.installed
+
+.venv-oldest/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet torch==2.11.0 triton==3.6.0 numpy filelock hypothesis \
+		pybind11 pytest pytest-xdist
+	touch $@

@@ -119,8 +119,8 @@ class Product {
 
     DASS_DEVICE void add(const Operand* left, const Operand* right) {
       using Order = std::conditional_t<kTransposed, wmma::col_major, wmma::row_major>;
-      DASS_UNROLL
-      for (int k = 0; k < kTile; k += P::kDepth) {
+      // Unrolled further, the fragments' loads take every register.
+      _Pragma("unroll 2") for (int k = 0; k < kTile; k += P::kDepth) {
         wmma::fragment<wmma::matrix_a, 16, 16, P::kDepth, typename P::Fragment, Order> a;
         wmma::load_matrix_sync(a, left + left_index(row(), k), kLeftRow);
         DASS_UNROLL

@@ -99,7 +99,9 @@ def demo(
     write_synthetic_data(out / "data")
     say(f"Made a synthetic data set in {out / 'data'}. Its scores say nothing about real video.")
     config = TrainConfig(str(out / "data"), epochs=_DEMO_EPOCHS, learning_rate=1e-3)
-    _train_and_report(config, out / "run", heading="Synthetic data: ")
+    # Videos this short gain little from more threads, and on a busy machine lose much.
+    with computing(backend=None, threads=1):
+        _train_and_report(config, out / "run", heading="Synthetic data: ")
 
 
 def _parse_option(text: str) -> tuple[str, Any]:

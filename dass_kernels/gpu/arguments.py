@@ -23,6 +23,11 @@ class Precision(NamedTuple):
         allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
         return Precision(dtype, dtype == torch.float32 and allowed)
 
+    @property
+    def strict(self) -> bool:
+        """Full float32, which the tensor cores cannot do."""
+        return self.dtype == torch.float32 and not self.tf32
+
 
 class Taps(NamedTuple):
     """Tap k of frame t reads frame t + first + k·step."""

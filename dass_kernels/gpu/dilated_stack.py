@@ -51,6 +51,7 @@ def forward(
     if x.numel() == 0:
         return y, saved
 
+    precision = Precision.of(dtype)
     inputs: list[Tensor]
     hiddens: list[Tensor] | list[None]
     if save:
@@ -60,10 +61,10 @@ def forward(
         # Layers take turns with two buffers, and a narrow hidden tile never leaves the chip.
         spare = [layout.empty(x, channels_last=True) for _ in range(min(2, depth - 1))]
         inputs = [x, *(spare[layer % 2] for layer in range(depth - 1))]
-        hiddens = [layout.empty(x, True)] * depth if channels > TILE else [None] * depth
+        on_chip = channels <= TILE and not precision.strict
+        hiddens = [None] * depth if on_chip else [layout.empty(x, True)] * depth
     sources, targets = [x, *inputs[1:]], [*inputs[1:], y]
 
-    precision = Precision.of(dtype)
     with on_device_of(x):
         weights = pack_weights(parameters[::2], dtype, out_first=kernels.DEPTH_LAST).chunk(depth)
         biases = pack_biases(parameters[1::2], channels, x).chunk(depth)

@@ -2,12 +2,18 @@
 
 from typing import Any
 
-import torch
-import triton
 from torch import Tensor
 
 from dass_kernels import layout
 from dass_kernels.gpu.arguments import TILE, Dropout, Precision
+
+LAUNCH = {
+    "num_warps": 8,
+    # Without a stated limit, ptxas spills a few registers to stay at a round number.
+    "maxnreg": 255,
+    # From Triton 3.10, multiplies and adds are fused only when asked.
+    "enable_fp_fusion": True,
+}
 
 
 def dense(x: Tensor) -> tuple[Tensor, bool]:
@@ -22,16 +28,17 @@ def dense(x: Tensor) -> tuple[Tensor, bool]:
 
 
 def block(channels: int) -> int:
-    return max(16, min(TILE, int(triton.next_power_of_2(channels))))
+    return TILE if channels > TILE // 2 else TILE // 2
 
 
 def products(precision: Precision) -> dict[str, Any]:
     """Options of every kernel that multiplies by weights or sums their gradients."""
     return {
-        "PRECISION": "tf32" if precision.tf32 else "ieee",
-        "BLOCK_K": 32 if precision.dtype == torch.float32 else 64,
-        "num_warps": 8,
+        # Half-precision operands are exact under either.
+        "PRECISION": "ieee" if precision.strict else "tf32",
+        "BLOCK_K": 16 if precision.strict else 32 if precision.tf32 else 64,
         "num_stages": 3,
+        **LAUNCH,
     }
 
 

@@ -19,6 +19,7 @@ from dass_kernels.triton.tiles import (
     load_tile,
     load_weights,
     locate,
+    loop_bound,
     store_tile,
 )
 from dass_kernels.triton.weight_grads import weight_grads
@@ -55,7 +56,8 @@ def convolve_tile(
     """A dilated halo can be many tiles wide, so each tap loads its own shifted tile."""
     CHUNKS: tl.constexpr = (FROM + BLOCK_K - 1) // BLOCK_K
     sums = tl.zeros((t.shape[0], n.shape[0]), tl.float32)
-    for index in range(TAPS * CHUNKS):
+    # The added zero hides the count from LLVM, which would unroll the loop until it spills.
+    for index in range(loop_bound(TAPS * CHUNKS + tl.minimum(frames, 0))):
         tap = index // CHUNKS
         k = index % CHUNKS * BLOCK_K + tl.arange(0, BLOCK_K)
         source = t + first + tap * step

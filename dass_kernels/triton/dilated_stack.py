@@ -1,7 +1,8 @@
 """hidden = relu(dilated_conv(x) + b1);  y = x + dropout(w2 · hidden + b2).
 
 One launch a layer. A program takes 64 frames through both convolutions. Up to 64 channels the
-hidden tile stays in registers; a wider one is written out and read back by the same program.
+hidden tile stays in registers. A wider one, or one in strict float32, would spill from them, so
+the program writes it out and reads it back.
 Backward reads x and hidden and recomputes the mask. Its launch for a layer first finishes the
 input gradient of the layer above, which needed the hidden gradient of other programs' frames.
 """
@@ -46,7 +47,7 @@ def _convolve_own(
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
     """A 1×1 of the tile that this program has just computed."""
-    if n.shape[0] >= C:
+    if n.shape[0] >= C and PRECISION != "ieee":
         right = load_weights(weights, 0, n, n, C, C)
         sums = dot(held.to(right.dtype), right, tl.zeros(held.shape, tl.float32), PRECISION)
     else:

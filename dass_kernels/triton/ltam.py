@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dass_kernels import layout
-from dass_kernels.triton.arguments import block, count_tiles, dense
+from dass_kernels.triton.arguments import LAUNCH, count_tiles, dense
 from dass_kernels.triton.tiles import (
     BLOCK_T,
     addresses,
@@ -25,6 +25,8 @@ from dass_kernels.triton.tiles import (
 # A correlating program takes FRAMES frames against HALO, which covers LAGS whole diagonals.
 FRAMES, HALO, LAGS = tl.constexpr(32), tl.constexpr(128), tl.constexpr(96)
 BLOCK_K = tl.constexpr(32)
+# The channels of a filtering program. With 64, backward spills registers.
+BLOCK_N = tl.constexpr(32)
 
 
 @triton.jit
@@ -213,7 +215,6 @@ def _apply_taps(
     C: tl.constexpr,
     SIGNAL_LAST: tl.constexpr,
     LAST: tl.constexpr,
-    BLOCK_N: tl.constexpr,
 ) -> None:
     """y = taps[0] ∗ signal, plus taps[1] ∗ x in backward. x has the layout of y."""
     video, t, length = locate(lengths, frames)
@@ -248,8 +249,8 @@ def correlate(
         C=x.shape[1],
         X_LAST=x_last,
         GRAD_LAST=grad_last,
-        num_warps=8,
         num_stages=2,
+        **LAUNCH,
     )
 
 
@@ -276,7 +277,7 @@ def make_taps(
         RADIUS=attention.shape[1] - 1,
         PER_FRAME=per_frame,
         BACKWARD=backward,
-        num_warps=8,
+        **LAUNCH,
     )
 
 
@@ -285,7 +286,7 @@ def apply_taps(
 ) -> None:
     signal, signal_last = dense(signal)
     _, channels, frames = y.shape
-    _apply_taps[count_tiles(y), triton.cdiv(channels, block(channels))](
+    _apply_taps[count_tiles(y), triton.cdiv(channels, BLOCK_N.value)](
         signal,
         None if x is None else dense(x)[0],
         y,
@@ -296,7 +297,6 @@ def apply_taps(
         C=channels,
         SIGNAL_LAST=signal_last,
         LAST=layout.is_channels_last(y),
-        BLOCK_N=block(channels),
-        num_warps=8,
         num_stages=2,
+        **LAUNCH,
     )

@@ -12,6 +12,19 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 RUN_TIME = ("frames", "first", "step", "offset", "threshold")
 
 
+if INTERPRETED:
+
+    def loop_bound(count: tl.tensor) -> tl.tensor:
+        """Triton 3.6's interpreter cannot itself turn a scalar into an int under NumPy 2.4."""
+        return count.handle.data.item()
+
+else:
+
+    @triton.jit
+    def loop_bound(count: tl.tensor) -> tl.tensor:
+        return count
+
+
 @triton.jit
 def video_length(lengths: tl.tensor, video: tl.tensor, frames: tl.tensor) -> tl.tensor:
     """Clamped, because nothing checks values that live on the device."""

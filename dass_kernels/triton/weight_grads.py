@@ -11,7 +11,7 @@ from torch import Tensor
 from dass_kernels.gpu.arguments import Dropout, Precision, Taps
 from dass_kernels.triton.arguments import block, dense, mask, products
 from dass_kernels.triton.dropout import drop
-from dass_kernels.triton.tiles import RUN_TIME, dot, load_tile, video_length
+from dass_kernels.triton.tiles import RUN_TIME, dot, load_tile, loop_bound, video_length
 
 # The frames of one pipelined loop.
 SPAN = tl.constexpr(256)
@@ -76,14 +76,14 @@ def _weight_grads(
         length = video_length(lengths, video, frames)
         # Padding frames must read nothing: their gradient is zero, but zero times inf is NaN.
         source_length = length + tl.minimum(shift, 0)
-        if span % spans * SPAN < length:
-            for start in range(0, SPAN, BLOCK_K):
-                t = span % spans * SPAN + start + tl.arange(0, BLOCK_K)
-                left = load_tile(grad, video, t, outs, length, frames, OUT, GRAD_LAST)
-                tile = load_tile(x, video, t + shift, ins, source_length, frames, IN, X_LAST)
-                right = drop(tile, video, t + shift, ins, seed, offset, threshold, keep_scale)
-                sums = dot(tl.trans(left), right.to(left.dtype), sums, PRECISION)
-                bias_sums += left.to(tl.float32)
+        begin = span % spans * SPAN
+        for start in range(0, loop_bound(tl.minimum(length - begin, SPAN)), BLOCK_K):
+            t = begin + start + tl.arange(0, BLOCK_K)
+            left = load_tile(grad, video, t, outs, length, frames, OUT, GRAD_LAST)
+            tile = load_tile(x, video, t + shift, ins, source_length, frames, IN, X_LAST)
+            right = drop(tile, video, t + shift, ins, seed, offset, threshold, keep_scale)
+            sums = dot(tl.trans(left), right.to(left.dtype), sums, PRECISION)
+            bias_sums += left.to(tl.float32)
         span += tl.num_programs(1)
 
     pointers = partials + (outs[:, None] * IN + ins[None, :]) * taps + tap

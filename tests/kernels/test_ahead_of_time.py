@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
 
@@ -23,23 +22,20 @@ CARDS = (80, 86, 90)
 MOST_SHARED_BYTES = 64 * 1024
 
 
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("card", CARDS)
-def test_triton_kernels_fit(card, tmp_path):
-    variables = os.environ | {"TRITON_INTERPRET": "0"}
-
-    def compile_all(precision):
-        command = [sys.executable, "-m", "tests.support.compile_triton", str(card), precision]
-        result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr[-4000:]
-        return [json.loads(line) for line in result.stdout.splitlines()]
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        kernels = [kernel for found in pool.map(compile_all, PRECISIONS) for kernel in found]
+def test_triton_kernels_fit(card, precision):
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    command = [sys.executable, "-m", "tests.support.compile_triton", str(card), precision]
+    result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
     assert len({kernel["kernel"] for kernel in kernels}) == 7
     for kernel in kernels:
         assert kernel["spilled"] == 0 and kernel["shared"] <= MOST_SHARED_BYTES, kernel
         assert not kernel["atomics"], kernel
-        strict = kernel["options"].get("PRECISION") == "ieee" and kernel["precision"] == "float32"
+        strict = kernel["options"].get("PRECISION") == "ieee"
+        assert not strict or precision == "float32", kernel
         assert kernel["tensor_cores"] == (not strict and kernel["kernel"] != "_make_taps"), kernel
 
 

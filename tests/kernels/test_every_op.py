@@ -114,9 +114,11 @@ def test_twenty_passes_are_bit_equal(target, op):
         assert_all_equal(target.run(op.call, inputs, grad_y), first)
 
 
-@pytest.mark.parametrize("channels", [24, 72])
-def test_inference_gives_what_training_gives(target, op, channels):
-    inputs = target.place(*op.inputs(channels=channels))
+@pytest.mark.parametrize(
+    ("channels", "dtype"), [(24, torch.float32), (24, torch.float16), (72, torch.float16)]
+)
+def test_inference_gives_what_training_gives(target, op, channels, dtype):
+    inputs = target.place(*(tensor.to(dtype) for tensor in op.inputs(1, channels)))
     expected = target.run(op.call, inputs, inputs[0])[0]
     with torch.inference_mode():
         assert torch.equal(op.call(*inputs), expected)

@@ -42,15 +42,14 @@ def model_step(stored, frames=100):
 
 
 def other_tiles(stored):
-    """The wide path of the layer, and the tiles of 16 and 32 channels."""
-    for channels in (16, 24, 256):
+    """The layer's narrow tile and its wide path."""
+    for channels in (24, 256):
         x, *parameters = (
             tensor.to(stored).requires_grad_()
             for tensor in (torch.zeros(1, 100, channels).mT, *tensors.layers(2, channels))
         )
         options = {"dropout": 0.5, "training": True, "lengths": torch.tensor([100])}
-        y = dk.dilated_stack(x, tensors.in_fours(parameters), [1, 2], **options)
-        dk.ltam(y).backward(x.detach())
+        dk.dilated_stack(x, tensors.in_fours(parameters), [1, 2], **options).backward(x.detach())
 
 
 def describe(kernel):

@@ -1,5 +1,6 @@
 """Takes each CUDA kernel down each of its paths, in a process that a sanitizer watches."""
 
+import os
 from unittest import mock
 
 import torch
@@ -12,10 +13,11 @@ from tests.support.targets import Target
 
 CASES = [
     (33, "contiguous", torch.float32),
-    (72, "transposed", torch.float32),
-    (64, "transposed", torch.bfloat16),
-    (67, "contiguous", torch.float16),
+    (72, "transposed", torch.bfloat16),
 ]
+# These differ only in how they address memory.
+if os.environ["DASS_TEST_SANITIZER"] != "thread":
+    CASES += [(64, "transposed", torch.float32), (67, "contiguous", torch.float16)]
 
 
 def main():
