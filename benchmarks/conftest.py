@@ -29,18 +29,22 @@ def threads(request):
 
 @pytest.fixture
 def measure(request, benchmark, threads):
-    """Checks the result of `work.<maker>(form, *arguments)`, then times it."""
+    """Checks the result of `maker(form, *arguments)`, then times it."""
     if not request.config.getoption("--benchmark"):
         pytest.skip("pass --benchmark")
 
-    def run(title, maker, form, *arguments, memory=False):
+    def run(title, maker, form, *arguments, memory=False, once=False):
         torch.compiler.reset()
-        piece = getattr(work, maker)(form, *arguments)
+        piece = maker(form, *arguments)
         piece.check()
-        piece.run()
+        if not once:
+            piece.run()
         peak_flops = machine.fma_peak()
         benchmark.group = f"{title}, {threads} threads"
-        benchmark(piece.run)
+        if once:
+            benchmark.pedantic(piece.run)
+        else:
+            benchmark(piece.run)
         measured = memory and threads == 1 and form != work.COMPILED
         row = summary.Row(
             title,

@@ -5,12 +5,15 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from benchmarks import work
+from benchmarks.work import Work
 from dass_kernels import cpu
+
+Maker = Callable[..., Work]
 
 
 def fma_peak() -> float:
@@ -23,21 +26,21 @@ def fma_peak() -> float:
     return max(rates)
 
 
-def peak_memory(maker: str, form: str, size: int | tuple[int, ...], *rest: object) -> int | None:
+def peak_memory(make: Maker, form: str, size: int | tuple[int, ...], *rest: object) -> int | None:
     """Bytes by which two runs raise a fresh process's resident memory. Linux only.
 
     This counts what the C++ kernels allocate, which torch's profiler would miss.
     """
     if sys.platform != "linux":
         return None
-    call = f"_measure({maker!r}, {form!r}, {size!r}, *{rest!r})"
-    script = f"from benchmarks.machine import _measure; print({call})"
+    call = f"_measure({make.__name__}, {form!r}, {size!r}, *{rest!r})"
+    script = f"from {make.__module__} import {make.__name__}; "
+    script += f"from benchmarks.machine import _measure; print({call})"
     root = Path(__file__).resolve().parents[1]
     return int(subprocess.check_output([sys.executable, "-c", script], cwd=root))
 
 
-def _measure(maker: str, form: str, size: int | tuple[int, ...], *rest: object) -> int:
-    make = getattr(work, maker)
+def _measure(make: Maker, form: str, size: int | tuple[int, ...], *rest: object) -> int:
     # A short video first, to page in the libraries' code.
     make(form, 200 if isinstance(size, int) else (200,), *rest).run()
     run = make(form, size, *rest).run

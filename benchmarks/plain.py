@@ -103,3 +103,31 @@ class Model(nn.Module):
             jumps = (logs[:, :, 1:] - logs.detach()[:, :, :-1]).square()
             losses.append(F.nll_loss(logs, labels) + 0.15 * jumps.clamp(max=16).mean())
         return torch.stack(losses).sum()
+
+
+def _block_windows(q: Tensor, k: Tensor, v: Tensor, block: int) -> tuple[Tensor, ...]:
+    """ASFormer's released mask for one video, as (blocks, frames, channels), and its bias."""
+    spare = -q.shape[2] % block
+
+    def windows(u: Tensor) -> Tensor:
+        halves = F.pad(u[0].T, (0, 0, block // 2, spare + block // 2)).unflatten(0, (-1, block))
+        return torch.cat([halves[:-1], halves[1:]], 1)
+
+    mask = windows(torch.ones_like(q[:, :1]))
+    mask[:, -1] = 0
+    queries = F.pad(q[0].T, (0, 0, 0, spare)).unflatten(0, (-1, block))
+    return queries, windows(k), windows(v) * mask, (mask.mT + 1e-6).log()
+
+
+def attention_bmm(q: Tensor, k: Tensor, v: Tensor, block: int) -> Tensor:
+    queries, keys, values, bias = _block_windows(q, k, v, block)
+    weights = torch.baddbmm(bias, queries, keys.mT, alpha=q.shape[1] ** -0.5).softmax(2)
+    return (weights @ values).flatten(0, 1)[: q.shape[2]].T[None]
+
+
+def attention_sdpa(q: Tensor, k: Tensor, v: Tensor, block: int) -> Tensor:
+    heads = [tensor.contiguous()[:, None] for tensor in _block_windows(q, k, v, block)]
+    return F.scaled_dot_product_attention(*heads).flatten(0, 2)[: q.shape[2]].T[None]
+
+
+ATTENTION_FORMS = {"bmm": attention_bmm, "SDPA": attention_sdpa}

@@ -39,7 +39,7 @@ def table(rows: list[Row]) -> list[str]:
                 row.form,
                 _milliseconds(row.seconds),
                 f"{row.seconds / ours.seconds:.1f}×" if ours and ours is not row else "",
-                f"{row.flops / row.seconds / peaks(rows)[row.threads]:.0%}",
+                f"{row.flops / row.seconds / peaks(rows)[row.threads]:.0%}" if row.flops else "",
                 "" if row.memory is None else f"{row.memory / 1e6:.0f}",
             ]
         )

@@ -2,6 +2,8 @@
 
 import pytest
 
+from benchmarks import peer_work, work
+from benchmarks.peer_work import REFERENCE
 from benchmarks.work import COMPILED, FUSED
 from tests.support.shared import shared
 
@@ -11,19 +13,19 @@ pytestmark = pytest.mark.benchmark(min_rounds=5, max_time=2, disable_gc=True)
 @pytest.mark.parametrize("form", [FUSED, "FFT", "conv1d", "unfold"])
 @pytest.mark.parametrize("frames", [1000, 6000])
 def test_ltam(measure, frames, form):
-    measure(f"LTAM, T={frames}", "ltam", form, frames, memory=frames == 6000)
+    measure(f"LTAM, T={frames}", work.ltam, form, frames, memory=frames == 6000)
 
 
 @pytest.mark.parametrize("form", [FUSED, "eager", COMPILED])
 @pytest.mark.parametrize("frames", [1000, 6000])
 def test_layer(measure, frames, form):
-    measure(f"Layer, T={frames}", "layer", form, frames, memory=frames == 6000)
+    measure(f"Layer, T={frames}", work.layer, form, frames, memory=frames == 6000)
 
 
 @pytest.mark.parametrize("form", [FUSED, "eager"])
 @pytest.mark.parametrize("channels", [32, 128, 256, 512])
 def test_layer_width(measure, channels, form):
-    measure(f"Layer, T=6000, C={channels}", "layer", form, 6000, channels)
+    measure(f"Layer, T=6000, C={channels}", work.layer, form, 6000, channels)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +34,7 @@ def test_layer_width(measure, channels, form):
     + [(6000, form) for form in (FUSED, "FFT", COMPILED, "conv1d", "unfold")],
 )
 def test_dass_step(measure, frames, form):
-    measure(f"DASS step, T={frames}", "step", form, (frames,), memory=frames == 6000)
+    measure(f"DASS step, T={frames}", work.step, form, (frames,), memory=frames == 6000)
 
 
 @pytest.mark.parametrize("form", [FUSED, "FFT"])
@@ -40,9 +42,39 @@ def test_dass_steps_at_real_lengths(measure, form):
     files = shared("data/labels_50salads/groundTruth").iterdir()
     # The published recipe reads every second frame.
     lengths = sorted(len(file.read_text().splitlines()) // 2 for file in files)
-    measure("DASS, five 50 Salads lengths", "step", form, tuple(lengths[4::10]))
+    measure("DASS, five 50 Salads lengths", work.step, form, tuple(lengths[4::10]))
 
 
 @pytest.mark.parametrize("form", [FUSED, "eager"])
 def test_mstcn_step(measure, form):
-    measure("MS-TCN step, T=6000", "step", form, (6000,), "mstcn")
+    measure("MS-TCN step, T=6000", work.step, form, (6000,), "mstcn")
+
+
+@pytest.mark.parametrize("form", [FUSED, "bmm", "SDPA"])
+@pytest.mark.parametrize("block", [4, 8, 16, 32, 64, 128, 256, 512])
+def test_block_attention(measure, block, form):
+    measure(f"ASFormer's attention, b={block}", peer_work.block_attention, form, 6000, block)
+
+
+@pytest.mark.parametrize("form", [FUSED, REFERENCE])
+@pytest.mark.parametrize("frames", [6000, 60_000])
+def test_gtam(measure, threads, frames, form):
+    if frames > 6000 and (form != FUSED or threads > 1):
+        pytest.skip("it takes minutes, and is here for the fused form's memory")
+    measure(f"GTAM, T={frames}", peer_work.gtam, form, frames, memory=True, once=frames > 6000)
+
+
+@pytest.mark.parametrize("form", [FUSED, REFERENCE])
+def test_dual_layer(measure, form):
+    measure("Dual layer", peer_work.dual_layer, form, 6000)
+
+
+@pytest.mark.parametrize("form", [FUSED, REFERENCE])
+def test_loss(measure, form):
+    measure("Loss of four stages", peer_work.loss, form, 6000)
+
+
+@pytest.mark.parametrize("form", [FUSED, REFERENCE])
+@pytest.mark.parametrize("name", ["mstcn2", "asrf", "asformer"])
+def test_peer_step(measure, name, form):
+    measure(f"{name} step", peer_work.peer_step, form, 6000, name)

@@ -84,7 +84,7 @@ def _our_model(name: str) -> MultiStageTCN:
     return MultiStageTCN(INPUTS, CLASSES, ["local", "dilated", "dilated", "dilated"])
 
 
-def _video(frames: int) -> tuple[Tensor, Tensor]:
+def random_video(frames: int) -> tuple[Tensor, Tensor]:
     labels = torch.randint(CLASSES, (frames // 300 + 1,)).repeat_interleave(300)[None, :frames]
     return torch.rand(1, INPUTS, frames), labels
 
@@ -96,7 +96,7 @@ def loss_and_gradient(model: Any, loss: Tensor) -> tuple[Tensor, Tensor]:
 
 def _step_inputs(name: str, lengths: tuple[int, ...]) -> tuple[MultiStageTCN, list[Any]]:
     torch.manual_seed(0)
-    return _our_model(name), [_video(frames) for frames in lengths]
+    return _our_model(name), [random_video(frames) for frames in lengths]
 
 
 @functools.cache

@@ -8,20 +8,30 @@ __path__ = extend_path(__path__, __name__)
 from dass_kernels import nn
 from dass_kernels.cpu import empty_cache
 from dass_kernels.dispatch import BackendError, SlowBackendWarning, backend, explain
+from dass_kernels.ops.barrier_pool import barrier_pool
 from dass_kernels.ops.dilated_conv1d import dilated_conv1d, projection
 from dass_kernels.ops.dilated_stack import dilated_residual, dilated_stack
+from dass_kernels.ops.dropout_add import dropout_add
+from dass_kernels.ops.dual_residual import dual_residual
 from dass_kernels.ops.ltam import ltam
+from dass_kernels.ops.segmentation_loss import segmentation_loss
+from dass_kernels.ops.window_attention import window_attention
 
 __all__ = [
     "BackendError",
     "SlowBackendWarning",
     "backend",
+    "barrier_pool",
     "dilated_conv1d",
     "dilated_residual",
     "dilated_stack",
+    "dropout_add",
+    "dual_residual",
     "empty_cache",
     "explain",
     "ltam",
     "nn",
     "projection",
+    "segmentation_loss",
+    "window_attention",
 ]

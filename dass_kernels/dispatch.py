@@ -50,18 +50,24 @@ def backend(name: str) -> Iterator[None]:
 
 def explain(device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Choice:
     """The backend that the ops would use for such tensors."""
-    return _choose(_requested, torch.device(device), dtype)
+    return _choose(_requested, torch.device(device), dtype, BACKENDS)
 
 
-def select(x: torch.Tensor) -> str:
-    # An exported model must run without this package.
-    if _requested is None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+def select(x: torch.Tensor, written: tuple[str, ...] = BACKENDS, default: bool = True) -> str:
+    """`written` are the backends that have the op. Without `default` they run only by name."""
+    if _requested is None and not default:
         return "reference"
-    return _choose_and_warn(_requested, x.device, x.dtype)
+    return _choose_and_warn(_requested, x.device, x.dtype, written)
 
 
-def _choose_and_warn(requested: str | None, device: torch.device, dtype: torch.dtype) -> str:
-    choice = _choose(requested, device, dtype)
+def _choose_and_warn(
+    requested: str | None, device: torch.device, dtype: torch.dtype, written: tuple[str, ...]
+) -> str:
+    # An exported model must run without this package. This is asked here because in code that
+    # torch.compile traces, torch 2.11 always says that it is exporting.
+    if requested is None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+        return "reference"
+    choice = _choose(requested, device, dtype, written)
     if choice.kernels_missing and choice.reason not in _warned:
         _warned.add(choice.reason)
         where = "plain PyTorch, several times slower" if choice.backend == "reference" else "Triton"
@@ -75,9 +81,16 @@ def _choose_and_warn(requested: str | None, device: torch.device, dtype: torch.d
 _choose_and_warn._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _choose(requested: str | None, device: torch.device, dtype: torch.dtype) -> Choice:
+def _choose(
+    requested: str | None, device: torch.device, dtype: torch.dtype, written: tuple[str, ...]
+) -> Choice:
     if requested is not None:
         if requested != "reference":
+            if requested not in written:
+                raise BackendError(
+                    f"the {requested} backend does not have this op, but {' and '.join(written)} "
+                    "do; name no backend, and each op gets its best"
+                )
             obstacle = _FUSED[requested].why_missing(device)
             if obstacle or dtype not in _FUSED_DTYPES:
                 obstacle = obstacle or f"it does not take {dtype}"
@@ -86,7 +99,7 @@ def _choose(requested: str | None, device: torch.device, dtype: torch.dtype) -> 
     if device.type not in _PREFERRED or dtype not in _FUSED_DTYPES:
         return Choice("reference", f"no fused backend takes {dtype} on {device.type}")
     obstacles: list[str] = []
-    for name in _PREFERRED[device.type]:
+    for name in (name for name in _PREFERRED[device.type] if name in written):
         obstacle = _FUSED[name].why_missing(device)
         if obstacle is None:
             if obstacles:

@@ -1,4 +1,7 @@
+import contextlib
+import importlib
 import os
+import pkgutil
 
 import pytest
 import torch
@@ -9,6 +12,14 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 pytest.register_assert_rewrite("tests.support")
+
+# Hypothesis draws constants from whichever of the project's modules have been imported, so its
+# examples would otherwise depend on the tests that ran before.
+for package in map(importlib.import_module, ("dass", "dass_kernels")):
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        with contextlib.suppress(ImportError):
+            if module.name != "dass.__main__":
+                importlib.import_module(module.name)
 
 settings.register_profile(
     "seeded",

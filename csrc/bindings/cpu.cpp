@@ -21,7 +21,8 @@ namespace {
 using Address = std::uintptr_t;
 using ViewArg = std::tuple<Address, Index, Index, Index>;
 using BatchArg = std::tuple<Index, Index, Address, int>;
-using TapsArg = std::tuple<Index, Index, Index>;
+using TapsArg = std::tuple<Index, Index, Index, Index>;
+using WindowArg = std::tuple<Index, Index, Index, int>;
 using DropoutArg = std::tuple<double, std::uint64_t>;
 
 template <class T = float>
@@ -39,7 +40,16 @@ Batch batch(const BatchArg& arg) {
   return {videos, frames, pointer<const Index>(lengths), threads};
 }
 
-Taps taps(const TapsArg& arg) { return {std::get<0>(arg), std::get<1>(arg), std::get<2>(arg)}; }
+Taps taps(const TapsArg& arg) {
+  const auto [count, first, step, spread] = arg;
+  return {count, first, step, spread};
+}
+
+Window window(const WindowArg& arg) {
+  const auto [block, before, after, mask] = arg;
+  return {block, before, after, Mask(mask)};
+}
+
 Dropout dropout(const DropoutArg& arg) { return {std::get<0>(arg), std::get<1>(arg)}; }
 
 std::vector<Taps> taps(const std::vector<TapsArg>& args) {
@@ -190,6 +200,37 @@ void bind_dilated_stack(py::module_& module) {
   });
 }
 
+void bind_dropout_add(py::module_& module) {
+  module.def("dropout_add", [](BatchArg videos, Index channels, bool channels_last, DropoutArg drop,
+                               ViewArg x, ViewArg gate, ViewArg residual, ViewArg y) {
+    launch(DropoutAdd{batch(videos), channels, channels_last, dropout(drop), view(x), view(gate),
+                      view(residual), view(y)});
+  });
+}
+
+void bind_window_attention(py::module_& module) {
+  py::class_<Attention>(module, "Attention")
+      .def(py::init([](BatchArg videos, Index key_channels, Index value_channels, WindowArg reach,
+                       float scale, Address log_sums, ViewArg q, ViewArg k, ViewArg v, ViewArg y) {
+        return Attention{batch(videos),     key_channels, value_channels, window(reach), scale,
+                         pointer(log_sums), view(q),      view(k),        view(v),       view(y)};
+      }))
+      .def("forward", [](const Attention& call) { launch(AttentionForward{call}); })
+      .def("backward", [](const Attention& call, ViewArg grad_y, ViewArg grad_q, ViewArg grad_k,
+                          ViewArg grad_v) {
+        launch(AttentionBackward{call, view(grad_y), view(grad_q), view(grad_k), view(grad_v)});
+      });
+}
+
+void bind_segmentation_loss(py::module_& module) {
+  module.def("segmentation_loss", [](BatchArg videos, Index stages, Index classes, float cap,
+                                     Address logits, Address labels, Address entropy_weights,
+                                     Address jump_weights, Address losses, Address grad) {
+    launch(Loss{batch(videos), stages, classes, cap, pointer(logits), pointer<Index>(labels),
+                pointer(entropy_weights), pointer(jump_weights), pointer(losses), pointer(grad)});
+  });
+}
+
 }  // namespace
 }  // namespace dass
 
@@ -199,4 +240,7 @@ PYBIND11_MODULE(_cpu, module) {
   dass::bind_ltam(module);
   dass::bind_dilated_conv1d(module);
   dass::bind_dilated_stack(module);
+  dass::bind_dropout_add(module);
+  dass::bind_window_attention(module);
+  dass::bind_segmentation_loss(module);
 }

@@ -16,7 +16,7 @@ using Address = std::uintptr_t;
 using StreamArg = std::tuple<int, Address>;
 using BatchArg = std::tuple<int, int, Address>;
 using ViewArg = std::tuple<Address, int, int, Index, Index, Index>;
-using TapsArg = std::tuple<int, int, int>;
+using TapsArg = std::tuple<int, int, int, int>;
 using DropoutArg = std::tuple<Address, int, std::uint32_t, float>;
 
 template <class T = void>
@@ -38,7 +38,10 @@ View view(const ViewArg& arg) {
           channel_stride, frame_stride, vectors};
 }
 
-Taps taps(const TapsArg& arg) { return {std::get<0>(arg), std::get<1>(arg), std::get<2>(arg)}; }
+Taps taps(const TapsArg& arg) {
+  const auto [count, first, step, spread] = arg;
+  return {count, first, step, spread};
+}
 
 Dropout dropout(const DropoutArg& arg) {
   const auto [seed, offset, threshold, scale] = arg;
@@ -106,6 +109,26 @@ void bind_ltam(py::module_& module) {
   });
 }
 
+void bind_dropout_add(py::module_& module) {
+  module.def("dropout_add", [](StreamArg stream, BatchArg videos, ViewArg x, ViewArg gate,
+                               ViewArg residual, ViewArg y, DropoutArg drop) {
+    submit(stream,
+           DropoutAdd{batch(videos), view(x), view(gate), view(residual), view(y), dropout(drop)});
+  });
+}
+
+void bind_segmentation_loss(py::module_& module) {
+  module.def(
+      "segmentation_loss", [](StreamArg stream, BatchArg videos, int stages, int classes, float cap,
+                              Address logits, Address labels, Address entropy_weights,
+                              Address jump_weights, Address losses, Address grad) {
+        submit(stream,
+               Loss{batch(videos), stages, classes, cap, pointer<float>(logits),
+                    pointer<Index>(labels), pointer<float>(entropy_weights),
+                    pointer<float>(jump_weights), pointer<float>(losses), pointer<float>(grad)});
+      });
+}
+
 }  // namespace
 }  // namespace dass::gpu
 
@@ -113,4 +136,6 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("why_unusable", dass::gpu::why_unusable);
   dass::gpu::bind_convolutions(module);
   dass::gpu::bind_ltam(module);
+  dass::gpu::bind_dropout_add(module);
+  dass::gpu::bind_segmentation_loss(module);
 }

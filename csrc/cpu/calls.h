@@ -37,13 +37,16 @@ struct Parameters {
   float *weight, *bias;
 };
 
-// Tap k of frame t reads frame t + first + k * step.
+// Tap k of frame t reads frame t + first + k * step. In a convolution, though not in a stack,
+// the first and the last tap may lie `spread` further out.
 struct Taps {
-  Index count, first, step;
+  Index count, first, step, spread;
 
-  Index offset(Index tap) const { return first + tap * step; }
+  Index offset(Index tap) const {
+    return first + tap * step + spread * ((tap == count - 1) - (tap == 0));
+  }
   // The taps that carry a gradient back to the input, in reverse order.
-  Taps mirrored() const { return {count, -offset(count - 1), step}; }
+  Taps mirrored() const { return {count, -first - (count - 1) * step, step, spread}; }
 };
 
 struct Ltam {
@@ -94,6 +97,46 @@ struct StackForward : Stack {
 struct StackBackward : Stack {
   View grad_y, grad_x;
   const Layer* grads;  // (depth)
+};
+
+struct DropoutAdd {
+  Batch batch;
+  Index channels;
+  bool channels_last;  // or else frames are contiguous, in every view
+  Dropout dropout;
+  View x, gate, residual, y;  // gate.data and residual.data may be null
+};
+
+// dass_kernels/reference/window_attention.py defines these two.
+enum class Mask { hard, released, corrected };
+struct Window {
+  Index block, before, after;
+  Mask mask;
+};
+
+struct Attention {
+  Batch batch;
+  Index key_channels, value_channels;
+  Window window;
+  float scale;
+  float* log_sums;  // (videos, frames): of each softmax's denominator, in base two
+  View q, k, v, y;
+};
+struct AttentionForward : Attention {};
+struct AttentionBackward : Attention {
+  View grad_y, grad_q, grad_k, grad_v;
+};
+
+// All contiguous.
+struct Loss {
+  Batch batch;
+  Index stages, classes;
+  float cap;
+  const float* logits;  // (stages, videos, classes, frames), and so is `grad`
+  const Index* labels;  // (videos, frames), and so is `entropy_weights`
+  const float* entropy_weights;
+  const float* jump_weights;  // (videos)
+  float *losses, *grad;       // `losses` is (stages, videos, frames)
 };
 
 // Multiply-adds on registers alone, which the benchmarks time to find the machine's peak.

@@ -33,9 +33,10 @@ struct Dropout {
   float scale;
 };
 
-// Tap k of frame t reads frame t + first + k * step.
+// Tap k of frame t reads frame t + first + k * step, and the first and the last tap lie `spread`
+// further out.
 struct Taps {
-  int count, first, step;
+  int count, first, step, spread;
 };
 
 // Weights are (taps, from, to) in the products' dtype, zero-padded to whole tiles.
@@ -111,6 +112,23 @@ struct LtamFilter {
   const float* taps;
 };
 
+struct DropoutAdd {
+  Batch batch;
+  View x, gate, residual, y;  // in one dtype; gate and residual may be none
+  Dropout dropout;
+};
+
+// As in csrc/cpu/calls.h.
+struct Loss {
+  Batch batch;
+  int stages, classes;
+  float cap;
+  const float* logits;
+  const Index* labels;
+  const float *entropy_weights, *jump_weights;
+  float *losses, *grad;
+};
+
 struct Stream {
   int device;
   void* handle;
@@ -124,6 +142,8 @@ void launch(const LayerBackward& call, Stream stream);
 void launch(const LtamCorrelate& call, Stream stream);
 void launch(const LtamTaps& call, Stream stream);
 void launch(const LtamFilter& call, Stream stream);
+void launch(const DropoutAdd& call, Stream stream);
+void launch(const Loss& call, Stream stream);
 
 // How many rows of partial sums LtamCorrelate writes for each video.
 int ltam_rows(int frames, int channels, int radius, bool backward);

@@ -43,7 +43,7 @@ DASS_DEVICE void convolve(Product<P>& product, WeightTiles<P> weights, const Vie
                           const Tile& tile, const Taps& taps, const Dropout& dropout,
                           DropoutKeys& keys) {
   const auto misses_video = [&](int tap) {
-    const int first = tile.first + taps.first + tap * taps.step;
+    const int first = tile.first + tap_offset(taps, tap);
     return first >= tile.length || first + kTile <= 0;
   };
   int low = 0, high = taps.count;
@@ -55,7 +55,7 @@ DASS_DEVICE void convolve(Product<P>& product, WeightTiles<P> weights, const Vie
   Fetched<T> fetched;
   product.run((high - low) * chunks,
               [&](int step) {
-                const Tile source = tile.shifted(taps.first + (low + step / chunks) * taps.step);
+                const Tile source = tile.shifted(tap_offset(taps, low + step / chunks));
                 fetched.fetch(from, mapping, source, step % chunks * kTile);
                 weights.fetch(low * chunks + step);
                 keys.prepare(dropout, source, step % chunks * kTile);
@@ -79,7 +79,7 @@ DASS_DEVICE void convolve_own(Product<P>& product, WeightTiles<P> weights,
                               int channels, const Tile& tile, DropoutKeys& keys) {
   if (channels > kTile) {
     __syncthreads();
-    return convolve<T>(product, weights, written, tile, Taps{1, 0, 0}, Dropout{}, keys);
+    return convolve<T>(product, weights, written, tile, Taps{1, 0, 0, 0}, Dropout{}, keys);
   }
   product.run(
       1, [&](int) { weights.fetch(0); },

@@ -39,6 +39,13 @@ void launch_kernel(void (*kernel)(Call), Index blocks, int blocks_y, int threads
         "launch a kernel");
 }
 
+template <class Visit>
+void with_dtype(Dtype dtype, Visit visit) {
+  if (dtype == Dtype::float16) return visit(__half{});
+  if (dtype == Dtype::bfloat16) return visit(__nv_bfloat16{});
+  visit(float{});
+}
+
 template <class Shared>
 DASS_DEVICE Shared& shared_memory() {
 #if defined(__CUDACC__)
@@ -54,6 +61,10 @@ DASS_DEVICE int video_length(const Batch& batch, int video) {
   if (!batch.lengths) return batch.frames;
   const Index length = batch.lengths[video];
   return length < 0 ? 0 : length > batch.frames ? batch.frames : int(length);
+}
+
+DASS_DEVICE int tap_offset(const Taps& taps, int tap) {
+  return taps.first + tap * taps.step + taps.spread * ((tap == taps.count - 1) - (tap == 0));
 }
 
 DASS_DEVICE float to_float(float value) { return value; }

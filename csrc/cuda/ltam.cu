@@ -235,13 +235,6 @@ __global__ void __launch_bounds__(kThreads) filter_kernel(const LtamFilter call)
   });
 }
 
-template <class Visit>
-void with_dtype(Dtype dtype, Visit visit) {
-  if (dtype == Dtype::float16) return visit(__half{});
-  if (dtype == Dtype::bfloat16) return visit(__nv_bfloat16{});
-  visit(float{});
-}
-
 }  // namespace
 
 int ltam_rows(int frames, int channels, int radius, bool backward) {

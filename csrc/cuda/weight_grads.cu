@@ -29,7 +29,7 @@ DASS_DEVICE Job find_job(const WeightGrads& call) {
   job.first_out = blockIdx.x / in_tiles % out_tiles * kTile;
   job.tap = slot % taps_per_layer(call);
   job.taps = call.taps.count;
-  job.offset = call.taps.first + job.tap * call.taps.step;
+  job.offset = tap_offset(call.taps, job.tap);
   const Index first_size = Index(out) * (Index(in) * call.taps.count + 1);
   const Index layer_size = first_size + (call.dilations ? Index(out) * (in + 1) : 0);
   job.weight = call.partials + (Index(blockIdx.y) * call.layers + layer) * layer_size;

@@ -10,7 +10,7 @@ from typing import Any
 
 import typer
 
-from dass.cli import info, predict, score, train
+from dass.cli import importing, info, predict, score, train
 from dass.cli.common import say
 from dass.errors import DassError
 
@@ -24,6 +24,7 @@ app.command("train")(train.train)
 app.command("eval")(score.evaluate)
 app.command("predict")(predict.predict)
 app.command("score")(score.score)
+app.command("import")(importing.import_checkpoint)
 app.command("info")(info.info)
 app.command("demo")(train.demo)
 

@@ -1,9 +1,10 @@
 """Options and output that several commands share."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -34,6 +35,10 @@ Background = Annotated[
         "By default the class called background."
     ),
 ]
+Fps = Annotated[
+    float | None, typer.Option(help="Feature frames per second, for times in predictions.")
+]
+MODEL_NAMES = "dass, mstcn, mstcn2, asformer, asrf, bcn or edtcn"
 PROTOCOL_HELP = "mstcn ends the last segment at T; legacy (MS-TCN++, ASFormer, ASRF) at T-1."
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
 Timeline = Annotated[
@@ -45,6 +50,19 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output tha
 def say(message: str, style: str = "") -> None:
     """One line, in which users' names are never read as markup."""
     messages.print(Text(message, style), soft_wrap=True)
+
+
+def parse_options(texts: list[str] | None) -> dict[str, Any]:
+    """NAME=VALUE, where a value is JSON or else text."""
+    options: dict[str, Any] = {}
+    for text in texts or []:
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise DassError(f"--option takes NAME=VALUE, not {text!r}")
+        options[name] = value
+        with suppress(json.JSONDecodeError):
+            options[name] = json.loads(value)
+    return options
 
 
 @contextmanager

@@ -19,6 +19,13 @@ def predict(
             "For a folder of inputs, a folder for .txt files."
         ),
     ],
+    file_format: Annotated[
+        str | None,
+        typer.Option(
+            "--format",
+            help="mstcn writes the original MS-TCN's result files, which have no extension.",
+        ),
+    ] = None,
     layout: common.Layout = None,
     overwrite: common.Overwrite = False,
     device: common.Device = None,
@@ -31,8 +38,9 @@ def predict(
 
     with computing(backend, threads):
         predictor = load(run, device)
-        written = predict_files(predictor, source, out, layout=layout, overwrite=overwrite)
-    planned = predictor.record.config.epochs
-    if predictor.epochs_trained < planned:
-        say(f"Training stopped after {predictor.epochs_trained} of {planned} epochs.", "yellow")
+        written = predict_files(
+            predictor, source, out, file_format=file_format, layout=layout, overwrite=overwrite
+        )
+    for note in predictor.notes:
+        say(note, "yellow")
     say(f"Wrote {written[0]}." if len(written) == 1 else f"Wrote {len(written)} files to {out}.")

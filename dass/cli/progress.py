@@ -41,11 +41,16 @@ class TerminalMonitor(Monitor):
             completed=epochs_done * steps_per_epoch,
         )
 
+    def finished_pretraining_epoch(self, epoch: int, epochs: int) -> None:
+        self._show(f"pretraining the barriers, epoch {epoch}/{epochs}")
+
     def finished_step(self) -> None:
         self.bars.advance(self.task)
 
     def finished_epoch(self, epoch: int, loss: float) -> None:
-        line = f"epoch {epoch}/{self.epochs}  loss {loss:.3f}"
+        self._show(f"epoch {epoch}/{self.epochs}  loss {loss:.3f}")
+
+    def _show(self, line: str) -> None:
         self.bars.update(self.task, description=line)
         if not messages.is_terminal:
             say(line)

@@ -1,6 +1,4 @@
-import contextlib
 import itertools
-import json
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from dass.cli import common
-from dass.cli.common import computing, results, say
+from dass.cli.common import computing, parse_options, results, say
 from dass.errors import DassError
 from dass.report.scores import scores_table
 
@@ -16,6 +14,7 @@ if TYPE_CHECKING:
     from dass.training import TrainConfig
 
 _DEMO_EPOCHS = 15
+_PUBLISHED = "By default as published for the model."
 
 
 def train(
@@ -27,14 +26,31 @@ def train(
     ],
     out: Annotated[Path, typer.Option(help="The run folder to write.")],
     split: Annotated[int, typer.Option(help="Which train and test lists to use.")] = 1,
-    model: Annotated[str, typer.Option(help="dass or mstcn.")] = "dass",
+    model: Annotated[str, typer.Option(help=f"{common.MODEL_NAMES}.")] = "dass",
     option: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="A model option, such as n_layers=8. Repeatable."),
     ] = None,
-    epochs: Annotated[int, typer.Option(help="Passes over the training videos.")] = 50,
+    sparse: Annotated[
+        bool | None,
+        typer.Option(help="Sparse sampling: the first stage starts at dilation 4. On for dass."),
+    ] = None,
+    attention: Annotated[
+        str | None,
+        typer.Option(help="In the first stage: none, local (LTAM), global (GTAM) or both."),
+    ] = None,
+    epochs: Annotated[
+        int | None, typer.Option(help=f"Passes over the training videos. {_PUBLISHED}")
+    ] = None,
     seed: Annotated[int, typer.Option(help="Decides the weights, order and dropout.")] = 0,
-    learning_rate: Annotated[float, typer.Option(help="Adam's step size.")] = 5e-4,
+    learning_rate: Annotated[
+        float | None, typer.Option(help=f"Adam's first step size. {_PUBLISHED}")
+    ] = None,
+    weight_decay: Annotated[float | None, typer.Option(help=f"Adam's. {_PUBLISHED}")] = None,
+    pretrain_epochs: Annotated[
+        int | None,
+        typer.Option(help="For bcn's barriers. By default as published, or fewer with --epochs."),
+    ] = None,
     batch_size: Annotated[int, typer.Option(help="Videos per step.")] = 1,
     precision: Annotated[
         str, typer.Option(help="float32, or bfloat16 products with float32 weights, for GPUs.")
@@ -44,9 +60,7 @@ def train(
         typer.Option("--standardize", help="Scale each channel by its training mean and spread."),
     ] = False,
     layout: common.Layout = None,
-    fps: Annotated[
-        float | None, typer.Option(help="Feature frames per second, for times in predictions.")
-    ] = None,
+    fps: common.Fps = None,
     background: common.Background = None,
     protocol: Annotated[str, typer.Option(help=common.PROTOCOL_HELP)] = "mstcn",
     device: common.Device = None,
@@ -61,14 +75,17 @@ def train(
     """Train a model on one split, and score its last epoch on the test videos."""
     from dass.training import TrainConfig
 
+    flags = {"sparse": sparse, "attention": attention}
     config = TrainConfig(
         data=str(data),
         split=split,
         model=model,
-        options=dict(map(_parse_option, option or [])),
+        options=parse_options(option) | {k: v for k, v in flags.items() if v is not None},
         epochs=epochs,
         seed=seed,
         learning_rate=learning_rate,
+        weight_decay=weight_decay,
+        pretrain_epochs=pretrain_epochs,
         batch_size=batch_size,
         precision=precision,
         standardize=standardize,
@@ -104,20 +121,12 @@ def demo(
         _train_and_report(config, out / "run", heading="Synthetic data: ")
 
 
-def _parse_option(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise DassError(f"--option takes NAME=VALUE, not {text!r}")
-    with contextlib.suppress(json.JSONDecodeError):
-        return name, json.loads(value)
-    return name, value
-
-
 def _train_and_report(config: "TrainConfig", out: Path, heading: str = "", **options: Any) -> None:
     from dass import training
     from dass.cli.progress import TerminalMonitor
+    from dass.training.recipes import recipe_for
 
-    monitor, start = TerminalMonitor(config.epochs), time.perf_counter()
+    monitor, start = TerminalMonitor(recipe_for(config).epochs), time.perf_counter()
     try:
         with monitor.bars:
             evaluation = training.train(config, out, monitor=monitor, **options)

@@ -1,43 +1,70 @@
+"""The terms that ASRF, ED-TCN and BCN have beyond MS-TCN's loss.
+
+Each gives the mean of what a batch's videos give alone. Videos without frames do not count.
+"""
+
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from dass_kernels.reference.padding import real_frames
+import dass_kernels as dk
+from dass.models.output import Output
+from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
+from dass_kernels.reference.padding import real_frames, zero_padding
 
-IGNORED_LABEL = -100
+
+def frame_counts(output: Output) -> Tensor:
+    videos, _, frames = output.logits.shape
+    if output.lengths is None:
+        return torch.full((videos,), frames, device=output.logits.device)
+    return output.lengths.to(output.logits.device)
 
 
-def segmentation_loss(
-    stages: Sequence[Tensor],
-    labels: Tensor,
-    lengths: Tensor | None = None,
-    *,
-    smoothing: float = 0.15,
-    cap: float = 16.0,
-) -> Tensor:
-    """MS-TCN's loss: cross-entropy plus truncated smoothing, summed over the stages.
+def labelled_frames(labels: Tensor, counts: Tensor) -> Tensor:
+    return real_frames(counts, labels.shape[1])[:, 0] & (labels != IGNORED_LABEL)
 
-    A batch gives the mean of what its videos give alone. Videos without frames do not count.
-    """
-    videos, classes, frames = stages[0].shape
-    if labels.shape != (videos, frames):
-        raise ValueError(f"labels must have shape {(videos, frames)}, not {tuple(labels.shape)}")
-    if lengths is None:
-        lengths = labels.new_full((videos,), frames)
-    lengths = lengths.to(labels.device)
-    real = real_frames(lengths, frames)
-    labels = torch.where(real[:, 0], labels, IGNORED_LABEL)
 
-    dtype = torch.promote_types(stages[0].dtype, torch.float32)
-    labelled = (labels != IGNORED_LABEL).sum(1).clamp(min=1).to(dtype)
-    steps = (classes * (lengths - 1)).clamp(min=1).to(dtype)
-    losses = torch.zeros_like(steps)
-    for logits in stages:
-        log_probabilities = logits.log_softmax(1, dtype=dtype)
-        entropy = F.nll_loss(log_probabilities, labels, reduction="none").sum(1)
-        jumps = log_probabilities[:, :, 1:] - log_probabilities.detach()[:, :, :-1]
-        roughness = (jumps.square().clamp(max=cap).sum(1) * real[:, 0, 1:]).sum(1)
-        losses = losses + entropy / labelled + smoothing * roughness / steps
-    return losses.sum() / (lengths > 0).sum().clamp(min=1)
+def mean_over_videos(values: Tensor, counted: Tensor, counts: Tensor) -> Tensor:
+    """Of each video's mean over its `counted` frames."""
+    means = torch.where(counted, values, 0).sum(1) / counted.sum(1).clamp(min=1)
+    return means.sum() / (counts > 0).sum().clamp(min=1)
+
+
+def median_frequency_weights(videos: Sequence[Tensor], classes: int) -> Tensor:
+    """The median frequency over each class's own. A class that never occurs weighs 1."""
+    labels = torch.cat(list(videos))
+    counts = labels[labels != IGNORED_LABEL].bincount(minlength=classes).float()
+    return torch.where(counts > 0, counts[counts > 0].median() / counts, 1)
+
+
+def weighted_cross_entropy(output: Output, labels: Tensor, class_weights: Tensor) -> Tensor:
+    """Summed over the stages."""
+    weights = class_weights[labels.clamp(0, len(class_weights) - 1)]
+    return dk.segmentation_loss(
+        output.stages, labels, lengths=output.lengths, smoothing=0, weights=weights
+    )
+
+
+def smoothing_over_time(output: Output, similarity: Tensor | None = None) -> Tensor:
+    """ASRF's smoothing, summed over the stages. As published, its softmaxes run over time."""
+    steps = frame_counts(output) - 1
+    real = real_frames(steps, output.logits.shape[2] - 1)
+    logits = torch.stack(output.stages)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    later, earlier = logits[..., 1:], logits[..., :-1]
+    if output.lengths is not None:
+        # Finite, because a video of one frame would leave a softmax over nothing but −inf.
+        later, earlier = torch.where(real, later, -1e30), torch.where(real, earlier, -1e30)
+    jumps = (later.log_softmax(3) - earlier.log_softmax(3)).square().clamp(max=16).mean(2).sum(0)
+    jumps = jumps if similarity is None else jumps * similarity
+    return mean_over_videos(jumps, real[:, 0], steps + 1)
+
+
+def neighbour_similarity(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """exp(−‖x[t] − x[t−1]‖ / 2), as (batch, frames − 1)."""
+    # A few channels at a time, so that the differences stay in the cache.
+    squares = sum(zero_padding(part, lengths).diff().square().sum(1) for part in x.split(128, 1))
+    assert isinstance(squares, Tensor)
+    # The root's slope at zero is infinite, where a norm's is taken as zero.
+    return (-squares.clamp(min=torch.finfo(squares.dtype).tiny).sqrt() / 2).exp()

@@ -2,21 +2,24 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from dass.models.loss import segmentation_loss
+from dass.models.edtcn import MID_CHANNELS, EncoderDecoder
 from dass.models.output import Output
-from dass.models.stages import LocalAttentionStage
+from dass.models.segmenter import Segmenter
+from dass.models.stages import FirstStage, refine
 from dass_kernels.nn import SingleStageTCN
 from dass_kernels.ops.ltam import Scale
 
 # Each kind of first stage, and the dilation that it starts from in the published model.
-FIRST_DILATIONS = {"local": 1, "dilated": 4}
+FIRST_DILATIONS = {"local": 1, "att": 1, "dilated": 4, "dual": 1, "ed": 1}
+_OWN_ATTENTION = {"local": "local", "att": "global"}
+_DUAL_LAYERS = 11
 
 
-class MultiStageTCN(nn.Module):
+class MultiStageTCN(Segmenter):
     """A first stage on the features, then stages that each refine the one before.
 
-    `stages[0]` is "local" (with LTAM) or "dilated" (plain, with sparse sampling); the others are
-    "dilated". `kernel_size` belongs to the published signature, and neither kind uses it.
+    `stages[0]` is "local" (with LTAM), "att" (with GTAM), "dilated" (with sparse sampling), "dual"
+    (MS-TCN++'s) or "ed" (ED-TCN). The others are "dilated", or "ed" with `kernel_size`.
     """
 
     def __init__(
@@ -29,45 +32,50 @@ class MultiStageTCN(nn.Module):
         kernel_size: int = 15,
         *,
         first_dilation: int | None = None,
+        first_layers: int | None = None,
+        attention: str | None = None,
         window: int = 151,
         scale: Scale = None,
         dropout: float = 0.5,
         input_dropout: float = 0.5,
+        mid_channels: Sequence[int] = MID_CHANNELS,
     ) -> None:
         super().__init__()
-        if not stages or stages[0] not in FIRST_DILATIONS or set(stages[1:]) - {"dilated"}:
+        if not stages or stages[0] not in FIRST_DILATIONS or set(stages[1:]) - {"dilated", "ed"}:
             raise ValueError(
-                f"stages must be {' or '.join(FIRST_DILATIONS)}, then any number of dilated, "
-                f"not {stages!r}"
+                f"stages must be one of {', '.join(FIRST_DILATIONS)}, then any number of dilated "
+                f"or ed, not {stages!r}"
             )
-        if first_dilation is None:
-            first_dilation = FIRST_DILATIONS[stages[0]]
-        sizes = (in_channel, n_features, n_classes, dilated_n_layers)
-        self.stage1: SingleStageTCN
-        if stages[0] == "local":
-            self.stage1 = LocalAttentionStage(
-                *sizes,
-                first_dilation=first_dilation,
-                dropout=dropout,
-                input_dropout=input_dropout,
+        first = stages[0]
+        if first_layers is None:
+            first_layers = _DUAL_LAYERS if first == "dual" else dilated_n_layers
+        self.stage1: nn.Module
+        if first != "ed":
+            self.stage1 = FirstStage(
+                in_channel,
+                n_features,
+                n_classes,
+                first_layers,
+                dual=first == "dual",
+                first_dilation=FIRST_DILATIONS[first] if first_dilation is None else first_dilation,
+                attention=_OWN_ATTENTION.get(first, "none") if attention is None else attention,
                 window=window,
                 scale=scale,
+                dropout=dropout,
+                input_dropout=input_dropout,
+            )
+        elif attention in (None, "none"):
+            self.stage1 = EncoderDecoder(
+                in_channel, n_classes, mid_channels=mid_channels, input_dropout=input_dropout
             )
         else:
-            self.stage1 = SingleStageTCN(
-                *sizes, first_dilation=first_dilation, dropout=dropout, input_dropout=input_dropout
-            )
+            raise ValueError("an ed first stage takes no attention")
         self.stages = nn.ModuleList(
-            SingleStageTCN(n_classes, n_features, n_classes, dilated_n_layers, dropout=dropout)
-            for _ in stages[1:]
+            EncoderDecoder(n_classes, n_classes, kernel_size, mid_channels)
+            if kind == "ed"
+            else SingleStageTCN(n_classes, n_features, n_classes, dilated_n_layers, dropout=dropout)
+            for kind in stages[1:]
         )
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Output:
-        logits = [self.stage1(x, lengths=lengths)]
-        for stage in self.stages:
-            logits.append(stage(logits[-1].softmax(1), lengths=lengths))
-        return Output(logits, lengths)
-
-    def loss(self, output: Output, labels: Tensor) -> Tensor:
-        """`labels` is (batch, frames); frames labelled −100 add no cross-entropy."""
-        return segmentation_loss(output.stages, labels, output.lengths)
+        return Output(refine(self.stages, self.stage1(x, lengths=lengths), lengths), lengths)

@@ -1,4 +1,4 @@
-"""One video's predicted labels as a file, in the format that its extension names."""
+"""One video's predicted labels as a file."""
 
 import csv
 import io
@@ -26,6 +26,17 @@ def write_prediction(path: Path, labels: Sequence[str], fps: float | None = None
         write_atomically(path, _segments_as_csv(labels, fps))
     else:
         write_timeline(path, {path.stem: labels})
+
+
+def check_single_words(classes: Sequence[str], path: Path) -> None:
+    for name in classes:
+        if len(name.split()) != 1:
+            raise DassError(f"{path}: the mstcn format cannot hold the space in the class {name!r}")
+
+
+def write_recognition(path: Path, labels: Sequence[str]) -> None:
+    """As MS-TCN writes its results, and as its forks' scoring scripts read them."""
+    write_atomically(path, "### Frame level recognition: ###\n" + " ".join(labels))
 
 
 def _segments_as_csv(labels: Sequence[str], fps: float | None) -> str:

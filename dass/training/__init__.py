@@ -1,6 +1,16 @@
 from dass.training.config import TrainConfig
 from dass.training.evaluation import Evaluation, evaluate_run
+from dass.training.imported_runs import import_run
 from dass.training.loop import Monitor, train
 from dass.training.predictor import Predictor, load
 
-__all__ = ["Evaluation", "Monitor", "Predictor", "TrainConfig", "evaluate_run", "load", "train"]
+__all__ = [
+    "Evaluation",
+    "Monitor",
+    "Predictor",
+    "TrainConfig",
+    "evaluate_run",
+    "import_run",
+    "load",
+    "train",
+]

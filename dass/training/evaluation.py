@@ -22,12 +22,14 @@ class Evaluation:
     predictions: dict[str, list[str]]
     model: str
     split: int
-    seed: int
-    epoch: int
+    seed: int | None  # unknown for imported weights, like the epoch
+    epoch: int | None
     notes: list[str]
 
     @property
     def title(self) -> str:
+        if self.epoch is None:
+            return f"{self.model}, split {self.split}, imported weights"
         return f"{self.model}, split {self.split}, seed {self.seed}, last epoch ({self.epoch})"
 
     def as_json(self) -> dict[str, Any]:
@@ -37,7 +39,7 @@ class Evaluation:
             "split": self.split,
             "seed": self.seed,
             "epoch": self.epoch,
-            "epoch_choice": "last",
+            "epoch_choice": "unknown" if self.epoch is None else "last",
             "test_videos": list(self.truths),
             "notes": self.notes,
         }
@@ -56,6 +58,8 @@ def evaluate_run(
     """Arguments left out are the run's own. The run folder is not changed."""
     predictor = load(run, device)
     config = predictor.record.config
+    if predictor.record.imported_from is not None and (data is None or split is None):
+        raise DassError(f"{run}: imported weights name no test videos; pass --data and --split")
     if data is None:
         data, layout = config.data, layout or config.layout
         if not Path(data).is_dir():
@@ -107,7 +111,9 @@ def evaluate_split(
         background=known.background(config.background if background is None else background),
         protocol=protocol or config.protocol,
     )
-    notes, epoch = list(videos.notes), predictor.epochs_trained
-    if epoch < config.epochs:
-        notes.append(f"Training stopped after {epoch} of {config.epochs} epochs.")
+    notes = [*videos.notes, *predictor.notes]
+    if record.imported_from is not None:
+        notes.append(f"Which videos {record.imported_from} was trained on is not known.")
+        return Evaluation(scores, truths, predictions, config.model, number, None, None, notes)
+    epoch = predictor.epochs_trained
     return Evaluation(scores, truths, predictions, config.model, number, config.seed, epoch, notes)

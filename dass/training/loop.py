@@ -12,7 +12,6 @@ import dass_kernels
 from dass.data.dataset import Split, read_split
 from dass.errors import DassError
 from dass.files import write_json
-from dass.models import resolve_options
 from dass.report.predictions import write_prediction
 from dass.report.timeline import write_timeline
 from dass.training.batches import label_digest
@@ -20,6 +19,7 @@ from dass.training.config import TrainConfig
 from dass.training.devices import choose_device
 from dass.training.evaluation import Evaluation, evaluate_split
 from dass.training.predictor import Predictor
+from dass.training.recipes import resolve_config
 from dass.training.run_folder import RunFolder, RunRecord
 from dass.training.trainer import Trainer
 
@@ -31,6 +31,9 @@ class Monitor:
         pass
 
     def started(self, videos: Split, where: str, epochs_done: int, steps_per_epoch: int) -> None:
+        pass
+
+    def finished_pretraining_epoch(self, epoch: int, epochs: int) -> None:
         pass
 
     def finished_step(self) -> None:
@@ -60,16 +63,17 @@ def train(
     folder.check_available(reuse=resume or overwrite)
     device = choose_device(device)
     backend = dass_kernels.explain(device).backend
-    config = dataclasses.replace(
-        config,
-        data=str(Path(config.data).resolve()),
-        options=resolve_options(config.model, config.options),
-    )
+    if resume and config.pretrain_epochs is None and folder.checkpoint.exists():
+        # Its default follows the epochs, which may since have grown.
+        stored = folder.read_record().config
+        if stored.model == config.model:
+            config = dataclasses.replace(config, pretrain_epochs=stored.pretrain_epochs)
+    config = resolve_config(dataclasses.replace(config, data=str(Path(config.data).resolve())))
     videos = read_split(
         config.data, config.split, layout=config.layout, on_progress=monitor.checked_file
     )
     classes = videos.classes.names
-    videos.classes.background(config.background)
+    background = [classes.index(name) for name in videos.classes.background(config.background)]
     digests = {video.name: label_digest(video, classes) for video in videos.train}
     record = RunRecord(config, classes, videos.channels, digests)
 
@@ -90,13 +94,14 @@ def train(
             where = f"{_describe(device)} with the {backend} backend"
             monitor.started(videos, where, len(trainer.losses), steps_per_epoch)
             start = time.perf_counter()
-            while len(trainer.losses) < config.epochs:
+            trainer.pretrain(background, monitor.finished_pretraining_epoch)
+            while len(trainer.losses) < trainer.recipe.epochs:
                 trainer.run_epoch(monitor.finished_step)
                 folder.write_checkpoint(trainer.checkpoint())
                 monitor.finished_epoch(len(trainer.losses), trainer.losses[-1])
             seconds = time.perf_counter() - start
 
-            predictor = Predictor(trainer.model, record, trainer.normalization, config.epochs)
+            predictor = Predictor(trainer.model, record, trainer.normalization, len(trainer.losses))
             evaluation = evaluate_split(predictor, videos, config.split)
             details = {
                 "device": _describe(device),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dass.data import features as arrays
 from dass.errors import DassError
-from dass.models import MultiStageTCN, build
+from dass.models import Output, Segmenter, build
 from dass.training.batches import Normalization, model_input
 from dass.training.devices import choose_device
 from dass.training.run_folder import Checkpoint, RunFolder, RunRecord
@@ -20,7 +20,7 @@ Features = NDArray[Any] | torch.Tensor | Path | str
 
 @dataclass(frozen=True)
 class Predictor:
-    model: MultiStageTCN
+    model: Segmenter
     record: RunRecord
     normalization: Normalization
     epochs_trained: int
@@ -29,15 +29,26 @@ class Predictor:
     def classes(self) -> list[str]:
         return self.record.classes
 
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of its results should know."""
+        planned = self.record.config.epochs or 0
+        if self.record.imported_from is None and self.epochs_trained < planned:
+            return [f"Training stopped after {self.epochs_trained} of {planned} epochs."]
+        return []
+
     def predict(self, features: Features, *, layout: str | None = None) -> list[str]:
         """A class name per frame, from a 2-D array or a .npy file in either orientation."""
-        indices = self.probabilities(features, layout=layout).argmax(0)
+        indices = self.model.decode(self._run(features, layout))[0]
         return [self.classes[index] for index in indices.tolist()]
 
     def probabilities(
         self, features: Features, *, layout: str | None = None
     ) -> NDArray[np.float32]:
-        """(classes, frames), in the order of `classes`."""
+        """(classes, frames), in the order of `classes`, before any post-processing."""
+        return self._run(features, layout).logits[0].softmax(0).cpu().numpy()
+
+    def _run(self, features: Features, layout: str | None) -> Output:
         if isinstance(features, Path | str):
             source, array = str(features), arrays.open_features(Path(features))
         else:
@@ -50,21 +61,20 @@ class Predictor:
         arrays.check_finite(oriented, source)
         x = model_input(oriented, self.normalization).to(next(self.model.parameters()).device)
         with torch.no_grad():
-            logits = self.model.eval()(x).logits[0].cpu()
-        if not logits.isfinite().all():
+            output: Output = self.model.eval()(x)
+        if not output.logits.isfinite().all():
             raise DassError(
                 f"{source}: the model's output is not finite; are the values too large?"
             )
-        probabilities: NDArray[np.float32] = logits.softmax(0).numpy()
-        return probabilities
+        return output
 
 
-def build_model(record: RunRecord) -> MultiStageTCN:
+def build_model(record: RunRecord) -> Segmenter:
     config = record.config
     return build(config.model, record.channels, len(record.classes), **config.options)
 
 
-def restore_weights(model: MultiStageTCN, checkpoint: Checkpoint, folder: RunFolder) -> None:
+def restore_weights(model: Segmenter, checkpoint: Checkpoint, folder: RunFolder) -> None:
     try:
         model.load_state_dict(checkpoint.model)
     except RuntimeError as error:

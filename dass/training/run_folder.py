@@ -26,6 +26,7 @@ class RunRecord:
     channels: int
     # A digest of each training video's labels, by name: it recognises a changed or a seen video.
     training_videos: dict[str, str]
+    imported_from: str | None = None  # the name of another code's checkpoint
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ class RunFolder:
         if self.record.exists():
             if not reuse:
                 raise DassError(
-                    f"{self.path}: holds a run already; choose another folder, or pass --resume "
-                    "or --overwrite"
+                    f"{self.path}: holds a run already; choose another folder, pass --overwrite, "
+                    "or train on with --resume"
                 )
             self.read_record()
         elif self.path.is_file() or any(not p.name.startswith(".") for p in self.path.glob("*")):

@@ -7,14 +7,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from dass.models import MultiStageTCN
+from dass.models import Segmenter
 from dass.training.batches import Batch, Example, empty_batch, fill_batch, make_batch
 from dass.training.buckets import bucket_for
 
 
 class Step:
     def __init__(
-        self, model: MultiStageTCN, optimizer: torch.optim.Optimizer, dtype: torch.dtype
+        self, model: Segmenter, optimizer: torch.optim.Optimizer, dtype: torch.dtype
     ) -> None:
         self.model, self.optimizer, self.dtype = model, optimizer, dtype
         self.device = next(model.parameters()).device

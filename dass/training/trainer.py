@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
@@ -10,10 +10,13 @@ from torch import Tensor
 
 from dass.data.dataset import Video
 from dass.errors import DassError
-from dass.models import MultiStageTCN
+from dass.models import Segmenter
+from dass.models.bcn import BCN
 from dass.training.batches import Example, Examples, Normalization, measure_normalization
 from dass.training.buckets import choose_buckets
 from dass.training.predictor import build_model, restore_weights
+from dass.training.pretraining import OnEpoch, pretrain_barriers
+from dass.training.recipes import recipe_for, resolve_config
 from dass.training.run_folder import Checkpoint, RunFolder, RunRecord
 from dass.training.steps import CudaRecorder, Recorder, ReplayedStep, Step
 
@@ -23,12 +26,14 @@ class Trainer:
 
     def __init__(self, record: RunRecord, videos: Sequence[Video], device: torch.device) -> None:
         self.record, self.config, self.videos, self.device = record, record.config, videos, device
+        self.recipe = recipe_for(self.config)
         self.losses: list[float] = []
         self._seed(epoch=0)
         self.model = _checked_model(record, device)
+        self.model.fit_loss_weights([torch.from_numpy(video.labels) for video in videos])
         self.optimizer = torch.optim.Adam(
-            self.model.parameters(),
-            self.config.learning_rate,
+            [{"params": group} for group in _parameter_groups(self.model)],
+            weight_decay=self.recipe.weight_decay,
             fused=True,
             capturable=device.type == "cuda",
         )
@@ -47,16 +52,32 @@ class Trainer:
 
     def prepare(self, graphs: bool) -> None:
         """Call after any `restore`, and before the first epoch."""
-        channels = self.record.channels
-        self.examples = Examples(self.videos, channels, self.normalization, self.device)
+        self.examples = Examples(self.videos, self.record.channels, self.normalization, self.device)
+        self.graphs = graphs
+        self._make_step()
+
+    def _make_step(self) -> None:
+        """A graph holds the learning rates, so each change of them records anew."""
+        self.rates = self.recipe.rates(self.losses)
+        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=False):
+            group["lr"] = rate
+            for parameter in group["params"]:
+                parameter.requires_grad_(rate > 0)
         step = Step(self.model.train(), self.optimizer, getattr(torch, self.config.precision))
         self.step: Callable[[Sequence[Example]], Tensor] = step
-        if graphs and (recorder := recorder_for(self.device)):
+        if self.graphs and (recorder := recorder_for(self.device)):
             buckets = choose_buckets(len(video.labels) for video in self.videos)
             videos = min(self.config.batch_size, len(self.videos))
-            self.step = ReplayedStep(step, videos, channels, buckets, recorder)
+            self.step = ReplayedStep(step, videos, self.record.channels, buckets, recorder)
+
+    def pretrain(self, background: Collection[int], on_epoch: OnEpoch) -> None:
+        if isinstance(self.model, BCN) and not self.losses:
+            random = self._seed(epoch=0)
+            pretrain_barriers(self.model, self.examples, background, self.recipe, random, on_epoch)
 
     def run_epoch(self, after_step: Callable[[], None]) -> None:
+        if self.recipe.rates(self.losses) != self.rates:
+            self._make_step()
         epoch, size = len(self.losses) + 1, self.config.batch_size
         order = self._seed(epoch).permutation(len(self.videos)).tolist()
         batches = [order[first : first + size] for first in range(0, len(order), size)]
@@ -80,20 +101,22 @@ class Trainer:
         moments = {
             f"{name}/{key}": value
             for name, parameter in self.model.named_parameters()
-            for key, value in self.optimizer.state[parameter].items()
+            for key, value in self.optimizer.state.get(parameter, {}).items()
         }
         return Checkpoint(self.losses, self.model.state_dict(), moments, self.normalization)
 
     def restore(self, folder: RunFolder) -> None:
         _check_same_run(folder, self.record)
         checkpoint = folder.read_checkpoint()
-        if len(checkpoint.losses) > self.config.epochs:
+        if len(checkpoint.losses) > self.recipe.epochs:
             raise DassError(
                 f"{folder.path}: has {len(checkpoint.losses)} epochs already, more than the "
-                f"{self.config.epochs} asked for"
+                f"{self.recipe.epochs} asked for"
             )
         restore_weights(self.model, checkpoint, folder)
-        position = {name: i for i, (name, _) in enumerate(self.model.named_parameters())}
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        ordered = [p for group in self.optimizer.param_groups for p in group["params"]]
+        position = {names[parameter]: index for index, parameter in enumerate(ordered)}
         state: dict[int, dict[str, Tensor]] = {}
         for path, value in checkpoint.optimizer.items():
             name, _, key = path.partition("/")
@@ -106,7 +129,15 @@ def recorder_for(device: torch.device) -> Recorder | None:
     return CudaRecorder() if device.type == "cuda" else None
 
 
-def _checked_model(record: RunRecord, device: torch.device) -> MultiStageTCN:
+def _parameter_groups(model: Segmenter) -> list[list[Tensor]]:
+    """In the order of `Recipe.rates`."""
+    barriers: list[Tensor] = list(model.barriers.parameters()) if isinstance(model, BCN) else []
+    apart = set(barriers)
+    others: list[Tensor] = [p for p in model.parameters() if p.requires_grad and p not in apart]
+    return [others, barriers] if barriers else [others]
+
+
+def _checked_model(record: RunRecord, device: torch.device) -> Segmenter:
     """Runs one frame, because the ops check their options when they are called."""
     try:
         model = build_model(record).to(device)
@@ -119,7 +150,9 @@ def _checked_model(record: RunRecord, device: torch.device) -> MultiStageTCN:
 
 def _check_same_run(folder: RunFolder, record: RunRecord) -> None:
     stored = folder.read_record()
-    for name, before in dataclasses.asdict(stored.config).items():
+    if stored.imported_from is not None:
+        raise DassError(f"{folder.record}: cannot resume imported weights")
+    for name, before in dataclasses.asdict(resolve_config(stored.config)).items():
         now = getattr(record.config, name)
         if before != now and name not in ("data", "epochs"):
             raise DassError(f"{folder.record}: cannot resume with {name} {now}; it was {before}")

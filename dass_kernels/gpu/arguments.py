@@ -23,6 +23,11 @@ class Precision(NamedTuple):
         allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
         return Precision(dtype, dtype == torch.float32 and allowed)
 
+    @staticmethod
+    def of_matmul(dtype: torch.dtype) -> "Precision":
+        allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return Precision(dtype, dtype == torch.float32 and allowed)
+
     @property
     def strict(self) -> bool:
         """Full float32, which the tensor cores cannot do."""
@@ -30,20 +35,21 @@ class Precision(NamedTuple):
 
 
 class Taps(NamedTuple):
-    """Tap k of frame t reads frame t + first + k·step."""
+    """Tap k of frame t reads frame t + first + k·step. The outer two lie `spread` further out."""
 
     size: int
     first: int
     step: int
+    spread: int = 0
 
     @staticmethod
-    def of(kernel_size: int, dilation: int, causal: bool) -> "Taps":
+    def of(kernel_size: int, dilation: int, causal: bool, spread: int = 0) -> "Taps":
         reach = (kernel_size - 1) * dilation
-        return Taps(kernel_size, -reach if causal else -reach // 2, dilation)
+        return Taps(kernel_size, -reach if causal else -reach // 2, dilation, spread)
 
     def negated(self) -> "Taps":
         """The taps that carry a gradient back to the input."""
-        return Taps(self.size, -self.first, -self.step)
+        return Taps(self.size, -self.first, -self.step, -self.spread)
 
 
 class Dropout(NamedTuple):

@@ -16,6 +16,7 @@ def forward(
     lengths: Tensor | None,
     seed: Tensor | None,
     dilation: int,
+    spread: int,
     causal: bool,
     rate: float,
     dtype: torch.dtype,
@@ -30,7 +31,7 @@ def forward(
                 pack_weights([weight], dtype, out_first=kernels.DEPTH_LAST),
                 None if bias is None else pack_biases([bias], out_channels, x),
                 lengths,
-                Taps.of(kernel_size, dilation, causal),
+                Taps.of(kernel_size, dilation, causal, spread),
                 Dropout.of(rate, seed),
                 Precision.of(dtype),
                 drops_output=False,
@@ -46,6 +47,7 @@ def backward(
     lengths: Tensor | None,
     seed: Tensor | None,
     dilation: int,
+    spread: int,
     causal: bool,
     rate: float,
     dtype: torch.dtype,
@@ -54,7 +56,7 @@ def backward(
 ) -> list[Tensor]:
     out_channels, _, kernel_size = weight.shape
     size = weight.numel() + out_channels
-    taps, dropout = Taps.of(kernel_size, dilation, causal), Dropout.of(rate, seed)
+    taps, dropout = Taps.of(kernel_size, dilation, causal, spread), Dropout.of(rate, seed)
     precision, source = Precision.of(dtype), _readable(x, dtype)
     grads = []
     with on_device_of(x):

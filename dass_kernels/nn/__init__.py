@@ -2,12 +2,14 @@
 
 from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
 from dass_kernels.nn.dilated_stack import DilatedResidualLayer, DilatedStack, SingleStageTCN
+from dass_kernels.nn.dual_residual import DualDilatedLayer
 from dass_kernels.nn.ltam import SelfLocalAttention
 
 __all__ = [
     "DilatedConv1d",
     "DilatedResidualLayer",
     "DilatedStack",
+    "DualDilatedLayer",
     "Projection",
     "SelfLocalAttention",
     "SingleStageTCN",

@@ -8,11 +8,11 @@ LARGEST_DILATION, LARGEST_KERNEL = 2**24, 63
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def check_input(x: Tensor) -> None:
+def check_input(x: Tensor, name: str = "x") -> None:
     if x.dim() != 3 or x.shape[1] == 0:
-        raise ValueError(f"x must be (batch, channels, frames), not {tuple(x.shape)}")
+        raise ValueError(f"{name} must be (batch, channels, frames), not {tuple(x.shape)}")
     if not x.is_floating_point():
-        raise TypeError(f"x must hold floating-point numbers, not {x.dtype}")
+        raise TypeError(f"{name} must hold floating-point numbers, not {x.dtype}")
 
 
 def checked_lengths(lengths: Tensor | None, x: Tensor) -> Tensor | None:
@@ -23,12 +23,12 @@ def checked_lengths(lengths: Tensor | None, x: Tensor) -> Tensor | None:
         raise TypeError("lengths must be a tensor of integers")
     if lengths.dim() != 1 or lengths.shape[0] != x.shape[0]:
         raise ValueError(f"lengths must have shape ({x.shape[0]},), not {tuple(lengths.shape)}")
-    if _values_at_hand(lengths) and not all(0 <= n <= x.shape[2] for n in lengths.tolist()):
+    if values_at_hand(lengths) and not all(0 <= n <= x.shape[2] for n in lengths.tolist()):
         raise ValueError(f"lengths must lie in 0 to {x.shape[2]}, not {lengths.tolist()}")
     return lengths.to(x.device, torch.int64).contiguous()
 
 
-def _values_at_hand(tensor: Tensor) -> bool:
+def values_at_hand(tensor: Tensor) -> bool:
     """False where reading would wait for a device, or fix the values in a traced graph."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False

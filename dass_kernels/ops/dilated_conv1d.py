@@ -61,8 +61,24 @@ def _convolve(
             x, weight, bias, dilation, causal, torch_dropout(rate), lengths
         )
         return layout.arrange_like(y, x)
+    return fused_convolution(backend, x, weight, bias, lengths, dilation, 0, causal, rate)
+
+
+def fused_convolution(
+    backend: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    dilation: int,
+    spread: int,
+    causal: bool = False,
+    rate: float = 0.0,
+) -> Tensor:
+    """On checked arguments. The first and the last tap lie `spread` further out."""
     seed, dtype = library.draw_seed(x, rate), checks.product_dtype(x)
-    y = _Conv.apply(backend, x, weight, bias, lengths, seed, dilation, causal, rate, dtype)
+    options = (dilation, spread, causal, rate, dtype)
+    y: Tensor = _Conv.apply(backend, x, weight, bias, lengths, seed, *options)
     return y
 
 
@@ -80,7 +96,10 @@ def _fake_backward(
     return grads
 
 
-_OPTIONS = "Tensor? lengths, Tensor? seed, int dilation, bool causal, float rate, ScalarType dtype"
+_OPTIONS = (
+    "Tensor? lengths, Tensor? seed, int dilation, int spread, bool causal, float rate,"
+    " ScalarType dtype"
+)
 _forward = library.register(
     "dilated_conv1d",
     "forward",

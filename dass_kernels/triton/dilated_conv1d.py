@@ -21,6 +21,7 @@ from dass_kernels.triton.tiles import (
     locate,
     loop_bound,
     store_tile,
+    tap_offset,
 )
 from dass_kernels.triton.weight_grads import weight_grads
 
@@ -48,6 +49,7 @@ def convolve_tile(
     LAST: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    spread: tl.tensor = 0,
     seed: tl.tensor = None,
     offset: tl.tensor = 0,
     threshold: tl.tensor = 0,
@@ -60,7 +62,7 @@ def convolve_tile(
     for index in range(loop_bound(TAPS * CHUNKS + tl.minimum(frames, 0))):
         tap = index // CHUNKS
         k = index % CHUNKS * BLOCK_K + tl.arange(0, BLOCK_K)
-        source = t + first + tap * step
+        source = t + tap_offset(tap, first, step, spread, TAPS)
         tile = load_tile(x, video, source, k, length, frames, FROM, LAST)
         dropped = drop(tile, video, source, k, seed, offset, threshold, keep_scale)
         right = load_weights(weights, tap, k, n, FROM, TO)
@@ -78,6 +80,7 @@ def _convolve(
     frames: int,
     first: int,
     step: int,
+    spread: int,
     seed: tl.tensor,
     offset: int,
     threshold: int,
@@ -97,11 +100,11 @@ def _convolve(
     # fmt: off
     if DROPS_OUTPUT:
         sums = convolve_tile(x, weights, video, t, n, length, frames, first, step,
-                             FROM, TO, TAPS, X_LAST, PRECISION, BLOCK_K)
+                             FROM, TO, TAPS, X_LAST, PRECISION, BLOCK_K, spread)
         sums = drop(sums, video, t, n, seed, offset, threshold, keep_scale)
     else:
         sums = convolve_tile(x, weights, video, t, n, length, frames, first, step,
-                             FROM, TO, TAPS, X_LAST, PRECISION, BLOCK_K,
+                             FROM, TO, TAPS, X_LAST, PRECISION, BLOCK_K, spread,
                              seed, offset, threshold, keep_scale)
     # fmt: on
     if bias is not None:
@@ -132,6 +135,7 @@ def convolve(
         frames,
         taps.first,
         taps.step,
+        taps.spread,
         **mask(dropout),
         DROPS_OUTPUT=drops_output,
         FROM=source.shape[1],

@@ -9,7 +9,7 @@ BLOCK_T = tl.constexpr(TILE)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Integers that change from call to call. Triton would compile anew when one is 1 or a multiple
 # of 16.
-RUN_TIME = ("frames", "first", "step", "offset", "threshold")
+RUN_TIME = ("frames", "first", "step", "spread", "offset", "threshold")
 
 
 if INTERPRETED:
@@ -41,6 +41,13 @@ def locate(lengths: tl.tensor, frames: tl.tensor) -> tuple[tl.tensor, tl.tensor,
     video = tl.program_id(0) // tiles
     t = tl.program_id(0) % tiles * BLOCK_T + tl.arange(0, BLOCK_T)
     return video, t, video_length(lengths, video, frames)
+
+
+@triton.jit
+def tap_offset(
+    tap: tl.tensor, first: tl.tensor, step: tl.tensor, spread: tl.tensor, TAPS: tl.constexpr
+) -> tl.tensor:
+    return first + tap * step + tl.where(tap == TAPS - 1, spread, 0) - tl.where(tap == 0, spread, 0)
 
 
 @triton.jit

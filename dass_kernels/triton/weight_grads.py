@@ -11,7 +11,7 @@ from torch import Tensor
 from dass_kernels.gpu.arguments import Dropout, Precision, Taps
 from dass_kernels.triton.arguments import block, dense, mask, products
 from dass_kernels.triton.dropout import drop
-from dass_kernels.triton.tiles import RUN_TIME, dot, load_tile, loop_bound, video_length
+from dass_kernels.triton.tiles import RUN_TIME, dot, load_tile, loop_bound, tap_offset, video_length
 
 # The frames of one pipelined loop.
 SPAN = tl.constexpr(256)
@@ -29,6 +29,7 @@ def _weight_grads(
     size: int,
     first: int,
     step: int,
+    spread: int,
     seed: tl.tensor,
     offset: int,
     threshold: int,
@@ -52,7 +53,7 @@ def _weight_grads(
     partials += tl.program_id(1).to(tl.int64) * size
     if dilations is None:
         taps = TAPS
-        shift = first + tap * step
+        shift = tap_offset(tap, first, step, spread, TAPS)
     else:
         # x and grad hold two planes a layer, and each layer's last tap is its 1×1.
         layer = (tap // (TAPS + 1)).to(tl.int64)
@@ -118,6 +119,7 @@ def weight_grads(
         partials.shape[1],
         taps.first,
         taps.step,
+        taps.spread,
         **mask(dropout),
         IN=ins,
         OUT=outs,

@@ -18,6 +18,17 @@ def op(request):
     return request.param
 
 
+def pytest_collection_modifyitems(items):
+    """Attention is the one op that the cuda backend does not have."""
+
+    def exists(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        backend = getattr(given.get("target"), "backend", None)
+        return (str(given.get("op")), backend) != ("window_attention", "cuda")
+
+    items[:] = filter(exists, items)
+
+
 @pytest.fixture(autouse=True)
 def _empty_tensors_hold_nan():
     """So that an element which a kernel never writes cannot pass by luck."""

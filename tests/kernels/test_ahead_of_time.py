@@ -20,23 +20,26 @@ pytestmark = pytest.mark.without_gpu
 CARDS = (80, 86, 90)
 # The least that any of them gives a block, with room for two blocks on most.
 MOST_SHARED_BYTES = 64 * 1024
+WITHOUT_PRODUCTS = ("_make_taps", "_drop_and_add", "_loss_and_gradient")
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("card", CARDS)
-def test_triton_kernels_fit(card, precision):
+@pytest.mark.parametrize("cards", ["80,86", "90"])
+def test_triton_kernels_fit(cards, precision):
     variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
-    command = [sys.executable, "-m", "tests.support.compile_triton", str(card), precision]
+    command = [sys.executable, "-m", "tests.support.compile_triton", cards, precision]
     result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert len({kernel["kernel"] for kernel in kernels}) == 7
+    assert len({kernel["kernel"] for kernel in kernels}) == 12
     for kernel in kernels:
         assert kernel["spilled"] == 0 and kernel["shared"] <= MOST_SHARED_BYTES, kernel
         assert not kernel["atomics"], kernel
         strict = kernel["options"].get("PRECISION") == "ieee"
         assert not strict or precision == "float32", kernel
-        assert kernel["tensor_cores"] == (not strict and kernel["kernel"] != "_make_taps"), kernel
+        assert kernel["tensor_cores"] == (
+            not strict and kernel["kernel"] not in WITHOUT_PRODUCTS
+        ), kernel
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +64,7 @@ def cuobjdump():
 def test_cuda_kernels_fit(cuobjdump, card):
     # Their shared memory is dynamic, and a static_assert in launch.cuh holds it to 48 KB.
     usage = cuobjdump(card, "--dump-resource-usage")
-    assert len(usage) == 4 * 6 + 3 * 3 + 2
+    assert len(usage) == 4 * 6 + 4 * 3 + 3
     for name, report in usage.items():
         assert "STACK:0 SHARED:0 " in report.replace("SHARED:1024", "SHARED:0"), (name, report)
 

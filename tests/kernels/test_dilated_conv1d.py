@@ -36,10 +36,12 @@ def test_matches_the_reference(
 )
 def test_the_projection_matches_the_reference(target, batch, in_channels, out_channels, rate):
     batch.start()
-    x = batch.input(torch.randn(batch.videos, in_channels, batch.frames))
+    x = batch.input(0.5 + torch.randn(batch.videos, in_channels, batch.frames))
+    weight, bias = tensors.convolution(out_channels, in_channels, 1)
+    # The offsets keep a result of one element from cancelling to less than its own rounding.
     target.check(
         lambda *inputs: dk.projection(*inputs, dropout=rate, training=True, lengths=batch.lengths),
-        [x, *tensors.convolution(out_channels, in_channels, 1)],
+        [x, weight, 4 + bias],
         batch.grad(out_channels),
     )
 

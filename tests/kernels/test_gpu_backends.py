@@ -29,13 +29,13 @@ def target(request):
 
 
 @pytest.mark.parametrize("channels", [24, 72])
-def test_tf32_follows_torchs_switch_and_spares_ltam(target, op, channels):
+def test_tf32_follows_torchs_switch_in_convolutions_alone(target, op, channels):
     x, *parameters = op.inputs_for_low_precision(channels)
     inputs, grad_y = [x, *parameters], torch.randn_like(x)
     strict = target.check(op.call, inputs, grad_y)
     with tf32(True):
         rounded = target.check(op.call, inputs, grad_y, TF32_TOLERANCE)
-    if op.name == "ltam":
+    if not parameters:
         assert_all_equal(rounded, strict)
     else:
         with pytest.raises(AssertionError):
@@ -50,7 +50,7 @@ def test_tf32_is_on_by_default_and_either_switch_turns_it_off():
         assert not Precision.of(torch.float32).tf32
 
 
-@pytest.mark.parametrize("op", DROPOUT_OPS, ids=str)
+@pytest.mark.parametrize("op", DROPOUT_OPS[:2], ids=str)
 @pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_pair_of_dtypes_on_a_wide_padded_batch(target, op, stored, dtype):
@@ -90,6 +90,7 @@ def test_a_stack_takes_one_launch_a_layer(target):
         ("ltam", "apply_taps", 2, "ltam"),
         ("dilated_conv1d", "convolve", 1, "dilated_conv1d"),
         ("dilated_stack", "weight_grads", 2, "dilated_residual"),
+        ("dropout_add", "drop_and_add", 3, "dropout_add"),
     ],
 )
 def test_a_wrong_kernel_is_caught_on_first_use(target, monkeypatch, module, launcher, result, name):
@@ -112,7 +113,7 @@ def test_a_wrong_kernel_is_caught_on_first_use(target, monkeypatch, module, laun
     with torch.inference_mode():
         op.call(*inputs)
     assert torch.equal(torch.get_rng_state(), state)
-    with mock.patch.object(first_use, "_Case", side_effect=AssertionError("checked twice")):
+    with mock.patch.object(first_use, "SmallCases", side_effect=AssertionError("checked twice")):
         op.call(*inputs)
 
 

@@ -5,8 +5,7 @@ import pytest
 from dass.cli import main
 from dass.data import write_synthetic_data
 from dass.training import TrainConfig, train
-
-SMALL = {"n_stages": 2, "n_layers": 4, "n_features": 16}
+from tests.support.models import SMALL
 
 
 @pytest.fixture

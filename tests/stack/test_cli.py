@@ -8,21 +8,22 @@ import pytest
 
 from dass.report.predictions import write_prediction
 from dass.report.timeline import write_timeline
-from tests.stack.conftest import SMALL, snapshot
-
-QUICK = [
-    "--device",
-    "cpu",
-    "--epochs",
-    2,
-    *(f"--option={name}={value}" for name, value in SMALL.items()),
-]
+from tests.stack.conftest import snapshot
+from tests.support.models import SMALL_MODELS
 
 
-@pytest.mark.parametrize("model", ["dass", "mstcn"])
+def quick(model):
+    options = (f"--option={name}={value}" for name, value in SMALL_MODELS[model].items())
+    return ["--model", model, "--device", "cpu", "--epochs", 2, *options]
+
+
+QUICK = quick("dass")
+
+
+@pytest.mark.parametrize("model", SMALL_MODELS)
 def test_train_eval_predict_and_score_agree(dass, data, tmp_path, model):
     run = tmp_path / "run"
-    trained = dass("train", data, "--model", model, "--out", run, *QUICK)
+    trained = dass("train", data, "--out", run, *quick(model))
     assert trained.code == 0 and "cpu backend" in trained.err and "epoch 2/2" in trained.err
     results = json.loads((run / "results.json").read_text())
     assert f"{results['acc']:.1f}" in trained.out and "last epoch" in trained.out
@@ -31,6 +32,11 @@ def test_train_eval_predict_and_score_agree(dass, data, tmp_path, model):
     (tmp_path / "new").mkdir()
     shutil.copy(data / "features/synthetic-06.npy", tmp_path / "new")
     assert dass("predict", run, tmp_path / "new", "--out", tmp_path / "predicted").code == 0
+    recognised = ["--out", tmp_path / "recognised", "--format", "mstcn"]
+    assert dass("predict", run, tmp_path / "new", *recognised).code == 0
+    header, labels = (tmp_path / "recognised/synthetic-06").read_text().split("\n")
+    assert header == "### Frame level recognition: ###"
+    assert labels.split(" ") == (tmp_path / "predicted/synthetic-06.txt").read_text().splitlines()
     for command in (
         ["eval", run],
         ["eval", run, "--backend", "reference"],
@@ -40,6 +46,19 @@ def test_train_eval_predict_and_score_agree(dass, data, tmp_path, model):
         scores = json.loads(dass(*command, "--json").out)
         for key in ("acc", "edit", "f1", "background", "last_segment_end"):
             assert scores[key] == results[key]
+
+
+def test_sparse_and_attention_are_flags(dass, data, tmp_path):
+    flags = ["--sparse", "--attention", "both", *quick("asrf")]
+    assert dass("train", data, "--out", tmp_path / "run", *flags).code == 0
+    options = json.loads((tmp_path / "run/run.json").read_text())["config"]["options"]
+    assert (options["first_dilation"], options["attention"]) == (4, "both")
+
+
+def test_the_mstcn_format_refuses_names_that_it_would_split(dass, data, run, tmp_path):
+    (run / "run.json").write_text((run / "run.json").read_text().replace("background", "no action"))
+    flags = ["--out", tmp_path / "out", "--format", "mstcn"]
+    dass("predict", run, data / "features", *flags).assert_error("'no action'")
 
 
 def test_a_run_is_not_overwritten_unasked(dass, data, run):
@@ -59,6 +78,11 @@ def test_a_run_is_not_overwritten_unasked(dass, data, run):
         (["--option", "window=4"], "window must be"),
         (["--option", "dropout=lots"], "bad option"),
         (["--option", "window"], "NAME=VALUE"),
+        (["--attention", "wide"], "attention must be"),
+        (["--model", "edtcn", "--sparse"], "no option 'sparse'"),
+        (["--model", "edtcn", "--option", "mid_channels=[4, -1]"], "bad option"),
+        (["--model", "bcn", "--option", "dataset=mine"], "dataset must be"),
+        (["--pretrain-epochs", 3], "only bcn"),
         (["--epochs", 0], "epochs must be positive"),
         (["--backend", "tpu"], "unknown backend"),
         (["--device", "tpu"], "unknown device"),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import dass
 from dass.training import train, trainer
 from dass.training.buckets import GRANULE, bucket_for, choose_buckets
-from tests.stack.conftest import SMALL
+from tests.support.models import without_dropout
 from tests.support.recorder import ReplayByCalling
 from tests.support.targets import tf32
 
@@ -45,10 +45,11 @@ def weights(run):
     return dass.load(run, "cpu").model.state_dict()
 
 
-@pytest.mark.parametrize("batch_size", [1, 2])
-def test_replayed_steps_train_as_plain_ones_do(config, tmp_path, recorder, batch_size):
-    options = SMALL | {"dropout": 0.0, "input_dropout": 0.0}
-    config = replace(config, options=options, batch_size=batch_size)
+@pytest.mark.parametrize(
+    ("name", "batch_size"), [("dass", 1), ("dass", 2), ("mstcn2", 2), ("bcn", 2), ("edtcn", 2)]
+)
+def test_replayed_steps_train_as_plain_ones_do(config, tmp_path, recorder, name, batch_size):
+    config = replace(config, model=name, options=without_dropout(name), batch_size=batch_size)
     with tf32(False):
         train(config, tmp_path / "plain", graphs=False)
         assert recorder.recorded == 0

@@ -1,8 +1,9 @@
 """Compiles, for a card that need not be there, each Triton kernel that some calls would launch.
 
-    python -m tests.support.compile_triton 90
+    python -m tests.support.compile_triton 80,86 tf32
 
-It prints a line of JSON for each. The real launchers choose the arguments, so each kernel gets the
+Cards of one generation get the same PTX from Triton, so it is made for the first and assembled for
+each. This prints a line of JSON for each kernel and card. The real launchers choose the arguments, so each kernel gets the
 specialisations and alignment hints of a real launch.
 """
 
@@ -11,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -36,9 +38,12 @@ PRECISIONS = {
 
 def model_step(stored, frames=100):
     """Every kernel in the layouts and at the widths of the standard model."""
-    model = build("dass", 2048, 19, n_stages=2, n_layers=3, first_dilation=1).to(stored)
+    model = build("dass", 2048, 19, n_stages=1, n_layers=3, first_dilation=1).to(stored)
     x = torch.zeros(1, 2048, frames, dtype=stored)
-    model(x, torch.tensor([frames])).logits.sum().backward()
+    lengths = torch.tensor([frames])
+    model.loss(model(x, lengths), torch.zeros(1, frames).long()).backward()
+    q = x[:, :32].clone().requires_grad_()
+    dk.window_attention(q, q, q, frames, blocks="released", lengths=lengths).sum().backward()
 
 
 def other_tiles(stored):
@@ -52,14 +57,20 @@ def other_tiles(stored):
         dk.dilated_stack(x, tensors.in_fours(parameters), [1, 2], **options).backward(x.detach())
 
 
-def describe(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
-        usage = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
+def describe(kernel, card):
+    tools = triton.knobs.nvidia
+    with tempfile.TemporaryDirectory() as folder:
+        ptx, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        if card == kernel.metadata.target.arch:
+            cubin.write_bytes(kernel.asm["cubin"])
+        else:
+            ptx.write_text(kernel.asm["ptx"])
+            subprocess.run([tools.ptxas.path, f"-arch=sm_{card}", ptx, "-o", cubin], check=True)
+        command = [tools.cuobjdump.path, "--dump-resource-usage", cubin]
+        usage = subprocess.check_output(command, text=True)
     return {
         "kernel": kernel.name,
+        "card": card,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": kernel.metadata.shared,
@@ -68,12 +79,13 @@ def describe(kernel):
     }
 
 
-def main(capability, *precisions):
+def main(capabilities, *precisions):
+    cards = [int(card) for card in capabilities.split(",")]
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
+            get_current_target=lambda: GPUTarget("cuda", cards[0], 32),
         )
     )
     launch, kernels = triton.JITFunction.run, {}
@@ -83,7 +95,8 @@ def main(capability, *precisions):
         if kernel.hash not in kernels:
             kernels[kernel.hash] = kernel
             sizes = {key: value for key, value in kwargs.items() if key.isupper()}
-            print(json.dumps(describe(kernel) | {"precision": name, "options": sizes}), flush=True)
+            for card in cards:
+                print(json.dumps(describe(kernel, card) | {"precision": name, "options": sizes}))
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
@@ -93,6 +106,7 @@ def main(capability, *precisions):
     ):
         for name in precisions or PRECISIONS:
             stored, dtype, allowed = PRECISIONS[name]
+            torch.backends.cuda.matmul.allow_tf32 = allowed
             with tf32(allowed), torch.autocast("cpu", dtype, enabled=dtype != stored):
                 model_step(stored)
                 count = len(kernels)

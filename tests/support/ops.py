@@ -20,7 +20,9 @@ class Op:
 
     def inputs(self, videos=2, channels=24, frames=70, lengths=None, drop=None):
         x, parameters = tensors.smooth(videos, channels, frames), self.parameters(channels)
-        if self.dilations:
+        if self.name == "dual_residual":
+            tensors.steer_dual_clear_of_zero(x, parameters, self.dilations, lengths)
+        elif self.dilations:
             tensors.steer_clear_of_zero(x, parameters, self.dilations, False, lengths, drop)
         return [x, *parameters]
 
@@ -59,11 +61,29 @@ def _stack(rate):
     return Op("dilated_stack", call, lambda width: tensors.layers(3, width), (1, 4, 16), rate)
 
 
+def _dual(x, *parameters, lengths=None):
+    return dk.dual_residual(x, *parameters, (16, 2), lengths=lengths)
+
+
+def _dropout_add(rate):
+    def call(x, lengths=None):
+        return dk.dropout_add(x, 2 * x, dropout=rate, training=True, relu=True, lengths=lengths)
+
+    return Op("dropout_add", call, lambda width: [], rate=rate)
+
+
+def _attention(x, lengths=None):
+    return dk.window_attention(x, x, x, 8, blocks="released", scale=0.02, lengths=lengths)
+
+
 OPS = [
     Op("ltam", _ltam, lambda width: []),
     Op("dilated_conv1d", _conv, lambda width: tensors.convolution(width, width, 3)),
     _projection(0.0),
     Op("dilated_residual", _residual, lambda width: tensors.layers(1, width), (2,)),
     _stack(0.0),
+    Op("dual_residual", _dual, tensors.dual_layer, (16, 2)),
+    _dropout_add(0.0),
+    Op("window_attention", _attention, lambda width: []),
 ]
-DROPOUT_OPS = [_projection(0.5), _stack(0.5)]
+DROPOUT_OPS = [_projection(0.5), _stack(0.5), _dropout_add(0.5)]

@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 
+import dass_kernels as dk
 from dass_kernels.gpu import first_use
 from tests.support import tensors
 from tests.support.compare import TOLERANCES, assert_all_close
@@ -37,6 +38,13 @@ def main():
                     run(call, inputs, grad_y) for run in (target.run, target.reference)
                 )
                 assert_all_close(actual, expected, TOLERANCES[dtype])
+
+        labels, lengths = torch.randint(5, (2, 130)), torch.tensor([9, 130])
+        target.check(
+            lambda stages: dk.segmentation_loss(stages, labels, lengths=lengths, cap=1e3),
+            [torch.randn(2, 2, 5, 130)],
+            torch.ones(()),
+        )
 
 
 if __name__ == "__main__":

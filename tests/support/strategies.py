@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from hypothesis import given, settings
@@ -12,13 +12,15 @@ kernel_sizes = st.sampled_from([3, 5, 7])
 rates = st.sampled_from([0.0, 0.0, 0.25, 0.5])
 
 
-def given_on_each_target(**strategies):
-    """`given`, with fewer examples for Triton, which interprets or compiles anew for each."""
+def given_on_each_target(batch, **strategies):
+    """`given`, with fewer examples for Triton, which compiles anew for each, or interprets them."""
 
     def decorate(test):
         def run(target):
             examples = 16 if target.backend == "triton" else settings().max_examples
-            settings(max_examples=examples)(given(**strategies)(test))(target)
+            slow = target.backend == "triton" and target.emulated
+            drawn = strategies | {"batch": batch.map(BatchCase.shortened) if slow else batch}
+            settings(max_examples=examples)(given(**drawn)(test))(target)
 
         return run
 
@@ -39,6 +41,12 @@ class BatchCase:
     def lengths(self):
         return None if self.length_list is None else torch.tensor(self.length_list)
 
+    def shortened(self):
+        """Two videos of three tiles, at most."""
+        frames = (self.frames - 1) % 140 + 1
+        lengths = self.length_list and [n % (frames + 1) for n in self.length_list[:2]]
+        return replace(self, videos=min(self.videos, 2), frames=frames, length_list=lengths)
+
     def start(self):
         torch.manual_seed(self.seed)
         torch.set_num_threads(self.threads)
@@ -47,7 +55,8 @@ class BatchCase:
         return arranged(nan_padded(x, self.lengths), self.layout)
 
     def grad(self, channels):
-        grad_y = torch.randn(self.videos, channels, self.frames)
+        # With a mean, or a lone bias's gradient could cancel to less than its own rounding.
+        grad_y = 0.5 + torch.randn(self.videos, channels, self.frames)
         return arranged(nan_padded(grad_y, self.lengths), self.grad_layout)
 
 

@@ -59,6 +59,11 @@ def layers(depth, channels, kernel_size=3):
     ]
 
 
+def dual_layer(channels):
+    branches = [*convolution(channels, channels, 3), *convolution(channels, channels, 3)]
+    return [*branches, *convolution(channels, 2 * channels, 1)]
+
+
 def in_fours(parameters):
     return [tuple(parameters[i : i + 4]) for i in range(0, len(parameters), 4)]
 
@@ -71,12 +76,23 @@ def steer_clear_of_zero(x, parameters, dilations, causal=False, lengths=None, dr
     x = zero_padding(x.double(), lengths)
     for index, (layer, dilation) in enumerate(zip(in_fours(parameters), dilations, strict=True)):
         w1, b1, w2, b2 = (parameter.double() for parameter in layer)
-        hidden = convolve(x, w1, b1, dilation, causal)
-        values = F.pad(hidden.transpose(0, 1).flatten(1), (0, 2), value=0.1).clamp(-0.1, 0.1)
-        values[:, -1] = -0.1
-        values = values.sort().values
-        widest = values.diff().argmax(1, keepdim=True)
-        shift = (values.gather(1, widest) + values.gather(1, widest + 1)) / 2
-        layer[1].sub_(shift[:, 0].to(layer[1].dtype))
-        branch = convolve((hidden - shift).relu(), w2, b2, 1, False)
+        hidden = _nudge(layer[1], convolve(x, w1, b1, dilation, causal))
+        branch = convolve(hidden.relu(), w2, b2, 1, False)
         x = zero_padding(x + (drop(branch, index) if drop else branch), lengths)
+
+
+def steer_dual_clear_of_zero(x, parameters, dilations, lengths=None):
+    x, w1, b1, w2, b2, *fusion = (t.double() for t in (zero_padding(x, lengths), *parameters))
+    both = [convolve(x, w1, b1, dilations[0], False), convolve(x, w2, b2, dilations[1], False)]
+    _nudge(parameters[5], convolve(torch.cat(both, 1), *fusion, 1, False))
+
+
+def _nudge(bias, hidden):
+    """Moves each channel's zero to the widest gap among its values nearby."""
+    values = F.pad(hidden.transpose(0, 1).flatten(1), (0, 2), value=0.1).clamp(-0.1, 0.1)
+    values[:, -1] = -0.1
+    values = values.sort().values
+    widest = values.diff().argmax(1, keepdim=True)
+    shift = (values.gather(1, widest) + values.gather(1, widest + 1)) / 2
+    bias.sub_(shift[:, 0].to(bias.dtype))
+    return hidden - shift

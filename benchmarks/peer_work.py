@@ -1,0 +1,105 @@
+"""Attention, and the peers' training steps. `reference` is the package's own plain PyTorch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dass_kernels as dk
+from benchmarks import plain
+from benchmarks.work import CLASSES, FUSED, INPUTS, Work, loss_and_gradient, random_video
+from dass.models import build
+from tests.support import tensors
+from tests.support.compare import (
+    GOLDEN_GRADIENT,
+    TOLERANCES,
+    assert_all_close,
+    assert_close,
+    outputs_and_gradients,
+)
+
+REFERENCE = "reference"
+# Two products forward and four backward; computing the scores again is not counted.
+ATTENTION_PRODUCTS = 6
+
+
+def _on_backend(form: str, function: Any) -> Any:
+    return dk.backend("cpu" if form == FUSED else REFERENCE)(function)
+
+
+def _op_work(function: Any, exact: Any, inputs: list[Tensor], grad_y: Tensor, flops: float) -> Work:
+    def check() -> None:
+        expected = outputs_and_gradients(exact, [tensor.double() for tensor in inputs], grad_y)
+        assert_all_close(outputs_and_gradients(function, inputs, grad_y), expected)
+
+    return Work(lambda: outputs_and_gradients(function, inputs, grad_y), check, flops)
+
+
+def block_attention(form: str, frames: int, block: int) -> Work:
+    torch.manual_seed(0)
+    *inputs, grad_y = torch.randn(4, 1, 32, frames)
+
+    def ours(*qkv: Tensor) -> Tensor:
+        return dk.window_attention(*qkv, block, blocks="released")
+
+    function = ours if form == FUSED else lambda *qkv: plain.ATTENTION_FORMS[form](*qkv, block)
+    return _op_work(
+        function, ours, inputs, grad_y, 2 * ATTENTION_PRODUCTS * 32 * frames * 2 * block
+    )
+
+
+def gtam(form: str, frames: int) -> Work:
+    torch.manual_seed(0)
+
+    def attend(x: Tensor) -> Tensor:
+        return dk.window_attention(x, x, x, scale=1 / 64)
+
+    x, grad_y = torch.randn(2, 1, 64, frames)
+    flops = 2 * ATTENTION_PRODUCTS * 64 * frames**2
+    return _op_work(_on_backend(form, attend), attend, [x], grad_y, flops)
+
+
+def dual_layer(form: str, frames: int) -> Work:
+    torch.manual_seed(0)
+    (x, grad_y), parameters = torch.randn(2, 1, 64, frames), tensors.dual_layer(64)
+    tensors.steer_dual_clear_of_zero(x, parameters, (128, 8))
+
+    def layer(*inputs: Tensor, training: bool = False) -> Tensor:
+        return dk.dual_residual(*inputs, (128, 8), dropout=0.5, training=training)
+
+    inputs, train = [x, *parameters], _on_backend(form, lambda *t: layer(*t, training=True))
+    check = _op_work(_on_backend(form, layer), layer, inputs, grad_y, 0).check
+    return Work(lambda: outputs_and_gradients(train, inputs, grad_y), check, 6 * 5 * 64 * x.numel())
+
+
+def loss(form: str, frames: int) -> Work:
+    torch.manual_seed(0)
+    labels = torch.randint(CLASSES, (1, frames))
+
+    def function(*stages: Tensor) -> Tensor:
+        return dk.segmentation_loss(stages, labels)
+
+    stages = list(torch.randn(4, 1, CLASSES, frames) / 2)
+    return _op_work(_on_backend(form, function), function, stages, torch.ones(()), 0)
+
+
+def peer_step(form: str, frames: int, name: str) -> Work:
+    """Forward, loss, backward and Adam."""
+    torch.manual_seed(0)
+    model, (x, labels) = build(name, INPUTS, CLASSES), random_video(frames)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-4, fused=True)
+
+    def run() -> None:
+        optimizer.zero_grad()
+        model.loss(model(x), labels).backward()
+        optimizer.step()
+
+    def check() -> None:
+        value, gradient = loss_and_gradient(model.eval(), model.loss(model(x), labels))
+        with dk.backend(REFERENCE):
+            expected = loss_and_gradient(model.double(), model.loss(model(x.double()), labels))
+        model.float().train()
+        assert_close(value, expected[0], TOLERANCES[torch.float32], "loss")
+        assert_close(gradient, expected[1], GOLDEN_GRADIENT, "gradient")
+
+    return Work(_on_backend(form, run), _on_backend(form, check))

@@ -1,0 +1,46 @@
+// y = residual + dropout(x where gate > 0), a tile to a block.
+//
+// With x as its own gate that is a ReLU. Backward is the same launch on the gradient, gated by
+// x, and computes the mask again.
+
+#include "dropout.cuh"
+
+namespace dass::gpu {
+namespace {
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) dropout_add_kernel(const DropoutAdd call) {
+  DropoutKeys& keys = shared_memory<DropoutKeys>();
+  const Tile tile = tile_at(call.batch, blockIdx.x);
+  const int first = blockIdx.y * kTile;
+  const Mapping mapping = mapping_for(call.y);
+  // A view that is none has no channels, and so reads as zero.
+  Fetched<T> x, gate, residual;
+  x.fetch(call.x, mapping, tile, first);
+  gate.fetch(call.gate, mapping, tile, first);
+  residual.fetch(call.residual, mapping, tile, first);
+  keys.prepare(call.dropout, tile, first);
+  __syncthreads();
+  DASS_UNROLL
+  for (int q = 0; q < kQuads; ++q) {
+    const int row = mapping.row(q), column = mapping.column(q);
+    Quad value = x.quad(call.x, q);
+    const Quad gates = gate.quad(call.gate, q);
+    DASS_UNROLL
+    for (int i = 0; i < 4; ++i)
+      if (call.gate.data && gates.lane[i] <= 0) value.lane[i] = 0;
+    store<T>(call.y, call.batch, tile, row, first + column,
+             residual.quad(call.residual, q) + keys.apply(call.dropout, value, row, column));
+  }
+}
+
+}  // namespace
+
+void launch(const DropoutAdd& call, Stream stream) {
+  with_dtype(call.y.dtype, [&](auto stored) {
+    launch_kernel<DropoutKeys>(dropout_add_kernel<decltype(stored)>, count_tiles(call.batch),
+                               ceil_div(call.y.channels, kTile), kThreads, call, stream);
+  });
+}
+
+}  // namespace dass::gpu

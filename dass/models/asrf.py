@@ -1,0 +1,100 @@
+"""ASRF: a shared first stage, then one branch that refines classes and one for boundaries."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dass.models import loss as terms
+from dass.models.output import Output
+from dass.models.segmenter import Segmenter
+from dass.models.stages import FirstStage, refine
+from dass_kernels.nn import Projection, SingleStageTCN
+
+
+class ASRF(Segmenter):
+    def __init__(
+        self,
+        in_channels: int,
+        n_classes: int,
+        *,
+        n_stages: int,
+        n_boundary_stages: int | None,
+        n_layers: int,
+        n_features: int,
+        dropout: float,
+        **first_stage: Any,
+    ) -> None:
+        super().__init__()
+
+        def branch(width: int, stages: int) -> nn.ModuleList:
+            return nn.ModuleList(
+                SingleStageTCN(width, n_features, width, n_layers, dropout=dropout)
+                for _ in range(stages - 1)
+            )
+
+        self.stage1 = FirstStage(
+            in_channels, n_features, n_classes, n_layers, dropout=dropout, **first_stage
+        )
+        self.conv_bound = Projection(n_features, 1)
+        self.stages = branch(n_classes, n_stages)
+        self.boundary_stages = branch(1, n_boundary_stages or n_stages)
+        self.class_weight = nn.Buffer(torch.ones(n_classes))
+        self.pos_weight = nn.Buffer(torch.ones(()))
+
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Output:
+        features = self.stage1.features(x, lengths)
+        stages = refine(self.stages, self.stage1.conv_out(features, lengths=lengths), lengths)
+        boundaries = [self.conv_bound(features, lengths=lengths)]
+        for stage in self.boundary_stages:
+            boundaries.append(stage(boundaries[-1].sigmoid(), lengths=lengths))
+        return Output(stages, lengths, tuple(boundaries), x)
+
+    def fit_loss_weights(self, videos: Sequence[Tensor]) -> None:
+        self.class_weight.copy_(terms.median_frequency_weights(videos, len(self.class_weight)))
+        starts = sum(int(_segment_starts(labels[None]).sum()) for labels in videos)
+        self.pos_weight.fill_(sum(map(len, videos)) / starts)
+
+    def loss(self, output: Output, labels: Tensor) -> Tensor:
+        assert output.inputs is not None
+        similarity = terms.neighbour_similarity(output.inputs, output.lengths)
+        classes = terms.weighted_cross_entropy(output, labels, self.class_weight)
+        classes = classes + terms.smoothing_over_time(output, similarity)
+
+        logits = torch.cat(output.boundaries, 1).to(classes.dtype)
+        starts = _segment_starts(labels)[:, None].expand_as(logits).to(logits.dtype)
+        errors = F.binary_cross_entropy_with_logits(
+            logits, starts, pos_weight=self.pos_weight, reduction="none"
+        )
+        counts = terms.frame_counts(output)
+        labelled = terms.labelled_frames(labels, counts)
+        boundaries = terms.mean_over_videos(errors.mean(1), labelled, counts)
+        return classes / len(output.stages) + 0.1 * boundaries
+
+    def _decode_video(self, output: Output) -> Tensor:
+        return refine_with_boundaries(output.logits[0], output.boundaries[-1][0, 0])
+
+
+def _segment_starts(labels: Tensor) -> Tensor:
+    return F.pad(labels[:, 1:] != labels[:, :-1], (1, 0), value=True)
+
+
+def refine_with_boundaries(logits: Tensor, boundary_logits: Tensor) -> Tensor:
+    """Cuts a video at each peak of boundary probability from ½, and lets each piece vote.
+
+    `logits` is (classes, frames). A tie goes to the class with the largest sum of logits.
+    """
+    likelihood = boundary_logits.float().sigmoid()
+    inner, cuts = likelihood[1:-1], torch.zeros_like(likelihood, dtype=torch.long)
+    cuts[1:-1] = (inner >= 0.5) & (inner > likelihood[:-2]) & (inner > likelihood[2:])
+    pieces = cuts.cumsum(0)
+
+    def by_piece(values: Tensor) -> Tensor:
+        totals = values.new_zeros(int(pieces[-1]) + 1, len(logits))
+        return totals.index_add_(0, pieces, values)
+
+    votes = by_piece(F.one_hot(logits.argmax(0), len(logits)))
+    tied = votes == votes.amax(1, keepdim=True)
+    return torch.where(tied, by_piece(logits.T.double()), -torch.inf).argmax(1)[pieces]

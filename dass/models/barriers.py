@@ -1,0 +1,99 @@
+"""BCN's two barrier networks, which score each frame as a boundary, and what they learn from."""
+
+import math
+from collections.abc import Collection
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import dass_kernels as dk
+from dass.metrics.segments import segments
+from dass_kernels.nn import DilatedConv1d, Projection, SingleStageTCN
+
+
+class BarrierNetwork(SingleStageTCN):
+    """Logits for each frame, from three layers with dilations 4, 8 and 16."""
+
+    def __init__(self, in_channels: int, n_features: int, dropout: float) -> None:
+        super().__init__(in_channels, n_features, 1, 5, first_dilation=4, dropout=dropout)
+
+    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+        return 0.01 * super().forward(x, lengths=lengths)
+
+
+class PostProcessor(nn.Module):
+    """Finds barriers in a video that is resized to `cells` frames, and pools between them."""
+
+    def __init__(
+        self, in_channels: int, n_features: int, cells: int, window: int, upsample: bool
+    ) -> None:
+        super().__init__()
+        self.cells, self.window, self.upsample = cells, window, upsample
+        self.conv1 = DilatedConv1d(in_channels, n_features)
+        self.conv2 = DilatedConv1d(n_features, n_features)
+        self.conv3 = Projection(n_features, 1)
+
+    def resize(self, x: Tensor) -> Tensor:
+        if self.upsample:
+            x = F.interpolate(x, scale_factor=math.ceil(self.cells / x.shape[2]), mode="linear")
+        resized: Tensor = F.interpolate(x, self.cells)
+        return resized
+
+    def forward(self, resized: Tensor) -> Tensor:
+        logits: Tensor = self.conv3(self.conv2(self.conv1(resized).relu()).relu())
+        return logits
+
+    def pool(self, probabilities: Tensor, scores: Tensor) -> Tensor:
+        """One video's (1, classes, frames), pooled four times between the best of its scores."""
+        frames, barriers = probabilities.shape[2], select_barriers(scores)
+        if self.cells < frames:
+            centres = torch.arange(self.cells, dtype=torch.float64) + 0.5
+            places = (centres * frames / self.cells).round().long().to(scores.device)
+            barriers = scores.new_zeros(1, 1, frames).index_copy(2, places, barriers)
+        elif self.cells > frames:
+            probabilities = F.interpolate(probabilities, self.cells, mode="linear")
+        for _ in range(4):
+            probabilities = dk.barrier_pool(probabilities, barriers, self.window, 2.0)
+        if self.cells > frames:
+            probabilities = F.interpolate(probabilities, frames, mode="linear")
+        return probabilities
+
+
+def select_barriers(scores: Tensor) -> Tensor:
+    """Keeps scores above 0.8 and peaks above 0.3, and zeroes the rest."""
+    inner = scores[..., 1:-1]
+    peaks = F.pad((inner > scores[..., :-2]) & (inner > scores[..., 2:]), (1, 1))
+    return torch.where((scores > 0.8) | (peaks & (scores > 0.3)), scores, 0)
+
+
+def barrier_targets(
+    labels: Tensor, background: Collection[int], cells: int, share: float
+) -> Tensor:
+    """The most of each cell that a box on a start or an end of an action covers.
+
+    A box is `share` of its action's length wide, and at least one cell.
+    """
+    frames = len(labels)
+    edges = torch.arange(cells + 1, dtype=torch.float64) / cells
+    targets = torch.zeros(cells, dtype=torch.float64)
+    for label, start, end in segments(labels.tolist()):
+        if label not in background:
+            ends = start / frames, min(end, frames - 1) / frames
+            reach = max(1 / cells, share * (ends[1] - ends[0])) / 2
+            for centre in ends:
+                targets = targets.maximum(
+                    cells * edges.clamp(centre - reach, centre + reach).diff()
+                )
+    return targets.float()
+
+
+def barrier_loss(scores: Tensor, targets: Tensor) -> Tensor:
+    """Cross-entropy in which the cells that are boundaries weigh as much as all the others."""
+
+    def mean(values: Tensor, where: Tensor) -> Tensor:
+        return (values * where).sum() / where.sum().clamp(min=1)
+
+    positive = targets > 0.5
+    hits, misses = (scores + 1e-5).log(), (1 - 0.999999 * scores).log()
+    return -(mean(hits, positive) + mean(misses, ~positive)) / 2

@@ -1,0 +1,175 @@
+"""BCN: a cascade of stages, mixed by their confidence and pooled between learned barriers."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import dass_kernels as dk
+from dass.models import loss as terms
+from dass.models.barriers import BarrierNetwork, PostProcessor
+from dass.models.output import Output
+from dass.models.segmenter import Segmenter
+from dass.models.stages import FirstStage
+from dass_kernels.nn import SingleStageTCN
+from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
+
+
+class Preset(NamedTuple):
+    n_layers: int
+    window: int  # of the barrier pooling
+    alpha: float
+    cells: int | None  # of the post-processor, if there is one
+    upsample: bool
+    box_share: float  # of the barriers' targets
+
+
+PRESETS = {
+    "50salads": Preset(12, 99, 0.2, 400, False, 0.05),
+    "breakfast": Preset(12, 159, 0.3, 300, True, 0.05),
+    "gtea": Preset(10, 99, 1.0, None, False, 0.1),
+}
+_FUSION_FEATURES, _CONFIDENT = 64, 0.8
+
+
+def preset_for(dataset: Any) -> Preset:
+    if not isinstance(dataset, str) or dataset not in PRESETS:
+        raise ValueError(f"dataset must be one of {', '.join(PRESETS)}, not {dataset!r}")
+    return PRESETS[dataset]
+
+
+class CascadeStage(SingleStageTCN):
+    """Reads the earlier stages' features, and then the input."""
+
+    def features(self, earlier: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
+        # Two projections, because joined to the features the input would be given a gradient.
+        first, second = self.conv_in.weight.split([earlier.shape[1], x.shape[1]], 1)
+        projected = dk.projection(earlier, first, self.conv_in.bias, lengths=lengths)
+        projected = projected + dk.projection(x, second, None, lengths=lengths)
+        features: Tensor = self.layers(projected, lengths=lengths)
+        return features
+
+
+class BCN(Segmenter):
+    """`Output.stages` has the cascade's logits, and then those of the fusion stage."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        n_classes: int,
+        *,
+        dataset: str,
+        n_stages: int,
+        n_layers: int | None,
+        n_features: int,
+        barrier_features: int,
+        post_features: int | None,
+        use_lbp: bool,
+        num_soft_lbp: int,
+        dropout: float,
+        **first_stage: Any,
+    ) -> None:
+        super().__init__()
+        self.preset = preset = preset_for(dataset)
+        if not isinstance(use_lbp, bool) or not isinstance(num_soft_lbp, int) or num_soft_lbp < 0:
+            raise ValueError("use_lbp must be true or false, and num_soft_lbp a whole number")
+        self.use_lbp, self.num_soft_lbp = use_lbp, num_soft_lbp
+        n_layers = n_layers or preset.n_layers
+        sizes = (n_features, n_classes, n_layers)
+        self.stage1 = FirstStage(in_channels, *sizes, dropout=dropout, **first_stage)
+        self.stages = nn.ModuleList(
+            CascadeStage(in_channels + earlier * n_features, *sizes, dropout=dropout)
+            for earlier in range(1, n_stages)
+        )
+        self.fusion = SingleStageTCN(
+            n_classes, _FUSION_FEATURES, n_classes, n_layers, dropout=dropout
+        )
+        self.barriers = BarrierNetwork(in_channels, barrier_features, dropout)
+        self.post_processor = None
+        if preset.cells and post_features:
+            # Only pretraining changes it.
+            self.post_processor = PostProcessor(
+                in_channels, post_features, preset.cells, preset.window, preset.upsample
+            ).requires_grad_(False)
+
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Output:
+        features = [self.stage1.features(x, lengths)]
+        cascade = [self.stage1.conv_out(features[0], lengths=lengths)]
+        stage: Any
+        for stage in self.stages:
+            features.append(stage.features(torch.cat(features, 1), x, lengths))
+            cascade.append(stage.conv_out(features[-1], lengths=lengths))
+        barriers = self.barriers(x, lengths=lengths)
+        fused, _ = self.fuse(cascade, barriers, lengths)
+        return Output([*cascade, fused], lengths, (barriers,), x)
+
+    def fuse(
+        self,
+        cascade: list[Tensor],
+        barriers: Tensor,
+        lengths: Tensor | None,
+        labels: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The fusion stage's logits, and each cascade stage's weight as (batch, 1, frames).
+
+        A stage weighs more where the one before is unsure: of the true class, if labels are given.
+        """
+        probabilities = [_softmax(logits) for logits in cascade]
+        weights = [torch.ones_like(probabilities[0][:, :1])]
+        for earlier in probabilities[:-1]:
+            confidence = earlier.detach().amax(1, keepdim=True)
+            if labels is not None:
+                known = labels[:, None] != IGNORED_LABEL
+                confidence = torch.where(known, _of_true_class(earlier, labels), confidence)
+            weights.append(torch.where(confidence > _CONFIDENT, -confidence, confidence).exp())
+        shares = torch.stack(weights)
+        mixed = (shares * torch.stack(probabilities)).sum(0) / shares.sum(0)
+        if not self.use_lbp:
+            return self.fusion(mixed, lengths=lengths), weights
+        scores = barriers.sigmoid()
+        logits = self.fusion(
+            dk.barrier_pool(mixed, scores, 7, 1.0, lengths=lengths), lengths=lengths
+        )
+        for _ in range(self.num_soft_lbp):
+            logits = dk.barrier_pool(
+                logits, scores, self.preset.window, self.preset.alpha, lengths=lengths
+            )
+        return logits, weights
+
+    def loss(self, output: Output, labels: Tensor) -> Tensor:
+        """Runs the fusion stage again, because in training its input depends on the labels."""
+        cascade, lengths = output.stages[:-1], output.lengths
+        fused, weights = self.fuse(cascade, output.boundaries[0], lengths, labels)
+        options: dict[str, Any] = {"lengths": lengths, "cap": 8}
+        losses = [
+            dk.segmentation_loss([logits], labels, smoothing=0.3, weights=weight[:, 0], **options)
+            for logits, weight in zip(cascade, weights, strict=True)
+        ]
+        probabilities, counts = clamped_softmax(fused), terms.frame_counts(output)
+        entropy = -_of_true_class(probabilities, labels)[:, 0].log()
+        losses.append(
+            terms.mean_over_videos(entropy, terms.labelled_frames(labels, counts), counts)
+        )
+        # As published, the last smoothing takes the probabilities for logits.
+        unlabelled = torch.full_like(labels, IGNORED_LABEL)
+        losses.append(dk.segmentation_loss([probabilities], unlabelled, smoothing=0.5, **options))
+        return torch.stack(losses).sum()
+
+    def _decode_video(self, output: Output) -> Tensor:
+        if self.post_processor is None:
+            return super()._decode_video(output)
+        assert output.inputs is not None
+        scores = self.post_processor(self.post_processor.resize(output.inputs)).float().sigmoid()
+        return self.post_processor.pool(clamped_softmax(output.logits), scores)[0].argmax(0)
+
+
+def clamped_softmax(logits: Tensor) -> Tensor:
+    return _softmax(logits).clamp(1e-4, 1 - 1e-4)
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    return logits.softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
+
+
+def _of_true_class(probabilities: Tensor, labels: Tensor) -> Tensor:
+    return probabilities.gather(1, labels[:, None].clamp(0, probabilities.shape[1] - 1))

@@ -1,0 +1,95 @@
+"""ED-TCN, as its PyTorch version has it: a network alone, and a kind of stage for DASS."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import dass_kernels as dk
+from dass.models.loss import median_frequency_weights, smoothing_over_time, weighted_cross_entropy
+from dass.models.output import Output
+from dass.models.segmenter import Segmenter
+from dass_kernels.nn import DilatedConv1d, Projection
+
+KERNEL_SIZE, MID_CHANNELS = 25, (128, 160)
+
+
+class EncoderDecoder(nn.Module):
+    """Two convolutions that each halve the frames, and two that bring them back."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        n_classes: int,
+        kernel_size: int = KERNEL_SIZE,
+        mid_channels: Sequence[int] = MID_CHANNELS,
+        *,
+        dropout: float = 0.3,
+        input_dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        outer, inner = mid_channels
+        if min(outer, inner, kernel_size) < 1:
+            raise ValueError("kernel_size and both mid_channels must be positive")
+        self.dropout, self.input_dropout = dropout, input_dropout
+        self.enc1 = DilatedConv1d(in_channels, outer, kernel_size)
+        self.enc2 = DilatedConv1d(outer, inner, kernel_size)
+        self.dec1 = DilatedConv1d(inner, inner, kernel_size)
+        self.dec2 = DilatedConv1d(inner, outer, kernel_size)
+        self.conv_out = Projection(outer, n_classes)
+        for convolution in (self.enc1, self.enc2, self.dec1, self.dec2, self.conv_out):
+            assert convolution.bias is not None
+            nn.init.xavier_normal_(convolution.weight)
+            nn.init.zeros_(convolution.bias)
+
+    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+        if self.training and self.input_dropout:
+            x = dk.dropout_add(x, dropout=self.input_dropout, training=True, lengths=lengths)
+        videos, _, frames = x.shape
+        whole = torch.full((videos,), frames, device=x.device) if lengths is None else lengths
+        whole = whole.to(x.device)
+        x, half = _pool(self._block(self.enc1, x, whole), whole)
+        half_frames = x.shape[2]
+        x, quarter = _pool(self._block(self.enc2, x, half), half)
+        x = self._block(self.dec1, _resize(x, quarter, half, half_frames), half)
+        x = self._block(self.dec2, _resize(x, half, whole, frames), whole)
+        logits: Tensor = self.conv_out(x, lengths=lengths)
+        return logits
+
+    def _block(self, convolution: DilatedConv1d, x: Tensor, lengths: Tensor) -> Tensor:
+        x = convolution(x, lengths=lengths)
+        x = dk.dropout_add(x, dropout=self.dropout, training=self.training, relu=True)
+        return x / (x.amax(1, keepdim=True) + 1e-5)
+
+
+def _pool(x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Drops an odd last frame, unless it is the only one. No value of `x` is below its padding."""
+    x = F.max_pool1d(x, 2) if x.shape[2] > 1 else x
+    return x, torch.where(lengths == 1, 1, lengths // 2)
+
+
+def _resize(x: Tensor, lengths: Tensor, new_lengths: Tensor, frames: int) -> Tensor:
+    """Nearest-neighbour resizing of each video. The ratio is a float32, as it is in torch's."""
+    ratios = lengths.float() / new_lengths.clamp(min=1).float()
+    sources = (torch.arange(frames, device=x.device) * ratios[:, None]).long()
+    sources = sources.minimum(lengths[:, None] - 1).clamp(min=0)
+    return x.gather(2, sources[:, None].expand(-1, x.shape[1], -1))
+
+
+class EDTCN(Segmenter):
+    def __init__(self, in_channels: int, n_classes: int, **options: Any) -> None:
+        super().__init__()
+        self.stage1 = EncoderDecoder(in_channels, n_classes, **options)
+        self.class_weight = nn.Buffer(torch.ones(n_classes))
+
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Output:
+        return Output([self.stage1(x, lengths=lengths)], lengths)
+
+    def fit_loss_weights(self, videos: Sequence[Tensor]) -> None:
+        self.class_weight.copy_(median_frequency_weights(videos, len(self.class_weight)))
+
+    def loss(self, output: Output, labels: Tensor) -> Tensor:
+        entropy = weighted_cross_entropy(output, labels, self.class_weight)
+        return entropy + 0.15 * smoothing_over_time(output)

@@ -1,0 +1,34 @@
+from torch import Tensor, nn
+
+from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
+from dass_kernels.ops.dual_residual import dual_residual
+
+
+class DualDilatedLayer(nn.Module):
+    """MS-TCN++'s x + dropout(relu(conv_fusion(cat(conv_dilated_1(x), conv_dilated_2(x)))))."""
+
+    def __init__(
+        self, dilation_1: int, dilation_2: int, channels: int, *, dropout: float = 0.5
+    ) -> None:
+        super().__init__()
+        self.conv_dilated_1 = DilatedConv1d(channels, channels, 3, dilation_1)
+        self.conv_dilated_2 = DilatedConv1d(channels, channels, 3, dilation_2)
+        self.conv_fusion = Projection(2 * channels, channels)
+        # Never called: it holds the rate and the mode where other code looks for them.
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+        first, second, fusion = self.conv_dilated_1, self.conv_dilated_2, self.conv_fusion
+        return dual_residual(
+            x,
+            first.weight,
+            first.bias,
+            second.weight,
+            second.bias,
+            fusion.weight,
+            fusion.bias,
+            (first.dilation[0], second.dilation[0]),
+            dropout=self.dropout.p,
+            training=self.dropout.training,
+            lengths=lengths,
+        )

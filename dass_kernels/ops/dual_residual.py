@@ -1,0 +1,76 @@
+"""MS-TCN++'s layer. No activation parts its convolutions from the 1×1 that fuses them, so the
+three fold into one convolution of five taps: 5 products of C×C a frame in place of 8.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dass_kernels import dispatch, layout
+from dass_kernels.ops import checks
+from dass_kernels.ops.dilated_conv1d import fused_convolution
+from dass_kernels.ops.dropout_add import dropout_add
+from dass_kernels.reference import dual_residual as reference
+from dass_kernels.reference.dropout import torch_dropout
+from dass_kernels.reference.dual_residual import Convolution
+
+
+def dual_residual(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    w_fusion: Tensor,
+    b_fusion: Tensor | None,
+    dilations: Sequence[int],
+    *,
+    dropout: float = 0.0,
+    training: bool = False,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    """x + dropout(relu(fusion(cat(conv(x, w1, b1), conv(x, w2, b2))))), with a dilation each."""
+    checks.check_input(x)
+    lengths = checks.checked_lengths(lengths, x)
+    rate, channels = checks.dropout_rate(dropout, training), x.shape[1]
+    if len(dilations) != 2:
+        raise ValueError(f"a dual layer has two dilations, not {len(dilations)}")
+    for dilation in dilations:
+        checks.check_taps(3, dilation, causal=False)
+    checks.check_parameter("w1", w1, (channels, channels, 3), x)
+    checks.check_parameter("w2", w2, (channels, channels, 3), x)
+    checks.check_parameter("w_fusion", w_fusion, (channels, 2 * channels, 1), x)
+    for name, bias in (("b1", b1), ("b2", b2), ("b_fusion", b_fusion)):
+        checks.check_parameter(name, bias, (channels,), x)
+
+    branches, fusion = [(w1, b1), (w2, b2)], (w_fusion, b_fusion)
+    backend = dispatch.select(x)
+    if backend == "reference":
+        y = reference.dual_residual(x, branches, fusion, dilations, torch_dropout(rate), lengths)
+        return layout.arrange_like(y, x)
+    with torch.autocast(x.device.type, enabled=False):
+        weight, bias = _fold(branches, fusion, dilations)
+    narrow, wide = min(dilations), max(dilations)
+    spread = 0 if wide == narrow else wide - 2 * narrow
+    branch = fused_convolution(backend, x, weight, bias, lengths, narrow, spread)
+    return dropout_add(branch, x, dropout=rate, training=True, relu=True, lengths=lengths)
+
+
+def _fold(
+    branches: list[Convolution], fusion: Convolution, dilations: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """In float32, with the taps in the order of their offsets."""
+    halves = fusion[0].float().flatten(1).chunk(2, 1)
+    bias = halves[0].new_zeros(len(halves[0])) if fusion[1] is None else fusion[1].float()
+    weights = []
+    for half, (weight, own_bias) in zip(halves, branches, strict=True):
+        weights.append((half @ weight.float().flatten(1)).view(weight.shape))
+        if own_bias is not None:
+            bias = torch.addmv(bias, half, own_bias.float())
+    if dilations[0] == dilations[1]:
+        return weights[0] + weights[1], bias
+    narrow, wide = (
+        w.unbind(2) for w in (weights if dilations[0] < dilations[1] else weights[::-1])
+    )
+    return torch.stack([wide[0], narrow[0], narrow[1] + wide[1], narrow[2], wide[2]], 2), bias

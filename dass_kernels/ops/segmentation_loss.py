@@ -1,0 +1,111 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dass_kernels import dispatch
+from dass_kernels.ops import checks, library
+from dass_kernels.reference import segmentation_loss as reference
+from dass_kernels.reference.padding import real_frames
+
+IGNORED_LABEL = -100
+
+
+def segmentation_loss(
+    stages: Sequence[Tensor] | Tensor,
+    labels: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    smoothing: float = 0.15,
+    cap: float = 16.0,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """MS-TCN's loss: cross-entropy plus truncated smoothing, summed over the stages' logits.
+
+    `weights`, one for each label and taken as constants, make the cross-entropy a weighted mean.
+    A batch gives the mean of what its videos give alone. Videos without frames do not count.
+    """
+    stages = list(stages)
+    _check(stages, labels, weights)
+    videos, classes, frames = stages[0].shape
+    lengths = checks.checked_lengths(lengths, stages[0])
+    counts = labels.new_full((videos,), frames) if lengths is None else lengths.clamp(0, frames)
+    labelled = real_frames(counts, frames)[:, 0] & (labels != IGNORED_LABEL)
+    known = labels.clamp(0, classes - 1)
+    unknown = labelled & (labels != known)
+    if checks.values_at_hand(labels) and unknown.any():
+        raise ValueError(
+            f"labels must lie in 0 to {classes - 1} or be {IGNORED_LABEL}, "
+            f"not {int(labels[unknown][0])}"
+        )
+
+    dtype = torch.promote_types(stages[0].dtype, torch.float32)
+    shares = torch.where(labelled, 1 if weights is None else weights.detach(), 0).to(dtype)
+    per_video = 1 / (counts > 0).sum().clamp(min=1).to(dtype)
+    totals = shares.sum(1, keepdim=True).clamp(min=torch.finfo(dtype).tiny)
+    # Where the labels cannot be read without waiting, a bad one makes the loss NaN.
+    entropy_weights = torch.where(unknown, torch.nan, shares / totals * per_video)
+    jump_weights = smoothing * per_video / (classes * (counts - 1)).clamp(min=1)
+    rest = (known.contiguous(), lengths, entropy_weights.contiguous(), jump_weights, float(cap))
+
+    backend = dispatch.select(stages[0])
+    if backend == "reference":
+        return reference.segmentation_loss(stages, *rest)
+    loss: Tensor = _Loss.apply(backend, torch.stack(stages).float().contiguous(), *rest)
+    return loss
+
+
+def _check(stages: list[Tensor], labels: Tensor, weights: Tensor | None) -> None:
+    if not stages or any(stage.shape != stages[0].shape for stage in stages):
+        shapes = [tuple(stage.shape) for stage in stages]
+        raise ValueError(f"stages must be one or more tensors of one shape, not {shapes}")
+    checks.check_input(stages[0], "each stage")
+    shape, device = (stages[0].shape[0], stages[0].shape[2]), stages[0].device
+    for name, tensor in (("labels", labels), ("weights", weights)):
+        if tensor is not None and (tensor.shape != shape or tensor.device != device):
+            raise ValueError(
+                f"{name} must have shape {shape} on {device}, "
+                f"not {tuple(tensor.shape)} on {tensor.device}"
+            )
+    if labels.dtype != torch.int64:
+        raise TypeError(f"labels must be int64, not {labels.dtype}")
+
+
+def _fake_forward(backend: str, logits: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    stages, videos, _classes, frames = logits.shape
+    return logits.new_empty((stages, videos, frames)), logits.new_empty(logits.shape)
+
+
+# Returns each frame's loss and the gradient of their sum, so backward has only to scale that.
+_forward = library.register(
+    "segmentation_loss",
+    "forward",
+    "(str backend, Tensor logits, Tensor labels, Tensor? lengths, Tensor entropy_weights,"
+    " Tensor jump_weights, float cap) -> (Tensor, Tensor)",
+    _fake_forward,
+)
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        logits: Tensor,
+        labels: Tensor,
+        lengths: Tensor | None,
+        entropy_weights: Tensor,
+        jump_weights: Tensor,
+        cap: float,
+    ) -> Any:
+        losses, grad = _forward(
+            backend, logits, labels, lengths, entropy_weights, jump_weights, cap
+        )
+        ctx.save_for_backward(grad)
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, grad_loss: Tensor) -> Any:
+        library.refuse_second_derivative("loss")
+        return None, ctx.saved_tensors[0] * grad_loss, None, None, None, None, None

@@ -1,0 +1,133 @@
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from dass_kernels import dispatch, layout
+from dass_kernels.ops import checks, library
+from dass_kernels.reference import window_attention as reference
+from dass_kernels.reference.window_attention import CORRECTED, EVERYTHING, HARD, RELEASED, Window
+
+Blocks = Literal["released", "corrected"]
+LARGEST_WINDOW = 2**20
+_BLOCK_MASKS = {"released": RELEASED, "corrected": CORRECTED}
+
+
+def window_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int | None = None,
+    *,
+    causal: bool = False,
+    blocks: Blocks | None = None,
+    scale: float | None = None,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    """Attention with one head, from each frame to the `window` frames around it, or up to it.
+
+    Without a window it is to the whole video. With `blocks`, the window is ASFormer's block
+    size, under its released or its corrected mask. `scale` is by default 1/√channels.
+    """
+    _check_tensors(q, k, v)
+    lengths = checks.checked_lengths(lengths, q)
+    reach = _window(window, causal, blocks)
+    if scale is not None and not (isinstance(scale, int | float) and abs(scale) < math.inf):
+        raise ValueError(f"scale must be None or a finite number, not {scale!r}")
+    scale = q.shape[1] ** -0.5 if scale is None else float(scale)
+    dtype = checks.product_dtype(q)
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+
+    # On a GPU, torch's own fused attention takes the whole video.
+    backend = dispatch.select(q, ("cpu", "triton"), default=window is not None or not q.is_cuda)
+    if backend == "reference":
+        return layout.arrange_like(reference.window_attention(q, k, v, reach, scale, lengths), v)
+    # torch.compile refuses one tensor as two arguments of an autograd function.
+    y: Tensor = _Attention.apply(backend, q, k[:], v[:], lengths, tuple(reach), scale)
+    return y
+
+
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        checks.check_input(tensor, name)
+        if tensor.device != q.device:
+            raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}")
+        if checks.product_dtype(tensor) != checks.product_dtype(q):
+            raise TypeError(f"{name} is {tensor.dtype} but q is {q.dtype}")
+    if k.shape != q.shape or (v.shape[0], v.shape[2]) != (q.shape[0], q.shape[2]):
+        raise ValueError(
+            "q and k must have one shape, and v their videos and frames, not "
+            f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+        )
+
+
+def _window(size: int | None, causal: bool, blocks: Blocks | None) -> Window:
+    if size is not None and not (isinstance(size, int) and 1 <= size <= LARGEST_WINDOW):
+        raise ValueError(f"window must be None or an integer in 1 to {LARGEST_WINDOW}, not {size}")
+    if blocks is not None:
+        if blocks not in _BLOCK_MASKS:
+            raise ValueError(f'blocks must be "released" or "corrected", not {blocks!r}')
+        if causal or size is None or (size > 1 and size % 2):
+            raise ValueError("blocks need a window that is 1 or even, and cannot be causal")
+        if size > 1:
+            return Window(size, size // 2, 3 * size // 2, _BLOCK_MASKS[blocks])
+    if size is None:
+        return Window(1, EVERYTHING, 1 if causal else EVERYTHING, HARD)
+    if causal:
+        return Window(1, size - 1, 1, HARD)
+    if size % 2 == 0:
+        raise ValueError(f"window must be odd unless causal, not {size}")
+    return Window(1, size // 2, size // 2 + 1, HARD)
+
+
+def _fake_forward(backend: str, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return layout.empty_like(v), q.new_empty((q.shape[0], q.shape[2]), dtype=torch.float32)
+
+
+def _fake_backward(
+    backend: str, grad_y: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    return layout.empty_like(q), layout.empty_like(k), layout.empty_like(v)
+
+
+_OPTIONS = "Tensor? lengths, int[] window, float scale"
+# Also returns the logarithm, in base two, of each softmax's denominator.
+_forward = library.register(
+    "window_attention",
+    "forward",
+    f"(str backend, Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)",
+    _fake_forward,
+)
+_backward = library.register(
+    "window_attention",
+    "backward",
+    "(str backend, Tensor grad_y, Tensor q, Tensor k, Tensor v, Tensor y, Tensor log_sums,"
+    f" {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    _fake_backward,
+)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: Tensor | None,
+        window: tuple[int, ...],
+        scale: float,
+    ) -> Any:
+        y, log_sums = _forward(backend, q, k, v, lengths, window, scale)
+        ctx.save_for_backward(q, k, v, y, log_sums, lengths)
+        ctx.backend, ctx.options = backend, (window, scale)
+        # A copy, so that the caller may change the result in place.
+        return y.clone() if any(ctx.needs_input_grad) else y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Any:
+        library.refuse_second_derivative("attention")
+        grads = _backward(ctx.backend, grad_y, *ctx.saved_tensors, *ctx.options)
+        return None, *grads, None, None, None

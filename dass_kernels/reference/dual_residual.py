@@ -1,0 +1,24 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dass_kernels.reference.dilated_conv1d import convolve
+from dass_kernels.reference.dropout import Drop
+from dass_kernels.reference.dropout_add import dropout_add
+from dass_kernels.reference.padding import zero_padding
+
+Convolution = tuple[Tensor, Tensor | None]
+
+
+def dual_residual(
+    x: Tensor,
+    branches: Sequence[Convolution],
+    fusion: Convolution,
+    dilations: Sequence[int],
+    drop: Drop,
+    lengths: Tensor | None,
+) -> Tensor:
+    x = zero_padding(x, lengths)
+    both = [convolve(x, *branch, d, False) for branch, d in zip(branches, dilations, strict=True)]
+    return dropout_add(convolve(torch.cat(both, 1), *fusion, 1, False), x, True, drop, lengths)

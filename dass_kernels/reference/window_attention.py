@@ -1,0 +1,91 @@
+"""y[t] = Σ_j softmax_j(scale · q[t]·k[j]) · v[j], over a window of keys j for each frame t."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dass_kernels.reference.padding import real_frames, zero_padding
+
+HARD, RELEASED, CORRECTED = range(3)
+# Further than any video reaches, and small enough to add to a frame's number in 32 bits.
+EVERYTHING = 2**30 - 64
+_SOFT_WEIGHT = 1e-6
+_CHUNK = 64
+
+
+class Window(NamedTuple):
+    """A frame whose block starts at s has the candidates s − before to s + after − 1.
+
+    Under the HARD mask it sees those that are real frames, and the others do not exist.
+    ASFormer's masks are soft: RELEASED hides the last candidate, CORRECTED all but t − before to
+    t + before − 1, and both hide the zeros outside the video. A hidden candidate adds no value,
+    but stays in the softmax with a millionth of its weight.
+    """
+
+    block: int
+    before: int
+    after: int
+    mask: int
+
+
+def window_attention(
+    q: Tensor, k: Tensor, v: Tensor, window: Window, scale: float, lengths: Tensor | None
+) -> Tensor:
+    if q.numel() == 0:
+        return v + (q * k).sum(1, keepdim=True)
+    q, k, v = (zero_padding(tensor, lengths) for tensor in (q, k, v))
+    attend = _whole_video if window.before == EVERYTHING else _in_chunks
+    return zero_padding(attend(q, k, v, window, scale, lengths), lengths)
+
+
+def _whole_video(
+    q: Tensor, k: Tensor, v: Tensor, window: Window, scale: float, lengths: Tensor | None
+) -> Tensor:
+    # torch falls back to a T×T tensor unless the three have one aligned, contiguous width.
+    width = (max(q.shape[1], v.shape[1]) + 7) // 8 * 8
+    heads = [F.pad(u.mT, (0, width - u.shape[1])).contiguous()[:, None] for u in (q, k, v)]
+    causal, keys = window.after == 1, None
+    if lengths is not None and not causal:
+        keys = real_frames(lengths.clamp(min=1), q.shape[2])[:, None]
+    y = F.scaled_dot_product_attention(
+        heads[0], heads[1], heads[2], keys, is_causal=causal, scale=scale
+    )
+    return y[:, 0, :, : v.shape[1]].mT
+
+
+def _in_chunks(
+    q: Tensor, k: Tensor, v: Tensor, window: Window, scale: float, lengths: Tensor | None
+) -> Tensor:
+    """Each chunk of queries meets all their candidates in one matrix product."""
+    frames = q.shape[2]
+    size = _CHUNK if window.mask == HARD else window.block
+    span = size - window.block + window.before + window.after
+    chunks = (frames + size - 1) // size
+    spare = chunks * size - frames
+
+    def candidates(u: Tensor) -> Tensor:
+        """(videos, chunks, span, channels)"""
+        padded = F.pad(u, (window.before, spare + window.after - window.block))
+        return padded.unfold(2, span, size).permute(0, 2, 3, 1)
+
+    starts = size * torch.arange(chunks, device=q.device)[:, None, None]
+    t = starts + torch.arange(size, device=q.device)[:, None]
+    j = starts + torch.arange(span, device=q.device) - window.before
+    length = frames if lengths is None else lengths[:, None, None, None].clamp(max=frames)
+    seen = (j >= 0) & (j < length)
+    queries = F.pad(q, (0, spare)).unflatten(2, (chunks, size)).permute(0, 2, 3, 1)
+    scores = (scale * queries) @ candidates(k).mT
+    if window.mask == HARD:
+        # A padding frame sees itself, so that its softmax is not empty.
+        seen = seen & (j >= t - window.before) & (j < t + window.after) | (j == t)
+        weights = torch.where(seen, scores, -torch.inf).softmax(3)
+    else:
+        if window.mask == RELEASED:
+            seen = seen & (j < starts + window.after - 1)
+        else:
+            seen = seen & (j >= t - window.before) & (j < t + window.before)
+        bias = (seen.to(torch.promote_types(scores.dtype, torch.float32)) + _SOFT_WEIGHT).log()
+        weights = ((scores + bias).softmax(3) * seen).to(scores.dtype)
+    return (weights @ candidates(v)).flatten(1, 2).narrow(1, 0, frames).mT

@@ -1,0 +1,286 @@
+"""y[t] = Σ_j softmax_j(scale · q[t]·k[j]) · v[j], over a window of keys j for each frame t.
+
+A program holds 64 frames by 32 channels of a result, and meets the other side's frames 32 at a
+time, with an online softmax in powers of two. Backward needs q, k, v, y and each frame's log-sum,
+and computes the weights again in each of its two launches, so it needs no atomics.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dass_kernels import layout
+from dass_kernels.gpu.arguments import Precision
+from dass_kernels.reference import window_attention as reference
+from dass_kernels.reference.window_attention import Window
+from dass_kernels.triton.arguments import LAUNCH, count_tiles
+from dass_kernels.triton.tiles import (
+    BLOCK_T,
+    dot,
+    inside,
+    load_tile,
+    locate,
+    loop_bound,
+    store_tile,
+)
+
+STEP, BLOCK_N = tl.constexpr(32), tl.constexpr(32)
+HARD, RELEASED = tl.constexpr(reference.HARD), tl.constexpr(reference.RELEASED)
+LOG2_E, SOFT_LOG2 = tl.constexpr(1.4426950408889634), tl.constexpr(-19.93157001)
+RUN_TIME = ("frames", "block", "before", "after", "kind")
+
+
+@triton.jit
+def _pairs(
+    left: tl.tensor,
+    right: tl.tensor,
+    video: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    length: tl.tensor,
+    frames: tl.tensor,
+    C: tl.constexpr,
+    LAST: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """left[row] · right[column], for every pair of frames."""
+    sums = tl.zeros((rows.shape[0], columns.shape[0]), tl.float32)
+    for first in range(0, C, BLOCK_N):
+        c = first + tl.arange(0, BLOCK_N)
+        own = load_tile(left, video, rows, c, length, frames, C, LAST)
+        other = load_tile(right, video, columns, c, length, frames, C, LAST)
+        sums = dot(own, tl.trans(other), sums, PRECISION)
+    return sums
+
+
+@triton.jit
+def _masked(
+    scores: tl.tensor, t: tl.tensor, j: tl.tensor, length: tl.tensor, window: Any
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores of queries t for keys j under the mask, and where a key adds its value."""
+    block, before, after, kind = window
+    start = t // block * block
+    candidate = (j >= start - before) & (j < start + after) & (j < length) & (t < length)
+    low = tl.where(kind <= RELEASED, start, t) - before
+    high = tl.where(kind <= RELEASED, start + after - kind, t + before)
+    allowed = candidate & (j >= low) & (j < high)
+    hidden = tl.where(candidate, scores + SOFT_LOG2, -float("inf"))
+    return tl.where(allowed, scores, hidden), allowed
+
+
+@triton.jit
+def _keys_of(t: tl.tensor, length: tl.tensor, window: Any) -> tuple[tl.tensor, tl.tensor]:
+    """The first key that a tile of queries meets, and how many."""
+    block, before, after, _ = window
+    first = tl.maximum(tl.min(t) // block * block - before, 0)
+    end = tl.minimum(tl.max(t) // block * block + after, length)
+    return first, tl.where(tl.min(t) < length, end - first, 0)
+
+
+@triton.jit(do_not_specialize=RUN_TIME)
+def _attend(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    y: tl.tensor,
+    log_sums: tl.tensor,
+    lengths: tl.tensor,
+    frames: int,
+    block: int,
+    before: int,
+    after: int,
+    kind: int,
+    scale: float,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    LAST: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    video, t, length = locate(lengths, frames)
+    c = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    window = (block, before, after, kind)
+    # Under a soft mask, each candidate outside the video is a zero key that still counts.
+    start = t // block * block
+    outside = tl.maximum(before - start, 0) + tl.maximum(start + after - length, 0)
+    total = tl.where(kind == HARD, 0, outside).to(tl.float32)
+    largest = tl.where(total > 0, SOFT_LOG2, -3e38)
+    sums = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
+    first, count = _keys_of(t, length, window)
+    for done in range(0, loop_bound(count), STEP):
+        j = first + done + tl.arange(0, STEP)
+        scores = _pairs(q, k, video, t, j, length, frames, D, LAST, PRECISION) * (scale * LOG2_E)
+        scores, allowed = _masked(scores, t[:, None], j[None, :], length, window)
+        top = tl.maximum(largest, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - top[:, None]), tl.exp2(largest - top)
+        total, largest = total * shrink + tl.sum(weights, 1), top
+        values = load_tile(v, video, j, c, length, frames, DV, LAST)
+        weights = tl.where(allowed, weights, 0.0).to(values.dtype)
+        sums = dot(weights, values, sums * shrink[:, None], PRECISION)
+    result = tl.where(inside(t, c, length, DV), sums / total[:, None], 0.0)
+    store_tile(y, result, video, t, c, frames, DV, LAST)
+    if tl.program_id(1) == 0:
+        log_sum = tl.where(t < length, largest + tl.log2(total), 0.0)
+        tl.store(log_sums + video.to(tl.int64) * frames + t, log_sum, t < frames)
+
+
+@triton.jit(do_not_specialize=RUN_TIME)
+def _query_grads(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    y: tl.tensor,
+    grad_y: tl.tensor,
+    grad_q: tl.tensor,
+    log_sums: tl.tensor,
+    means: tl.tensor,
+    lengths: tl.tensor,
+    frames: int,
+    block: int,
+    before: int,
+    after: int,
+    kind: int,
+    scale: float,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    LAST: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Also stores the mean of each frame's weight gradients, grad_y · y, for the next launch."""
+    video, t, length = locate(lengths, frames)
+    window = (block, before, after, kind)
+    mean = tl.zeros((BLOCK_T,), tl.float32)
+    for channel in range(0, DV, BLOCK_N):
+        n = channel + tl.arange(0, BLOCK_N)
+        own = load_tile(y, video, t, n, length, frames, DV, LAST).to(tl.float32)
+        grad = load_tile(grad_y, video, t, n, length, frames, DV, LAST).to(tl.float32)
+        mean += tl.sum(own * grad, 1)
+    at = video.to(tl.int64) * frames + t
+    if tl.program_id(1) == 0:
+        tl.store(means + at, mean, t < frames)
+    log_sum = tl.load(log_sums + at, t < length, other=0.0)
+
+    c = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    sums = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
+    first, count = _keys_of(t, length, window)
+    for done in range(0, loop_bound(count), STEP):
+        j = first + done + tl.arange(0, STEP)
+        scores = _pairs(q, k, video, t, j, length, frames, D, LAST, PRECISION) * (scale * LOG2_E)
+        scores, allowed = _masked(scores, t[:, None], j[None, :], length, window)
+        grads = _pairs(grad_y, v, video, t, j, length, frames, DV, LAST, PRECISION)
+        rise = tl.where(allowed, grads, 0.0) - mean[:, None]
+        keys = load_tile(k, video, j, c, length, frames, D, LAST)
+        sums = dot(
+            (tl.exp2(scores - log_sum[:, None]) * rise).to(keys.dtype), keys, sums, PRECISION
+        )
+    result = tl.where(inside(t, c, length, D), sums * scale, 0.0)
+    store_tile(grad_q, result, video, t, c, frames, D, LAST)
+
+
+@triton.jit(do_not_specialize=RUN_TIME)
+def _key_grads(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    grad_y: tl.tensor,
+    grad_k: tl.tensor,
+    grad_v: tl.tensor,
+    log_sums: tl.tensor,
+    means: tl.tensor,
+    lengths: tl.tensor,
+    frames: int,
+    block: int,
+    before: int,
+    after: int,
+    kind: int,
+    scale: float,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    LAST: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    video, j, length = locate(lengths, frames)
+    c = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    window = (block, before, after, kind)
+    key_sums = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
+    value_sums = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
+    first = tl.cdiv(tl.maximum(tl.min(j) - after + 1, 0), block) * block
+    end = tl.minimum((tl.max(j) + before) // block * block + block, length)
+    for done in range(0, loop_bound(tl.where(tl.min(j) < length, end - first, 0)), STEP):
+        t = first + done + tl.arange(0, STEP)
+        at = video.to(tl.int64) * frames + t
+        scores = _pairs(k, q, video, j, t, length, frames, D, LAST, PRECISION) * (scale * LOG2_E)
+        scores, allowed = _masked(scores, t[None, :], j[:, None], length, window)
+        weights = tl.exp2(scores - tl.load(log_sums + at, t < length, other=0.0)[None, :])
+        grad = load_tile(grad_y, video, t, c, length, frames, DV, LAST)
+        value_sums = dot(
+            tl.where(allowed, weights, 0.0).to(grad.dtype), grad, value_sums, PRECISION
+        )
+        grads = _pairs(v, grad_y, video, j, t, length, frames, DV, LAST, PRECISION)
+        rise = tl.where(allowed, grads, 0.0) - tl.load(means + at, t < length, other=0.0)[None, :]
+        queries = load_tile(q, video, t, c, length, frames, D, LAST)
+        key_sums = dot((weights * rise).to(queries.dtype), queries, key_sums, PRECISION)
+    key_sums = tl.where(inside(j, c, length, D), key_sums * scale, 0.0)
+    store_tile(grad_k, key_sums, video, j, c, frames, D, LAST)
+    value_sums = tl.where(inside(j, c, length, DV), value_sums, 0.0)
+    store_tile(grad_v, value_sums, video, j, c, frames, DV, LAST)
+
+
+def _launch(
+    kernel: Any,
+    tensors: list[Tensor],
+    channels: int,
+    channels_last: bool,
+    lengths: Tensor | None,
+    window: Window,
+    scale: float,
+    precision: Precision,
+) -> None:
+    """`tensors` start with q, k and v, and are dense in one layout."""
+    q, _, v = tensors[:3]
+    kernel[count_tiles(q), triton.cdiv(channels, BLOCK_N.value)](
+        *tensors,
+        lengths,
+        q.shape[2],
+        *window,
+        scale,
+        D=q.shape[1],
+        DV=v.shape[1],
+        LAST=channels_last,
+        # Three TF32 products keep float32's accuracy.
+        PRECISION="tf32x3" if precision.strict else "tf32",
+        num_stages=2,
+        **LAUNCH,
+    )
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, y: Tensor, log_sums: Tensor, *options: Any) -> None:
+    inputs = [layout.arrange_like(tensor, y) for tensor in (q, k, v)]
+    _launch(_attend, [*inputs, y, log_sums], v.shape[1], layout.is_channels_last(y), *options)
+
+
+def attention_grads(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    y: Tensor,
+    log_sums: Tensor,
+    grad_y: Tensor,
+    grads: tuple[Tensor, ...],
+    *options: Any,
+) -> None:
+    like = grads[2]
+    last = layout.is_channels_last(like)
+    q, k, v, y, grad_y = (layout.arrange_like(tensor, like) for tensor in (q, k, v, y, grad_y))
+    grad_q, grad_k = (
+        grad if layout.is_channels_last(grad) == last else layout.empty(grad, last)
+        for grad in grads[:2]
+    )
+    sums = [log_sums, log_sums.new_empty(log_sums.shape)]
+    _launch(_query_grads, [q, k, v, y, grad_y, grad_q, *sums], q.shape[1], last, *options)
+    widest = max(q.shape[1], v.shape[1])
+    _launch(_key_grads, [q, k, v, grad_y, grad_k, like, *sums], widest, last, *options)
+    for grad, written in zip(grads, (grad_q, grad_k), strict=False):
+        if written is not grad:
+            grad.copy_(written)

@@ -1,0 +1,29 @@
+import pytest
+import torch
+from hypothesis import strategies as st
+
+import dass_kernels as dk
+from tests.support import strategies
+
+
+@strategies.given_on_each_target(
+    batch=strategies.batches(most_frames=1100),
+    channels=strategies.widths,
+    rate=strategies.rates,
+    relu=st.booleans(),
+    added=st.booleans(),
+)
+def test_matches_the_reference(target, batch, channels, rate, relu, added):
+    batch.start()
+    x = batch.input(torch.randn(batch.videos, channels, batch.frames))
+    options = {"dropout": rate, "training": True, "relu": relu, "lengths": batch.lengths}
+    target.check(
+        lambda *inputs: dk.dropout_add(*inputs, **options),
+        [x, batch.grad(channels) if added else None],
+        batch.grad(channels),
+    )
+
+
+def test_a_residual_of_another_shape_is_refused():
+    with pytest.raises(ValueError, match="residual must have shape"):
+        dk.dropout_add(torch.zeros(1, 2, 9), torch.zeros(1, 1, 9))
