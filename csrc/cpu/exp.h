@@ -1,6 +1,7 @@
-// Exponentials for softmaxes, whose arguments are never far above zero.
+// Exponentials and logarithms for softmaxes.
 #pragma once
 
+#include <cmath>
 #include <initializer_list>
 
 #include "simd.h"
@@ -22,6 +23,11 @@ inline DASS_INLINE Vec exp2(Vec x) {
 }
 
 inline DASS_INLINE Vec exp(Vec x) { return exp2(x * kLog2E); }
+
+inline Vec log2(Vec x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = std::log2(x[lane]);
+  return x;
+}
 
 // Skips NaN in `value`, which then shows in the exponentials.
 inline DASS_INLINE Vec larger(Vec largest, Vec value) { return value > largest ? value : largest; }

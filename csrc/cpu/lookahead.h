@@ -39,7 +39,7 @@ class Lookahead {
 
  private:
   static constexpr Index kLine = 16;  // floats
-  static constexpr int kMostRegions = 4;
+  static constexpr int kMostRegions = 6;
   struct Region {
     const float* row;
     Index stride, rows, lines;

@@ -30,7 +30,7 @@ struct Normalizers {
       for (Index c = 0; c < call.classes; ++c)
         total += exp(load(from + c * call.batch.frames, lanes) - top);
       store(largest + i, top);
-      for (int lane = 0; lane < kLanes; ++lane) log_total[i + lane] = std::log(total[lane]);
+      store(log_total + i, log2(total) / kLog2E);
     }
   }
 

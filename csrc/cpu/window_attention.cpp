@@ -1,146 +1,30 @@
 // y[t] = Σ_j softmax_j(scale · q[t]·k[j]) · v[j], over a window of keys j for each frame t.
 //
 // A tile of queries lies along the vector lanes and meets its keys a few rows at a time, so the
-// online softmax needs no sum across lanes. Scores are in powers of two. Backward needs q, k, v,
-// y and each frame's log-sum, and computes the weights again.
-
-#include <cmath>
+// online softmax needs no sum across lanes, and k and v are read where they lie. Scores are in
+// powers of two. Backward needs q, k, v, y and each frame's log-sum, and computes the weights
+// again.
 
 #include "exp.h"
-#include "matmul.h"
+#include "window_mask.h"
 
 namespace dass::DASS_ISA {
 namespace {
 
-typedef std::int32_t Frames __attribute__((vector_size(4 * kLanes)));
-
 constexpr Index kForwardKeys = 96, kBackwardKeys = 48;
 // The unit of work for a thread. Tiles never cross one.
 constexpr Index kSegment = 192;
-constexpr float kSoftLog2 = -19.93157001f;  // of 1e-6 / (1 + 1e-6)
-
-struct Range {
-  Index begin, end;
-
-  Index size() const { return end - begin; }
-  Range within(const Range& other) const { return {max(begin, other.begin), min(end, other.end)}; }
-};
-
-Range candidates(const Window& window, Index frame) {
-  const Index start = frame / window.block * window.block;
-  return {start - window.before, start + window.after};
-}
-
-Range allowed(const Window& window, Index frame) {
-  if (window.mask == Mask::corrected) return {frame - window.before, frame + window.before};
-  const Range all = candidates(window, frame);
-  return {all.begin, all.end - (window.mask == Mask::released)};
-}
-
-// The keys that any of a tile's queries meets.
-Range keys_of(const Window& window, const Tile& tile, Index length) {
-  return Range{candidates(window, tile.first).begin,
-               candidates(window, tile.first + tile.count - 1).end}
-      .within({0, length});
-}
-
-// Which keys each query of a tile may see.
-class TileMask {
- public:
-  TileMask(const Window& window, const Tile& tile, Index length)
-      : open_{allowed(window, tile.first + tile.count - 1).begin, allowed(window, tile.first).end} {
-    for (Index query = 0; query < round_up(tile.count, kLanes); ++query) {
-      const Index frame = tile.first + min(query, tile.count - 1);
-      const Range some = allowed(window, frame).within({0, length});
-      const Range all = candidates(window, frame).within({0, length});
-      Lanes& lanes = lanes_[query / kLanes];
-      lanes.begin[query % kLanes] = all.begin, lanes.end[query % kLanes] = all.end;
-      lanes.allowed_begin[query % kLanes] = some.begin;
-      lanes.allowed_end[query % kLanes] = some.end;
-    }
-  }
-
-  bool is_open(const Range& keys) const {
-    return open_.begin <= keys.begin && keys.end <= open_.end;
-  }
-
-  DASS_INLINE Vec score(Vec value, std::int32_t key, Index query) const {
-    const Lanes& lanes = lanes_[query / kLanes];
-    const Vec other =
-        (lanes.begin <= key) & (key < lanes.end) ? value + kSoftLog2 : splat(-INFINITY);
-    return if_allowed(value, key, query, other);
-  }
-  DASS_INLINE Vec if_allowed(Vec value, std::int32_t key, Index query, Vec other = Vec{}) const {
-    const Lanes& lanes = lanes_[query / kLanes];
-    return (lanes.allowed_begin <= key) & (key < lanes.allowed_end) ? value : other;
-  }
-
- private:
-  struct Lanes {
-    Frames begin, end, allowed_begin, allowed_end;
-  };
-  Range open_;
-  Lanes lanes_[kPanelVectors];
-};
-
-// Stands in for the mask where every query may see every key.
-struct OpenMask {
-  DASS_INLINE Vec score(Vec value, std::int32_t, Index) const { return value; }
-  DASS_INLINE Vec if_allowed(Vec value, std::int32_t, Index) const { return value; }
-};
-
-template <class Visit>
-void for_each_chunk(const Range& keys, Index size, const TileMask& mask, Visit visit) {
-  for (Index begin = keys.begin; begin < keys.end; begin += size) {
-    const Range chunk{begin, min(begin + size, keys.end)};
-    if (mask.is_open(chunk))
-      visit(chunk, OpenMask{});
-    else
-      visit(chunk, mask);
-  }
-}
-
-// A whole batch, channels last, in rows of whole vectors.
-class Rows {
- public:
-  Rows(const Batch& batch, Index channels)
-      : channels(channels),
-        stride(padded_row(channels)),
-        frames_(batch.frames),
-        memory_(1, batch.videos * batch.frames * stride) {}
-
-  float* at(Index video, Index frame) const {
-    return memory_[0] + (video * frames_ + frame) * stride;
-  }
-  Matrix matrix(Index video, Index frame) const { return {at(video, frame), stride, 1}; }
-  Panels panels(Index video, Index frame) const {
-    return Panels::row_major(at(video, frame), stride);
-  }
-  void read(const View& from, const Tile& tile) const {
-    copy_padded(frames_of(from, tile), at(tile.video, tile.first), stride, tile.count, channels);
-  }
-  void write(const View& to, const Tile& tile) const {
-    copy(matrix(tile.video, tile.first), frames_of(to, tile), tile.count, channels);
-  }
-  void clear(const Tile& tile) const { fill_zero(at(tile.video, tile.first), tile.count * stride); }
-
-  const Index channels, stride;
-
- private:
-  Index frames_;
-  Buffers memory_;
-};
 
 // What the two directions share.
 class AttentionPass {
  protected:
   explicit AttentionPass(const Attention& call)
       : attention_(call),
+        key_channels_(call.key_channels),
+        value_channels_(call.value_channels),
         width_(tile_width(call.window)),
         segments_(ceil_div(call.batch.frames, kSegment)),
-        parts_(clamp(call.batch.videos * segments_, 1, call.batch.threads)),
-        keys_(call.batch, call.key_channels),
-        values_(call.batch, call.value_channels) {}
+        parts_(clamp(call.batch.videos * segments_, 1, call.batch.threads)) {}
 
   // A tile meets the keys of all its queries, so a narrow window wants a narrow tile.
   static Index tile_width(const Window& window) {
@@ -168,19 +52,45 @@ class AttentionPass {
       visit(Tile{segment.video, segment.first + done, min(width_, segment.count - done)});
   }
 
-  // A tile with one row per channel.
-  Panels read_columns(const View& from, const Tile& tile, Index channels, float* to) const {
+  // Asks for the next segment of each tensor, since a tile's many short rows defeat the hardware.
+  Lookahead look_ahead(const Tile& segment, std::initializer_list<View> like_q,
+                       std::initializer_list<View> like_v) const {
+    const Index first = segment.first + parts_ * kSegment;
+    const Tile next{segment.video, first,
+                    min(kSegment, attention_.batch.length(segment.video) - first)};
+    Lookahead lookahead;
+    for (const View& view : like_q) lookahead.add(frames_of(view, next), next.count, key_channels_);
+    for (const View& view : like_v)
+      lookahead.add(frames_of(view, next), next.count, value_channels_);
+    return lookahead;
+  }
+  // A tile's share of one tensor. A narrow window's products are too short to fetch it all.
+  void fetch_share(Lookahead& lookahead) const { lookahead.advance(key_channels_ * width_ / 16); }
+
+  // A tile with one row per channel, times `factor`.
+  Panels read_columns(const View& from, const Tile& tile, Index channels, float* to,
+                      float factor = 1) const {
     copy_padded(frames_of(from, tile).transposed(), to, width_, channels, tile.count);
+    for (Index row = 0; row < channels && factor != 1; ++row)
+      for (Index query = 0; query < tile.count; query += kLanes)
+        store(to + row * width_ + query, load(to + row * width_ + query) * factor);
     return Panels::row_major(to, width_);
+  }
+  void write_columns(float* from, const Tile& tile, Index channels, const View& to) const {
+    copy({from, width_, 1}, frames_of(to, tile).transposed(), channels, tile.count);
+  }
+  Panels read_queries(const Tile& tile, float* to) const {
+    return read_columns(attention_.q, tile, key_channels_, to, attention_.scale * kLog2E);
+  }
+  static Matrix rows_of(const View& view, Index video, const Range& keys) {
+    return frames_of(view, {video, keys.begin, keys.size()});
   }
   float* log_sums(const Tile& tile) const {
     return attention_.log_sums + tile.video * attention_.batch.frames + tile.first;
   }
-  float log2_scale() const { return attention_.scale * kLog2E; }
 
   const Attention& attention_;
-  const Index width_, segments_, parts_;
-  const Rows keys_, values_;
+  const Index key_channels_, value_channels_, width_, segments_, parts_;
 };
 
 class Forward : AttentionPass {
@@ -188,19 +98,16 @@ class Forward : AttentionPass {
   explicit Forward(const AttentionForward& call)
       : AttentionPass(call),
         call_(call),
-        queries_(parts_, call.key_channels * width_),
+        queries_(parts_, key_channels_ * width_),
         weights_(parts_, kForwardKeys * width_),
-        outputs_(parts_, call.value_channels * width_) {}
+        outputs_(parts_, value_channels_ * width_) {}
 
   void run() const {
-    for_each_segment([&](Index, const Tile& segment) {
-      keys_.read(call_.k, segment);
-      values_.read(call_.v, segment);
-    });
     for_each_segment([&](Index part, const Tile& segment) {
-      for_each_tile(segment, [&](const Tile& tile) { run_tile(part, tile); });
+      Lookahead lookahead = look_ahead(segment, {call_.q, call_.k}, {call_.v, call_.y});
+      for_each_tile(segment, [&](const Tile& tile) { run_tile(part, tile, lookahead); });
     });
-    zero_padding(call_.y, call_.batch, call_.value_channels);
+    zero_padding(call_.y, call_.batch, value_channels_);
   }
 
  private:
@@ -208,30 +115,15 @@ class Forward : AttentionPass {
     Vec largest[kPanelVectors], total[kPanelVectors], shrink[kPanelVectors];
   };
 
-  // Under a soft mask, each candidate outside the video is a zero key that still counts.
-  Softmax start_softmax(const Tile& tile, Index length) const {
-    Softmax softmax{};
-    for (Vec& largest : softmax.largest) largest = splat(-3e38f);
-    for (Index query = 0; query < tile.count && call_.window.mask != Mask::hard; ++query) {
-      const Range all = candidates(call_.window, tile.first + query);
-      if (const Index outside = all.size() - all.within({0, length}).size()) {
-        softmax.largest[query / kLanes][query % kLanes] = kSoftLog2;
-        softmax.total[query / kLanes][query % kLanes] = outside;
-      }
-    }
-    return softmax;
-  }
-
   // Turns scores into weights, and says by how much the earlier ones shrink.
   template <class KeyMask>
-  void update(Softmax& softmax, float* scores, const Range& keys, Index queries,
+  void update(Softmax& softmax, float* scores, const Range keys, Index queries,
               const KeyMask& mask) const {
-    const Index width = width_;
+    const Index width = width_, last = keys.size() - 1;
     for (Index query = 0, v = 0; query < queries; query += kLanes, ++v) {
       // Four maxima, since one would wait on itself.
-      Vec largest[4] = {softmax.largest[v], softmax.largest[v], softmax.largest[v],
-                        softmax.largest[v]};
-      const Index last = keys.size() - 1;
+      Vec largest[4];
+      for (Vec& each : largest) each = softmax.largest[v];
       for (Index row = 0; row <= last; row += 4) {
         DASS_UNROLL
         for (int i = 0; i < 4; ++i)
@@ -250,48 +142,77 @@ class Forward : AttentionPass {
     }
   }
 
-  void run_tile(Index part, const Tile& tile) const {
+  void run_tile(Index part, const Tile& tile, Lookahead& lookahead) const {
     const Index length = call_.batch.length(tile.video), width = width_;
-    const Panels queries = read_columns(call_.q, tile, keys_.channels, queries_[part]);
+    fetch_share(lookahead);
+    const Panels queries = read_queries(tile, queries_[part]);
     float *weights = weights_[part], *output = outputs_[part];
-    fill_zero(output, values_.channels * width);
-    Softmax softmax = start_softmax(tile, length);
-    Lookahead none;
-    for_each_chunk(
-        keys_of(call_.window, tile, length), kForwardKeys, TileMask(call_.window, tile, length),
-        [&](const Range& keys, const auto& mask) {
-          multiply({keys_.matrix(tile.video, keys.begin), queries, keys.size(), keys_.channels,
-                    tile.count},
-                   none,
-                   [=, mask = &mask, scale = log2_scale(), first = keys.begin](
-                       Index row, Index query, Vec sum, Index) DASS_INLINE {
-                     store(weights + row * width + query,
-                           mask->score(sum * scale, first + row, query));
-                   });
-          update(softmax, weights, keys, tile.count, mask);
-          multiply({values_.matrix(tile.video, keys.begin).transposed(),
-                    Panels::row_major(weights, width), values_.channels, keys.size(), tile.count},
-                   none,
-                   [=, shrink = +softmax.shrink](Index row, Index query, Vec sum, Index)
-                       DASS_INLINE {
-                         float* to = output + row * width + query;
-                         store(to, load(to) * shrink[query / kLanes] + sum);
-                       });
-        });
-
-    for (Index query = 0; query < tile.count; query += kLanes) {
-      const Vec share = 1 / softmax.total[query / kLanes];
-      for (Index row = 0; row < values_.channels; ++row)
-        store(output + row * width + query, load(output + row * width + query) * share);
+    fill_zero(output, value_channels_ * width);
+    const TileMask masks(call_.window, tile, length);
+    Softmax softmax;
+    for (Index query = 0, v = 0; query < tile.count; query += kLanes, ++v) {
+      softmax.total[v] = masks.zero_keys(query);
+      softmax.largest[v] = softmax.total[v] > 0 ? splat(kSoftLog2) : splat(-3e38f);
     }
-    copy({output, width, 1}, frames_of(call_.y, tile).transposed(), values_.channels, tile.count);
-    for (Index query = 0; query < tile.count; ++query)
-      log_sums(tile)[query] = softmax.largest[query / kLanes][query % kLanes] +
-                              std::log2(softmax.total[query / kLanes][query % kLanes]);
+
+    const auto meet = [&](const Range& keys, const auto& mask) {
+      multiply(
+          {rows_of(call_.k, tile.video, keys), queries, keys.size(), key_channels_, tile.count},
+          lookahead,
+          [=, mask = &mask, first = keys.begin](Index row, Index query, Vec sum, Index)
+              DASS_INLINE {
+                store(weights + row * width + query, mask->score(sum, first + row, query));
+              });
+      fetch_share(lookahead);
+      update(softmax, weights, keys, tile.count, mask);
+      multiply({rows_of(call_.v, tile.video, keys).transposed(), Panels::row_major(weights, width),
+                value_channels_, keys.size(), tile.count},
+               lookahead,
+               [=, shrink = reinterpret_cast<float*>(softmax.shrink)](Index row, Index query,
+                                                                      Vec sum, Index) DASS_INLINE {
+                 float* to = output + row * width + query;
+                 store(to, load(to) * load(shrink + query) + sum);
+               });
+    };
+    for_each_chunk(keys_of(call_.window, tile, length), kForwardKeys, masks, meet);
+
+    for (Index query = 0, v = 0; query < tile.count; query += kLanes, ++v) {
+      const Vec share = 1 / softmax.total[v];
+      for (Index row = 0; row < value_channels_; ++row)
+        store(output + row * width + query, load(output + row * width + query) * share);
+      store(log_sums(tile) + query, softmax.largest[v] + log2(softmax.total[v]),
+            tile.count - query);
+    }
+    write_columns(output, tile, value_channels_, call_.y);
   }
 
   const AttentionForward& call_;
   const Buffers queries_, weights_, outputs_;
+};
+
+// The sums of a gradient for a whole batch, channels last, in rows of whole vectors.
+class RowSums {
+ public:
+  RowSums(const Batch& batch, Index channels)
+      : channels_(channels),
+        stride_(padded_row(channels)),
+        frames_(batch.frames),
+        memory_(1, batch.videos * frames_ * stride_) {}
+
+  Panels from(Index video, Index frame) const {
+    return Panels::row_major(memory_[0] + (video * frames_ + frame) * stride_, stride_);
+  }
+  void clear(const Tile& tile) const {
+    fill_zero(from(tile.video, tile.first).data, tile.count * stride_);
+  }
+  void write(const Tile& tile, const View& to) const {
+    copy({from(tile.video, tile.first).data, stride_, 1}, frames_of(to, tile), tile.count,
+         channels_);
+  }
+
+ private:
+  Index channels_, stride_, frames_;
+  Buffers memory_;
 };
 
 // In each round, every segment of queries meets the segment of keys at one distance from it. So
@@ -301,108 +222,128 @@ class Backward : AttentionPass {
   explicit Backward(const AttentionBackward& call)
       : AttentionPass(call),
         call_(call),
-        grad_q_(call.batch, call.key_channels),
-        grad_k_(call.batch, call.key_channels),
-        grad_v_(call.batch, call.value_channels),
+        grad_k_(call.batch, key_channels_),
+        grad_v_(call.batch, value_channels_),
         means_(1, call.batch.videos * call.batch.frames),
-        query_tiles_(2 * parts_, keys_.stride * width_),
-        grad_tiles_(2 * parts_, values_.stride * width_),
+        key_tiles_(3 * parts_, padded_row(key_channels_) * width_),
+        value_tiles_(2 * parts_, padded_row(value_channels_) * width_),
         scores_(2 * parts_, kBackwardKeys * width_) {}
 
   void run() const {
-    for_each_segment([&](Index part, const Tile& segment) {
-      keys_.read(call_.k, segment);
-      values_.read(call_.v, segment);
-      for (const Rows* grad : {&grad_q_, &grad_k_, &grad_v_}) grad->clear(segment);
-      for_each_tile(segment, [&](const Tile& tile) { find_means(part, tile); });
-    });
     const Window& window = call_.window;
     const Index behind = min(segments_ - 1, ceil_div(window.before + window.block - 1, kSegment));
     const Index ahead = min(segments_ - 1, ceil_div(window.after - 1, kSegment));
+    run_round(0);
     for (Index distance = -behind; distance <= ahead; ++distance)
-      for_each_segment([&](Index part, const Tile& segment) {
-        const Index begin = segment.first + distance * kSegment;
-        const Index length = call_.batch.length(segment.video);
-        for_each_tile(segment, [&](const Tile& tile) {
-          const Range keys = keys_of(window, tile, length).within({begin, begin + kSegment});
-          if (keys.size() > 0) run_tile(part, tile, keys, TileMask(window, tile, length));
-        });
-      });
+      if (distance != 0) run_round(distance);
     for_each_segment([&](Index, const Tile& segment) {
-      grad_q_.write(call_.grad_q, segment);
-      grad_k_.write(call_.grad_k, segment);
-      grad_v_.write(call_.grad_v, segment);
+      grad_k_.write(segment, call_.grad_k);
+      grad_v_.write(segment, call_.grad_v);
     });
-    zero_padding(call_.grad_q, call_.batch, keys_.channels);
-    zero_padding(call_.grad_k, call_.batch, keys_.channels);
-    zero_padding(call_.grad_v, call_.batch, values_.channels);
+    zero_padding(call_.grad_q, call_.batch, key_channels_);
+    zero_padding(call_.grad_k, call_.batch, key_channels_);
+    zero_padding(call_.grad_v, call_.batch, value_channels_);
   }
 
  private:
+  // The round at distance 0 comes first, and starts every sum.
+  void run_round(Index distance) const {
+    for_each_segment([&](Index part, const Tile& segment) {
+      const Index begin = segment.first + distance * kSegment;
+      const Index length = call_.batch.length(segment.video);
+      Lookahead lookahead;
+      if (distance == 0) {
+        lookahead =
+            look_ahead(segment, {call_.q, call_.k, call_.grad_q}, {call_.v, call_.y, call_.grad_y});
+        grad_k_.clear(segment);
+        grad_v_.clear(segment);
+      }
+      for_each_tile(segment, [&](const Tile& tile) {
+        const Range keys = keys_of(call_.window, tile, length).within({begin, begin + kSegment});
+        if (keys.size() > 0) run_tile(part, tile, keys, distance == 0, lookahead);
+      });
+    });
+  }
+
   float* means(const Tile& tile) const {
     return means_[0] + tile.video * call_.batch.frames + tile.first;
   }
 
   // The mean of the weights' gradients under those weights, which is grad_y · y.
-  void find_means(Index part, const Tile& tile) const {
-    const Panels y = read_columns(call_.y, tile, values_.channels, grad_tiles_[2 * part]);
-    const Panels grad =
-        read_columns(call_.grad_y, tile, values_.channels, grad_tiles_[2 * part + 1]);
+  void find_means(const Tile& tile, const Panels& grad, float* spare) const {
+    const Panels y = read_columns(call_.y, tile, value_channels_, spare);
     for (Index query = 0; query < tile.count; query += kLanes) {
       Vec sum{};
-      for (Index row = 0; row < values_.channels; ++row)
+      for (Index row = 0; row < value_channels_; ++row)
         sum += load(y.at(row, query)) * load(grad.at(row, query));
       store(means(tile) + query, sum, tile.count - query);
     }
   }
 
-  static Panels read_rows(const View& from, const Tile& tile, const Rows& like, float* to) {
-    copy_padded(frames_of(from, tile), to, like.stride, tile.count, like.channels);
-    return Panels::row_major(to, like.stride);
+  static Panels read_rows(const View& from, const Tile& tile, Index channels, float* to) {
+    copy_padded(frames_of(from, tile), to, padded_row(channels), tile.count, channels);
+    return Panels::row_major(to, padded_row(channels));
   }
 
-  void run_tile(Index part, const Tile& tile, const Range& all_keys, const TileMask& masks) const {
-    const Index video = tile.video, width = width_, d = keys_.channels, dv = values_.channels;
-    const Panels q_columns = read_columns(call_.q, tile, d, query_tiles_[2 * part]);
-    const Panels q_rows = read_rows(call_.q, tile, keys_, query_tiles_[2 * part + 1]);
-    const Panels grad_columns = read_columns(call_.grad_y, tile, dv, grad_tiles_[2 * part]);
-    const Panels grad_rows = read_rows(call_.grad_y, tile, values_, grad_tiles_[2 * part + 1]);
-    Vec log_sum[kPanelVectors], mean[kPanelVectors];
+  void run_tile(Index part, const Tile& tile, const Range& all_keys, bool starts,
+                Lookahead& lookahead) const {
+    const Index video = tile.video, width = width_, d = key_channels_, dv = value_channels_;
+    fetch_share(lookahead);
+    const Panels q_columns = read_queries(tile, key_tiles_[3 * part]);
+    const Panels q_rows = read_rows(call_.q, tile, d, key_tiles_[3 * part + 1]);
+    // With the scale in these, the scores' gradients have it too.
+    const Panels grad_columns =
+        read_columns(call_.grad_y, tile, dv, value_tiles_[2 * part], call_.scale);
+    fetch_share(lookahead);
+    if (starts) find_means(tile, grad_columns, value_tiles_[2 * part + 1]);
+    const Panels grad_rows = read_rows(call_.grad_y, tile, dv, value_tiles_[2 * part + 1]);
+    float* grad_q = key_tiles_[3 * part + 2];
+    if (starts)
+      fill_zero(grad_q, d * width);
+    else
+      read_columns(call_.grad_q, tile, d, grad_q);
+    alignas(64) float log_sum[kPanel], mean[kPanel];
     for (Index query = 0; query < tile.count; query += kLanes) {
-      log_sum[query / kLanes] = load(log_sums(tile) + query, tile.count - query);
-      mean[query / kLanes] = load(means(tile) + query, tile.count - query);
+      store(log_sum + query, load(log_sums(tile) + query, tile.count - query));
+      store(mean + query, load(means(tile) + query, tile.count - query));
     }
+
     float *weights = scores_[2 * part], *score_grads = scores_[2 * part + 1];
-    Lookahead none;
-    for_each_chunk(all_keys, kBackwardKeys, masks, [&](const Range& keys, const auto& mask) {
+    const auto meet = [&](const Range& keys, const auto& mask) {
+      constexpr bool kOpen = std::is_same_v<decltype(mask), const OpenMask&>;
       const Index first = keys.begin;
-      multiply({keys_.matrix(video, first), q_columns, keys.size(), d, tile.count}, none,
-               [=, mask = &mask, scale = log2_scale(), log_sum = +log_sum](
-                   Index row, Index query, Vec sum, Index) DASS_INLINE {
-                 const Vec score = mask->score(sum * scale, first + row, query);
-                 store(weights + row * width + query, exp2(score - log_sum[query / kLanes]));
-               });
-      multiply({values_.matrix(video, first), grad_columns, keys.size(), dv, tile.count}, none,
-               [=, mask = &mask, scale = call_.scale, mean = +mean](Index row, Index query, Vec sum,
-                                                                    Index) DASS_INLINE {
+      const Matrix k = rows_of(call_.k, video, keys), v = rows_of(call_.v, video, keys);
+      multiply({k, q_columns, keys.size(), d, tile.count}, lookahead,
+               [=, mask = &mask, log_sum = +log_sum](Index row, Index query, Vec sum, Index)
+                   DASS_INLINE {
+                     store(weights + row * width + query,
+                           exp2(mask->score(sum, first + row, query) - load(log_sum + query)));
+                   });
+      multiply({v, grad_columns, keys.size(), dv, tile.count}, lookahead,
+               [=, mask = &mask, mean = +mean](Index row, Index query, Vec sum, Index) DASS_INLINE {
                  const Index at = row * width + query;
                  const Vec weight = load(weights + at);
-                 const Vec rise = mask->if_allowed(sum, first + row, query) - mean[query / kLanes];
-                 store(score_grads + at, weight * rise * scale);
-                 store(weights + at, mask->if_allowed(weight, first + row, query));
+                 store(score_grads + at,
+                       weight * (mask->if_allowed(sum, first + row, query) - load(mean + query)));
+                 if (!kOpen) store(weights + at, mask->if_allowed(weight, first + row, query));
                });
-      accumulate({{weights, width, 1}, grad_rows, keys.size(), tile.count, dv}, none,
-                 grad_v_.panels(video, first));
-      accumulate({{score_grads, width, 1}, q_rows, keys.size(), tile.count, d}, none,
-                 grad_k_.panels(video, first));
-      accumulate({{score_grads, 1, width}, keys_.panels(video, first), tile.count, keys.size(), d},
-                 none, grad_q_.panels(video, tile.first));
-    });
+      accumulate({{weights, width, 1}, grad_rows, keys.size(), tile.count, dv}, lookahead,
+                 grad_v_.from(video, first));
+      accumulate({{score_grads, width, 1}, q_rows, keys.size(), tile.count, d}, lookahead,
+                 grad_k_.from(video, first));
+      accumulate(
+          {k.transposed(), Panels::row_major(score_grads, width), d, keys.size(), tile.count},
+          lookahead, Panels::row_major(grad_q, width));
+    };
+    const TileMask masks(call_.window, tile, call_.batch.length(video));
+    for_each_chunk(all_keys, kBackwardKeys, masks, meet);
+    fetch_share(lookahead);
+    write_columns(grad_q, tile, d, call_.grad_q);
   }
 
   const AttentionBackward& call_;
-  const Rows grad_q_, grad_k_, grad_v_;
-  const Buffers means_, query_tiles_, grad_tiles_, scores_;
+  const RowSums grad_k_, grad_v_;
+  const Buffers means_, key_tiles_, value_tiles_, scores_;
 };
 
 }  // namespace

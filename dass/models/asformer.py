@@ -61,7 +61,7 @@ class AttentionLayer(nn.Module):
             q, k = _project(normed, [self.query_conv, self.key_conv], lengths)
             v = self.value_conv(memory, lengths=lengths)
         attended = dk.window_attention(q, k, v, self.block, blocks=self.window, lengths=lengths)
-        attended = self.conv_out(attended.relu_(), lengths=lengths)
+        attended = self.conv_out(attended.relu(), lengths=lengths)
         branch = self.conv_in(gated.add(attended, alpha=self.alpha), lengths=lengths)
         return dk.dropout_add(branch, x, dropout=self.dropout, training=self.training)
 

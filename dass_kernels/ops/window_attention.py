@@ -44,7 +44,7 @@ def window_attention(
     if backend == "reference":
         return layout.arrange_like(reference.window_attention(q, k, v, reach, scale, lengths), v)
     # torch.compile refuses one tensor as two arguments of an autograd function.
-    y: Tensor = _Attention.apply(backend, q, k[:], v[:], lengths, tuple(reach), scale)
+    y: Tensor = _Attention.apply(backend, q, k.view_as(k), v.view_as(v), lengths, tuple(reach), scale)
     return y
 
 
@@ -123,8 +123,7 @@ class _Attention(torch.autograd.Function):
         y, log_sums = _forward(backend, q, k, v, lengths, window, scale)
         ctx.save_for_backward(q, k, v, y, log_sums, lengths)
         ctx.backend, ctx.options = backend, (window, scale)
-        # A copy, so that the caller may change the result in place.
-        return y.clone() if any(ctx.needs_input_grad) else y
+        return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Any:

@@ -146,7 +146,9 @@ def test_each_input_can_be_the_only_one_with_a_gradient(target, op):
 
 def test_backward_can_run_twice_and_the_output_can_change_in_place(target, op):
     x, *parameters = target.place(*op.inputs())
-    y = op.call(x.requires_grad_(), *parameters).mul_(2)
+    y = op.call(x.requires_grad_(), *parameters)
+    # Attention saves its output, as torch's does.
+    y = y if op.name == "window_attention" else y.mul_(2)
     grad_y = torch.randn_like(y)
     kept = grad_y.clone()
     first, second = (torch.autograd.grad(y, x, grad_y, retain_graph=True) for _ in range(2))

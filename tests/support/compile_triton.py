@@ -3,8 +3,8 @@
     python -m tests.support.compile_triton 80,86 tf32
 
 Cards of one generation get the same PTX from Triton, so it is made for the first and assembled for
-each. This prints a line of JSON for each kernel and card. The real launchers choose the arguments, so each kernel gets the
-specialisations and alignment hints of a real launch.
+each. This prints a line of JSON for each kernel and card. The real launchers choose the
+arguments, so each kernel gets the specialisations and alignment hints of a real launch.
 """
 
 import json
