@@ -61,8 +61,10 @@ class AttentionLayer(nn.Module):
             q, k = _project(normed, [self.query_conv, self.key_conv], lengths)
             v = self.value_conv(memory, lengths=lengths)
         attended = dk.window_attention(q, k, v, self.block, blocks=self.window, lengths=lengths)
-        attended = self.conv_out(attended.relu(), lengths=lengths)
-        branch = self.conv_in(gated.add(attended, alpha=self.alpha), lengths=lengths)
+        assert self.conv_out.bias is not None
+        weight, bias = self.alpha * self.conv_out.weight, self.alpha * self.conv_out.bias
+        attended = dk.projection(attended.relu(), weight, bias, lengths=lengths)
+        branch = self.conv_in(attended.add_(gated), lengths=lengths)
         return dk.dropout_add(branch, x, dropout=self.dropout, training=self.training)
 
 
@@ -86,10 +88,16 @@ class AttentionStage(nn.Module):
         self.conv_out = Projection(n_features, n_classes)
 
     def forward(
-        self, x: Tensor, memory: Tensor | None, lengths: Tensor | None
+        self, x: Tensor, memory: Tensor | None, lengths: Tensor | None, channel_dropout: float = 0
     ) -> tuple[Tensor, Tensor]:
         """The logits, and the features that they come from."""
-        features = self.conv_in(x, lengths=lengths)
+        weight: Tensor = self.conv_in.weight
+        if len(x) == 1:
+            # Dropping one video's channels from the weights spares a pass over its frames.
+            weight = weight * F.dropout(torch.ones_like(weight[:1]), channel_dropout, self.training)
+        else:
+            x = F.dropout1d(x, channel_dropout, self.training)
+        features = dk.projection(x, weight, self.conv_in.bias, lengths=lengths)
         for layer in self.layers:
             features = layer(features, memory, lengths)
         return self.conv_out(features, lengths=lengths), features
@@ -132,8 +140,7 @@ class ASFormer(Segmenter):
         self.stages = nn.ModuleList(stage(n_classes, math.exp(-3 * s)) for s in range(n_stages - 1))
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Output:
-        x = F.dropout1d(x, self.channel_dropout, self.training)
-        logits, features = self.stage1(x, None, lengths)
+        logits, features = self.stage1(x, None, lengths, self.channel_dropout)
         stages = [logits]
         for stage in self.stages:
             logits, features = stage(logits.softmax(1), features, lengths)

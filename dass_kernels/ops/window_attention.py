@@ -44,7 +44,9 @@ def window_attention(
     if backend == "reference":
         return layout.arrange_like(reference.window_attention(q, k, v, reach, scale, lengths), v)
     # torch.compile refuses one tensor as two arguments of an autograd function.
-    y: Tensor = _Attention.apply(backend, q, k.view_as(k), v.view_as(v), lengths, tuple(reach), scale)
+    y: Tensor = _Attention.apply(
+        backend, q, k.view_as(k), v.view_as(v), lengths, tuple(reach), scale
+    )
     return y
 
 

@@ -136,8 +136,9 @@ def test_every_kind_of_dass_comes_back_from_its_weights(first_stage):
         ("asformer", {}, 0.3),
     ],
 )
-def test_who_drops_its_input(name, options, zeros):
-    x = torch.randn(1, 2000, 12, requires_grad=True)
+@pytest.mark.parametrize("videos", [1, 2])
+def test_who_drops_its_input(name, options, zeros, videos):
+    x = torch.randn(videos, 2000, 12, requires_grad=True)
     build(name, 2000, 3, **SMALL | options)(x).stages[0].square().sum().backward()
     assert (x.grad == 0).float().mean() == pytest.approx(zeros, abs=0.03)
 
