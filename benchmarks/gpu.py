@@ -31,6 +31,7 @@ class Case:
 def cases(sizes: gpu_work.Sizes) -> Iterator[Case]:
     """The forms that need Inductor come last, so that running out of time loses only them."""
     ltam, layer, step = gpu_work.ltam, gpu_work.layer, gpu_work.step
+    attention = gpu_work.attention
     for videos in (1, sizes.videos):
         for form in (*gpu_work.FUSED, "FFT", *(["unfold"] if videos == 1 else [])):
             yield Case(f"LTAM, B={videos}", form, lambda f=form, b=videos: ltam(f, b, sizes))
@@ -39,6 +40,10 @@ def cases(sizes: gpu_work.Sizes) -> Iterator[Case]:
     replayed = [f"{name} graphs{kind}" for name in gpu_work.FUSED for kind in ("", " bfloat16")]
     for form in (*replayed, *gpu_work.FUSED, "eager", "eager graphs"):
         yield Case("DASS step", form, lambda f=form: step(f, sizes))
+    for form in ("triton", "bmm", "SDPA"):
+        yield Case("ASFormer's attention, b=64", form, lambda f=form: attention(f, sizes))
+    for form in ("triton graphs", "reference"):
+        yield Case("ASFormer step", form, lambda f=form: gpu_work.asformer_step(f, sizes))
     yield Case("Layer", "torch.compile", lambda: layer("torch.compile", sizes))
     yield Case("DASS step", "torch.compile graphs", lambda: step("torch.compile graphs", sizes))
 

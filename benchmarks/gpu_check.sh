@@ -30,8 +30,8 @@ export PYTHONPATH=$site
 workers=$(($(nproc) < 12 ? $(nproc) : 12))
 status=0
 OMP_NUM_THREADS=1 timeout --signal=INT --kill-after=5 $(($(left) * 6 / 10)) "$python" -m pytest -q -n "$workers" \
-  tests/kernels/test_{ltam,dilated_conv1d,dilated_stack,every_op,dropout,gpu_backends,on_a_card}.py \
-  tests/stack/test_steps.py -m "not without_gpu" -k "$selection" > "$out/tests.log" 2>&1 || status=1
+  tests/kernels --ignore=tests/kernels/test_{compile,cpu}.py tests/stack/test_steps.py \
+  -m "not without_gpu" -k "$selection" > "$out/tests.log" 2>&1 || status=1
 tail -n 25 "$out/tests.log"
 
 rm -f "$out/table.md"

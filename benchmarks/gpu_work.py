@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import dass_kernels as dk
 from benchmarks import plain
 from benchmarks.work import CLASSES, Work, loss_and_gradient
-from dass.models import MultiStageTCN
+from dass.models import MultiStageTCN, build
 from dass.training.batches import Example
 from dass.training.buckets import choose_buckets
 from dass.training.steps import CudaRecorder, ReplayedStep, Step
@@ -36,12 +36,13 @@ class Sizes:
     frames: int
     videos: int
     inputs: int
+    attention_layers: int
     lengths: tuple[int, ...]
 
 
 # The lengths are five quantiles of 50 Salads at the published 15 frames a second.
-STANDARD = Sizes(torch.device("cuda"), 6000, 32, 2048, (4145, 5210, 5839, 6228, 6980))
-REHEARSAL = Sizes(torch.device("cpu"), 200, 2, 64, (40,))
+STANDARD = Sizes(torch.device("cuda"), 6000, 32, 2048, 10, (4145, 5210, 5839, 6228, 6980))
+REHEARSAL = Sizes(torch.device("cpu"), 200, 2, 64, 1, (40,))
 
 
 @contextmanager
@@ -99,6 +100,68 @@ def layer(form: str, sizes: Sizes) -> Work:
     return Work(lambda: torch.autograd.grad(call(x), leaves, grad_y), check)
 
 
+def attention(form: str, sizes: Sizes) -> Work:
+    torch.manual_seed(0)
+    *inputs, grad_y = torch.randn(4, 1, 32, sizes.frames, device=sizes.device)
+
+    def ours(*qkv: Tensor) -> Tensor:
+        return dk.window_attention(*qkv, 64, blocks="released")
+
+    function = ours if form in FUSED else lambda *qkv: plain.ATTENTION_FORMS[form](*qkv, 64)
+
+    def run() -> Any:
+        return outputs_and_gradients(function, inputs, grad_y)
+
+    return Work(run, lambda: assert_all_close(run(), _reference(ours, inputs, grad_y)))
+
+
+def _training(model: nn.Module, sizes: Sizes) -> tuple[list[Example], Any, Any]:
+    """The videos, an optimiser and a recorder."""
+    device, on_gpu = sizes.device, sizes.device.type == "cuda"
+    examples = [
+        Example(
+            torch.rand(sizes.inputs, n, device=device),
+            torch.arange(n, device=device) // 300 % CLASSES,
+        )
+        for n in sizes.lengths
+    ]
+    optimizer = torch.optim.Adam(model.parameters(), 5e-4, fused=True, capturable=on_gpu)
+    return examples, optimizer, CudaRecorder() if on_gpu else ReplayByCalling()
+
+
+def _check_model(model: Any, ours: Any, example: Example) -> None:
+    """`ours` has the weights of `model`, and may be it."""
+    x, labels = (tensor[None] for tensor in example)
+    with tf32(False):
+        actual = loss_and_gradient(model.eval(), model.loss(model(x), labels))
+    with dk.backend("reference"):
+        expected = loss_and_gradient(ours.double().eval(), ours.loss(ours(x.double()), labels))
+    ours.float()
+    model.train()
+    assert_all_close(actual, expected, GOLDEN_GRADIENT)
+
+
+def asformer_step(form: str, sizes: Sizes) -> Work:
+    """The reference takes all blocks in one product, so it is faster than the original's loop."""
+    torch.manual_seed(0)
+    model = build("asformer", sizes.inputs, CLASSES, n_layers=sizes.attention_layers)
+    examples, optimizer, recorder = _training(model.to(sizes.device), sizes)
+
+    @functools.cache
+    def take() -> Any:
+        plain_step = Step(model, optimizer, torch.float32)
+        if "graphs" not in form:
+            return plain_step
+        return ReplayedStep(plain_step, 1, sizes.inputs, choose_buckets(sizes.lengths), recorder)
+
+    backend = dk.backend(form.split()[0])
+    return Work(
+        backend(lambda: [take()(example) for example in examples]),
+        backend(lambda: _check_model(model, model, examples[0])),
+        repeats=len(examples),
+    )
+
+
 def step(form: str, sizes: Sizes) -> Work:
     """The baselines' graphs are one for each exact length, which flatters them."""
     torch.manual_seed(0)
@@ -108,17 +171,7 @@ def step(form: str, sizes: Sizes) -> Work:
     if name not in FUSED:
         model = plain.Model(sizes.inputs, CLASSES, plain.ltam_fft).to(device)
         model.load_state_dict(ours.state_dict())
-    examples = [
-        Example(
-            torch.rand(sizes.inputs, n, device=device),
-            torch.arange(n, device=device) // 300 % CLASSES,
-        )
-        for n in sizes.lengths
-    ]
-    optimizer = torch.optim.Adam(
-        model.parameters(), 5e-4, fused=True, capturable=device.type == "cuda"
-    )
-    recorder = CudaRecorder() if device.type == "cuda" else ReplayByCalling()
+    examples, optimizer, recorder = _training(model, sizes)
 
     @functools.cache
     def steps() -> list[Callable[[], Any]]:
@@ -148,14 +201,5 @@ def step(form: str, sizes: Sizes) -> Work:
         optimizer.step()
         return loss.detach()
 
-    def check() -> None:
-        x, labels = (tensor[None] for tensor in examples[0])
-        with tf32(False):
-            actual = loss_and_gradient(model.eval(), model.loss(model(x), labels))
-        with dk.backend("reference"):
-            expected = loss_and_gradient(ours.double().eval(), ours.loss(ours(x.double()), labels))
-        ours.float()
-        model.train()
-        assert_all_close(actual, expected, GOLDEN_GRADIENT)
-
+    check = functools.partial(_check_model, model, ours, examples[0])
     return Work(lambda: [take() for take in steps()], check, repeats=len(examples))

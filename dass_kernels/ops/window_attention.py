@@ -57,6 +57,8 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
             raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}")
         if checks.product_dtype(tensor) != checks.product_dtype(q):
             raise TypeError(f"{name} is {tensor.dtype} but q is {q.dtype}")
+    if q.shape[2] > EVERYTHING:
+        raise ValueError(f"attention takes {EVERYTHING} frames at most, not {q.shape[2]}")
     if k.shape != q.shape or (v.shape[0], v.shape[2]) != (q.shape[0], q.shape[2]):
         raise ValueError(
             "q and k must have one shape, and v their videos and frames, not "

@@ -57,7 +57,7 @@ def _pairs(
 
 @triton.jit
 def _masked(
-    scores: tl.tensor, t: tl.tensor, j: tl.tensor, length: tl.tensor, window: Any
+    scores: tl.tensor, t: tl.tensor, j: tl.tensor, length: tl.tensor, window: tl.tuple
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores of queries t for keys j under the mask, and where a key adds its value."""
     block, before, after, kind = window
@@ -71,7 +71,7 @@ def _masked(
 
 
 @triton.jit
-def _keys_of(t: tl.tensor, length: tl.tensor, window: Any) -> tuple[tl.tensor, tl.tensor]:
+def _keys_of(t: tl.tensor, length: tl.tensor, window: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
     """The first key that a tile of queries meets, and how many."""
     block, before, after, _ = window
     first = tl.maximum(tl.min(t) // block * block - before, 0)
@@ -200,6 +200,8 @@ def _key_grads(
     LAST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    # With two sums in float32, a longer step or a pipelined loop would spill.
+    QUERIES: tl.constexpr = STEP // 2 if q.dtype.element_ty == tl.float32 else STEP
     video, j, length = locate(lengths, frames)
     c = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     window = (block, before, after, kind)
@@ -207,8 +209,9 @@ def _key_grads(
     value_sums = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
     first = tl.cdiv(tl.maximum(tl.min(j) - after + 1, 0), block) * block
     end = tl.minimum((tl.max(j) + before) // block * block + block, length)
-    for done in range(0, loop_bound(tl.where(tl.min(j) < length, end - first, 0)), STEP):
-        t = first + done + tl.arange(0, STEP)
+    count = tl.where(tl.min(j) < length, end - first, 0)
+    for done in tl.range(0, loop_bound(count), QUERIES, num_stages=1):
+        t = first + done + tl.arange(0, QUERIES)
         at = video.to(tl.int64) * frames + t
         scores = _pairs(k, q, video, j, t, length, frames, D, LAST, PRECISION) * (scale * LOG2_E)
         scores, allowed = _masked(scores, t[None, :], j[:, None], length, window)

@@ -74,7 +74,7 @@ def test_cuda_products_use_tensor_cores_and_wide_loads_and_no_atomics(cuobjdump)
     products = {
         name: code
         for name, code in kernels.items()
-        if re.search("Tf32|loat(16|32)E", name) and "Ltam" not in name
+        if re.search("Convolve|Layer|WeightGrads", name)
     }
     assert len(products) == 4 * 6
     for name, code in products.items():
