@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The version that the tests and figures are from. Any from 2.11 works.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-OLDEST_TESTS ?= golden or first_use or half_precision or opcheck or once_in_one_graph or 90-tf32
+OLDEST_TESTS ?= golden or first_use or half_precision or opcheck or once_in_one_graph or export or 90-tf32
 
 # A worker for each core, so no worker's threads may spin.
 SHARED_CORES := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive

@@ -108,6 +108,9 @@ def weight_grads(
     outs = grad.shape[1]
     all_taps = taps.size if dilations is None else len(dilations) * (taps.size + 1)
     jobs = all_taps * triton.cdiv(ins, block(ins)) * triton.cdiv(outs, block(outs))
+    options = products(precision)
+    # This kernel also holds the bias's sums, and would spill with 64 frames at a time.
+    options["BLOCK_K"] = min(options["BLOCK_K"], 32)
     _weight_grads[jobs, len(partials)](
         x,
         grad,
@@ -128,5 +131,5 @@ def weight_grads(
         GRAD_LAST=grad_last,
         BLOCK_IN=block(ins),
         BLOCK_OUT=block(outs),
-        **products(precision),
+        **options,
     )
