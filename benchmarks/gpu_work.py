@@ -156,7 +156,7 @@ def asformer_step(form: str, sizes: Sizes) -> Work:
 
     backend = dk.backend(form.split()[0])
     return Work(
-        backend(lambda: [take()(example) for example in examples]),
+        backend(lambda: [take()([example]) for example in examples]),
         backend(lambda: _check_model(model, model, examples[0])),
         repeats=len(examples),
     )

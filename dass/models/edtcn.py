@@ -66,7 +66,8 @@ class EncoderDecoder(nn.Module):
 
 def _pool(x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """Drops an odd last frame, unless it is the only one. No value of `x` is below its padding."""
-    x = F.max_pool1d(x, 2) if x.shape[2] > 1 else x
+    # max_pool1d would fix the length of an exported model.
+    x = F.max_pool2d(x, (1, 2)) if x.shape[2] > 1 else x
     return x, torch.where(lengths == 1, 1, lengths // 2)
 
 

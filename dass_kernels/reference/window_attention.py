@@ -62,7 +62,8 @@ def _in_chunks(
     frames = q.shape[2]
     size = _CHUNK if window.mask == HARD else window.block
     span = size - window.block + window.before + window.after
-    chunks = (frames + size - 1) // size
+    # An export holds either for one chunk or for several, so there it always has several.
+    chunks = frames // size + 2 if torch.compiler.is_exporting() else (frames + size - 1) // size
     spare = chunks * size - frames
 
     def candidates(u: Tensor) -> Tensor:

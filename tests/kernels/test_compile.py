@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dass.models import build
 from tests.support import tensors
 from tests.support.compare import assert_all_close, assert_close, outputs_and_gradients
+from tests.support.models import SMALL_MODELS
 from tests.support.ops import DROPOUT_OPS, OPS
 
 
@@ -83,9 +84,9 @@ def test_a_whole_model_trains_under_inductor():
 
 
 class Logits(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, name="dass"):
         super().__init__()
-        self.model = build("dass", 6, 3, n_stages=2, n_layers=4, n_features=8)
+        self.model = build(name, 6, 3, **SMALL_MODELS[name])
 
     def forward(self, x):
         return self.model(x).logits
@@ -104,6 +105,15 @@ def test_an_export_runs_at_another_length_without_this_package(tmp_path):
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert_close(torch.load(tmp_path / "y.pt"), model(x))
+
+
+@pytest.mark.parametrize(("name", "shortest"), [("asformer", 2), ("bcn", 2), ("edtcn", 8)])
+def test_models_that_reshape_their_frames_export_for_other_lengths(name, shortest):
+    model, shapes = Logits(name).eval(), {"x": {2: torch.export.Dim.DYNAMIC}}
+    exported = torch.export.export(model, (torch.randn(1, 6, 50),), dynamic_shapes=shapes).module()
+    for frames in (shortest, 64, 333):
+        x = torch.randn(1, 6, frames)
+        assert_close(exported(x), model(x))
 
 
 @pytest.mark.filterwarnings("ignore")
