@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dass_kernels as dk
@@ -66,8 +65,10 @@ class EncoderDecoder(nn.Module):
 
 def _pool(x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """Drops an odd last frame, unless it is the only one. No value of `x` is below its padding."""
-    # max_pool1d would fix the length of an exported model.
-    x = F.max_pool2d(x, (1, 2)) if x.shape[2] > 1 else x
+    if x.shape[2] > 1:
+        # torch's pooling would fix an exported model's length, or whether that is odd.
+        even = 2 * torch.arange(x.shape[2] // 2, device=x.device)
+        x = torch.maximum(x.index_select(2, even), x.index_select(2, even + 1))
     return x, torch.where(lengths == 1, 1, lengths // 2)
 
 
