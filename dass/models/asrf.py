@@ -68,9 +68,7 @@ class ASRF(Segmenter):
         errors = F.binary_cross_entropy_with_logits(
             logits, starts, pos_weight=self.pos_weight, reduction="none"
         )
-        counts = terms.frame_counts(output)
-        labelled = terms.labelled_frames(labels, counts)
-        boundaries = terms.mean_over_videos(errors.mean(1), labelled, counts)
+        boundaries = terms.mean_over_labelled(errors.mean(1), labels, output)
         return classes / len(output.stages) + 0.1 * boundaries
 
     def _decode_video(self, output: Output) -> Tensor:

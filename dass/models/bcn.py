@@ -145,11 +145,9 @@ class BCN(Segmenter):
             dk.segmentation_loss([logits], labels, smoothing=0.3, weights=weight[:, 0], **options)
             for logits, weight in zip(cascade, weights, strict=True)
         ]
-        probabilities, counts = clamped_softmax(fused), terms.frame_counts(output)
+        probabilities = clamped_softmax(fused)
         entropy = -_of_true_class(probabilities, labels)[:, 0].log()
-        losses.append(
-            terms.mean_over_videos(entropy, terms.labelled_frames(labels, counts), counts)
-        )
+        losses.append(terms.mean_over_labelled(entropy, labels, output))
         # As published, the last smoothing takes the probabilities for logits.
         unlabelled = torch.full_like(labels, IGNORED_LABEL)
         losses.append(dk.segmentation_loss([probabilities], unlabelled, smoothing=0.5, **options))

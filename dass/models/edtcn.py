@@ -11,6 +11,7 @@ from dass.models.loss import median_frequency_weights, smoothing_over_time, weig
 from dass.models.output import Output
 from dass.models.segmenter import Segmenter
 from dass_kernels.nn import DilatedConv1d, Projection
+from dass_kernels.reference.padding import frame_counts
 
 KERNEL_SIZE, MID_CHANNELS = 25, (128, 160)
 
@@ -46,9 +47,7 @@ class EncoderDecoder(nn.Module):
     def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
         if self.training and self.input_dropout:
             x = dk.dropout_add(x, dropout=self.input_dropout, training=True, lengths=lengths)
-        videos, _, frames = x.shape
-        whole = torch.full((videos,), frames, device=x.device) if lengths is None else lengths
-        whole = whole.to(x.device)
+        frames, whole = x.shape[2], frame_counts(x, lengths)
         x, half = _pool(self._block(self.enc1, x, whole), whole)
         half_frames = x.shape[2]
         x, quarter = _pool(self._block(self.enc2, x, half), half)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dass.errors import DassError
+from dass.models.bcn import PRESETS
 from dass.models.multi_stage import FIRST_DILATIONS
 from dass.models.peer_keys import translate
 from dass.models.recipes import build, resolve_options
@@ -89,7 +90,7 @@ def _asrf(state: State) -> Options:
 
 
 def _bcn(state: State, dataset: str | None = None, **pooling: Any) -> Options:
-    _check_choice("dataset", dataset, ("50salads", "breakfast", "gtea"))
+    _check_choice("dataset", dataset, tuple(PRESETS))
     has_post = "post_processor.conv1.weight" in state
     if has_post and dataset == "gtea":
         raise DassError("BCN has no post-processor on gtea")

@@ -10,22 +10,16 @@ from torch import Tensor
 
 import dass_kernels as dk
 from dass.models.output import Output
-from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
-from dass_kernels.reference.padding import real_frames, zero_padding
+from dass_kernels.ops.segmentation_loss import IGNORED_LABEL, labelled_frames
+from dass_kernels.reference.padding import frame_counts, real_frames, zero_padding
 
 
-def frame_counts(output: Output) -> Tensor:
-    videos, _, frames = output.logits.shape
-    if output.lengths is None:
-        return torch.full((videos,), frames, device=output.logits.device)
-    return output.lengths.to(output.logits.device)
+def mean_over_labelled(values: Tensor, labels: Tensor, output: Output) -> Tensor:
+    counts = frame_counts(output.logits, output.lengths)
+    return _mean_over_videos(values, labelled_frames(labels, counts), counts)
 
 
-def labelled_frames(labels: Tensor, counts: Tensor) -> Tensor:
-    return real_frames(counts, labels.shape[1])[:, 0] & (labels != IGNORED_LABEL)
-
-
-def mean_over_videos(values: Tensor, counted: Tensor, counts: Tensor) -> Tensor:
+def _mean_over_videos(values: Tensor, counted: Tensor, counts: Tensor) -> Tensor:
     """Of each video's mean over its `counted` frames."""
     means = torch.where(counted, values, 0).sum(1) / counted.sum(1).clamp(min=1)
     return means.sum() / (counts > 0).sum().clamp(min=1)
@@ -48,7 +42,7 @@ def weighted_cross_entropy(output: Output, labels: Tensor, class_weights: Tensor
 
 def smoothing_over_time(output: Output, similarity: Tensor | None = None) -> Tensor:
     """ASRF's smoothing, summed over the stages. As published, its softmaxes run over time."""
-    steps = frame_counts(output) - 1
+    steps = frame_counts(output.logits, output.lengths) - 1
     real = real_frames(steps, output.logits.shape[2] - 1)
     logits = torch.stack(output.stages)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -58,7 +52,7 @@ def smoothing_over_time(output: Output, similarity: Tensor | None = None) -> Ten
         later, earlier = torch.where(real, later, -1e30), torch.where(real, earlier, -1e30)
     jumps = (later.log_softmax(3) - earlier.log_softmax(3)).square().clamp(max=16).mean(2).sum(0)
     jumps = jumps if similarity is None else jumps * similarity
-    return mean_over_videos(jumps, real[:, 0], steps + 1)
+    return _mean_over_videos(jumps, real[:, 0], steps + 1)
 
 
 def neighbour_similarity(x: Tensor, lengths: Tensor | None) -> Tensor:

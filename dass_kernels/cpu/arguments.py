@@ -23,11 +23,6 @@ def batch(x: Tensor, lengths: Tensor | None) -> tuple[int, int, int, int]:
     return x.shape[0], x.shape[2], address(lengths), torch.get_num_threads()
 
 
-def taps(kernel_size: int, dilation: int, causal: bool, spread: int = 0) -> tuple[int, ...]:
-    reach = (kernel_size - 1) * dilation
-    return kernel_size, -reach if causal else -reach // 2, dilation, spread
-
-
 def dropout(rate: float, seed: Tensor | None) -> tuple[float, int]:
     return rate, 0 if seed is None else int(seed)
 

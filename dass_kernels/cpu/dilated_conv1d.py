@@ -3,7 +3,8 @@ from torch import Tensor
 
 from dass_kernels import layout
 from dass_kernels.cpu import native
-from dass_kernels.cpu.arguments import address, batch, dense_float, dropout, taps, view
+from dass_kernels.cpu.arguments import address, batch, dense_float, dropout, view
+from dass_kernels.taps import Taps
 
 
 def forward(
@@ -25,7 +26,7 @@ def forward(
         batch(x, lengths),
         in_channels,
         out_channels,
-        taps(kernel_size, dilation, causal, spread),
+        Taps.of(kernel_size, dilation, causal, spread),
         dropout(rate, seed),
         address(weight32),
         address(bias32),
@@ -57,7 +58,7 @@ def backward(
         batch(x, lengths),
         in_channels,
         out_channels,
-        taps(kernel_size, dilation, causal, spread),
+        Taps.of(kernel_size, dilation, causal, spread),
         dropout(rate, seed),
         address(weight32),
         view(x32),

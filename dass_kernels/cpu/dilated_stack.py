@@ -5,7 +5,8 @@ from torch import Tensor
 
 from dass_kernels import layout
 from dass_kernels.cpu import native
-from dass_kernels.cpu.arguments import address, batch, dense_float, dropout, pooled, taps, view
+from dass_kernels.cpu.arguments import address, batch, dense_float, dropout, pooled, view
+from dass_kernels.taps import Taps
 
 
 def forward(
@@ -27,7 +28,7 @@ def forward(
         batch(x, lengths),
         channels,
         [address(parameter) for parameter in dense],
-        [taps(parameters[0].shape[2], dilation, causal) for dilation in dilations],
+        [Taps.of(parameters[0].shape[2], dilation, causal) for dilation in dilations],
         dropout(rate, seed),
         address(saved if save else None),
         view(x32),
@@ -58,7 +59,7 @@ def backward(
         batch(grad_y, lengths),
         channels,
         [address(parameter) for parameter in dense],
-        [taps(parameters[0].shape[2], dilation, causal) for dilation in dilations],
+        [Taps.of(parameters[0].shape[2], dilation, causal) for dilation in dilations],
         dropout(rate, seed),
         address(saved),
         view(grad_y32),

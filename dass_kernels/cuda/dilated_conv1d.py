@@ -3,7 +3,8 @@ from torch import Tensor
 from dass_kernels import cuda
 from dass_kernels.cuda.arguments import address, batch, mask, products, stream, view
 from dass_kernels.cuda.weight_grads import weight_grads
-from dass_kernels.gpu.arguments import Dropout, Precision, Taps
+from dass_kernels.gpu.arguments import Dropout, Precision
+from dass_kernels.taps import Taps
 
 __all__ = ["DEPTH_LAST", "convolve", "weight_grads"]
 

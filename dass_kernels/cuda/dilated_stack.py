@@ -6,8 +6,9 @@ from dass_kernels import cuda
 from dass_kernels.cuda.arguments import address, batch, mask, products, stream, view
 from dass_kernels.cuda.dilated_conv1d import DEPTH_LAST
 from dass_kernels.cuda.weight_grads import weight_grads
-from dass_kernels.gpu.arguments import Dropout, Precision, Taps
+from dass_kernels.gpu.arguments import Dropout, Precision
 from dass_kernels.gpu.dilated_stack import LayerAbove, OwnLayer
+from dass_kernels.taps import Taps
 
 __all__ = ["DEPTH_LAST", "layer_backward", "layer_forward", "weight_grads"]
 

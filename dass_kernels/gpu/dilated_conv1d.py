@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from dass_kernels import layout
-from dass_kernels.gpu.arguments import Dropout, Precision, Taps, on_device_of
+from dass_kernels.gpu.arguments import Dropout, Precision, on_device_of
 from dass_kernels.gpu.parameters import empty_partials, pack_biases, pack_weights
+from dass_kernels.taps import Taps
 
 
 def forward(

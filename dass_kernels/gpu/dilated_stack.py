@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from dass_kernels import layout
-from dass_kernels.gpu.arguments import TILE, Dropout, Precision, Taps, on_device_of
+from dass_kernels.gpu.arguments import TILE, Dropout, Precision, on_device_of
 from dass_kernels.gpu.parameters import empty_partials, pack_biases, pack_weights
+from dass_kernels.taps import Taps
 
 
 class LayerAbove(NamedTuple):

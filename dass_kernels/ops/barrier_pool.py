@@ -14,7 +14,6 @@ from dass_kernels import layout
 from dass_kernels.ops import checks
 from dass_kernels.reference.padding import real_frames, zero_padding
 
-LARGEST_WINDOW = 2**16 - 1
 _OUTSIDE_BARRIER, _EPSILON = 20.0, math.exp(-10)
 
 
@@ -32,8 +31,7 @@ def barrier_pool(
         raise ValueError(
             f"barrier must have shape {(videos, 1, frames)}, not {tuple(barrier.shape)}"
         )
-    if not isinstance(window, int) or not 1 <= window <= LARGEST_WINDOW or window % 2 == 0:
-        raise ValueError(f"window must be an odd integer in 1 to {LARGEST_WINDOW}, not {window}")
+    checks.check_centred_window(window)
 
     radius, dtype = window // 2, torch.promote_types(x.dtype, torch.float32)
     if lengths is not None:

@@ -9,7 +9,6 @@ from dass_kernels.ops import checks, library
 from dass_kernels.reference import ltam as reference
 
 Scale = float | Literal["mean"] | None
-LARGEST_WINDOW = 2**16 - 1
 
 
 def ltam(
@@ -22,8 +21,7 @@ def ltam(
     """
     checks.check_input(x)
     lengths = checks.checked_lengths(lengths, x)
-    if not isinstance(window, int) or not 1 <= window <= LARGEST_WINDOW or window % 2 == 0:
-        raise ValueError(f"window must be an odd integer in 1 to {LARGEST_WINDOW}, not {window}")
+    checks.check_centred_window(window)
     per_frame = scale == "mean"
     if scale is None:
         factor = 1 / (64 * window)

@@ -7,7 +7,7 @@ from torch import Tensor
 from dass_kernels import dispatch
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import segmentation_loss as reference
-from dass_kernels.reference.padding import real_frames
+from dass_kernels.reference.padding import frame_counts, real_frames
 
 IGNORED_LABEL = -100
 
@@ -28,10 +28,10 @@ def segmentation_loss(
     """
     stages = list(stages)
     _check(stages, labels, weights)
-    videos, classes, frames = stages[0].shape
+    _, classes, frames = stages[0].shape
     lengths = checks.checked_lengths(lengths, stages[0])
-    counts = labels.new_full((videos,), frames) if lengths is None else lengths.clamp(0, frames)
-    labelled = real_frames(counts, frames)[:, 0] & (labels != IGNORED_LABEL)
+    counts = frame_counts(stages[0], lengths).clamp(0, frames)
+    labelled = labelled_frames(labels, counts)
     known = labels.clamp(0, classes - 1)
     unknown = labelled & (labels != known)
     if checks.values_at_hand(labels) and unknown.any():
@@ -54,6 +54,10 @@ def segmentation_loss(
         return reference.segmentation_loss(stages, *rest)
     loss: Tensor = _Loss.apply(backend, torch.stack(stages).float().contiguous(), *rest)
     return loss
+
+
+def labelled_frames(labels: Tensor, counts: Tensor) -> Tensor:
+    return real_frames(counts, labels.shape[1])[:, 0] & (labels != IGNORED_LABEL)
 
 
 def _check(stages: list[Tensor], labels: Tensor, weights: Tensor | None) -> None:

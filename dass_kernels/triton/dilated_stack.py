@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from dass_kernels import layout
-from dass_kernels.gpu.arguments import Dropout, Precision, Taps
+from dass_kernels.gpu.arguments import Dropout, Precision
 from dass_kernels.gpu.dilated_stack import LayerAbove, OwnLayer
+from dass_kernels.taps import Taps
 from dass_kernels.triton.arguments import block, count_tiles, dense, mask, products
 from dass_kernels.triton.dilated_conv1d import DEPTH_LAST, convolve_tile
 from dass_kernels.triton.dropout import drop

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dass_kernels.gpu.arguments import Dropout, Precision, Taps
+from dass_kernels.gpu.arguments import Dropout, Precision
+from dass_kernels.taps import Taps
 from dass_kernels.triton.arguments import block, dense, mask, products
 from dass_kernels.triton.dropout import drop
 from dass_kernels.triton.tiles import RUN_TIME, dot, load_tile, loop_bound, tap_offset, video_length
