@@ -182,18 +182,19 @@ void bind_dilated_conv1d(py::module_& module) {
 
 void bind_dilated_stack(py::module_& module) {
   module.def("stack_forward", [](BatchArg videos, Index channels, std::vector<Address> parameters,
-                                 std::vector<TapsArg> reach, DropoutArg drop, Address saved,
-                                 ViewArg x, ViewArg y) {
+                                 std::vector<TapsArg> reach, DropoutArg drop, Address mask,
+                                 Address saved, ViewArg x, ViewArg y) {
     launch(StackForward{{batch(videos), channels, Index(reach.size()), layers(parameters).data(),
-                         taps(reach).data(), dropout(drop), pointer(saved)},
+                         taps(reach).data(), dropout(drop), pointer(mask), pointer(saved)},
                         view(x),
                         view(y)});
   });
   module.def("stack_backward", [](BatchArg videos, Index channels, std::vector<Address> parameters,
-                                  std::vector<TapsArg> reach, DropoutArg drop, Address saved,
-                                  ViewArg grad_y, ViewArg grad_x, std::vector<Address> grads) {
+                                  std::vector<TapsArg> reach, DropoutArg drop, Address mask,
+                                  Address saved, ViewArg grad_y, ViewArg grad_x,
+                                  std::vector<Address> grads) {
     launch(StackBackward{{batch(videos), channels, Index(reach.size()), layers(parameters).data(),
-                          taps(reach).data(), dropout(drop), pointer(saved)},
+                          taps(reach).data(), dropout(drop), pointer(mask), pointer(saved)},
                          view(grad_y),
                          view(grad_x),
                          layers(grads).data()});
@@ -211,9 +212,12 @@ void bind_dropout_add(py::module_& module) {
 void bind_window_attention(py::module_& module) {
   py::class_<Attention>(module, "Attention")
       .def(py::init([](BatchArg videos, Index key_channels, Index value_channels, WindowArg reach,
-                       float scale, Address log_sums, ViewArg q, ViewArg k, ViewArg v, ViewArg y) {
-        return Attention{batch(videos),     key_channels, value_channels, window(reach), scale,
-                         pointer(log_sums), view(q),      view(k),        view(v),       view(y)};
+                       float scale, Address key_biases, Address log_sums, ViewArg q, ViewArg k,
+                       ViewArg v, ViewArg y) {
+        return Attention{batch(videos),     key_channels, value_channels,
+                         window(reach),     scale,        pointer(key_biases),
+                         pointer(log_sums), view(q),      view(k),
+                         view(v),           view(y)};
       }))
       .def("forward", [](const Attention& call) { launch(AttentionForward{call}); })
       .def("backward", [](const Attention& call, ViewArg grad_y, ViewArg grad_q, ViewArg grad_k,

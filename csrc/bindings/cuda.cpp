@@ -70,21 +70,22 @@ void bind_convolutions(py::module_& module) {
   });
   module.def("layer_forward", [](StreamArg stream, BatchArg videos, int precision, ViewArg x,
                                  ViewArg y, ViewArg x_copy, ViewArg hidden, TapsArg reach,
-                                 Address weights, Address biases, DropoutArg drop) {
+                                 Address weights, Address biases, DropoutArg drop, Address mask) {
     submit(stream, LayerForward{batch(videos), Precision(precision), view(x), view(y), view(x_copy),
                                 view(hidden), taps(reach), pointer(weights), pointer<float>(biases),
-                                dropout(drop)});
+                                dropout(drop), pointer<float>(mask)});
   });
   module.def("layer_backward",
              [](StreamArg stream, BatchArg videos, int precision, ViewArg upstream, ViewArg grad,
                 ViewArg hidden_grad_above, TapsArg taps_above, Address weights_above,
                 ViewArg hidden, ViewArg branch_grad, ViewArg hidden_grad, Address pointwise,
-                DropoutArg drop, int dilation, Address dilation_slot) {
-               submit(stream, LayerBackward{batch(videos), Precision(precision), view(upstream),
-                                            view(grad), view(hidden_grad_above), taps(taps_above),
-                                            pointer(weights_above), view(hidden), view(branch_grad),
-                                            view(hidden_grad), pointer(pointwise), dropout(drop),
-                                            dilation, pointer<int>(dilation_slot)});
+                DropoutArg drop, Address mask, int dilation, Address dilation_slot) {
+               submit(stream,
+                      LayerBackward{batch(videos), Precision(precision), view(upstream), view(grad),
+                                    view(hidden_grad_above), taps(taps_above),
+                                    pointer(weights_above), view(hidden), view(branch_grad),
+                                    view(hidden_grad), pointer(pointwise), dropout(drop),
+                                    pointer<float>(mask), dilation, pointer<int>(dilation_slot)});
              });
 }
 

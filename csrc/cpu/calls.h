@@ -89,7 +89,8 @@ struct Stack {
   const Layer* layers;  // (depth)
   const Taps* taps;     // (depth)
   Dropout dropout;
-  float* saved;  // (depth, 2, videos, frames, channels); null when no backward follows
+  const float* mask;  // (videos, frames); may be null
+  float* saved;       // (depth, 2, videos, frames, channels); null when no backward follows
 };
 struct StackForward : Stack {
   View x, y;
@@ -119,7 +120,8 @@ struct Attention {
   Index key_channels, value_channels;
   Window window;
   float scale;
-  float* log_sums;  // (videos, frames): of each softmax's denominator, in base two
+  const float* key_biases;  // (videos, frames): added to the scores of allowed keys; may be null
+  float* log_sums;          // (videos, frames): of each softmax's denominator, in base two
   View q, k, v, y;
 };
 struct AttentionForward : Attention {};

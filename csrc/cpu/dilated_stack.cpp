@@ -1,6 +1,6 @@
 // A stage's residual layers. Each computes
 //
-//   hidden = relu(dilated_conv(x) + b1)        y = x + dropout(w2 · hidden + b2)
+//   hidden = relu(dilated_conv(x) + b1)        y = (x + dropout(w2 · hidden + b2)) · mask
 //
 // in one pass over tiles of frames, with channels last from the first layer to the last.
 // Backward reads each layer's x and hidden from `saved`, and recomputes the dropout mask.
@@ -71,6 +71,18 @@ class StackPass {
     const Tile run = reaching_real_frames(tile, offset, stack_.batch.length(tile.video));
     lookahead.add(source.rows(run, offset), run.count, channels_);
   }
+  // Most masks are one on most frames.
+  void apply_mask(const Tile& tile, const Matrix& rows) const {
+    if (!stack_.mask) return;
+    const float* factors = stack_.mask + tile.video * stack_.batch.frames + tile.first;
+    for (Index row = 0; row < tile.count; ++row) {
+      if (factors[row] == 1) continue;
+      for (Index column = 0; column < channels_; column += kLanes) {
+        float* at = rows.at(row, column);
+        store(at, load(at, channels_ - column) * factors[row], channels_ - column);
+      }
+    }
+  }
   Tile next(const Tile& tile) const { return following(tile, stack_.batch.length(tile.video)); }
 
   const Stack& stack_;
@@ -125,6 +137,7 @@ class Forward : StackPass {
     convolve(layer, tile, hidden, lookahead);
     const Matrix rows = y.column_stride == 1 ? y : Matrix{tiles_[part], row_, 1};
     add_branch(layer, mask, tile, hidden, rows, lookahead);
+    apply_mask(tile, rows);
     if (rows.data != y.data) copy(rows, y, tile.count, channels_);
   }
 
@@ -199,6 +212,7 @@ class Backward : StackPass {
           add_input_grad(layer + 1, tile, lookahead);
         else
           copy(frames_of(call_.grad_y, tile), grad().rows(tile), tile.count, channels_);
+        apply_mask(tile, grad().rows(tile));
         through_pointwise(layer, mask, part, tile, lookahead);
         sum_dilated_grads(layer, part, tile, lookahead);
       });

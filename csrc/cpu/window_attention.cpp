@@ -148,7 +148,7 @@ class Forward : AttentionPass {
     const Panels queries = read_queries(tile, queries_[part]);
     float *weights = weights_[part], *output = outputs_[part];
     fill_zero(output, value_channels_ * width);
-    const TileMask masks(call_.window, tile, length);
+    const TileMask masks(call_, tile);
     Softmax softmax;
     for (Index query = 0, v = 0; query < tile.count; query += kLanes, ++v) {
       softmax.total[v] = masks.zero_keys(query);
@@ -335,7 +335,7 @@ class Backward : AttentionPass {
           {k.transposed(), Panels::row_major(score_grads, width), d, keys.size(), tile.count},
           lookahead, Panels::row_major(grad_q, width));
     };
-    const TileMask masks(call_.window, tile, call_.batch.length(video));
+    const TileMask masks(call_, tile);
     for_each_chunk(all_keys, kBackwardKeys, masks, meet);
     fetch_share(lookahead);
     write_columns(grad_q, tile, d, call_.grad_q);

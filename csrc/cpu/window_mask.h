@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "exp.h"
 #include "matmul.h"
 
 namespace dass::DASS_ISA {
@@ -28,7 +29,10 @@ inline Range keys_of(const Window& window, const Tile& tile, Index length) {
 
 class TileMask {
  public:
-  TileMask(const Window& window, const Tile& tile, Index length) {
+  TileMask(const Attention& call, const Tile& tile)
+      : biases_(call.key_biases ? call.key_biases + tile.video * call.batch.frames : nullptr) {
+    const Window& window = call.window;
+    const Index length = call.batch.length(tile.video);
     const std::int32_t block = window.block, before = window.before, after = window.after;
     const std::int32_t first = tile.first, offset = first % block;
     Integers counter;
@@ -52,14 +56,18 @@ class TileMask {
   }
 
   bool is_open(const Range& keys) const {
-    return open_.begin <= keys.begin && keys.end <= open_.end;
+    if (keys.begin < open_.begin || open_.end < keys.end) return false;
+    int biased = 0;
+    if (biases_)
+      for (Index key = keys.begin; key < keys.end; ++key) biased |= biases_[key] != 0;
+    return !biased;
   }
   // Under a soft mask, each candidate outside the video is a zero key that still counts.
   Vec zero_keys(std::size_t query) const { return lanes_[query / kLanes].zero_keys; }
 
   DASS_INLINE Vec score(Vec value, std::int32_t key, std::size_t query) const {
     const Lanes& lanes = lanes_[query / kLanes];
-    return if_allowed(value, key, query,
+    return if_allowed(biases_ ? value + biases_[key] * kLog2E : value, key, query,
                       select(lanes.begin, key, lanes.end, value + kSoftLog2, splat(-INFINITY)));
   }
   DASS_INLINE Vec if_allowed(Vec value, std::int32_t key, std::size_t query,
@@ -78,6 +86,7 @@ class TileMask {
     Integers begin, end, allowed_begin, allowed_end;
     Vec zero_keys;
   };
+  const float* biases_;
   Range open_;
   Lanes lanes_[kPanelVectors] = {};
 };

@@ -72,18 +72,20 @@ struct LayerForward {
   const void* weights;  // the dilated taps, then the 1×1
   const float* biases;  // (2, padded channels)
   Dropout dropout;
+  const float* mask;  // (videos, frames); may be null
 };
 
 struct LayerBackward {
   Batch batch;
   Precision precision;
-  View upstream, grad;  // grad = upstream + the branch of the layer above; may be none
+  View upstream, grad;  // grad = (upstream + the branch of the layer above) · mask; may be none
   View hidden_grad_above;
   Taps taps_above;
   const void* weights_above;
   View hidden, branch_grad, hidden_grad;  // none below the first layer
   const void* pointwise_weights;
   Dropout dropout;
+  const float* mask;
   int dilation;
   int* dilation_slot;  // where WeightGrads will look for it
 };

@@ -1,7 +1,7 @@
-// hidden = relu(dilated_conv(x) + b1)        y = x + dropout(w2 · hidden + b2)
+// hidden = relu(dilated_conv(x) + b1)        y = (x + dropout(w2 · hidden + b2)) · mask
 //
 // One launch a layer. A block takes 64 frames through both convolutions, 64 channels at a time.
-// Backward reads x and hidden and recomputes the mask. Its launch for a layer first finishes the
+// Backward reads x and hidden and recomputes dropout. Its launch for a layer first finishes the
 // input gradient of the layer above, which needed the hidden gradient of other blocks' frames.
 // The weights' gradients wait for one launch of weight_grads.cu over the whole stack.
 
@@ -9,6 +9,15 @@
 
 namespace dass::gpu {
 namespace {
+
+DASS_DEVICE Quad masked(Quad quad, const float* mask, const Batch& batch, const Tile& tile,
+                        int row) {
+  if (!mask || !tile.is_real(row)) return quad;
+  const float factor = mask[Index(tile.video) * batch.frames + tile.first + row];
+  DASS_UNROLL
+  for (int i = 0; i < 4; ++i) quad.lane[i] *= factor;
+  return quad;
+}
 
 template <class P, class T>
 __global__ void __launch_bounds__(kThreads) layer_forward_kernel(const LayerForward call) {
@@ -53,7 +62,8 @@ __global__ void __launch_bounds__(kThreads) layer_forward_kernel(const LayerForw
       const Quad x = input.quad(call.x, q);
       const Quad branch =
           product.sum(row, column) + quad_at(call.biases + padded(channels) + channel);
-      const Quad y = x + memory.keys.apply(call.dropout, branch, row, column);
+      const Quad sum = x + memory.keys.apply(call.dropout, branch, row, column);
+      const Quad y = masked(sum, call.mask, call.batch, tile, row);
       store<T>(call.y, call.batch, tile, row, channel, keep_real(y, tile, row, channel, channels));
       store<T>(call.x_copy, call.batch, tile, row, channel, x);
     }
@@ -84,8 +94,9 @@ __global__ void __launch_bounds__(kThreads) layer_backward_kernel(const LayerBac
     DASS_UNROLL
     for (int q = 0; q < kQuads; ++q) {
       const int row = mapping.row(q), column = mapping.column(q), channel = first + column;
-      const Quad grad = keep_real(upstream.quad(call.upstream, q) + product.sum(row, column), tile,
-                                  row, channel, channels);
+      const Quad sum = upstream.quad(call.upstream, q) + product.sum(row, column);
+      const Quad grad =
+          keep_real(masked(sum, call.mask, call.batch, tile, row), tile, row, channel, channels);
       store<T>(call.grad, call.batch, tile, row, channel, grad);
       branch_grad[q] = memory.keys.apply(call.dropout, grad, row, column);
       store<Operand>(call.branch_grad, call.batch, tile, row, channel, branch_grad[q]);

@@ -9,11 +9,17 @@ from dass_kernels.cpu.arguments import address, batch, view
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, window: list[int], scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor | None,
+    biases: Tensor | None,
+    window: list[int],
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
     tensors = [q.float(), k.float(), v.float(), layout.empty_like(v, dtype=torch.float32)]
     log_sums = q.new_zeros((q.shape[0], q.shape[2]), dtype=torch.float32)
-    _call(tensors, log_sums, lengths, window, scale).forward()
+    _call(tensors, log_sums, lengths, biases, window, scale).forward()
     return tensors[3].to(v.dtype), log_sums
 
 
@@ -25,19 +31,29 @@ def backward(
     y: Tensor,
     log_sums: Tensor,
     lengths: Tensor | None,
+    biases: Tensor | None,
     window: list[int],
     scale: float,
 ) -> tuple[Tensor, ...]:
     tensors = [tensor.float() for tensor in (q, k, v, y)]
     grad_y, log_sums = grad_y.float(), log_sums.contiguous()
     grads = [layout.empty_like(tensor, dtype=torch.float32) for tensor in (q, k, v)]
-    _call(tensors, log_sums, lengths, window, scale).backward(view(grad_y), *map(view, grads))
+    _call(tensors, log_sums, lengths, biases, window, scale).backward(
+        view(grad_y), *map(view, grads)
+    )
     return tuple(grad.to(q.dtype) for grad in grads)
 
 
 def _call(
-    tensors: list[Tensor], log_sums: Tensor, lengths: Tensor | None, window: list[int], scale: float
+    tensors: list[Tensor],
+    log_sums: Tensor,
+    lengths: Tensor | None,
+    biases: Tensor | None,
+    window: list[int],
+    scale: float,
 ) -> Any:
     q, _, v, _ = tensors
     sizes = (batch(q, lengths), q.shape[1], v.shape[1])
-    return native.Attention(*sizes, window, scale, address(log_sums), *map(view, tensors))
+    return native.Attention(
+        *sizes, window, scale, address(biases), address(log_sums), *map(view, tensors)
+    )

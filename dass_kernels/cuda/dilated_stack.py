@@ -23,6 +23,7 @@ def layer_forward(
     lengths: Tensor | None,
     taps: Taps,
     dropout: Dropout,
+    frame_mask: Tensor | None,
     precision: Precision,
 ) -> None:
     cuda.native().layer_forward(
@@ -37,6 +38,7 @@ def layer_forward(
         address(weights),
         address(biases),
         mask(dropout),
+        address(frame_mask),
     )
 
 
@@ -51,7 +53,7 @@ def layer_backward(
     of_above: tuple[Any, ...] = (view(None), Taps(0, 0, 0), 0)
     if above is not None:
         of_above = (view(above.hidden_grad), above.taps, address(above.weights))
-    of_own: tuple[Any, ...] = (view(None), view(None), view(None), 0, mask(Dropout()), 0, 0)
+    of_own: tuple[Any, ...] = (view(None), view(None), view(None), 0, mask(Dropout()), 0, 0, 0)
     if own is not None:
         of_own = (
             view(own.hidden),
@@ -59,6 +61,7 @@ def layer_backward(
             view(own.hidden_grad),
             address(own.weights),
             mask(own.dropout),
+            address(own.mask),
             own.dilation,
             address(own.dilation_slot),
         )

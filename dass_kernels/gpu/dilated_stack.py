@@ -20,11 +20,12 @@ class LayerAbove(NamedTuple):
 
 
 class OwnLayer(NamedTuple):
-    """The layer that it then takes back through its dropout, 1×1 and ReLU."""
+    """The layer that it then takes back through its mask, dropout, 1×1 and ReLU."""
 
     hidden: Tensor
     weights: Tensor
     dropout: Dropout
+    mask: Tensor | None
     branch_grad: Tensor
     hidden_grad: Tensor
     # The launch stores its dilation here for the weights' launch. Copying a table from the host
@@ -38,6 +39,7 @@ def forward(
     x: Tensor,
     parameters: list[Tensor],
     lengths: Tensor | None,
+    mask: Tensor | None,
     seed: Tensor | None,
     dilations: list[int],
     causal: bool,
@@ -80,6 +82,7 @@ def forward(
                 lengths,
                 Taps.of(kernel_size, dilation, causal),
                 Dropout.of(rate, seed, layer),
+                mask,
                 precision,
             )
     return y, saved
@@ -91,6 +94,7 @@ def backward(
     saved: Tensor,
     parameters: list[Tensor],
     lengths: Tensor | None,
+    mask: Tensor | None,
     seed: Tensor | None,
     dilations: list[int],
     causal: bool,
@@ -108,7 +112,7 @@ def backward(
     # Beside each saved input is the gradient of the convolution that read it.
     saved = saved.contiguous()
     activations, grads = _planes(saved), _planes(saved.new_empty(saved.shape, dtype=dtype))
-    spare = [layout.empty(grad_y, channels_last=True) for _ in range(min(2, depth - 1))]
+    spare = [layout.empty(grad_y, channels_last=True) for _ in range(min(2, depth))]
     dilation_table = grad_y.new_empty(depth, dtype=torch.int32)
     precision = Precision.of(dtype)
     with on_device_of(grad_y):
@@ -120,12 +124,13 @@ def backward(
                 activations[2 * layer + 1],
                 weights[layer][kernel_size],
                 Dropout.of(rate, seed, layer),
+                mask,
                 grads[2 * layer + 1],
                 grads[2 * layer],
                 dilations[layer],
                 dilation_table[layer],
             )
-            grad = None if above is None else spare[layer % 2]
+            grad = None if above is None and mask is None else spare[layer % 2]
             kernels.layer_backward(upstream, grad, above, own, lengths, precision)
             upstream = upstream if grad is None else grad
             taps = Taps.of(kernel_size, dilations[layer], causal).negated()

@@ -46,6 +46,9 @@ class SmallCases:
         weight = self._integers(self.channels, self.channels, kernel_size, density=density)
         return [weight, self._integers(self.channels)]
 
+    def _mask(self) -> Tensor:
+        return (torch.rand(self.shape[::2], generator=self.random) < 0.9).float()[:, None]
+
     def _drop(self, x: Tensor, offset: int) -> Tensor:
         return x * keep_mask(_SEED, offset, self.shape, _RATE) / (1 - _RATE)
 
@@ -69,14 +72,23 @@ class SmallCases:
         return self._convolution(3), reference, fused
 
     def dilated_stack(self) -> Case:
-        dilations = [1, 40, 8]
+        dilations, mask = [1, 40, 8], self._mask()
 
         def reference(x: Tensor, *parameters: Any) -> Tensor:
             layers: Any = [parameters[i : i + 4] for i in range(0, len(parameters), 4)]
-            return dilated_stack(x, layers, dilations, False, self._drop, self.lengths)
+            return dilated_stack(x, layers, dilations, False, self._drop, self.lengths, mask)
 
         def fused(x: Tensor, parameters: list[Tensor], lengths: Tensor, seed: Tensor) -> Any:
-            options = (parameters, lengths, seed, dilations, False, _RATE, self.dtype)
+            options = (
+                parameters,
+                lengths,
+                mask.to(x.device),
+                seed,
+                dilations,
+                False,
+                _RATE,
+                self.dtype,
+            )
             y, saved = self.forward(x, *options, True)
             return y, *self.backward(self.grad_y.to(y), saved, *options, False)
 
@@ -92,13 +104,14 @@ class SmallCases:
         return [], lambda x: dropout_add(x, residual, True, self._drop, self.lengths), fused
 
     def window_attention(self) -> Case:
-        window = Window(16, 8, 24, CORRECTED)
+        window, biases = Window(16, 8, 24, CORRECTED), self._mask() - 1
 
         def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return window_attention(q, k, v, window, 0.25, self.lengths)
+            return window_attention(q, k, v, window, 0.25, self.lengths, biases)
 
         def fused(q: Tensor, others: list[Tensor], lengths: Tensor, seed: Tensor) -> Any:
-            inputs, options = (q, *(tensor.to(q) for tensor in others)), (lengths, window, 0.25)
+            inputs = (q, *(tensor.to(q) for tensor in others))
+            options = (lengths, biases.to(q.device), window, 0.25)
             y, log_sums = self.forward(*inputs, *options)
             grad_q, *grads = self.backward(self.grad_y.to(y), *inputs, y, log_sums, *options)
             return y, grad_q, torch.cat(grads).flatten()

@@ -16,13 +16,14 @@ def forward(
     k: Tensor,
     v: Tensor,
     lengths: Tensor | None,
+    biases: Tensor | None,
     window: list[int],
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     y, log_sums = layout.empty_like(v), q.new_empty((q.shape[0], q.shape[2]), dtype=torch.float32)
     if y.numel() > 0:
         with on_device_of(q):
-            options = (lengths, Window(*window), scale, Precision.of_matmul(q.dtype))
+            options = (lengths, biases, Window(*window), scale, Precision.of_matmul(q.dtype))
             kernels.attend(q, k, v, y, log_sums, *options)
     return y, log_sums
 
@@ -36,12 +37,13 @@ def backward(
     y: Tensor,
     log_sums: Tensor,
     lengths: Tensor | None,
+    biases: Tensor | None,
     window: list[int],
     scale: float,
 ) -> tuple[Tensor, ...]:
     grads = tuple(layout.empty_like(tensor) for tensor in (q, k, v))
     if y.numel() > 0:
         with on_device_of(q):
-            options = (lengths, Window(*window), scale, Precision.of_matmul(q.dtype))
+            options = (lengths, biases, Window(*window), scale, Precision.of_matmul(q.dtype))
             kernels.attention_grads(q, k, v, y, log_sums.contiguous(), grad_y, grads, *options)
     return grads

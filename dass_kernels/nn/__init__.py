@@ -1,7 +1,12 @@
 """Thin modules over the ops, with the constructors and state-dict keys that the field uses."""
 
 from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
-from dass_kernels.nn.dilated_stack import DilatedResidualLayer, DilatedStack, SingleStageTCN
+from dass_kernels.nn.dilated_stack import (
+    DilatedResidualLayer,
+    DilatedStack,
+    SingleStageModel,
+    SingleStageTCN,
+)
 from dass_kernels.nn.dual_residual import DualDilatedLayer
 from dass_kernels.nn.ltam import SelfLocalAttention
 
@@ -12,5 +17,6 @@ __all__ = [
     "DualDilatedLayer",
     "Projection",
     "SelfLocalAttention",
+    "SingleStageModel",
     "SingleStageTCN",
 ]

@@ -5,11 +5,25 @@ from typing import Any
 from torch import Tensor, nn
 
 from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
+from dass_kernels.ops.checks import checked_mask
 from dass_kernels.ops.dilated_stack import dilated_stack
 
 
-class DilatedResidualLayer(nn.Module):
-    """x + dropout(conv_in(relu(conv_dilated(x))))."""
+class _EitherSpelling(nn.Module):
+    """Loads its `conv_in`, which is ASRF's name, from MS-TCN's `conv_1x1` too."""
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        for name in ("weight", "bias"):
+            ours, theirs = f"{prefix}conv_in.{name}", f"{prefix}conv_1x1.{name}"
+            if theirs in state_dict and ours not in state_dict:
+                state_dict[ours] = state_dict.pop(theirs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class DilatedResidualLayer(_EitherSpelling):
+    """x + dropout(conv_in(relu(conv_dilated(x)))), times the first row of any mask."""
 
     def __init__(
         self,
@@ -34,18 +48,22 @@ class DilatedResidualLayer(nn.Module):
         # Never called: it holds the rate and the mode where other code looks for them.
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
-        return _run_layers([self], x, lengths)
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, lengths: Tensor | None = None
+    ) -> Tensor:
+        return _run_layers([self], x, mask, lengths)
 
 
 class DilatedStack(nn.ModuleList):
     """`DilatedResidualLayer`s that run as one op, without calling each layer's `forward`."""
 
-    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
-        return _run_layers(list(self), x, lengths)
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, lengths: Tensor | None = None
+    ) -> Tensor:
+        return _run_layers(list(self), x, mask, lengths)
 
 
-class SingleStageTCN(nn.Module):
+class SingleStageTCN(_EitherSpelling):
     """A 1×1 convolution, residual layers with dilations up to 2^(n_layers−1), and another 1×1.
 
     A `first_dilation` above 1 is sparse sampling: it leaves out the layers below that dilation.
@@ -82,13 +100,31 @@ class SingleStageTCN(nn.Module):
         )
         self.conv_out = Projection(n_features, n_classes)
 
-    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
-        features = self.layers(self.conv_in(x, lengths=lengths), lengths=lengths)
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, lengths: Tensor | None = None
+    ) -> Tensor:
+        features = self.layers(self.conv_in(x, lengths=lengths), mask, lengths=lengths)
         logits: Tensor = self.conv_out(features, lengths=lengths)
-        return logits
+        return logits if mask is None else logits * checked_mask(mask, logits)
 
 
-def _run_layers(layers: Sequence[Any], x: Tensor, lengths: Tensor | None) -> Tensor:
+class SingleStageModel(SingleStageTCN):
+    """The same stage, with the arguments of MS-TCN's and TeCNO's."""
+
+    def __init__(
+        self,
+        num_layers: int,
+        num_f_maps: int,
+        dim: int,
+        num_classes: int,
+        causal_conv: bool = False,
+    ) -> None:
+        super().__init__(dim, num_f_maps, num_classes, num_layers, causal=causal_conv)
+
+
+def _run_layers(
+    layers: Sequence[Any], x: Tensor, mask: Tensor | None, lengths: Tensor | None
+) -> Tensor:
     """One op for each run of layers with equal settings, which is normally all of them."""
     for (rate, causal, _), group in itertools.groupby(layers, key=_settings):
         convolutions = [(layer.conv_dilated, layer.conv_in) for layer in group]
@@ -100,6 +136,7 @@ def _run_layers(layers: Sequence[Any], x: Tensor, lengths: Tensor | None) -> Ten
             training=True,
             causal=causal,
             lengths=lengths,
+            mask=mask,
         )
     return x
 

@@ -1,6 +1,7 @@
 from torch import Tensor, nn
 
 from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
+from dass_kernels.ops.checks import checked_mask
 from dass_kernels.ops.dual_residual import dual_residual
 
 
@@ -17,9 +18,11 @@ class DualDilatedLayer(nn.Module):
         # Never called: it holds the rate and the mode where other code looks for them.
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, lengths: Tensor | None = None
+    ) -> Tensor:
         first, second, fusion = self.conv_dilated_1, self.conv_dilated_2, self.conv_fusion
-        return dual_residual(
+        y = dual_residual(
             x,
             first.weight,
             first.bias,
@@ -32,3 +35,4 @@ class DualDilatedLayer(nn.Module):
             training=self.dropout.training,
             lengths=lengths,
         )
+        return y if mask is None else y * checked_mask(mask, y)

@@ -29,6 +29,20 @@ def checked_lengths(lengths: Tensor | None, x: Tensor) -> Tensor | None:
     return lengths.to(x.device, torch.int64).contiguous()
 
 
+def checked_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
+    """The first row of `mask`, as (batch, 1, frames) on the device of `x`."""
+    if mask is None:
+        return None
+    videos, _, frames = x.shape
+    if mask.dim() != 3 or mask.shape[0] not in (1, videos) or mask.shape[2] != frames:
+        raise ValueError(f"mask must be ({videos}, rows, {frames}), not {tuple(mask.shape)}")
+    if mask.requires_grad:
+        raise ValueError("mask gets no gradient, so it must not require one")
+    # NumPy's default must not turn a float32 model's result into float64.
+    dtype = x.dtype if mask.dtype == torch.float64 else mask.dtype
+    return mask[:, :1].to(x.device, dtype).expand(videos, 1, frames)
+
+
 def values_at_hand(tensor: Tensor) -> bool:
     """False where reading would wait for a device, or fix the values in a traced graph."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():

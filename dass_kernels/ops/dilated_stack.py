@@ -23,6 +23,7 @@ def dilated_residual(
     training: bool = False,
     causal: bool = False,
     lengths: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """x + dropout(conv1x1(relu(dilated_conv(x, w1, b1)), w2, b2)), in one pass."""
     return dilated_stack(
@@ -33,6 +34,7 @@ def dilated_residual(
         training=training,
         causal=causal,
         lengths=lengths,
+        mask=mask,
     )
 
 
@@ -45,17 +47,21 @@ def dilated_stack(
     training: bool = False,
     causal: bool = False,
     lengths: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    """`dilated_residual` for each (w1, b1, w2, b2) of `layers` in turn, as one op."""
+    """`dilated_residual` for each (w1, b1, w2, b2) of `layers` in turn, as one op.
+
+    As in MS-TCN, the first row of `mask` multiplies each layer's result, and not `x`.
+    """
     checks.check_input(x)
-    lengths = checks.checked_lengths(lengths, x)
+    lengths, mask = checks.checked_lengths(lengths, x), checks.checked_mask(mask, x)
     rate = checks.dropout_rate(dropout, training)
     _check_layers(x, layers, dilations, causal)
 
     backend = dispatch.select(x)
     if backend == "reference":
         y: Tensor = reference.dilated_stack(
-            x, layers, dilations, causal, torch_dropout(rate), lengths
+            x, layers, dilations, causal, torch_dropout(rate), lengths, mask
         )
         return layout.arrange_like(y, x)
     parameters = [parameter for layer in layers for parameter in layer]
@@ -65,8 +71,10 @@ def dilated_stack(
     seed, dtype = library.draw_seed(x, rate), checks.product_dtype(x)
     # The residual sum takes the wider of the input's dtype and the branch's.
     x = x.to(torch.promote_types(x.dtype, dtype))
+    if mask is not None:
+        x, mask = x.to(torch.promote_types(x.dtype, mask.dtype)), mask.float().contiguous()
     y = _Stack.apply(
-        backend, (tuple(dilations), causal, rate, dtype), save, lengths, seed, x, *parameters
+        backend, (tuple(dilations), causal, rate, dtype), save, lengths, mask, seed, x, *parameters
     )
     return y
 
@@ -108,8 +116,8 @@ def _fake_backward(
 
 
 _OPTIONS = (
-    "Tensor?[] parameters, Tensor? lengths, Tensor? seed, int[] dilations, bool causal,"
-    " float rate, ScalarType dtype"
+    "Tensor?[] parameters, Tensor? lengths, Tensor? mask, Tensor? seed, int[] dilations,"
+    " bool causal, float rate, ScalarType dtype"
 )
 # Also returns each layer's input and hidden activation: (layers, 2, videos, frames, channels).
 _forward = library.register(
@@ -136,22 +144,23 @@ class _Stack(torch.autograd.Function):
         options: tuple[Any, ...],
         save: bool,
         lengths: Tensor | None,
+        mask: Tensor | None,
         seed: Tensor | None,
         x: Tensor,
         *parameters: Tensor | None,
     ) -> Any:
-        y, saved = _forward(backend, x, list(parameters), lengths, seed, *options, save)
-        ctx.save_for_backward(saved, lengths, seed, *parameters)
+        y, saved = _forward(backend, x, list(parameters), lengths, mask, seed, *options, save)
+        ctx.save_for_backward(saved, lengths, mask, seed, *parameters)
         ctx.backend, ctx.options = backend, (*options, layout.is_channels_last(x))
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         library.refuse_second_derivative("residual layer")
-        saved, lengths, seed, *parameters = ctx.saved_tensors
+        saved, lengths, mask, seed, *parameters = ctx.saved_tensors
         grad_x, flat = _backward(
-            ctx.backend, grad_y, saved, parameters, lengths, seed, *ctx.options
+            ctx.backend, grad_y, saved, parameters, lengths, mask, seed, *ctx.options
         )
         pieces = library.split_gradients(flat, parameters[::2])
         grads = [None if p is None else grad for p, grad in zip(parameters, pieces, strict=True)]
-        return None, None, None, None, None, grad_x, *grads
+        return None, None, None, None, None, None, grad_x, *grads

@@ -24,28 +24,36 @@ def window_attention(
     blocks: Blocks | None = None,
     scale: float | None = None,
     lengths: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """Attention with one head, from each frame to the `window` frames around it, or up to it.
 
     Without a window it is to the whole video. With `blocks`, the window is ASFormer's block
-    size, under its released or its corrected mask. `scale` is by default 1/√channels.
+    size, under its released or its corrected mask. The first row of `mask` then hides keys in
+    the same soft way. `scale` is by default 1/√channels.
     """
     _check_tensors(q, k, v)
-    lengths = checks.checked_lengths(lengths, q)
+    lengths, mask = checks.checked_lengths(lengths, q), checks.checked_mask(mask, q)
+    if mask is not None and blocks is None:
+        raise ValueError("a mask is ASFormer's, and needs blocks; otherwise pass lengths")
     reach = _window(window, causal, blocks)
     if scale is not None and not (isinstance(scale, int | float) and abs(scale) < math.inf):
         raise ValueError(f"scale must be None or a finite number, not {scale!r}")
     scale = q.shape[1] ** -0.5 if scale is None else float(scale)
     dtype = checks.product_dtype(q)
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    biases = None
+    if mask is not None:
+        v, biases = v * mask.to(dtype), reference.key_biases(mask, dtype)
 
     # On a GPU, torch's own fused attention takes the whole video.
     backend = dispatch.select(q, ("cpu", "triton"), default=window is not None or not q.is_cuda)
     if backend == "reference":
-        return layout.arrange_like(reference.window_attention(q, k, v, reach, scale, lengths), v)
+        y: Tensor = reference.window_attention(q, k, v, reach, scale, lengths, biases)
+        return layout.arrange_like(y, v)
     # torch.compile refuses one tensor as two arguments of an autograd function.
-    y: Tensor = _Attention.apply(
-        backend, q, k.view_as(k), v.view_as(v), lengths, tuple(reach), scale
+    y = _Attention.apply(
+        backend, q, k.view_as(k), v.view_as(v), lengths, biases, tuple(reach), scale
     )
     return y
 
@@ -95,7 +103,7 @@ def _fake_backward(
     return layout.empty_like(q), layout.empty_like(k), layout.empty_like(v)
 
 
-_OPTIONS = "Tensor? lengths, int[] window, float scale"
+_OPTIONS = "Tensor? lengths, Tensor? key_biases, int[] window, float scale"
 # Also returns the logarithm, in base two, of each softmax's denominator.
 _forward = library.register(
     "window_attention",
@@ -121,11 +129,12 @@ class _Attention(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         lengths: Tensor | None,
+        biases: Tensor | None,
         window: tuple[int, ...],
         scale: float,
     ) -> Any:
-        y, log_sums = _forward(backend, q, k, v, lengths, window, scale)
-        ctx.save_for_backward(q, k, v, y, log_sums, lengths)
+        y, log_sums = _forward(backend, q, k, v, lengths, biases, window, scale)
+        ctx.save_for_backward(q, k, v, y, log_sums, lengths, biases)
         ctx.backend, ctx.options = backend, (window, scale)
         return y
 
@@ -133,4 +142,4 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         library.refuse_second_derivative("attention")
         grads = _backward(ctx.backend, grad_y, *ctx.saved_tensors, *ctx.options)
-        return None, *grads, None, None, None
+        return None, *grads, None, None, None, None

@@ -18,10 +18,11 @@ def dilated_stack(
     causal: bool,
     drop: Drop,
     lengths: Tensor | None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     x = zero_padding(x, lengths)
     for index, ((w1, b1, w2, b2), dilation) in enumerate(zip(layers, dilations, strict=True)):
         hidden = F.relu(convolve(x, w1, b1, dilation, causal))
         branch = drop(convolve(hidden, w2, b2, 1, causal=False), index)
-        x = zero_padding(x + branch, lengths)
+        x = zero_padding(x + branch if mask is None else (x + branch) * mask, lengths)
     return x

@@ -30,14 +30,27 @@ class Window(NamedTuple):
     mask: int
 
 
+def key_biases(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """What a soft mask adds to the scores of the keys that the window allows: zero at one."""
+    weights = mask.to(torch.promote_types(dtype, torch.float32)) + _SOFT_WEIGHT
+    return (weights / (1 + _SOFT_WEIGHT)).log().contiguous()
+
+
 def window_attention(
-    q: Tensor, k: Tensor, v: Tensor, window: Window, scale: float, lengths: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: Window,
+    scale: float,
+    lengths: Tensor | None,
+    biases: Tensor | None = None,
 ) -> Tensor:
     if q.numel() == 0:
         return v + (q * k).sum(1, keepdim=True)
     q, k, v = (zero_padding(tensor, lengths) for tensor in (q, k, v))
-    attend = _whole_video if window.before == EVERYTHING else _in_chunks
-    return zero_padding(attend(q, k, v, window, scale, lengths), lengths)
+    if window.before == EVERYTHING:
+        return zero_padding(_whole_video(q, k, v, window, scale, lengths), lengths)
+    return zero_padding(_in_chunks(q, k, v, window, scale, lengths, biases), lengths)
 
 
 def _whole_video(
@@ -56,7 +69,13 @@ def _whole_video(
 
 
 def _in_chunks(
-    q: Tensor, k: Tensor, v: Tensor, window: Window, scale: float, lengths: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: Window,
+    scale: float,
+    lengths: Tensor | None,
+    biases: Tensor | None,
 ) -> Tensor:
     """Each chunk of queries meets all their candidates in one matrix product."""
     frames = q.shape[2]
@@ -88,5 +107,7 @@ def _in_chunks(
         else:
             seen = seen & (j >= t - window.before) & (j < t + window.before)
         bias = (seen.to(torch.promote_types(scores.dtype, torch.float32)) + _SOFT_WEIGHT).log()
+        if biases is not None:
+            bias = bias + torch.where(seen, candidates(biases).mT, 0)
         weights = ((scores + bias).softmax(3) * seen).to(scores.dtype)
     return (weights @ candidates(v)).flatten(1, 2).narrow(1, 0, frames).mT

@@ -1,9 +1,9 @@
-"""hidden = relu(dilated_conv(x) + b1);  y = x + dropout(w2 · hidden + b2).
+"""hidden = relu(dilated_conv(x) + b1);  y = (x + dropout(w2 · hidden + b2)) · frame_mask.
 
 One launch a layer. A program takes 64 frames through both convolutions. Up to 64 channels the
 hidden tile stays in registers. A wider one, or one in strict float32, would spill from them, so
 the program writes it out and reads it back.
-Backward reads x and hidden and recomputes the mask. Its launch for a layer first finishes the
+Backward reads x and hidden and recomputes dropout. Its launch for a layer first finishes the
 input gradient of the layer above, which needed the hidden gradient of other programs' frames.
 """
 
@@ -23,6 +23,7 @@ from dass_kernels.triton.tiles import (
     RUN_TIME,
     dot,
     inside,
+    load_frames,
     load_tile,
     load_weights,
     locate,
@@ -68,6 +69,7 @@ def _layer_forward(
     weights: tl.tensor,
     biases: tl.tensor,
     lengths: tl.tensor,
+    frame_mask: tl.tensor,
     frames: int,
     first: int,
     step: int,
@@ -120,6 +122,8 @@ def _layer_forward(
         )
         sums += tl.load(biases + PADDED + n)[None, :]
         sums = own.to(tl.float32) + drop(sums, video, t, n, seed, offset, threshold, keep_scale)
+        if frame_mask is not None:
+            sums *= load_frames(frame_mask, video, t, length, frames)[:, None]
         store_tile(y, tl.where(inside(t, n, length, C), sums, 0.0), video, t, n, frames, C, Y_LAST)
         if x_copy is not None:
             store_tile(x_copy, own, video, t, n, frames, C, True)
@@ -137,6 +141,7 @@ def _layer_backward(
     hidden_grad: tl.tensor,
     dilation_slot: tl.tensor,
     lengths: tl.tensor,
+    frame_mask: tl.tensor,
     dilation: int,
     frames: int,
     first: int,
@@ -163,6 +168,9 @@ def _layer_backward(
             sums += convolve_tile(hidden_grad_above, weights_above, video, t, n, length, frames,
                                   first, step, C, C, TAPS, True, PRECISION, BLOCK_K)
             # fmt: on
+        if frame_mask is not None:
+            sums *= load_frames(frame_mask, video, t, length, frames)[:, None]
+        if grad is not None:
             sums = tl.where(inside(t, n, length, C), sums, 0.0)
             store_tile(grad, sums, video, t, n, frames, C, GRAD_LAST)
         if hidden is not None:
@@ -191,6 +199,7 @@ def layer_forward(
     lengths: Tensor | None,
     taps: Taps,
     dropout: Dropout,
+    frame_mask: Tensor | None,
     precision: Precision,
 ) -> None:
     x, x_last = dense(x)
@@ -203,6 +212,7 @@ def layer_forward(
         weights,
         biases,
         lengths,
+        frame_mask,
         frames,
         taps.first,
         taps.step,
@@ -238,6 +248,7 @@ def layer_backward(
         own and own.hidden_grad,
         own and own.dilation_slot,
         lengths,
+        own and own.mask,
         own.dilation if own else 0,
         frames,
         taps.first,

@@ -90,6 +90,14 @@ def load_tile(
 
 
 @triton.jit
+def load_frames(
+    values: tl.tensor, video: tl.tensor, t: tl.tensor, length: tl.tensor, frames: tl.tensor
+) -> tl.tensor:
+    """From (videos, frames), and zero past the video's end."""
+    return tl.load(values + video.to(tl.int64) * frames + t, t < length, other=0.0)
+
+
+@triton.jit
 def store_tile(
     y: tl.tensor,
     tile: tl.tensor,

@@ -20,6 +20,7 @@ from dass_kernels.triton.tiles import (
     BLOCK_T,
     dot,
     inside,
+    load_frames,
     load_tile,
     locate,
     loop_bound,
@@ -56,8 +57,23 @@ def _pairs(
 
 
 @triton.jit
+def _key_biases(
+    biases: tl.tensor, video: tl.tensor, j: tl.tensor, length: tl.tensor, frames: tl.tensor
+) -> tl.tensor:
+    values = tl.zeros(j.shape, tl.float32)
+    if biases is not None:
+        values = load_frames(biases, video, j, length, frames) * LOG2_E
+    return values
+
+
+@triton.jit
 def _masked(
-    scores: tl.tensor, t: tl.tensor, j: tl.tensor, length: tl.tensor, window: tl.tuple
+    scores: tl.tensor,
+    bias: tl.tensor,
+    t: tl.tensor,
+    j: tl.tensor,
+    length: tl.tensor,
+    window: tl.tuple,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scores of queries t for keys j under the mask, and where a key adds its value."""
     block, before, after, kind = window
@@ -67,7 +83,7 @@ def _masked(
     high = tl.where(kind <= RELEASED, start + after - kind, t + before)
     allowed = candidate & (j >= low) & (j < high)
     hidden = tl.where(candidate, scores + SOFT_LOG2, -float("inf"))
-    return tl.where(allowed, scores, hidden), allowed
+    return tl.where(allowed, scores + bias, hidden), allowed
 
 
 @triton.jit
@@ -87,6 +103,7 @@ def _attend(
     y: tl.tensor,
     log_sums: tl.tensor,
     lengths: tl.tensor,
+    biases: tl.tensor,
     frames: int,
     block: int,
     before: int,
@@ -111,7 +128,8 @@ def _attend(
     for done in range(0, loop_bound(count), STEP):
         j = first + done + tl.arange(0, STEP)
         scores = _pairs(q, k, video, t, j, length, frames, D, LAST, PRECISION) * (scale * LOG2_E)
-        scores, allowed = _masked(scores, t[:, None], j[None, :], length, window)
+        bias = _key_biases(biases, video, j, length, frames)[None, :]
+        scores, allowed = _masked(scores, bias, t[:, None], j[None, :], length, window)
         top = tl.maximum(largest, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - top[:, None]), tl.exp2(largest - top)
         total, largest = total * shrink + tl.sum(weights, 1), top
@@ -136,6 +154,7 @@ def _query_grads(
     log_sums: tl.tensor,
     means: tl.tensor,
     lengths: tl.tensor,
+    biases: tl.tensor,
     frames: int,
     block: int,
     before: int,
@@ -159,7 +178,7 @@ def _query_grads(
     at = video.to(tl.int64) * frames + t
     if tl.program_id(1) == 0:
         tl.store(means + at, mean, t < frames)
-    log_sum = tl.load(log_sums + at, t < length, other=0.0)
+    log_sum = load_frames(log_sums, video, t, length, frames)
 
     c = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     sums = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
@@ -167,7 +186,8 @@ def _query_grads(
     for done in range(0, loop_bound(count), STEP):
         j = first + done + tl.arange(0, STEP)
         scores = _pairs(q, k, video, t, j, length, frames, D, LAST, PRECISION) * (scale * LOG2_E)
-        scores, allowed = _masked(scores, t[:, None], j[None, :], length, window)
+        bias = _key_biases(biases, video, j, length, frames)[None, :]
+        scores, allowed = _masked(scores, bias, t[:, None], j[None, :], length, window)
         grads = _pairs(grad_y, v, video, t, j, length, frames, DV, LAST, PRECISION)
         rise = tl.where(allowed, grads, 0.0) - mean[:, None]
         keys = load_tile(k, video, j, c, length, frames, D, LAST)
@@ -189,6 +209,7 @@ def _key_grads(
     log_sums: tl.tensor,
     means: tl.tensor,
     lengths: tl.tensor,
+    biases: tl.tensor,
     frames: int,
     block: int,
     before: int,
@@ -214,7 +235,8 @@ def _key_grads(
         t = first + done + tl.arange(0, QUERIES)
         at = video.to(tl.int64) * frames + t
         scores = _pairs(k, q, video, j, t, length, frames, D, LAST, PRECISION) * (scale * LOG2_E)
-        scores, allowed = _masked(scores, t[None, :], j[:, None], length, window)
+        bias = _key_biases(biases, video, j, length, frames)[:, None]
+        scores, allowed = _masked(scores, bias, t[None, :], j[:, None], length, window)
         weights = tl.exp2(scores - tl.load(log_sums + at, t < length, other=0.0)[None, :])
         grad = load_tile(grad_y, video, t, c, length, frames, DV, LAST)
         value_sums = dot(
@@ -236,6 +258,7 @@ def _launch(
     channels: int,
     channels_last: bool,
     lengths: Tensor | None,
+    biases: Tensor | None,
     window: Window,
     scale: float,
     precision: Precision,
@@ -245,6 +268,7 @@ def _launch(
     kernel[count_tiles(q), triton.cdiv(channels, BLOCK_N.value)](
         *tensors,
         lengths,
+        biases,
         q.shape[2],
         *window,
         scale,

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import dass_kernels as dk
 from tests.support import strategies, tensors
-from tests.support.compare import assert_all_close, assert_close
+from tests.support.compare import assert_all_close, assert_close, outputs_and_gradients
 
 
 @strategies.given_on_each_target(
@@ -27,6 +27,41 @@ def test_matches_the_reference(target, batch, channels, kernel_size, dilations, 
         return dk.dilated_stack(x, tensors.in_fours(parameters), dilations, **options)
 
     target.check(stack, [x, *parameters], batch.grad(channels))
+
+
+@pytest.mark.parametrize(
+    ("channels", "dilations", "layout"), [(24, [3], "transposed"), (70, [1, 8, 40], "stepped")]
+)
+def test_a_mask_multiplies_each_layers_result_and_not_the_input(
+    target, channels, dilations, layout
+):
+    x, grad_y = tensors.small_integers(torch.empty(2, 2, channels, 110))
+    parameters = tensors.layers(len(dilations), channels)
+    parameters = [tensors.small_integers(p, 3 / p[0].numel()) for p in parameters]
+    mask, lengths = torch.randint(3, (2, 5, 110)) / 2, torch.tensor([110, 70])
+
+    def at_once(x, *parameters):
+        layers = tensors.in_fours(parameters)
+        return dk.dilated_stack(x, layers, dilations, lengths=lengths, mask=mask)
+
+    def in_turn(x, *parameters):
+        for layer, dilation in zip(tensors.in_fours(parameters), dilations, strict=True):
+            x = dk.dilated_residual(x, *layer, dilation, lengths=lengths) * mask[:, :1]
+        return x
+
+    inputs = [tensors.arranged(x, layout), *parameters]
+    with dk.backend("reference"):
+        expected = outputs_and_gradients(in_turn, [tensor.double() for tensor in inputs], grad_y)
+    assert_all_close(target.check(at_once, inputs, grad_y), expected)
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [(torch.ones(1, 9), "mask must be"), (torch.ones(1, 1, 9).requires_grad_(), "no gradient")],
+)
+def test_a_bad_mask_is_named(mask, message):
+    with pytest.raises(ValueError, match=message):
+        dk.dilated_residual(torch.zeros(1, 4, 9), *tensors.layers(1, 4), 1, mask=mask)
 
 
 def test_a_whole_stage_matches_the_reference(target):

@@ -56,7 +56,7 @@ def test_every_window_on_sharp_scores_in_three_layouts(target, options):
     target.check(lambda *qkv: dk.window_attention(*qkv, lengths=lengths, **options), inputs, grad_y)
 
 
-def by_the_definition(q, k, v, window=None, causal=False, blocks=None):
+def by_the_definition(q, k, v, window=None, causal=False, blocks=None, weights=None):
     """One frame at a time, as the docs state it."""
     frames, columns = q.shape[2], []
     for t in range(frames):
@@ -70,6 +70,7 @@ def by_the_definition(q, k, v, window=None, causal=False, blocks=None):
         real = torch.tensor([0 <= j < frames for j in keys])
         mask = (real & torch.tensor([j in seen for j in keys])).double()
         index = torch.tensor(keys).clamp(0, frames - 1)
+        mask = mask if weights is None else mask * weights[index]
         scores = q[0, :, t] @ (k[0][:, index] * real) / q.shape[1] ** 0.5
         columns.append(v[0][:, index] @ ((scores + (mask + 1e-6).log()).softmax(0) * mask))
     return torch.stack(columns, 1)[None]
@@ -85,6 +86,20 @@ def test_the_reference_is_the_definition(options):
             for f in (dk.window_attention, by_the_definition)
         )
     )
+
+
+@pytest.mark.parametrize(
+    ("window", "blocks"), [(1, "released"), (4, "corrected"), (128, "released")]
+)
+def test_a_mask_hides_keys_as_softly_as_the_window_does(target, window, blocks):
+    x, grad_y = torch.randn(2, 2, 15, 140)
+    x[:, :5] *= 6
+    mask = torch.randint(3, (2, 2, 140)) / 2
+    mask[1, :, :100] = 1
+    function = joined((5, 5), window=window, blocks=blocks, mask=mask)
+    actual = target.check(function, [x], grad_y[:, :5])
+    expected = by_the_definition(*x[1:].double().split(5, 1), window, False, blocks, mask[1, 0])
+    assert_close(actual[0][1:], expected)
 
 
 def test_a_hidden_key_still_takes_weight(target):
@@ -176,6 +191,7 @@ def test_the_cuda_backend_says_that_it_lacks_the_op():
         ({"window": 4, "blocks": "released", "causal": True}, "cannot be causal"),
         ({"window": 4, "blocks": "fixed"}, "blocks must be"),
         ({"scale": torch.inf}, "scale"),
+        ({"mask": torch.ones(1, 1, 9)}, "needs blocks"),
         ({"v": torch.zeros(1, 2, 8)}, "videos and frames"),
     ],
 )

@@ -43,17 +43,19 @@ def model_step(stored, frames=100):
     lengths = torch.tensor([frames])
     model.loss(model(x, lengths), torch.zeros(1, frames).long()).backward()
     q = x[:, :32].clone().requires_grad_()
-    dk.window_attention(q, q, q, frames, blocks="released", lengths=lengths).sum().backward()
+    options = {"blocks": "released", "lengths": lengths, "mask": x}
+    dk.window_attention(q, q, q, frames, **options).sum().backward()
 
 
 def other_tiles(stored):
-    """The layer's narrow tile and its wide path."""
+    """The layer's narrow tile and its wide path, with a mask."""
     for channels in (24, 256):
         x, *parameters = (
             tensor.to(stored).requires_grad_()
             for tensor in (torch.zeros(1, 100, channels).mT, *tensors.layers(2, channels))
         )
         options = {"dropout": 0.5, "training": True, "lengths": torch.tensor([100])}
+        options["mask"] = x.detach()
         dk.dilated_stack(x, tensors.in_fours(parameters), [1, 2], **options).backward(x.detach())
 
 
