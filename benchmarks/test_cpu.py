@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import peer_work, work
+from benchmarks import host_work, peer_work, work
 from benchmarks.peer_work import REFERENCE
 from benchmarks.work import COMPILED, FUSED
 from tests.support.shared import shared
@@ -78,3 +78,14 @@ def test_loss(measure, form):
 @pytest.mark.parametrize("name", ["mstcn2", "asrf", "asformer"])
 def test_peer_step(measure, name, form):
     measure(f"{name} step", peer_work.peer_step, form, 6000, name)
+
+
+@pytest.mark.parametrize("form", [FUSED, "host"])
+@pytest.mark.parametrize("name", host_work.HOSTS)
+def test_accelerated_step(measure, name, form):
+    measure(f"Accelerated {name}", host_work.step, form, 6000, name)
+
+
+@pytest.mark.parametrize("name", host_work.HOSTS)
+def test_accelerate_itself(measure, name):
+    measure(f"accelerate({name})", host_work.patching, FUSED, name)

@@ -6,6 +6,7 @@ from pkgutil import extend_path
 __path__ = extend_path(__path__, __name__)
 
 from dass_kernels import nn
+from dass_kernels.accelerate import AccelerateWarning, accelerate
 from dass_kernels.cpu import empty_cache
 from dass_kernels.dispatch import BackendError, SlowBackendWarning, backend, explain
 from dass_kernels.ops.barrier_pool import barrier_pool
@@ -18,8 +19,10 @@ from dass_kernels.ops.segmentation_loss import segmentation_loss
 from dass_kernels.ops.window_attention import window_attention
 
 __all__ = [
+    "AccelerateWarning",
     "BackendError",
     "SlowBackendWarning",
+    "accelerate",
     "backend",
     "barrier_pool",
     "dilated_conv1d",

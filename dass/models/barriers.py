@@ -18,7 +18,7 @@ class BarrierNetwork(SingleStageTCN):
     def __init__(self, in_channels: int, n_features: int, dropout: float) -> None:
         super().__init__(in_channels, n_features, 1, 5, first_dilation=4, dropout=dropout)
 
-    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:  # type: ignore[override]
         return 0.01 * super().forward(x, lengths=lengths)
 
 

@@ -70,7 +70,7 @@ class FirstStage(SingleStageTCN):
         if attention in ("local", "both"):
             self.attention = SelfLocalAttention(n_features, window, scale=scale)
 
-    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:  # type: ignore[override]
         logits: Tensor = self.conv_out(self.features(x, lengths), lengths=lengths)
         return logits
 

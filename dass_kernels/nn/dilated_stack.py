@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
-from dass_kernels.ops.checks import checked_mask
+from dass_kernels.ops.checks import times_mask
 from dass_kernels.ops.dilated_stack import dilated_stack
 
 
@@ -104,8 +104,7 @@ class SingleStageTCN(_EitherSpelling):
         self, x: Tensor, mask: Tensor | None = None, *, lengths: Tensor | None = None
     ) -> Tensor:
         features = self.layers(self.conv_in(x, lengths=lengths), mask, lengths=lengths)
-        logits: Tensor = self.conv_out(features, lengths=lengths)
-        return logits if mask is None else logits * checked_mask(mask, logits)
+        return times_mask(self.conv_out(features, lengths=lengths), mask)
 
 
 class SingleStageModel(SingleStageTCN):

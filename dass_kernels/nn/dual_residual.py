@@ -1,7 +1,7 @@
 from torch import Tensor, nn
 
 from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
-from dass_kernels.ops.checks import checked_mask
+from dass_kernels.ops.checks import times_mask
 from dass_kernels.ops.dual_residual import dual_residual
 
 
@@ -35,4 +35,4 @@ class DualDilatedLayer(nn.Module):
             training=self.dropout.training,
             lengths=lengths,
         )
-        return y if mask is None else y * checked_mask(mask, y)
+        return times_mask(y, mask)

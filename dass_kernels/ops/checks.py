@@ -43,6 +43,11 @@ def checked_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
     return mask[:, :1].to(x.device, dtype).expand(videos, 1, frames)
 
 
+def times_mask(y: Tensor, mask: Tensor | None) -> Tensor:
+    row = checked_mask(mask, y)
+    return y if row is None else y * row
+
+
 def values_at_hand(tensor: Tensor) -> bool:
     """False where reading would wait for a device, or fix the values in a traced graph."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import dass_kernels as dk
+from tests.hosts import convolutional as hosts
 from tests.support.compare import assert_close
 
 
@@ -51,6 +52,31 @@ def test_a_module_has_the_plain_ones_keys_initial_weights_and_output(plain, fuse
     torch.testing.assert_close(modules[1].state_dict(), modules[0].state_dict(), rtol=0, atol=0)
     x = torch.randn(2, channels, 40)
     assert_close(modules[1](x), modules[0](x))
+
+
+@pytest.mark.parametrize("spelling", ["conv_in", "conv_1x1"])
+def test_a_stage_takes_ms_tcns_arguments_mask_and_keys(spelling):
+    host = hosts.MaskedStage(hosts.Masked, 5, 12, 3, 4).eval()
+    names = {"head": spelling, "narrow": spelling, "wide": "conv_dilated", "tail": "conv_out"}
+    state = {
+        ".".join(names.get(part, part) for part in key.split(".")): value
+        for key, value in host.state_dict().items()
+    }
+    stage, keys = dk.nn.SingleStageModel(4, 12, 5, 3).eval(), list(state)
+    stage.load_state_dict(state)
+    assert list(state) == keys
+    x, mask = torch.randn(2, 5, 40), torch.randint(2, (2, 3, 40)).float()
+    assert_close(stage(x, mask), host(x, mask))
+    x = torch.randn(2, 12, 40)
+    assert_close(stage.layers[2](x, mask=mask), host.layers[2](x, mask))
+    dual = dk.nn.DualDilatedLayer(1, 4, 12).eval()
+    assert_close(dual(x, mask), dual(x) * mask[:, :1])
+
+
+def test_both_spellings_of_one_key_are_an_error():
+    layer = dk.nn.DilatedResidualLayer(1, 4, 4)
+    with pytest.raises(RuntimeError, match="conv_1x1"):
+        layer.load_state_dict(layer.state_dict() | {"conv_1x1.bias": torch.zeros(4)})
 
 
 def test_a_stage_is_one_autograd_node_and_heeds_each_layers_own_dropout():

@@ -1,0 +1,76 @@
+"""Other people's models, as they are and after `accelerate`, with their own loss and optimiser."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import dass_kernels as dk
+from benchmarks.work import CLASSES, FUSED, INPUTS, Work, loss_and_gradient, random_video
+from tests.hosts import attending, convolutional
+from tests.support.compare import GOLDEN_GRADIENT, GOLDEN_OUTPUT, assert_close
+
+_SIZES = {"inputs": INPUTS, "classes": CLASSES, "stages": 4, "width": 64, "depth": 10}
+HOSTS = {
+    "MS-TCN": convolutional.MSTCN,
+    "MS-TCN++": convolutional.MSTCN2,
+    "ASRF": convolutional.ASRF,
+    # The released code slices out each block in Python, and is many times slower than this.
+    "ASFormer": functools.partial(attending.ASFormer, cut="unfold"),
+    "DASS": functools.partial(attending.DASS, window=151),
+}
+
+
+def _loss(model: nn.Module, name: str, x: Tensor, labels: Tensor) -> Tensor:
+    masked = name in ("MS-TCN", "ASFormer")
+    stages: Any = model(x, torch.ones(1, CLASSES, x.shape[2])) if masked else model(x)
+    losses = []
+    if name == "ASRF":
+        stages, boundaries = stages if model.training else ([stages[0]], [stages[1]])
+        cuts = F.pad(labels.diff() != 0, (1, 0))[:, None].float()
+        losses += [0.1 * F.binary_cross_entropy_with_logits(each, cuts) for each in boundaries]
+    for logits in stages:
+        logs = logits.log_softmax(1)
+        jumps = (logs[:, :, 1:] - logs.detach()[:, :, :-1]).square().clamp(max=16)
+        losses.append(F.nll_loss(logs, labels) + 0.15 * jumps.mean())
+    return torch.stack(losses).sum()
+
+
+def step(form: str, frames: int, name: str) -> Work:
+    """Forward, loss, backward and Adam."""
+    torch.manual_seed(0)
+    model, (x, labels) = HOSTS[name](**_SIZES), random_video(frames)
+    untouched = copy.deepcopy(model)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-4, fused=True)
+    if form == FUSED:
+        dk.accelerate(model)
+
+    def run() -> None:
+        optimizer.zero_grad()
+        _loss(model, name, x, labels).backward()
+        optimizer.step()
+
+    def check() -> None:
+        actual, expected = (
+            loss_and_gradient(each, _loss(each.eval(), name, x, labels))
+            for each in (model, untouched)
+        )
+        model.train()
+        assert_close(actual[0], expected[0], GOLDEN_OUTPUT, "loss")
+        assert_close(actual[1], expected[1], GOLDEN_GRADIENT, "gradient")
+
+    return Work(run, check)
+
+
+def patching(form: str, name: str) -> Work:
+    model = HOSTS[name](**_SIZES)
+
+    def check() -> None:
+        report = dk.accelerate(model)
+        report.undo()
+        assert len(report.accelerated) >= 40 and not report.refused
+
+    return Work(lambda: dk.accelerate(model).undo(), check)

@@ -1,0 +1,181 @@
+"""Finds ASFormer's attention and LTAM in a graph.
+
+Hosts cut their windows in too many ways to match op by op. So the ops around a softmax are taken
+as one region, and its recorded result is compared with the kernel's. A region may hold only moves
+and smooth arithmetic, so that agreeing on random values means agreeing on all.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from dass_kernels.accelerate import graphs, steps
+from dass_kernels.accelerate.errors import NeedsFrames, Refusal
+from dass_kernels.accelerate.graphs import kind, shape, value, words
+from dass_kernels.accelerate.parts import Convolution, kernel_size
+from dass_kernels.ops.ltam import Scale, ltam
+
+ATTENTION, LTAM = "block attention", "LTAM"
+_UNFOLDS = {"unfold", "im2col", "as_strided"}
+_SMOOTH = {
+    *graphs.MOVES,
+    *_UNFOLDS,
+    *("cat", "stack", "pad", "repeat", "repeat_interleave", "expand", "expand_as", "setitem"),
+    *("zeros", "ones", "zeros_like", "ones_like", "new_zeros", "new_ones", "full", "new_full"),
+    *("bmm", "baddbmm", "matmul", "mm", "mv", "einsum", "sum", "mean", "softmax", "log"),
+    *("add", "sub", "mul", "div", "truediv", "true_divide"),
+}
+_TOLERANCE = 1e-4
+
+
+@dataclass
+class Region:
+    kind: str
+    softmax: Node
+    # The block's or the window's number of frames.
+    size: int
+    # Tensors whose values the kernel has built in, and arguments that get no gradient from it.
+    constants: list[str] = field(default_factory=list)
+    masks: list[int] = field(default_factory=list)
+    # The weights of the queries and keys.
+    sharpeners: list[str] = field(default_factory=list)
+
+
+def fuse_regions(graph: Graph, frames: int) -> list[Region]:
+    regions = []
+    for node in [node for node in graph.nodes if kind(node) == "softmax"]:
+        inside, frontier = graphs.ancestors(node, lambda n: kind(n) in ("conv1d", "module"))
+        if sum(kernel_size(source) == 1 for source in frontier) == 2 and _blocked(node, frames):
+            regions.append(_fuse_attention(node, frontier, frames))
+        elif any(kind(n) in _UNFOLDS for n in inside) and value(node).numel() < frames * 64:
+            regions.append(_fuse_ltam(node, frames))
+    return regions
+
+
+def _keys(softmax: Node) -> int:
+    dim = graphs.arguments(softmax, input=None, dim=None)["dim"]
+    return 0 if dim is None else shape(softmax)[dim]
+
+
+def _blocked(softmax: Node, frames: int) -> bool:
+    """False of a softmax over classes, which has the shape of a video."""
+    return shape(softmax)[::2] != (1, frames) or _keys(softmax) == frames
+
+
+def _fuse_attention(softmax: Node, sources: list[Node], frames: int) -> Region:
+    block = max(1, _keys(softmax) // 2)
+    if _keys(softmax) != 1 and _keys(softmax) % 4:
+        raise Refusal("its attention is not over ASFormer's blocks")
+    if frames < 3 * block // 2 + 2:
+        raise NeedsFrames(3 * block // 2 + 2)
+    relu, output, end = _tail(softmax, frames)
+    inside, frontier = graphs.ancestors(end, lambda n: kind(n) == "conv1d" and n is not output.node)
+    _check_smooth([node for node in inside if node not in (relu, output.node)])
+    pair = [node for node in sources if kind(node) == "conv1d"]
+    values = [node for node in frontier if kind(node) == "conv1d" and node not in pair]
+    masks = [node for node in frontier if node.op == "placeholder"]
+    constants = [
+        n for n in frontier if n.op == "get_attr" and n not in (output.weight, output.bias)
+    ]
+    if len(values) != 1 or len(masks) > 1 or any(map(graphs.takes_gradient, masks + constants)):
+        raise Refusal("its attention has other inputs than queries, keys, values and a mask")
+
+    mask = masks[0] if masks else None
+    for (q, k), blocks in itertools.product((pair, pair[::-1]), ("released", "corrected")):
+        args: list[Any] = [q, k, values[0], mask, block, blocks]
+        try:
+            attended = steps.block_attention(*map(_concrete, args))
+        except ValueError:
+            continue
+        if _close(F.conv1d(attended, value(output.weight), _concrete(output.bias)), value(end)):
+            with end.graph.inserting_before(end):
+                fused = end.graph.call_function(steps.block_attention, tuple(args))
+            graphs.replace(end, steps.convolution, fused, output.weight, output.bias, 1, 0.0)
+            return Region(
+                ATTENTION,
+                softmax,
+                block,
+                [str(node.target) for node in constants],
+                [node.meta["argument"] for node in masks],
+                [str(Convolution.of(node).weight.target) for node in pair],
+            )
+    raise Refusal("its attention has neither of ASFormer's two window masks")
+
+
+def _tail(softmax: Node, frames: int) -> tuple[Node, Convolution, Node]:
+    """The ReLU, the output's 1×1, and the last move that puts their result back into a video."""
+    node = graphs.sole_user(softmax)
+    while kind(node) in _SMOOTH:
+        node = graphs.sole_user(node)
+    if kind(node) != "relu":
+        raise Refusal(f"its attention has {words(node)} in place of ReLU")
+    relu, node = node, graphs.sole_user(node)
+    while kind(node) in graphs.MOVES:
+        node = graphs.sole_user(node)
+    if kernel_size(node) != 1:
+        raise Refusal(f"its attention has {words(node)} in place of a 1×1 convolution")
+    output, chain = Convolution.of(node), [node]
+    while [kind(user) in graphs.MOVES for user in graphs.users(chain[-1])] == [True]:
+        chain.append(graphs.sole_user(chain[-1]))
+    ends = [node for node in chain if shape(node) == (1, shape(output.weight)[0], frames)]
+    if not ends:
+        raise Refusal("its attention does not end as (videos, channels, frames)")
+    return relu, output, ends[-1]
+
+
+def _fuse_ltam(softmax: Node, frames: int) -> Region:
+    window = value(softmax).numel()
+    if window % 2 == 0 or _keys(softmax) != window:
+        raise Refusal("its local attention does not have one weight for each lag")
+    if frames <= window:
+        raise NeedsFrames(window + 1)
+    if value(softmax).max() > 0.99:
+        raise Refusal("its softmax saturates on the probe, which then shows nothing")
+    inside, frontier = graphs.ancestors(softmax, lambda node: kind(node) not in _SMOOTH)
+    videos = [node for node in inside + frontier if shape(node)[::2] == (1, frames)]
+    for x in sorted((node for node in videos if len(shape(node)) == 3), key=shape):
+        scale = _scale(value(x), value(softmax.all_input_nodes[0]).flatten())
+        if scale is None:
+            continue
+        expected = ltam(value(x), window, scale=scale)
+        for end in (node for node in softmax.graph.nodes if node > softmax):
+            if shape(end) == shape(x) and _close(expected, value(end)):
+                inside, frontier = graphs.ancestors(end, {x}.__contains__)
+                if frontier == [x]:
+                    _check_smooth(inside)
+                    graphs.replace(end, ltam, x, window).kwargs = {"scale": scale}
+                    return Region(LTAM, softmax, window)
+    raise Refusal("its local attention is not LTAM")
+
+
+def _scale(x: Tensor, scores: Tensor) -> Scale:
+    """What turns the autocorrelation of `x` into `scores`, or None if no number does."""
+    radius, x, scores = len(scores) // 2, x.double(), scores.double()
+    padded = F.pad(x, (radius, radius))
+    sums = torch.stack(
+        [(x * shifted).sum() for shifted in padded.unfold(2, x.shape[2], 1).unbind(2)]
+    )
+    scale = float(scores @ sums / (sums @ sums))
+    if not _close(scale * sums, scores):
+        return None
+    return "mean" if abs(scale * x.numel() - 1) < 1e-5 else scale
+
+
+def _check_smooth(nodes: list[Node]) -> None:
+    for node in nodes:
+        if kind(node) not in _SMOOTH:
+            raise Refusal(f"its attention has {words(node)}")
+
+
+def _concrete(argument: Any) -> Any:
+    return value(argument) if isinstance(argument, Node) else argument
+
+
+def _close(actual: Tensor, expected: Tensor) -> bool:
+    error = torch.dist(actual, expected, torch.inf)
+    return bool(error <= _TOLERANCE * expected.abs().max())

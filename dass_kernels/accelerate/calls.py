@@ -1,0 +1,165 @@
+"""The arguments of a module's `forward`: guessing them, making them, and checking real ones."""
+
+import inspect
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dass_kernels.accelerate.errors import Refusal
+from dass_kernels.accelerate.modules import host_class
+
+VIDEOS, FRAMES = "videos", "frames"
+PLAIN = (type(None), bool, int, float, str)
+_MOST_GUESSES, _MOST_STRINGS = 80, 6
+
+
+@dataclass(frozen=True)
+class Input:
+    """A tensor argument. Each axis is VIDEOS, FRAMES or a width."""
+
+    axes: tuple[int | str, ...]
+    is_mask: bool = False
+    dtype: torch.dtype = torch.float32
+
+    def make(self, videos: int, frames: int, width: int | None = None) -> Tensor:
+        sizes: dict[int | str, int] = {VIDEOS: videos, FRAMES: frames}
+        shape = [sizes.get(axis) or width or int(axis) for axis in self.axes]
+        if self.is_mask:
+            # With holes, and with halves, which tell a mask from its square.
+            return (torch.randint(8, shape).clamp(max=2) / 2).to(self.dtype)
+        return (torch.randn(shape) / 2).requires_grad_()
+
+
+# By parameter, an Input or a plain value.
+Call = dict[str, Any]
+
+_MASKS = [
+    Input(axes, is_mask=True, dtype=dtype)
+    for dtype in (torch.float32, torch.bool)
+    for axes in ((VIDEOS, 3, FRAMES), (VIDEOS, 1, FRAMES), (VIDEOS, FRAMES))
+]
+
+
+@dataclass(frozen=True)
+class Signature:
+    names: tuple[str, ...]
+    positional: int
+    defaults: dict[str, Any]
+
+    @staticmethod
+    def of(module: nn.Module) -> "Signature":
+        _, *all_parameters = inspect.signature(host_class(module).forward).parameters.values()
+        named = [p for p in all_parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        if not named:
+            raise Refusal("its forward names no argument")
+        return Signature(
+            tuple(p.name for p in named),
+            sum(p.kind != p.KEYWORD_ONLY for p in named),
+            {p.name: p.default for p in named if p.default is not p.empty},
+        )
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
+        """A value for each name. This runs at every call, where `inspect` would be slow."""
+        if len(args) > self.positional:
+            return None
+        values, used = list(args), 0
+        for name in self.names[len(args) :]:
+            if name in kwargs:
+                values.append(kwargs[name])
+                used += 1
+            elif name in self.defaults:
+                values.append(self.defaults[name])
+            else:
+                return None
+        return values if used == len(kwargs) else None
+
+    def call(self, function: Any, values: list[Any]) -> Any:
+        keywords = dict(zip(self.names[self.positional :], values[self.positional :], strict=True))
+        return function(*values[: self.positional], **keywords)
+
+
+def make(call: Call, videos: int, frames: int) -> list[Any]:
+    return [v.make(videos, frames) if isinstance(v, Input) else v for v in call.values()]
+
+
+def guesses(signature: Signature, widths: list[int], strings: Collection[str]) -> Iterator[Call]:
+    """The likeliest first. The first argument is taken to be the features."""
+    firsts = [
+        Input(axes)
+        for width in widths
+        for axes in ((VIDEOS, width, FRAMES), (VIDEOS, FRAMES, width), (FRAMES, VIDEOS, width))
+    ]
+    features = [Input((VIDEOS, width, FRAMES)) for width in widths]
+    others = [*_MASKS[:2], *features, *_MASKS[2:], None, False, *_likely(strings)]
+    choices: list[list[Any]] = [firsts]
+    for name in signature.names[1:]:
+        default = signature.defaults.get(name, others)
+        # A mask may be needed though it has a default.
+        choices.append(others if default is others else [default, *_MASKS[:2] * (default is None)])
+    ranks = itertools.islice(itertools.product(*(range(len(c)) for c in choices)), 50_000)
+    for rank in sorted(ranks, key=sum)[:_MOST_GUESSES]:
+        yield {name: c[i] for name, c, i in zip(signature.names, choices, rank, strict=True)}
+
+
+def variations(
+    call: Call, unused: Collection[str], strings: Collection[str], inspects_tensors: bool
+) -> Iterator[list[Call]]:
+    """Calls that differ from a working one in one argument. Of each list, one is enough."""
+    first, *names = call
+    for name in names:
+        value, alternatives = call[name], []
+        if value is None:
+            alternatives.append([*_MASKS, call[first]])
+        if isinstance(value, Input):
+            alternatives.append([None])
+            alternatives += [[mask] for mask in _MASKS if value.is_mask and inspects_tensors]
+        if isinstance(value, bool):
+            alternatives += [[False], [True]]
+        if isinstance(value, str) or name in unused:
+            alternatives += [[string] for string in _likely(strings)]
+        for group in alternatives:
+            yield [call | {name: other} for other in group]
+
+
+def _likely(strings: Collection[str]) -> list[str]:
+    return sorted(string for string in strings if string.isidentifier())[:_MOST_STRINGS]
+
+
+def seen(signature: Signature, values: list[Any], frames: int) -> Call | None:
+    """The call that a parent made on one video of `frames`, if it can be made again."""
+    call: Call = {}
+    for name, value in zip(signature.names, values, strict=True):
+        if isinstance(value, Tensor):
+            axes: list[int | str] = list(value.shape)
+            if axes.count(frames) != 1 or 1 not in axes:
+                return None
+            axes[axes.index(frames)], axes[axes.index(1)] = FRAMES, VIDEOS
+            value = Input(tuple(axes), not value.requires_grad, value.dtype)
+        elif type(value) not in PLAIN:
+            return None
+        call[name] = value
+    return call if isinstance(next(iter(call.values())), Input) else None
+
+
+def fits(call: Call, values: list[Any], any_width: bool) -> bool:
+    """Only the first tensor's width counts: a mask has any number of rows."""
+    videos = frames = None
+    for index, (expected, value) in enumerate(zip(call.values(), values, strict=True)):
+        if not isinstance(expected, Input):
+            if type(value) is not type(expected) or value != expected:
+                return False
+            continue
+        if type(value) not in (Tensor, nn.Parameter) or value.dim() != len(expected.axes):
+            return False
+        if index == 0:
+            videos = value.shape[expected.axes.index(VIDEOS)]
+            frames = value.shape[expected.axes.index(FRAMES)]
+        for axis, size in zip(expected.axes, value.shape, strict=True):
+            wanted = videos if axis == VIDEOS else frames if axis == FRAMES else axis
+            if (isinstance(axis, str) or (index == 0 and not any_width)) and size != wanted:
+                return False
+    return True

@@ -1,0 +1,98 @@
+"""Runs the host's code and its program on the same inputs, and compares results and gradients."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+from dass_kernels import dispatch
+from dass_kernels.accelerate.calls import Signature
+from dass_kernels.accelerate.errors import Refusal, first_line
+from dass_kernels.accelerate.twin import OnCpu
+
+_OUTPUT_TOLERANCE = 1e-4
+# Of a gradient's norm. Rounding can put a ReLU on its other side, which moves a few elements far.
+_GRADIENT_TOLERANCE = 2e-2
+
+
+class HostFails(Refusal):
+    """The host's own code raises on these inputs."""
+
+
+class _SharedDropout(OnCpu):
+    """Drops by position, so that both sides drop the same elements."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func not in (F.dropout, torch.dropout):
+            return super().__torch_function__(func, types, args, kwargs)
+        given = dict(zip(("input", "p", "training"), args, strict=False)) | (kwargs or {})
+        x, rate = given["input"], given["p"]
+        if not given.get("train", given.get("training")) or rate == 0:
+            return x
+        kept = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) >= rate
+        return x * kept / ((1 - rate) or 1)
+
+
+def confirm(
+    twin: nn.Module,
+    signature: Signature,
+    program: Callable[..., Any],
+    values: list[Any],
+    drops: bool,
+) -> None:
+    """With `drops` the ops run their references, since a kernel draws its own dropout."""
+
+    def run(function: Callable[[list[Any]], Any]) -> tuple[list[Any], Any]:
+        torch.default_generator.manual_seed(1)
+        inputs = [value.clone() if isinstance(value, Tensor) else value for value in values]
+        with dispatch.backend("reference") if drops else nullcontext(), _SharedDropout():
+            return tree_flatten(function(inputs))
+
+    try:
+        expected, structure = run(lambda inputs: signature.call(twin.forward, inputs))
+    except Exception as error:
+        raise HostFails(f"it fails on a probe ({first_line(error)})") from error
+    try:
+        actual, own_structure = run(lambda inputs: program(twin, *inputs))
+    except Exception as error:
+        raise Refusal(f"its fused form fails on a probe ({first_line(error)})") from error
+    if own_structure != structure or not all(map(_same_output, actual, expected)):
+        raise Refusal("its fused form gives another result on a probe")
+    leaves = [v for v in (*values, *twin.parameters()) if getattr(v, "requires_grad", False)]
+    if not _same_gradients(_gradients(actual, leaves), _gradients(expected, leaves)):
+        raise Refusal("its fused form gives another gradient on a probe")
+
+
+def _gradients(outputs: list[Any], leaves: list[Tensor]) -> list[Tensor | None]:
+    random = torch.Generator().manual_seed(2)
+    terms = [
+        (output * torch.randn(output.shape, generator=random)).sum()
+        for output in outputs
+        if getattr(output, "requires_grad", False)
+    ]
+    return list(torch.autograd.grad(torch.stack(terms).sum(), leaves, allow_unused=True))
+
+
+def _same_output(actual: Any, expected: Any) -> bool:
+    if not isinstance(expected, Tensor):
+        return bool(actual == expected)
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return False
+    size = float(expected.detach().float().nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(actual, expected, rtol=0, atol=_OUTPUT_TOLERANCE * size, equal_nan=True)
+
+
+def _same_gradients(actual: list[Any], expected: list[Any]) -> bool:
+    if [grad is None for grad in actual] != [grad is None for grad in expected]:
+        return False
+    pairs = [(a, e) for a, e in zip(actual, expected, strict=True) if e is not None]
+    errors = torch.stack([torch.dist(a, e) for a, e in pairs])
+    sizes = torch.stack([torch.linalg.vector_norm(e) for _, e in pairs])
+    # Some gradients, such as that of the keys' bias, are nothing but rounding.
+    return bool((errors <= _GRADIENT_TOLERANCE * sizes + 1e-4 * sizes.max()).all())

@@ -1,0 +1,153 @@
+"""Reading and editing a recorded graph."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from dass_kernels.accelerate.errors import Refusal
+
+# These only move or copy values.
+MOVES = {
+    *("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("permute", "transpose", "t", "T", "mT", "movedim", "getitem", "narrow", "contiguous"),
+    *("clone", "to", "cuda", "cpu", "float", "type_as"),
+}
+_ALIASES = {"concat": "cat", "concatenate": "cat", "iadd": "add", "radd": "add", "rmul": "mul"}
+
+
+def kind(node: Node) -> str:
+    """The op's name, without the marks of a method or of work in place."""
+    if node.op == "call_module":
+        return "module" if node.meta["words"] else "dropout"
+    if node.op not in ("call_function", "call_method"):
+        return node.op
+    name = node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target)
+    return _ALIASES.get(str(name).strip("_"), str(name).strip("_"))
+
+
+def words(node: Node) -> str:
+    return node.meta.get("words") or {"mul": "a factor", "div": "a factor"}.get(
+        kind(node), kind(node)
+    )
+
+
+def arguments(node: Node, **defaults: Any) -> dict[str, Any]:
+    """By name. `defaults` lists the op's parameters in order."""
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def value(node: Any) -> Tensor:
+    tensor: Tensor = node.meta["value"]
+    return tensor
+
+
+def shape(node: Any) -> tuple[int, ...]:
+    """Empty for what is no tensor."""
+    return tuple(value(node).shape) if isinstance(node, Node) and "value" in node.meta else ()
+
+
+def takes_gradient(node: Node) -> bool:
+    return bool(node.meta["tensor"].requires_grad)
+
+
+def storage_of(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def users(node: Node) -> list[Node]:
+    """Those that read its values, and not only its size or device."""
+    return [user for user in node.users if kind(user) not in ("size", "device")]
+
+
+def sole_user(node: Node) -> Node:
+    found = users(node)
+    if len(found) != 1:
+        raise Refusal(f"the result of its {words(node)} is also used elsewhere")
+    return found[0]
+
+
+def ancestors(node: Node, stops: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
+    """The tensors that lead to `node`, itself included, and those at which the search stopped."""
+    inside, seen = [node], {node}
+    frontier: list[Node] = []
+    for current in inside:
+        for source in current.all_input_nodes:
+            if source not in seen and "value" in source.meta:
+                seen.add(source)
+                is_leaf = source.op in ("placeholder", "get_attr")
+                (frontier if is_leaf or stops(source) else inside).append(source)
+    return inside, frontier
+
+
+def slices(index: Any, dimensions: int) -> dict[int, slice]:
+    """The slices of a subscript by axis, without those that take everything."""
+    parts = [p for p in (index if isinstance(index, tuple) else (index,)) if p is not None]
+    found, axis = {}, 0
+    for part in parts:
+        if isinstance(part, slice) and part != slice(None):
+            found[axis] = part
+        axis += dimensions - len(parts) + 1 if part is ... else 1
+    return found
+
+
+def same_value(a: Any, b: Any) -> bool:
+    """True of `mask[:, 0:1]` written twice."""
+    if not isinstance(a, Node) or not isinstance(b, Node) or a is b:
+        return bool(a == b)
+    return (
+        kind(a) in MOVES | {"device", "size"}
+        and (a.target, len(a.args), a.kwargs) == (b.target, len(b.args), b.kwargs)
+        and all(map(same_value, a.args, b.args))
+    )
+
+
+def undisturbed(nodes: Iterable[Node]) -> bool:
+    """Whether no other node among them works in place, so that all can run where the last does."""
+    own = set(nodes)
+    node, last = min(own), max(own)
+    while node is not last:
+        node = node.next
+        if node.meta.get("changes") and node not in own:
+            return False
+    return True
+
+
+def replace(end: Node, function: Callable[..., Any], *args: Any) -> Node:
+    with end.graph.inserting_after(end):
+        node = end.graph.call_function(function, args)
+    node.meta = {key: item for key, item in end.meta.items() if key != "changes"}
+    node.meta["words"] = None
+    end.replace_all_uses_with(node)
+    return node
+
+
+def prune(graph: Graph) -> None:
+    """Erases what neither reaches the result nor changes something that does."""
+    nodes = list(graph.nodes)
+    live = {n for n in nodes if n.op in ("output", "placeholder") or kind(n) == "module"}
+    count = 0
+    while count != len(live):
+        count = len(live)
+        for node in reversed(nodes):
+            if node in live:
+                live.update(node.all_input_nodes)
+        held: set[int | None] = set()
+        for node in nodes:
+            if held & node.meta.get("changes", set()):
+                live.add(node)
+            if node in live or node.op == "get_attr":
+                held.add(node.meta.get("storage"))
+    for node in reversed(nodes):
+        if node not in live:
+            graph.erase_node(node)
+
+
+def compiled(graph: Graph) -> Callable[..., Any]:
+    """A function of (module, *arguments)."""
+    code = graph.python_code("self")
+    space = dict(code.globals)
+    exec(compile(code.src, "<recorded by dass_kernels.accelerate>", "exec"), space)
+    function: Callable[..., Any] = space["forward"]
+    return function

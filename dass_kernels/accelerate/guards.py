@@ -1,0 +1,282 @@
+"""A recording skips the host's Python, so it holds only while all that code could read is the same.
+
+`holds` runs at every call, and torch.compile traces it.
+"""
+
+import inspect
+import numbers
+import random
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dass_kernels.accelerate.errors import Refusal
+from dass_kernels.accelerate.modules import host_class, is_hooked, is_library, join
+from dass_kernels.accelerate.reads import Reads
+
+_PLAIN = (numbers.Number, str, type(None), Enum, torch.dtype, torch.device, range)
+_DEEPEST, _MOST_ITEMS = 4, 64
+
+
+@dataclass
+class Guard:
+    """Of a value with nothing to watch."""
+
+    def holds(self, value: Any, root: nn.Module) -> bool:
+        return True
+
+
+@dataclass
+class Equal(Guard):
+    expected: Any
+
+    def holds(self, value: Any, root: nn.Module) -> bool:
+        return isinstance(value, type(self.expected)) and bool(value == self.expected)
+
+
+@dataclass
+class Same(Guard):
+    expected: Any
+
+    def holds(self, value: Any, root: nn.Module) -> bool:
+        return value is self.expected
+
+
+@dataclass
+class Shaped(Guard):
+    shape: tuple[int, ...]
+    # So that two descriptions of one module differ if a call replaced or changed the tensor.
+    identity: tuple[int, int]
+
+    def holds(self, value: Any, root: nn.Module) -> bool:
+        return isinstance(value, Tensor) and value.shape == self.shape
+
+
+@dataclass(eq=False)
+class Valued(Guard):
+    """Of a tensor that a kernel replaces, as it does ASFormer's window mask."""
+
+    expected: Tensor
+
+    def holds(self, value: Any, root: nn.Module) -> bool:
+        if not isinstance(value, Tensor) or value.requires_grad or not _equal(value, self.expected):
+            return False
+        if torch.compiler.is_compiling():
+            same = (value == self.expected.to(value.device)).all()
+            torch._assert_async(same, "an attention mask changed after torch.compile")
+        return True
+
+
+_equal_on_a_device = WeakIdKeyDictionary()
+
+
+def _equal(value: Tensor, expected: Tensor) -> bool:
+    if value.is_cpu or value.is_inference():
+        return torch.equal(value.cpu(), expected)
+    # Comparing waits for the device, so it is done once for each version of the tensor.
+    version, other, equal = _equal_on_a_device.get(value, (None, None, False))
+    if version != value._version or other is not expected:
+        equal = torch.equal(value.cpu(), expected)
+        _equal_on_a_device[value] = (value._version, expected, equal)
+    return bool(equal)
+
+
+_equal._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@dataclass
+class Alias(Guard):
+    """Of a module that is registered elsewhere, as one in a plain list is."""
+
+    path: tuple[str, ...]
+
+    def holds(self, value: Any, root: nn.Module) -> bool:
+        for name in self.path:
+            root = getattr(root, name, root)
+        return value is root
+
+
+@dataclass
+class Items(Guard):
+    kind: type
+    length: int
+    items: list[tuple[Any, Guard]]
+
+    def holds(self, value: Any, root: nn.Module) -> bool:
+        if not isinstance(value, self.kind) or len(value) != self.length:  # type: ignore[arg-type]
+            return False
+        for key, guard in self.items:
+            if isinstance(value, Mapping) and key not in value:
+                return False
+            if not guard.holds(value[key], root):  # type: ignore[index]
+                return False
+        return True
+
+
+@dataclass
+class Attributes(Guard):
+    attributes: list[tuple[str, Guard]]
+
+    def holds(self, value: Any, root: nn.Module) -> bool:
+        return all(guard.holds(getattr(value, name, None), root) for name, guard in self.attributes)
+
+
+@dataclass
+class Skipped(Attributes):
+    """Of a module whose code the recording replaces."""
+
+    kind: type
+    methods: list[tuple[str, Any]]
+    children: int
+
+    def holds(self, value: Any, root: nn.Module) -> bool:
+        for name, method in self.methods:
+            if getattr(self.kind, name) is not method:
+                return False
+        return (
+            host_class(value) is self.kind
+            and len(value._modules) == self.children
+            and (value is root or not is_hooked(value))
+            and Attributes.holds(self, value, root)
+        )
+
+
+@dataclass
+class State:
+    """All the guards of one recording."""
+
+    module: Guard = field(default_factory=Guard)
+    # Globals and closure cells.
+    outside: list[tuple[Any, str, Guard]] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)
+
+    def holds(self, root: nn.Module) -> bool:
+        for holder, name, guard in self.outside:
+            value = holder.get(name) if isinstance(holder, dict) else holder.cell_contents
+            if not guard.holds(value, root):
+                return False
+        return self.module.holds(root, root)
+
+
+def state_of(
+    root: nn.Module,
+    called: Collection[str],
+    reads: Callable[[nn.Module], Reads],
+    by_value: Collection[str] = (),
+) -> State:
+    """`called` are the children that a recording still calls, and `by_value` names tensors."""
+    return _Walk(root, called, reads, by_value).state
+
+
+class _Walk:
+    def __init__(
+        self,
+        root: nn.Module,
+        called: Collection[str],
+        reads: Callable[[nn.Module], Reads],
+        by_value: Collection[str],
+    ) -> None:
+        self.called, self.reads, self.by_value = called, reads, by_value
+        self.paths = {id(module): path for path, module in root.named_modules()}
+        self.state = State()
+        self.outside: dict[tuple[int, str], Any] = {}
+        self.state.module = self.module(root, "", set(), skipped=True)
+        for (_, name), holder in self.outside.items():
+            value = holder[name] if isinstance(holder, dict) else holder.cell_contents
+            guard = self.value(value, None, self.state.names, 1)
+            if guard not in (Guard(), Attributes([])):
+                self.state.outside.append((holder, name, guard))
+
+    def module(self, module: nn.Module, path: str, names: set[str], skipped: bool) -> Guard:
+        if skipped and host_class(module) is nn.Dropout:
+            # Its rate and mode are read at each call.
+            names = names | {"inplace"}
+        elif skipped:
+            reads = self.reads(module)
+            names = names | reads.names | reads.strings
+            self.outside |= {(id(holder), name): holder for holder, name in reads.outside()}
+        self.state.names |= names
+
+        cls, attributes = host_class(module), []
+        stored = {*vars(module), *module._parameters, *module._buffers} - {"_modules", "forward"}
+        stored |= {name for base in cls.__mro__ for name in _constants_of(base)}
+        if skipped and names & {"getattr", "hasattr"}:
+            stored |= {name for name in self.reads(module).strings if not hasattr(module, name)}
+        for name in sorted(stored & names):
+            guard = self.value(getattr(module, name, None), join(path, name), names, 1)
+            attributes.append((name, guard))
+        for name, child in module._modules.items():
+            if skipped or name in names:
+                guard = self.value(child, join(path, name), names, 1, skipped)
+                attributes += [] if guard == Attributes([]) else [(name, guard)]
+        if skipped:
+            members = [(name, getattr(cls, name, None)) for name in sorted(names | {"forward"})]
+            methods = [
+                (name, member)
+                for name, member in members
+                if inspect.isfunction(member)
+                and (name == "forward" or not is_library(member.__module__))
+            ]
+            return Skipped(attributes, cls, methods, len(module._modules))
+        return Attributes(attributes)
+
+    def value(
+        self, value: Any, path: str | None, names: set[str], depth: int, skipped: bool = False
+    ) -> Guard:
+        if isinstance(value, _PLAIN):
+            return Equal(value)
+        if isinstance(value, Tensor):
+            if path in self.by_value:
+                return Valued(value.detach().clone())
+            return Shaped(tuple(value.shape), (id(value), value._version))
+        if id(value) in self.paths:
+            registered = self.paths[id(value)]
+            if registered != path:
+                return Alias(tuple(filter(None, registered.split("."))))
+            return self.module(value, registered, names, skipped and path not in self.called)
+        if isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random"):
+            raise Refusal("its Python code draws random numbers")
+        if inspect.ismethod(value):
+            return Attributes([("__func__", Same(value.__func__))])
+        if inspect.isroutine(value):
+            # A global function was followed by `reads_of`; a stored one may be swapped.
+            return Guard() if path is None else Same(value)
+        if isinstance(value, set | frozenset):
+            return Equal(value.copy())
+        if depth > _DEEPEST:
+            return Guard()
+        if isinstance(value, list | tuple | deque | Mapping):
+            keys = list(value) if isinstance(value, Mapping) else list(range(len(value)))
+            if len(keys) > _MOST_ITEMS:
+                keys = [key for key in keys if key in names]
+            items = [(key, self.value(value[key], "?", names, depth + 1)) for key in keys]
+            return Items(type(value), len(value), items)
+        if isinstance(value, ModuleType | type):
+            home = value.__name__ if isinstance(value, ModuleType) else value.__module__
+            found = set() if is_library(home) else set(_constants_of(value))
+        else:
+            found = {*getattr(value, "__dict__", ()), *_constants_of(type(value))}
+        return Attributes(
+            [
+                (name, self.value(getattr(value, name), "?", names, depth + 1))
+                for name in sorted(found & names)
+            ]
+        )
+
+
+def _constants_of(space: Any) -> list[str]:
+    """The attributes of a class or a Python module that are data, and not code."""
+    if isinstance(space, type) and is_library(space.__module__):
+        return []
+    return [
+        name
+        for name, value in vars(space).items()
+        if not name.startswith("__") and not hasattr(type(value), "__get__")
+    ]

@@ -1,0 +1,65 @@
+"""Questions about the modules of a host: the model that the user gave."""
+
+import sys
+from typing import Any
+
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_LIBRARIES = {"torch", "numpy", "einops", "dass_kernels", *sys.stdlib_module_names}
+
+
+def host_class(module: Any) -> Any:
+    """The class that `module` had before any patch."""
+    return getattr(type(module), "_dass_host", type(module))
+
+
+def is_library(name: str | None) -> bool:
+    """Whether a Python module of this name holds none of the host's own code."""
+    return name is not None and name.partition(".")[0] in _LIBRARIES
+
+
+def is_hosts_own(module: nn.Module) -> bool:
+    return not is_library(host_class(module).__module__)
+
+
+def is_container(module: nn.Module) -> bool:
+    """A ModuleList or the like, which is never called."""
+    return host_class(module).forward is nn.Module.forward
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling it runs more than its class's `forward`."""
+    return (
+        "forward" in module.__dict__
+        or (
+            len(module._forward_pre_hooks)
+            + len(module._forward_hooks)
+            + len(module._backward_pre_hooks)
+            + len(module._backward_hooks)
+        )
+        > 0
+    )
+
+
+def callees(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """Its children by name, with those of its containers in the containers' place."""
+    found: dict[str, nn.Module] = {}
+    for name, child in module.named_children():
+        path = join(prefix, name)
+        found |= callees(child, path) if is_container(child) else {path: child}
+    return found
+
+
+def join(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def describe(module: nn.Module) -> str:
+    """What keeps a child out of a fused layer."""
+    makers = (type(hook).__module__ for hook in module._forward_pre_hooks.values())
+    if is_parametrized(module) or any(maker.startswith("torch.nn.utils") for maker in makers):
+        return "a weight norm or other parametrisation"
+    name: str = host_class(module).__name__
+    return f"a hook on {name}" if is_hooked(module) else name

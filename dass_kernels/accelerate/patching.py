@@ -1,0 +1,106 @@
+"""Gives a module a subclass of its own class, whose `forward` runs the plans.
+
+The object and its attributes stay as they are. A `forward` stored on the object would not do:
+DataParallel's replicas would all run the original.
+"""
+
+import copy
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from dass_kernels import dispatch
+from dass_kernels.accelerate.calls import Signature
+from dass_kernels.accelerate.errors import AccelerateWarning
+from dass_kernels.accelerate.modules import host_class
+from dass_kernels.accelerate.plans import Plan
+
+MIXES_VIDEOS = (
+    "its attention mixes the videos of a batch: it orders queries by video and keys by block. "
+    "Batches of more than one video run that code, unfused and unrepaired"
+)
+
+
+def patched_class(module: nn.Module, plans: list[Plan], outcome: Any) -> type:
+    """`plans` may still grow. Modules of one class whose guards agree can share the result."""
+    host, signature = host_class(module), Signature.of(module)
+
+    @functools.wraps(host.forward)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        values = signature.bind(args, kwargs)
+        if values is not None and not _is_observed():
+            for plan in plans:
+                if plan.covers(self, values):
+                    if _gains(plan, values[0], host.__name__):
+                        return plan.program.run(self, *values)  # type: ignore[misc]
+                    break
+        return host.forward(self, *args, **kwargs)
+
+    members = {
+        "__module__": host.__module__,
+        "__qualname__": host.__qualname__,
+        "__doc__": host.__doc__,
+        "_dass_host": host,
+        "_dass_outcome": outcome,
+        "forward": forward,
+        "__reduce_ex__": _reduce,
+        "__copy__": getattr(host, "__copy__", _copy),
+        "__deepcopy__": getattr(host, "__deepcopy__", _copy),
+    }
+    patched: type = type(host)(host.__name__, (host,), members)
+    return patched
+
+
+def _is_observed() -> bool:
+    """By a hook on every module, or by a transform that the fused ops do not have."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or (
+            len(torch_module._global_forward_hooks)
+            + len(torch_module._global_forward_pre_hooks)
+            + len(torch_module._global_backward_hooks)
+            + len(torch_module._global_backward_pre_hooks)
+        )
+        > 0
+    )
+
+
+def _gains(plan: Plan, x: torch.Tensor, name: str) -> bool:
+    videos, frames = plan.sizes(x)
+    if plan.one_video and videos != 1:
+        if plan.mixes_videos and not torch.compiler.is_compiling():
+            warnings.warn(f"{name}: {MIXES_VIDEOS}", AccelerateWarning, stacklevel=2)
+        return False
+    if x.is_cpu and videos * frames < plan.program.least_frames:
+        return False
+    return frames > 0 and dispatch.select(x) != "reference"
+
+
+def _copy(self: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
+    other, state = object.__new__(type(self)), self.__getstate__()
+    if memo is not None:
+        memo[id(self)] = other
+        state = copy.deepcopy(state, memo)
+    other.__setstate__(state)
+    return other
+
+
+def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """A pickle holds no plan, since the host's code may change before it is loaded."""
+    return blank, (host_class(self),), self.__getstate__(), None, None, restore
+
+
+# Pickles name these two.
+def blank(host: type) -> Any:
+    return object.__new__(host)
+
+
+def restore(module: nn.Module, state: Any) -> None:
+    from dass_kernels.accelerate.survey import Survey
+
+    module.__setstate__(state)
+    Survey(module)

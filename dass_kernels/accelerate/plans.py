@@ -1,0 +1,50 @@
+"""A confirmed program, and the calls for which it may stand in for the host's code."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dass_kernels.accelerate import calls
+from dass_kernels.accelerate.guards import State
+from dass_kernels.accelerate.rewriting import Program
+from dass_kernels.accelerate.sizes import Fact
+
+
+@dataclass
+class Plan:
+    call: calls.Call
+    program: Program
+    state: State
+    facts: list[Fact] = field(default_factory=list)
+    reads_dtype: bool = False
+    any_width: bool = False
+    one_video: bool = False
+    # With more than one, the host's result for a video depends on the others.
+    mixes_videos: bool = False
+
+    def sizes(self, x: Tensor) -> tuple[int, int]:
+        """The videos and frames of the first argument."""
+        axes = next(iter(self.call.values())).axes
+        return x.shape[axes.index(calls.VIDEOS)], x.shape[axes.index(calls.FRAMES)]
+
+    def takes(self, values: list[Any]) -> bool:
+        if not calls.fits(self.call, values, self.any_width):
+            return False
+        for fact in self.facts:
+            if fact.comparison(values[fact.argument].shape[fact.axis], fact.number) != fact.outcome:
+                return False
+        for region in self.program.regions:
+            for index in region.masks:
+                if values[index].requires_grad:
+                    return False
+        if self.reads_dtype:
+            for expected, value in zip(self.call.values(), values, strict=True):
+                if isinstance(value, Tensor) and value.dtype != expected.dtype:
+                    return False
+            return not torch.is_autocast_enabled(values[0].device.type)
+        return True
+
+    def covers(self, module: nn.Module, values: list[Any]) -> bool:
+        return self.takes(values) and self.state.holds(module)

@@ -1,0 +1,231 @@
+"""Finds out what one module computes, and makes its plans."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from dass_kernels.accelerate import calls
+from dass_kernels.accelerate.attention import ATTENTION
+from dass_kernels.accelerate.calls import Call, Input, Signature
+from dass_kernels.accelerate.confirming import HostFails, confirm
+from dass_kernels.accelerate.errors import NeedsFrames, Refusal, first_line
+from dass_kernels.accelerate.graphs import kind, shape, value
+from dass_kernels.accelerate.guards import State, state_of
+from dass_kernels.accelerate.plans import Plan
+from dass_kernels.accelerate.reads import Reads
+from dass_kernels.accelerate.recording import Recorder, Recording
+from dass_kernels.accelerate.rewriting import rewrite
+from dass_kernels.accelerate.twin import twin_of
+
+_SHORT, _LONGEST = 13, 2**15
+_LIKELIEST = 8
+# Makes scores differ by more than a soft mask takes from them.
+_SHARPENING = 6
+
+ChildCall = tuple[str, tuple[Any, ...], dict[str, Any], int]
+
+
+class DoesNotRun(Refusal):
+    """The host's code raised: the arguments were guessed wrong."""
+
+
+class Prober:
+    def __init__(
+        self,
+        module: nn.Module,
+        called: Mapping[str, str],
+        fused_children: Collection[str],
+        attending_children: Collection[str],
+        reads: Callable[[nn.Module], Reads],
+        confirmed_outlines: set[Any],
+    ) -> None:
+        """`called` has the children that a program would still call, and words for each."""
+        self.called, self.reads, self.confirmed_outlines = called, reads, confirmed_outlines
+        self.children = fused_children, attending_children
+        self.signature = Signature.of(module)
+        self.names = {name for inner in module.modules() for name in reads(inner).names}
+        self.twin = twin_of(module, called, self.names)
+        self.widths = {size for parameter in module.parameters() for size in parameter.shape}
+        self.child_calls: list[ChildCall] = []
+        self._confirmed: dict[Any, Plan] = {}
+        self._recorded, self._shortest = Recording(0), _SHORT
+
+    def guess(self, widths: list[int], siblings: list[Call]) -> list[Plan]:
+        """For the first call that runs, and for its variations.
+
+        `siblings` are the calls that the last module of this class took.
+        """
+        strings, failures = self.reads(self.twin).strings, []
+        guesses = itertools.chain(siblings[:1], calls.guesses(self.signature, widths, strings))
+        likeliest = list(itertools.islice(guesses, _LIKELIEST))
+        # Pooling, or padding by reflection, may need a longer video.
+        convolutions = (m for m in self.twin.modules() if isinstance(m, nn.Conv1d))
+        long = max([128, *(m.dilation[0] * m.kernel_size[0] for m in convolutions)])
+        for call, self._shortest in itertools.chain(
+            ((call, _SHORT) for call in likeliest),
+            ((call, min(long, _LONGEST)) for call in likeliest),
+            ((call, _SHORT) for call in guesses),
+        ):
+            try:
+                plans = self.plans(call)
+                break
+            except DoesNotRun as failure:
+                failures.append(failure)
+        else:
+            raise DoesNotRun(f"no probe fits its arguments ({failures[0]})")
+        if plans[0].program.run is None and not any(isinstance(v, str) for v in call.values()):
+            return plans
+
+        recorded, tried = self._recorded, [call]
+        placeholders = zip(call, recorded.graph.find_nodes(op="placeholder"), strict=True)
+        unused = [name for name, node in placeholders if not node.users]
+        # Attention's strings name its stage and kind, which are no arguments.
+        strings = set() if plans[0].program.regions else strings
+        groups = calls.variations(call, unused, strings, recorded.inspects_arguments)
+        for group in ([other] for other in siblings) if siblings and not failures else groups:
+            for other in (other for other in group if other not in tried):
+                tried.append(other)
+                with suppress(Refusal):
+                    plans += [plan for plan in self.plans(other) if plan.program.run]
+                    break
+        return [plan for plan in plans if plan.program.run] or plans
+
+    def plans(self, call: Call) -> list[Plan]:
+        """One for training and one for evaluation, or one for both if no code asks which it is."""
+        training = self._plan(call, training=True)
+        if "training" not in training.state.names or training.program.run is None:
+            return [training]
+        evaluation = self._plan(call, training=False)
+        if evaluation.program.fused != training.program.fused or evaluation.program.run is None:
+            reasons = evaluation.program.refused.values()
+            raise next(iter(reasons), Refusal("it has other layers in evaluation"))
+        return [training, evaluation]
+
+    def _plan(self, call: Call, training: bool) -> Plan:
+        self._set_mode(training)
+        state, frames = self._state(), self._shortest
+        key = None
+        while True:
+            try:
+                recording = self._record(call, self._unusual(frames), state)
+                key = key or (training, _fingerprint(recording))
+                if key in self._confirmed:
+                    return replace(self._confirmed[key], call=call)
+                program = rewrite(recording, *self.children)
+                break
+            except NeedsFrames as need:
+                frames = need.frames
+                if frames > _LONGEST:
+                    raise Refusal("its window is too long to probe") from need
+        self._recorded = recording
+        if constants := [name for region in program.regions for name in region.constants]:
+            state = self._state(constants)
+        plan = Plan(call, program, state, recording.facts, recording.reads_dtype)
+        # Where only single ops were swapped, a sibling's check covers those with other constants.
+        only_parts = not (program.fused or recording.reads_sizes)
+        outline = (type(self.twin), training, *(node.target for node in recording.graph.nodes))
+        if program.run is not None and not (only_parts and outline in self.confirmed_outlines):
+            self._confirm(plan, training, recording)
+            self.confirmed_outlines.add(outline)
+        self._confirmed[key] = plan
+        return plan
+
+    def _record(self, call: Call, frames: int, state: State) -> Recording:
+        recorder = Recorder(self.twin, self.called, frames)
+        try:
+            recording = recorder.record(self.signature, call)
+        except (Refusal, NeedsFrames):
+            self.child_calls += [(*seen, frames) for seen in recorder.recording.child_calls]
+            raise
+        except Exception as error:
+            raise DoesNotRun(first_line(error)) from error
+        self.child_calls += [(*seen, frames) for seen in recording.child_calls]
+        if self._state() != state:
+            raise Refusal("it keeps state between calls")
+        # A loop over frames takes its bound without asking the Size.
+        recording.branches_on_length |= recording.reads_length and "range" in state.names
+        return recording
+
+    def _confirm(self, plan: Plan, training: bool, recording: Recording) -> None:
+        program, frames = plan.program, recording.frames
+        # The host's code may be the same in both modes, but its dropout is not.
+        other_mode = training and "training" in plan.state.names
+        blocks = [region.size for region in program.regions if region.kind == ATTENTION]
+
+        # Code that never asks for a size makes the same calls at every size.
+        knows_sizes = recording.reads_sizes or bool(program.regions)
+
+        def check(videos: int, frames: int, training: bool, **widths: int) -> None:
+            values = [
+                given.make(videos, frames, widths.get("rows" if given.is_mask else "width"))
+                if isinstance(given, Input)
+                else given
+                for given in plan.call.values()
+            ]
+            if plan.takes(values) and program.run is not None:
+                self._set_mode(training)
+                drops = program.has_dropout and self.twin.training
+                confirm(self.twin, self.signature, program.run, values, drops)
+
+        check(1, self._unusual(max(frames, min(program.reach + 1, _LONGEST))), training)
+        try:
+            check(2 if knows_sizes or program.fused else 1, frames, other_mode)
+        except Refusal as refusal:
+            if knows_sizes:
+                plan.one_video = True
+                plan.mixes_videos = bool(blocks) and not isinstance(refusal, HostFails)
+            else:
+                check(1 if isinstance(refusal, HostFails) else 2, frames, other_mode)
+        if knows_sizes:
+            # At a length that fills its blocks, and at one shorter than any window.
+            whole = max(blocks) * -(-_SHORT // max(blocks)) if blocks else frames + 3
+            with self._sharpened(plan):
+                for length, rows in ((whole, 1), (2, 5))[: 1 if whole > 64 and blocks else 2]:
+                    with suppress(HostFails):
+                        check(1, length, other_mode, rows=rows)
+        if not self.widths:
+            plan.any_width = True
+            try:
+                check(1, frames, other_mode, width=5)
+            except Refusal:
+                plan.any_width = False
+
+    @contextmanager
+    def _sharpened(self, plan: Plan) -> Iterator[None]:
+        names = [name for region in plan.program.regions for name in region.sharpeners]
+        weights = [self.twin.get_parameter(name).data for name in names]
+        for weight in weights:
+            weight *= _SHARPENING
+        try:
+            yield
+        finally:
+            for weight in weights:
+                weight /= _SHARPENING
+
+    def _set_mode(self, training: bool) -> None:
+        # Not through `train`, which a host may override to do more.
+        for module in self.twin.modules():
+            vars(module)["training"] = training
+
+    def _state(self, by_value: Collection[str] = ()) -> State:
+        return state_of(self.twin, self.called, self.reads, by_value)
+
+    def _unusual(self, frames: int) -> int:
+        """The next length that cannot be taken for a width or a block."""
+        frames |= 1
+        while frames in self.widths:
+            frames += 2
+        return frames
+
+
+def _fingerprint(recording: Recording) -> Any:
+    nodes = recording.graph.nodes
+    code = tuple((node.target, repr(node.args), repr(node.kwargs)) for node in nodes)
+    # What only a child reads cannot change this module's program.
+    used = [n for n in nodes if n.op == "placeholder" and any(kind(u) != "module" for u in n.users)]
+    inputs = tuple((shape(node), value(node).dtype) for node in used)
+    return code, inputs, tuple(recording.facts), recording.reads_dtype

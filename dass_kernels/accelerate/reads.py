@@ -1,0 +1,73 @@
+"""Which Python state a module's code can read, found from the names in its bytecode.
+
+These names say what to watch for changes. They never say what a module is.
+"""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from dass_kernels.accelerate.modules import callees, host_class, is_library
+
+
+@dataclass
+class Reads:
+    names: set[str] = field(default_factory=set)
+    strings: set[str] = field(default_factory=set)
+    functions: list[FunctionType] = field(default_factory=list)
+
+    def outside(self) -> Iterator[tuple[Any, str]]:
+        """Each global as (its dict, its name), and each closure cell with its attribute."""
+        for function in self.functions:
+            if not is_library(function.__module__):
+                names = {name for code in _codes(function.__code__) for name in code.co_names}
+                space = function.__globals__
+                yield from ((space, name) for name in sorted(names) if name in space)
+                yield from ((cell, "cell_contents") for cell in function.__closure__ or ())
+
+
+def reads_of(module: nn.Module) -> Reads:
+    """Of `forward`, of the methods and functions that it names, and so on."""
+    reads, own = Reads(), host_class(module)
+    # A child's `forward` is its own affair, but the parent may call its other methods.
+    others = {host_class(child) for child in callees(module).values()}
+    others = {cls for cls in others if not is_library(cls.__module__)}
+    pending = list(_methods(own, "forward"))
+    while pending:
+        function = pending.pop()
+        if function in reads.functions:
+            continue
+        reads.functions.append(function)
+        named = [getattr(function, "__wrapped__", None)]
+        named += [cell.cell_contents for cell in function.__closure__ or ()]
+        for code in _codes(function.__code__):
+            docstring = function.__doc__
+            reads.strings |= {c for c in code.co_consts if isinstance(c, str) and c != docstring}
+            reads.names.update(code.co_names)
+            for name in code.co_names:
+                named.append(function.__globals__.get(name))
+                for cls in (own,) if name == "forward" else (own, *others):
+                    pending += _methods(cls, name)
+        pending += (f for f in named if inspect.isfunction(f) and not is_library(f.__module__))
+    return reads
+
+
+def _methods(cls: type, name: str) -> Iterator[FunctionType]:
+    """Every definition, since `super()` reaches the later ones."""
+    for base in cls.__mro__:
+        if base is not nn.Module and name in vars(base):
+            member = vars(base)[name]
+            function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+            if inspect.isfunction(function):
+                yield function
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)

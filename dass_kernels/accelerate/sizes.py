@@ -1,0 +1,85 @@
+"""A tensor's size as the host's code gets it: an int that remembers where it came from."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+
+class Fact(NamedTuple):
+    """A comparison that the host's code made, on an axis of one of its arguments."""
+
+    argument: int
+    axis: int
+    comparison: Callable[[int, int], bool]
+    number: int
+    outcome: bool
+
+
+class Listener(Protocol):
+    def compared(self, size: "Size", comparison: Any, other: Any, outcome: bool) -> None: ...
+    def escaped(self, size: "Size") -> None: ...
+
+
+class Size(int):
+    """`function(*operands)`. Without a function, it is the size of (a node, an axis)."""
+
+    function: Callable[..., int] | None
+    operands: tuple[Any, ...]
+    listener: Listener
+
+    def __new__(cls, value: int, function: Any, operands: Any, listener: Listener) -> "Size":
+        size = super().__new__(cls, value)
+        size.function, size.operands, size.listener = function, operands, listener
+        return size
+
+    __hash__ = int.__hash__
+
+    def __neg__(self) -> int:
+        return self * -1
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+
+def plain(value: Any) -> Any:
+    return int.__add__(value, 0) if isinstance(value, Size) else value
+
+
+def _arithmetic(function: Any, reflected: bool) -> Callable[..., Any]:
+    def method(self: Size, other: Any) -> Any:
+        if not isinstance(other, int):
+            if isinstance(other, float):
+                self.listener.escaped(self)
+            return NotImplemented
+        operands = (other, self) if reflected else (self, other)
+        return Size(function(*map(plain, operands)), function, operands, self.listener)
+
+    return method
+
+
+def _comparison(function: Any) -> Callable[..., Any]:
+    def method(self: Size, other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        outcome = function(plain(self), plain(other))
+        self.listener.compared(self, function, other, outcome)
+        return outcome
+
+    return method
+
+
+def _escape(name: str) -> Callable[..., Any]:
+    def method(self: Size, *others: Any) -> Any:
+        self.listener.escaped(self)
+        return getattr(int, name)(self, *others)
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "floordiv", "mod"):
+    setattr(Size, f"__{_name}__", _arithmetic(getattr(operator, _name), reflected=False))
+    setattr(Size, f"__r{_name}__", _arithmetic(getattr(operator, _name), reflected=True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Size, f"__{_name}__", _comparison(getattr(operator, _name)))
+for _name in ("int", "float", "truediv", "rtruediv", "divmod", "pow", "and", "rshift"):
+    setattr(Size, f"__{_name}__", _escape(f"__{_name}__"))

@@ -1,0 +1,247 @@
+"""Goes through a model from its leaves up, and probes each module that could gain."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from torch import nn
+
+from dass_kernels.accelerate import calls
+from dass_kernels.accelerate.attention import ATTENTION
+from dass_kernels.accelerate.errors import Refusal, first_line
+from dass_kernels.accelerate.layers import Unfinished
+from dass_kernels.accelerate.modules import (
+    callees,
+    describe,
+    host_class,
+    is_container,
+    is_hooked,
+    is_hosts_own,
+)
+from dass_kernels.accelerate.patching import patched_class
+from dass_kernels.accelerate.plans import Plan
+from dass_kernels.accelerate.probing import DoesNotRun, Prober
+from dass_kernels.accelerate.reads import Reads, reads_of
+from dass_kernels.accelerate.twin import probing
+
+# The modules of torch that a recording goes into. It keeps the others as calls.
+_RECORDED = (
+    *(nn.Conv1d, nn.Dropout, nn.ReLU, nn.Identity, nn.Sequential, nn.Softmax, nn.Unfold),
+    *(nn.ConstantPad1d, nn.ZeroPad1d, nn.ConstantPad2d, nn.ZeroPad2d),
+)
+
+
+class Role(Enum):
+    """What a module is to its parent, which records the first three along with its own code."""
+
+    PART = auto()  # of a layer, perhaps
+    UNTRIED = auto()  # no guess at its arguments ran
+    LAYERS = auto()  # fused, and nothing but layers
+    ATTENTION = auto()
+    STAGE = auto()
+    REFUSED = auto()
+    OTHER = auto()
+
+
+@dataclass
+class Outcome:
+    role: Role
+    plans: list[Plan] = field(default_factory=list)
+    # Why, by path from the module.
+    refused: dict[str, str] = field(default_factory=dict)
+    # Why a module whose layers are fused is not fused as a whole.
+    note: str | None = None
+    patched: type | None = None
+
+
+class Survey:
+    def __init__(self, model: nn.Module) -> None:
+        self.outcomes: dict[nn.Module, Outcome] = {}
+        # Fused modules whose parents call them only in ways that are not fused, and why.
+        self.bypassed: dict[nn.Module, str | None] = {}
+        self._reads: dict[Any, Reads] = {}
+        self._known: dict[Any, list[Outcome]] = {}
+        self._probers: dict[int, Prober] = {}
+        self._last_calls: dict[type, list[calls.Call]] = {}
+        self._outlines: set[Any] = set()
+        with probing():
+            self._visit(model, [])
+
+    def _visit(self, module: nn.Module, outer_widths: list[int]) -> None:
+        if module in self.outcomes:
+            return
+        self.outcomes[module] = Outcome(Role.OTHER)
+        widths = _widths(module) or outer_widths
+        for child in callees(module).values():
+            self._visit(child, widths)
+        if isinstance(module, nn.Conv1d) and host_class(module).forward is nn.Conv1d.forward:
+            outcome = Outcome(Role.PART if module.kernel_size[0] > 1 else Role.OTHER)
+        elif self._could_gain(module):
+            outcome = self._reuse(module) or self._probe(module, widths)
+        else:
+            outcome = Outcome(Role.OTHER)
+        self.outcomes[module] = outcome
+        module.__class__ = outcome.patched or host_class(module)
+
+    def _could_gain(self, module: nn.Module) -> bool:
+        if is_container(module) or not (is_hosts_own(module) or isinstance(module, nn.Sequential)):
+            return False
+        children = callees(module).values()
+        roles = self._roles(module)
+        if roles & {Role.PART, Role.UNTRIED, Role.LAYERS, Role.ATTENTION}:
+            return True
+        # The torch functions that its code names spare most modules a probe.
+        own = self._reads_of(module).names
+        if Role.STAGE in roles:
+            return "dropout" in own or any(type(child) is nn.Dropout for child in children)
+        names = own.union(*(self._reads_of(child).names for child in children))
+        projects = sum(isinstance(child, nn.Conv1d) for child in children) >= 4
+        unfolds = bool(names & {"unfold", "as_strided"})
+        return "conv1d" in own or ("softmax" in names and (projects or unfolds))
+
+    def _roles(self, module: nn.Module) -> set[Role]:
+        return {self.outcomes[child].role for child in callees(module).values()}
+
+    def _reads_of(self, module: nn.Module) -> Reads:
+        key = (host_class(module), *{host_class(child) for child in callees(module).values()})
+        if key not in self._reads:
+            self._reads[key] = reads_of(module)
+        return self._reads[key]
+
+    def _key(self, module: nn.Module) -> Any:
+        children = self._children(module)
+        return host_class(module), *((path, self.outcomes[c].role) for path, c, _ in children)
+
+    def _reuse(self, module: nn.Module) -> Outcome | None:
+        """Its own from an earlier survey, or that of a like module."""
+        known = self._known.get(self._key(module), [])
+        for outcome in (*filter(None, [getattr(module, "_dass_outcome", None)]), *known):
+            if "forward" not in vars(module) and any(p.state.holds(module) for p in outcome.plans):
+                return outcome
+        return None
+
+    def _children(self, module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module, bool]]:
+        """Those that a recording meets, and whether it goes into each."""
+        found = []
+        for path, child in callees(module, prefix).items():
+            found.append((path, child, self._is_recorded(child)))
+            found += self._children(child, path) if found[-1][2] else []
+        return found
+
+    def _is_recorded(self, module: nn.Module) -> bool:
+        role = self.outcomes[module].role
+        if is_hooked(module) or role in (Role.ATTENTION, Role.STAGE, Role.REFUSED):
+            return False
+        if not is_hosts_own(module):
+            return host_class(module) in _RECORDED
+        # A helper with no weights, or a wrapper of a 1×1.
+        holders = [m for m in module.modules() if m._parameters or m._buffers]
+        return role != Role.OTHER or all(isinstance(m, nn.Conv1d) for m in holders)
+
+    def _prober(self, module: nn.Module) -> Prober:
+        if "forward" in vars(module):
+            raise Refusal("its forward was replaced on the object")
+        children = self._children(module)
+        outcomes = {path: self.outcomes[child] for path, child, _ in children}
+        return Prober(
+            module,
+            {path: describe(child) for path, child, recorded in children if not recorded},
+            [path for path, outcome in outcomes.items() if outcome.patched],
+            [path for path, outcome in outcomes.items() if outcome.role == Role.ATTENTION],
+            self._reads_of,
+            self._outlines,
+        )
+
+    def _probe(self, module: nn.Module, widths: list[int]) -> Outcome:
+        prober, roles = None, self._roles(module)
+        if next(module.parameters(), None) is None:
+            numbers = [value for value in vars(module).values() if type(value) is int]
+            widths = list(dict.fromkeys([*widths[:1], 64, *(n for n in numbers if 0 < n <= 4096)]))
+        try:
+            prober = self._prober(module)
+            plans = prober.guess(widths, self._last_calls.get(host_class(module), []))
+            if plans[0].program.run:
+                self._last_calls[host_class(module)] = [plan.call for plan in plans]
+            outcome = self._outcome(module, plans)
+            self._known.setdefault(self._key(module), []).append(outcome)
+            self._probers[id(outcome)] = prober
+        except Exception as error:
+            # Whatever goes wrong, the host's code is still there.
+            reason = _reason(error)
+            if roles & {Role.LAYERS, Role.ATTENTION, Role.STAGE}:
+                outcome = Outcome(
+                    Role.OTHER, note=reason if roles & {Role.LAYERS, Role.ATTENTION} else None
+                )
+            elif Role.UNTRIED in roles:
+                outcome = Outcome(Role.OTHER)
+            else:
+                role = Role.UNTRIED if isinstance(error, DoesNotRun) else Role.REFUSED
+                outcome = Outcome(role, refused={"": reason})
+        if prober is not None:
+            self._teach_children(module, prober)
+        return outcome
+
+    def _outcome(self, module: nn.Module, plans: list[Plan]) -> Outcome:
+        program = plans[0].program
+        refused = {path: str(refusal) for path, refusal in program.refused.items()}
+        for path, child, recorded in self._children(module):
+            if not recorded and self.outcomes[child].role == Role.PART:
+                refused[path] = f"it has {describe(child)}"
+        if program.run is None:
+            if program.fused:
+                return Outcome(Role.LAYERS if program.is_only_layers else Role.OTHER, plans)
+            unfinished = [isinstance(refusal, Unfinished) for refusal in program.refused.values()]
+            if unfinished and all(unfinished):
+                return Outcome(Role.PART, plans)
+            # A child that refused, or that is fused for other calls, speaks for itself.
+            told = {Role.REFUSED, Role.LAYERS} & self._roles(module)
+            reasons = {"": next(iter(refused.values()))} if refused and not told else {}
+            return Outcome(Role.REFUSED if refused else Role.OTHER, plans, reasons)
+        if any(region.kind == ATTENTION for region in program.regions):
+            role = Role.ATTENTION
+        else:
+            role = Role.LAYERS if program.is_only_layers else Role.STAGE
+        outcome = Outcome(role, plans, refused)
+        outcome.patched = patched_class(module, plans, outcome)
+        return outcome
+
+    def _teach_children(self, module: nn.Module, prober: Prober) -> None:
+        """Gives each fused child a plan for the call that its parent really makes."""
+        while prober.child_calls:
+            path, args, kwargs, frames = prober.child_calls.pop()
+            child = module.get_submodule(path)
+            outcome = self.outcomes[child]
+            if outcome.patched is None:
+                continue
+            signature = calls.Signature.of(child)
+            values = signature.bind(args, kwargs)
+            if values is not None:
+                reason = self._learn(child, calls.seen(signature, values, frames), values)
+                self.bypassed[child] = reason and self.bypassed.get(child, reason)
+
+    def _learn(self, module: nn.Module, call: calls.Call | None, values: list[Any]) -> str | None:
+        """Returns why there is no plan for these arguments."""
+        outcome = self.outcomes[module]
+        if call is None or any(plan.takes(values) for plan in outcome.plans):
+            return None
+        try:
+            prober = self._probers.get(id(outcome)) or self._prober(module)
+            plans = prober.plans(call)
+        except Exception as error:
+            return _reason(error)
+        self._teach_children(module, prober)
+        outcome.plans += [plan for plan in plans if plan.program.run]
+        reasons = plans[0].program.refused.values()
+        return None if plans[0].program.run else str(next(iter(reasons), "it has no layer"))
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Refusal) else first_line(error)
+
+
+def _widths(module: nn.Module) -> list[int]:
+    """The likeliest widths of its input."""
+    weights = [p for p in module.parameters() if p.dim() in (2, 3) and not nn.parameter.is_lazy(p)]
+    widths = [weight.shape[1] for weight in weights]
+    widths[:0] = [m.in_channels for m in module.modules() if isinstance(m, nn.Conv1d)][:1]
+    return list(dict.fromkeys(widths))[:3]
