@@ -46,15 +46,19 @@ class Region:
     sharpeners: list[str] = field(default_factory=list)
 
 
-def fuse_regions(graph: Graph, frames: int) -> list[Region]:
-    regions = []
+def fuse_regions(graph: Graph, frames: int) -> tuple[list[Region], dict[Node, Refusal]]:
+    """Also returns why each other softmax over frames stays."""
+    regions, refusals = [], {}
     for node in [node for node in graph.nodes if kind(node) == "softmax"]:
         inside, frontier = graphs.ancestors(node, lambda n: kind(n) in ("conv1d", "module"))
-        if sum(kernel_size(source) == 1 for source in frontier) == 2 and _blocked(node, frames):
-            regions.append(_fuse_attention(node, frontier, frames))
-        elif any(kind(n) in _UNFOLDS for n in inside) and value(node).numel() < frames * 64:
-            regions.append(_fuse_ltam(node, frames))
-    return regions
+        try:
+            if sum(kernel_size(source) == 1 for source in frontier) == 2 and _blocked(node, frames):
+                regions.append(_fuse_attention(node, frontier, frames))
+            elif any(kind(n) in _UNFOLDS for n in inside):
+                regions.append(_fuse_ltam(node, frames))
+        except Refusal as refusal:
+            refusals[node] = refusal
+    return regions, refusals
 
 
 def _keys(softmax: Node) -> int:

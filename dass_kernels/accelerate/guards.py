@@ -79,11 +79,11 @@ _equal_on_a_device = WeakIdKeyDictionary()
 
 def _equal(value: Tensor, expected: Tensor) -> bool:
     if value.is_cpu or value.is_inference():
-        return torch.equal(value.cpu(), expected)
+        return torch.equal(value.to(expected), expected)
     # Comparing waits for the device, so it is done once for each version of the tensor.
     version, other, equal = _equal_on_a_device.get(value, (None, None, False))
     if version != value._version or other is not expected:
-        equal = torch.equal(value.cpu(), expected)
+        equal = torch.equal(value.to(expected), expected)
         _equal_on_a_device[value] = (value._version, expected, equal)
     return bool(equal)
 

@@ -145,7 +145,8 @@ def _match(node: Node) -> Layer:
     dropout = branch.take("dropout", "dropout") if branch.peek() == "dropout" else None
     total = branch.take("add", "the residual sum")
 
-    residual: Any = next((arg for arg in total.args if arg is not branch.nodes[-2]), None)
+    operands: Any = total.args
+    residual: Any = next((arg for arg in operands if arg is not branch.nodes[-2]), None)
     if total.kwargs or len(total.args) != 2:
         raise Refusal("its branch is scaled")
     if _origin(residual) is not _origin(x) or shape(branch.nodes[-2]) != shape(x):
@@ -165,7 +166,7 @@ def _match(node: Node) -> Layer:
     nodes = branch.nodes + (graphs.users(total) if mask else [])
     if not graphs.undisturbed(nodes):
         raise Refusal("it changes another tensor in place")
-    input_first = total.args[0] is residual and kind(residual) != "contiguous"
+    input_first = operands[0] is residual and kind(residual) != "contiguous"
     in_place = (bool(total.meta["changes"]), bool(mask and nodes[-1].meta["changes"]))
     style = steps.Style(input_first, *in_place)
     return Layer(_origin(x), convolutions, causal, dropout, total, mask, style, nodes)

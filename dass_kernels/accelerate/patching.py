@@ -32,7 +32,7 @@ def patched_class(module: nn.Module, plans: list[Plan], outcome: Any) -> type:
     @functools.wraps(host.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         values = signature.bind(args, kwargs)
-        if values is not None and not _is_observed():
+        if values is not None and _has_kernels(values[0]) and not _is_observed():
             for plan in plans:
                 if plan.covers(self, values):
                     if _gains(plan, values[0], host.__name__):
@@ -55,6 +55,11 @@ def patched_class(module: nn.Module, plans: list[Plan], outcome: Any) -> type:
     return patched
 
 
+def _has_kernels(x: Any) -> bool:
+    """Asked first, so that an export sees none of the checks on sizes."""
+    return isinstance(x, torch.Tensor) and dispatch.select(x) != "reference"
+
+
 def _is_observed() -> bool:
     """By a hook on every module, or by a transform that the fused ops do not have."""
     return (
@@ -75,9 +80,7 @@ def _gains(plan: Plan, x: torch.Tensor, name: str) -> bool:
         if plan.mixes_videos and not torch.compiler.is_compiling():
             warnings.warn(f"{name}: {MIXES_VIDEOS}", AccelerateWarning, stacklevel=2)
         return False
-    if x.is_cpu and videos * frames < plan.program.least_frames:
-        return False
-    return frames > 0 and dispatch.select(x) != "reference"
+    return frames > 0 and (not x.is_cpu or videos * frames >= plan.program.least_frames)
 
 
 def _copy(self: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:

@@ -77,12 +77,13 @@ class Prober:
                 failures.append(failure)
         else:
             raise DoesNotRun(f"no probe fits its arguments ({failures[0]})")
-        if plans[0].program.run is None and not any(isinstance(v, str) for v in call.values()):
-            return plans
-
         recorded, tried = self._recorded, [call]
         placeholders = zip(call, recorded.graph.find_nodes(op="placeholder"), strict=True)
         unused = [name for name, node in placeholders if not node.users]
+        # A layer that is refused for one value of a switch may be fused for another.
+        switches = unused or any(isinstance(given, str) for given in call.values())
+        if plans[0].program.run is None and not switches:
+            return plans
         # Attention's strings name its stage and kind, which are no arguments.
         strings = set() if plans[0].program.regions else strings
         groups = calls.variations(call, unused, strings, recorded.inspects_arguments)

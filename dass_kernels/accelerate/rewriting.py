@@ -38,14 +38,14 @@ def rewrite(
     graph, program = recording.graph, Program()
     graphs.prune(graph)
     program.has_dropout = any(graphs.kind(node) == "dropout" for node in graph.nodes)
-    program.regions = fuse_regions(graph, recording.frames)
+    program.regions, refusals = fuse_regions(graph, recording.frames)
     graphs.prune(graph)
-    layers, refusals = find_layers(graph)
+    layers, of_convolutions = find_layers(graph)
     called = {_scope(node) for node in graph.nodes if graphs.kind(node) == "module"}
     # In an attention layer the dilated convolution has no residual sum of its own.
     attends = bool(program.regions or called & set(attending_children))
-    if not attends:
-        program.refused = {_scope(node): refusal for node, refusal in refusals.items()}
+    refusals |= {} if attends else of_convolutions
+    program.refused = {_scope(node): refusal for node, refusal in refusals.items()}
 
     alone = len(layers) + len(program.refused) + len(program.regions) == 1
     for region in program.regions:

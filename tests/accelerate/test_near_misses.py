@@ -1,5 +1,6 @@
 """Layers that look like the plain one, and code that a recording must not replace."""
 
+import functools
 import random
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dass_kernels as dk
+from dass_kernels.accelerate import steps
 from tests.accelerate.checks import assert_same, assert_same_now, calls, holes, pair, video
 from tests.hosts import attending as a
 from tests.hosts import convolutional as c
@@ -125,6 +127,23 @@ def test_a_changed_child_is_refused_before_and_heeded_after(name):
     dk.accelerate(stage)
     change(stage.layers[1])
     assert calls(stage, video())["dilated_stack"] == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (lambda op, x, w, d, **options: op(x, w, [d[0] + 1], **options), "another result"),
+        (lambda op, *args, **options: op(*args, **options | {"dropout": 0}), "another result"),
+        (lambda op, *args, **options: op(*args, **options | {"mask": None}), "another result"),
+        (
+            lambda op, x, *args, **options: op(Reversed.apply(x), *args, **options),
+            "another gradient",
+        ),
+    ],
+)
+def test_the_probes_catch_a_wrong_rewrite(fault, reason, monkeypatch):
+    monkeypatch.setattr(steps, "dilated_stack", functools.partial(fault, dk.dilated_stack))
+    assert_refused(c.Masked(200, 8), reason)
 
 
 def test_zero_weights_hide_nothing():
@@ -263,6 +282,20 @@ def test_layers_are_fused_one_by_one_in_a_stage_that_cannot_be():
     original, report = pair(stage)
     assert "keeps state" in report.notes[""]
     assert calls(stage, video())["dilated_stack"] == 3 and len(stage.seen) == 4
+    assert_same(stage, original, video())
+
+
+def test_a_stage_with_other_attention_keeps_it_and_stacks_its_layers():
+    class Global(c.Stage):
+        def forward(self, x):
+            q = self.head(x)
+            return super().forward(x) + self.tail(q @ (q.mT @ self.keys(x) / 64).softmax(2).mT)
+
+    stage = Global(c.Plain)
+    stage.keys = nn.Conv1d(5, 16, 1)
+    original, report = pair(stage)
+    assert "not over ASFormer's blocks" in report.refused[""]
+    assert calls(stage, video())["dilated_stack"] == 1
     assert_same(stage, original, video())
 
 

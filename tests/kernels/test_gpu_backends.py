@@ -1,5 +1,6 @@
 """What is particular to the two GPU backends, on a card or emulated."""
 
+import copy
 import importlib
 import os
 import subprocess
@@ -15,8 +16,15 @@ import dass_kernels as dk
 from dass_kernels import cuda, dispatch, triton
 from dass_kernels.gpu import first_use, hardware
 from dass_kernels.gpu.arguments import Precision
+from tests.hosts import attending, convolutional
 from tests.support import emulation, tensors
-from tests.support.compare import TF32_TOLERANCE, TOLERANCES, assert_all_close, assert_all_equal
+from tests.support.compare import (
+    GOLDEN_GRADIENT,
+    TF32_TOLERANCE,
+    TOLERANCES,
+    assert_all_close,
+    assert_all_equal,
+)
 from tests.support.ops import DROPOUT_OPS, OPS
 from tests.support.shared import ROOT
 from tests.support.targets import GPU_TARGETS, tf32
@@ -175,3 +183,15 @@ def test_the_cuda_source_under_a_sanitizer(sanitizer, library):
         command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr[-6000:]
+
+
+def test_an_accelerated_host_keeps_its_results(target):
+    make = attending.ASFormer if target.backend == "triton" else convolutional.MSTCN
+    model = make(stages=1, depth=2).to(target.device).eval()
+    original = copy.deepcopy(model)
+    assert len(dk.accelerate(model).accelerated) == 2
+    (mask,) = target.place(torch.randint(2, (1, 4, 70)).float())
+    x, grad_y = torch.randn(1, 5, 70), torch.randn(1, 1, 4, 70)
+    results = [target.run(lambda x, m=m: m(x, mask), [x], grad_y) for m in (model, original)]
+    assert_all_close(*results, GOLDEN_GRADIENT)
+    assert not torch.equal(results[0][0], results[1][0]), "the host's own code ran"
