@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from dass.errors import DassError
 
 if TYPE_CHECKING:
-    from dass import data, metrics, models, report, training
+    from dass import data, metrics, models, report, study, training
     from dass.training.predictor import load
 
-__all__ = ["DassError", "data", "load", "metrics", "models", "report", "training"]
+__all__ = ["DassError", "data", "load", "metrics", "models", "report", "study", "training"]
 
 
 def __getattr__(name: str) -> Any:

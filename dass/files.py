@@ -2,23 +2,42 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
+
+import filelock
 
 from dass.errors import DassError
 
 LARGEST_TEXT_BYTES = 256 * 2**20
 
 
-def read_text(path: Path) -> str:
+def check_text_size(path: Path, largest: int | None = None) -> None:
+    largest = largest or LARGEST_TEXT_BYTES
     try:
-        if path.stat().st_size > LARGEST_TEXT_BYTES:
-            raise DassError(f"{path}: larger than the limit of {LARGEST_TEXT_BYTES >> 20} MB")
-        return path.read_text(encoding="utf-8-sig")
+        if path.stat().st_size > largest:
+            raise DassError(f"{path}: larger than the limit of {largest >> 20} MB")
+    except OSError as error:
+        raise DassError(f"{path}: {error.strerror}") from error
+
+
+@contextmanager
+def opened_text(path: Path, largest: int | None = None) -> Iterator[TextIO]:
+    check_text_size(path, largest)
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
     except OSError as error:
         raise DassError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise DassError(f"{path}: not UTF-8 text; save it as UTF-8") from error
+
+
+def read_text(path: Path) -> str:
+    with opened_text(path) as file:
+        return file.read()
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -39,6 +58,18 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 def write_json(path: Path, content: Any) -> None:
     write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other trainings out of it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout as error:
+        raise DassError(f"{folder}: another process is training into it") from error
+    with lock:
+        yield
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:

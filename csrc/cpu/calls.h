@@ -100,6 +100,14 @@ struct StackBackward : Stack {
   const Layer* grads;  // (depth)
 };
 
+// All contiguous. dass_kernels/streaming.py lays out the weights and the rings.
+struct StackStream {
+  Index depth, channels, taps, weight_row;
+  const Index* dilations;
+  float *weights, *rings, *x;  // x is (frames, channels)
+  Index position, frames;      // how many came before, and how many now
+};
+
 struct DropoutAdd {
   Batch batch;
   Index channels;

@@ -10,7 +10,7 @@ from typing import Any
 
 import typer
 
-from dass.cli import importing, info, predict, score, train
+from dass.cli import check, importing, info, predict, score, study, train
 from dass.cli.common import say
 from dass.errors import DassError
 
@@ -20,10 +20,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command("check")(check.check)
 app.command("train")(train.train)
+app.command("study")(study.study)
 app.command("eval")(score.evaluate)
 app.command("predict")(predict.predict)
 app.command("score")(score.score)
+app.command("export")(predict.export)
 app.command("import")(importing.import_checkpoint)
 app.command("info")(info.info)
 app.command("demo")(train.demo)

@@ -24,10 +24,9 @@ Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")
 ]
 Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. By default one per core.")]
-Layout = Annotated[
-    str | None,
-    typer.Option(help="channels-first or frames-first, where the features' shape cannot tell."),
-]
+Graphs = Annotated[bool, typer.Option(help="On a GPU, replay steps as CUDA graphs.")]
+DATA_HELP = "A folder with features/ and groundTruth/, and perhaps mapping.txt and splits/."
+DataOrConfig = Annotated[Path | None, typer.Argument(metavar="DATA", help=DATA_HELP)]
 Background = Annotated[
     list[str] | None,
     typer.Option(

@@ -28,6 +28,9 @@ def import_checkpoint(
         Path | None, typer.Option(help="For bcn, the checkpoint of its resized barrier network.")
     ] = None,
     fps: common.Fps = None,
+    subsample: Annotated[
+        int, typer.Option(help="It was trained on every Nth frame: 2 for 50 Salads, as published.")
+    ] = 1,
     overwrite: common.Overwrite = False,
 ) -> None:
     """Make a run from a checkpoint of the original MS-TCN, ASFormer, ASRF or another peer."""
@@ -41,10 +44,12 @@ def import_checkpoint(
         options=parse_options(option),
         post_processor=post_processor,
         fps=fps,
+        subsample=subsample,
         overwrite=overwrite,
     )
     say(
         f"Wrote {out}: {record.config.model}, {record.channels} channels, {len(record.classes)} "
-        "classes. Give it features at the rate that it was trained on: for 50 Salads, the "
-        "original codes take every second frame."
+        "classes."
     )
+    if subsample == 1:
+        say("If it was trained on every second frame, as for 50 Salads, import with --subsample 2.")

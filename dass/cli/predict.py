@@ -1,46 +1,70 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from dass.cli import common
+from dass.cli import common, settings
 from dass.cli.common import computing, say
 
 
+@settings.with_flags(settings.FEATURES)
 def predict(
+    flags: dict[str, Any],
     run: common.Run,
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="A .npy file of features, or a folder of them.")
+        Path, typer.Argument(metavar="INPUT", help="A file of features, or a folder of them.")
     ],
     out: Annotated[
         Path,
         typer.Option(
-            help="A .txt file (a label per frame), .csv (segments) or .png (a timeline). "
-            "For a folder of inputs, a folder for .txt files."
+            help="A file of segments (.csv, .json, ELAN's .eaf, WebVTT's .vtt), of a label per "
+            "frame (.txt) or with a timeline (.png). For a folder of inputs, a folder."
         ),
     ],
     file_format: Annotated[
         str | None,
         typer.Option(
             "--format",
-            help="mstcn writes the original MS-TCN's result files, which have no extension.",
+            help="One of those endings, by default txt in a folder; or mstcn, for the original "
+            "MS-TCN's result files.",
         ),
     ] = None,
-    layout: common.Layout = None,
+    timeline: Annotated[
+        Path | None, typer.Option(help="Also draw the segments in this .png file.")
+    ] = None,
     overwrite: common.Overwrite = False,
     device: common.Device = None,
     backend: common.Backend = None,
     threads: common.Threads = None,
 ) -> None:
-    """Label each frame of new videos."""
+    """Find the named, timed segments of new videos."""
     from dass.training import load
     from dass.training.prediction_files import predict_files
 
     with computing(backend, threads):
         predictor = load(run, device)
         written = predict_files(
-            predictor, source, out, file_format=file_format, layout=layout, overwrite=overwrite
+            predictor,
+            source,
+            out,
+            file_format=file_format,
+            timeline=timeline,
+            overwrite=overwrite,
+            **flags,
         )
     for note in predictor.notes:
         say(note, "yellow")
     say(f"Wrote {written[0]}." if len(written) == 1 else f"Wrote {len(written)} files to {out}.")
+
+
+def export(
+    run: common.Run,
+    out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
+    overwrite: common.Overwrite = False,
+) -> None:
+    """Write a run as ONNX, for videos of any length."""
+    from dass.training import export_run
+
+    for note in export_run(run, out, overwrite=overwrite):
+        say(note, "yellow")
+    say(f"Wrote {out}, and checked it in ONNX Runtime.")

@@ -1,15 +1,17 @@
+from collections.abc import Sequence
+from pathlib import Path
+
 from rich import progress
 
 from dass.cli.common import messages, say
 from dass.data.dataset import Split
+from dass.study import StudyMonitor
+from dass.study.pool import Job
 from dass.training import Monitor
 
 
-class TerminalMonitor(Monitor):
-    """Progress bars on a terminal, and a line per epoch in a log file."""
-
-    def __init__(self, epochs: int) -> None:
-        self.epochs = epochs
+class _Bars:
+    def __init__(self) -> None:
         self.bars = progress.Progress(
             progress.TextColumn("{task.description}"),
             progress.BarColumn(),
@@ -25,6 +27,17 @@ class TerminalMonitor(Monitor):
 
     def checked_file(self, done: int, total: int) -> None:
         self.bars.update(self.task, completed=done, total=total)
+
+    def noted(self, message: str) -> None:
+        say(message, "yellow")
+
+
+class TerminalMonitor(_Bars, Monitor):
+    """Progress bars on a terminal, and a line per epoch in a log file."""
+
+    def __init__(self, epochs: int) -> None:
+        self.epochs = epochs
+        super().__init__()
 
     def started(self, videos: Split, where: str, epochs_done: int, steps_per_epoch: int) -> None:
         for note in videos.notes:
@@ -54,3 +67,25 @@ class TerminalMonitor(Monitor):
         self.bars.update(self.task, description=line)
         if not messages.is_terminal:
             say(line)
+
+
+class TerminalStudyMonitor(_Bars, StudyMonitor):
+    """One bar over all the epochs, and a line for each run."""
+
+    def started(self, pending: Sequence[Job], finished: int, workers: int) -> None:
+        self.finished, self.runs = finished, finished + len(pending)
+        self.epochs: dict[Path, int] = {}
+        if pending:
+            kept = f" {finished} are finished already." if finished else ""
+            say(f"Training {len(pending)} runs, {workers} at a time.{kept}")
+        total = sum(job.config.epochs or 0 for job in pending)
+        self.bars.reset(self.task, description="training", total=total)
+
+    def finished_epoch(self, job: Job, epoch: int) -> None:
+        self.epochs[job.folder] = epoch
+        self.bars.update(self.task, completed=sum(self.epochs.values()))
+
+    def finished_run(self, job: Job, error: str | None) -> None:
+        self.finished += 1
+        self.finished_epoch(job, job.config.epochs or 0)
+        say(f"[{self.finished}/{self.runs}] {job}: {error or 'done'}", "red" if error else "")

@@ -1,24 +1,22 @@
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from dass.cli import common
+from dass.cli import common, settings
 from dass.cli.common import computing, results
-from dass.errors import DassError
-from dass.files import refuse_existing
 from dass.metrics.folders import score_folders
 from dass.report.scores import scores_as_json, scores_table
-from dass.report.timeline import write_timeline
+from dass.report.timeline import check_picture, write_timeline
 
 
+@settings.with_flags(settings.FEATURES, settings.LABELS)
 def evaluate(
+    flags: dict[str, Any],
     run: common.Run,
     data: Annotated[Path | None, typer.Option(help="By default the run's data set.")] = None,
     split: Annotated[int | None, typer.Option(help="By default the run's split.")] = None,
-    layout: common.Layout = None,
-    background: common.Background = None,
     protocol: Annotated[str | None, typer.Option(help=common.PROTOCOL_HELP)] = None,
     as_json: common.AsJson = False,
     timeline: common.Timeline = None,
@@ -30,16 +28,15 @@ def evaluate(
     """Score a run on a split's test videos."""
     from dass.training import evaluate_run
 
-    _check_picture(timeline, overwrite)
+    check_picture(timeline, overwrite)
     with computing(backend, threads):
         result = evaluate_run(
             run,
             data=data,
             split=split,
-            layout=layout,
-            background=background or None,
             protocol=protocol,
             device=device,
+            **flags,
         )
     if timeline:
         write_timeline(timeline, result.predictions, result.truths, result.title)
@@ -61,7 +58,7 @@ def score(
     overwrite: common.Overwrite = False,
 ) -> None:
     """Score prediction files, from any model, against true labels."""
-    _check_picture(timeline, overwrite)
+    check_picture(timeline, overwrite)
     result = score_folders(truth, predictions, background=background or None, protocol=protocol)
     if timeline:
         write_timeline(timeline, result.predictions, result.truths, str(predictions))
@@ -69,10 +66,3 @@ def score(
         print(json.dumps(scores_as_json(result.scores) | {"notes": result.notes}, indent=2))
     else:
         results.print(scores_table(result.scores, str(predictions), result.notes))
-
-
-def _check_picture(path: Path | None, overwrite: bool) -> None:
-    if path is not None:
-        if path.suffix.lower() != ".png":
-            raise DassError(f"{path}: the name must end in .png")
-        refuse_existing(path, overwrite)

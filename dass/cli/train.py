@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dass.cli import common
-from dass.cli.common import computing, parse_options, results, say
+from dass.cli import common, settings
+from dass.cli.common import computing, results, say
 from dass.errors import DassError
 from dass.report.scores import scores_table
 
@@ -14,57 +14,21 @@ if TYPE_CHECKING:
     from dass.training import TrainConfig
 
 _DEMO_EPOCHS = 15
-_PUBLISHED = "By default as published for the model."
 
 
+@settings.with_flags(settings.TRAINING, settings.FEATURES, settings.LABELS, settings.FOLDS)
 def train(
-    data: Annotated[
-        Path,
-        typer.Argument(
-            metavar="DATA", help="A folder with features/, groundTruth/, splits/ and mapping.txt."
-        ),
-    ],
+    flags: dict[str, Any],
     out: Annotated[Path, typer.Option(help="The run folder to write.")],
-    split: Annotated[int, typer.Option(help="Which train and test lists to use.")] = 1,
-    model: Annotated[str, typer.Option(help=f"{common.MODEL_NAMES}.")] = "dass",
-    option: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=VALUE", help="A model option, such as n_layers=8. Repeatable."),
+    data: common.DataOrConfig = None,
+    split: Annotated[
+        int | None, typer.Option(help="Which train and test lists to use. By default 1.")
     ] = None,
-    sparse: Annotated[
-        bool | None,
-        typer.Option(help="Sparse sampling: the first stage starts at dilation 4. On for dass."),
+    model: Annotated[
+        str | None, typer.Option(help=f"{common.MODEL_NAMES}. By default dass.")
     ] = None,
-    attention: Annotated[
-        str | None,
-        typer.Option(help="In the first stage: none, local (LTAM), global (GTAM) or both."),
-    ] = None,
-    epochs: Annotated[
-        int | None, typer.Option(help=f"Passes over the training videos. {_PUBLISHED}")
-    ] = None,
-    seed: Annotated[int, typer.Option(help="Decides the weights, order and dropout.")] = 0,
-    learning_rate: Annotated[
-        float | None, typer.Option(help=f"Adam's first step size. {_PUBLISHED}")
-    ] = None,
-    weight_decay: Annotated[float | None, typer.Option(help=f"Adam's. {_PUBLISHED}")] = None,
-    pretrain_epochs: Annotated[
-        int | None,
-        typer.Option(help="For bcn's barriers. By default as published, or fewer with --epochs."),
-    ] = None,
-    batch_size: Annotated[int, typer.Option(help="Videos per step.")] = 1,
-    precision: Annotated[
-        str, typer.Option(help="float32, or bfloat16 products with float32 weights, for GPUs.")
-    ] = "float32",
-    standardize: Annotated[
-        bool,
-        typer.Option("--standardize", help="Scale each channel by its training mean and spread."),
-    ] = False,
-    layout: common.Layout = None,
-    fps: common.Fps = None,
-    background: common.Background = None,
-    protocol: Annotated[str, typer.Option(help=common.PROTOCOL_HELP)] = "mstcn",
     device: common.Device = None,
-    graphs: Annotated[bool, typer.Option(help="On a GPU, replay steps as CUDA graphs.")] = True,
+    graphs: common.Graphs = True,
     backend: common.Backend = None,
     threads: common.Threads = None,
     resume: Annotated[
@@ -72,28 +36,15 @@ def train(
     ] = False,
     overwrite: common.Overwrite = False,
 ) -> None:
-    """Train a model on one split, and score its last epoch on the test videos."""
+    """Train a model on one split, and score it on the test videos."""
     from dass.training import TrainConfig
 
-    flags = {"sparse": sparse, "attention": attention}
-    config = TrainConfig(
-        data=str(data),
-        split=split,
-        model=model,
-        options=parse_options(option) | {k: v for k, v in flags.items() if v is not None},
-        epochs=epochs,
-        seed=seed,
-        learning_rate=learning_rate,
-        weight_decay=weight_decay,
-        pretrain_epochs=pretrain_epochs,
-        batch_size=batch_size,
-        precision=precision,
-        standardize=standardize,
-        layout=layout,
-        fps=fps,
-        background=background or None,
-        protocol=protocol,
+    stored, given = settings.from_file_and_flags(
+        flags, data=data and str(data), split=split, model=model
     )
+    if "variants" in stored:
+        raise DassError(f"{flags['config']}: has variants, which are for dass study")
+    config = TrainConfig(**settings.merged(stored, given))
     with computing(backend, threads):
         _train_and_report(
             config, out, resume=resume, overwrite=overwrite, device=device, graphs=graphs
@@ -125,8 +76,12 @@ def _train_and_report(config: "TrainConfig", out: Path, heading: str = "", **opt
     from dass import training
     from dass.cli.progress import TerminalMonitor
     from dass.training.recipes import recipe_for
+    from dass.training.team import is_follower
 
     monitor, start = TerminalMonitor(recipe_for(config).epochs), time.perf_counter()
+    if is_follower():
+        training.train(config, out, **options)
+        return
     try:
         with monitor.bars:
             evaluation = training.train(config, out, monitor=monitor, **options)

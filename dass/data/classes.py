@@ -2,12 +2,15 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dass.data.lines import split_lines, unquote
+from dass.data.annotations import Span
+from dass.data.limits import MOST_CLASSES
+from dass.data.lines import quote, split_lines, unquote
 from dass.errors import DassError
-from dass.files import read_text
+from dass.files import read_text, write_atomically
 
 _ENTRY = re.compile(r'"?(-?\d{1,18})"?[\s,;]+(.+)')
 
@@ -58,6 +61,37 @@ def read_mapping(path: Path) -> ClassNames:
         if name.startswith("#"):
             raise DassError(f"{path}, line {number}: {name!r} would be a comment in a label file")
         names[identifier] = name
+        if len(names) > MOST_CLASSES:
+            raise DassError(f"{path}, line {number}: past the limit of {MOST_CLASSES:,} classes")
     if not names:
         raise DassError(f"{path}: has no lines of the form '<id> <name>'")
     return ClassNames([names[identifier] for identifier in sorted(names)], str(path))
+
+
+def write_mapping(path: Path, classes: ClassNames) -> None:
+    lines = (f"{index} {quote(name)}\n" for index, name in enumerate(classes.names))
+    write_atomically(path, "".join(lines))
+
+
+def clean_name(cell: str) -> str:
+    """On one line, and without the ' that keeps a spreadsheet from running it as a formula."""
+    printable = "".join(" " if unicodedata.category(char) == "Cc" else char for char in cell)
+    return re.sub(r"^'(?=[=+\-@])", "", " ".join(printable.split()))
+
+
+def classes_of(files: Iterable[tuple[Path, Sequence[Span]]], source: str) -> ClassNames:
+    """Background first, then by name. Spellings that differ only in case or spacing are one."""
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for path, spans in files:
+        for span in spans:
+            spellings[_loosen(span.label)][span.label] += 1
+            if span.label.startswith("#"):
+                raise DassError(
+                    f"{path}, {span.where}: {span.label!r} would be a comment in a label file"
+                )
+            if len(spellings) > MOST_CLASSES:
+                raise DassError(f"{path}, {span.where}: past the limit of {MOST_CLASSES:,} classes")
+    order = sorted(
+        spellings, key=lambda name: (name != "background", name.zfill(9 * name.isdigit()))
+    )
+    return ClassNames([spellings[name].most_common(1)[0][0] for name in order], source)

@@ -1,21 +1,22 @@
-"""A data set in the MS-TCN layout. Reading a split checks every file that it names."""
+"""A data set: its classes, splits and videos. Reading it checks every file that it uses."""
 
-import re
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.data import features as arrays
-from dass.data.classes import ClassNames, read_mapping
-from dass.data.labels import read_labels
-from dass.data.lines import split_lines, unquote
+from dass.data import splits
+from dass.data.classes import ClassNames, classes_of, read_mapping, write_mapping
+from dass.data.features import Features, Scratch, open_features
+from dass.data.folder import DataFolder, Problems
+from dass.data.labels import class_of, resolve_labels
+from dass.data.options import ReadOptions
+from dass.data.orientation import Consensus, Reading, Recording, pair_up
+from dass.data.splits import Fold
 from dass.errors import DassError
-from dass.files import read_text, visible_files
-from dass.metrics.scores import FRAME_TOLERANCE
 
 # Called with (files checked, files in all).
 OnProgress = Callable[[int, int], None]
@@ -24,158 +25,255 @@ OnProgress = Callable[[int, int], None]
 @dataclass(frozen=True)
 class Video:
     name: str
-    path: Path
-    layout: str
+    stored: Features
     labels: NDArray[np.int64]
+
+    @property
+    def path(self) -> Path:
+        return Path(self.stored.source)
 
     def features(self) -> NDArray[np.float32]:
         """(channels, frames), mapped on each call, so a data set need not fit in memory."""
-        return arrays.as_float32(arrays.open_features(self.path), self.layout)[
-            :, : len(self.labels)
-        ]
+        return self.stored.read()
+
+    def every(self, step: int) -> "Video":
+        return Video(self.name, self.stored.every(step), self.labels[::step].copy())
 
 
 @dataclass(frozen=True)
 class Split:
-    classes: ClassNames
-    channels: int
+    data: "DataSet"
     train: list[Video]
     test: list[Video]
-    notes: list[str]
+
+    @property
+    def classes(self) -> ClassNames:
+        return self.data.classes
+
+    @property
+    def channels(self) -> int:
+        return self.data.channels
+
+    @property
+    def notes(self) -> list[str]:
+        return self.data.notes
 
 
 def read_split(
     root: Path | str,
     split: int,
     *,
-    layout: str | None = None,
     test_only: bool = False,
     on_progress: OnProgress | None = None,
+    **options: Any,
 ) -> Split:
-    root = Path(root)
-    if not root.is_dir():
-        raise DassError(f"{root}: no such folder")
-    classes = read_mapping(root / "mapping.txt")
-    feature_files, label_files = _Folder(root / "features"), _Folder(root / "groundTruth")
-    train = [] if test_only else _read_list(root, "train", split, label_files)
-    test = _read_list(root, "test", split, label_files)
-    if shared := sorted(set(train) & set(test)):
+    """`options` are those of `ReadOptions`."""
+    data = DataSet(
+        root, ReadOptions(**options), [split], test_only=test_only, on_progress=on_progress
+    )
+    return data.split(split)
+
+
+class DataSet:
+    """Makes the mapping and the splits where there are none, but writes them only in `save`."""
+
+    def __init__(
+        self,
+        root: Path | str,
+        options: ReadOptions,
+        numbers: Sequence[int] | None = None,
+        *,
+        test_only: bool = False,
+        columns: list[str] | None = None,
+        collect_problems: bool = False,
+        on_progress: OnProgress | None = None,
+    ) -> None:
+        """Reads the videos of the splits `numbers`, by default of all.
+
+        Tables must have the `columns`, by default those that most of them have.
+        """
+        self.root, self.options = Path(root), options
+        self.problems = Problems(collect_problems)
+        self.folder = DataFolder(self.root, options, self.problems)
+        self.notes: list[str] = []
+        self.videos: dict[str, Video] = {}
+        self.folds: dict[int, Fold] = {}
+        self.groups: dict[str, str] = {}
+        self.classes, self.channels, self.fps = ClassNames([], ""), 0, options.fps
+        self.columns = columns
+        self.mapping = self.root / "mapping.txt"
+        self.makes_mapping = not self.mapping.exists()
+        self.makes_splits = not any((self.root / "splits").glob("*"))
+        self.numbers = splits.listed_splits(self.root)
+
+        if not self.makes_mapping:
+            with self.problems.noted():
+                self.classes = read_mapping(self.mapping)
+        with self.problems.noted():
+            self.groups = splits.read_groups(options.group_by, self.folder.videos)
+        if self.makes_splits:
+            self._make_folds(numbers)
+        else:
+            self._read_folds(numbers, test_only)
+        wanted = [n for k in numbers or self.folds for part in self.folds.get(k, ()) for n in part]
+        # A mapping that is made must have the classes of every video.
+        if self.makes_mapping or self.makes_splits or collect_problems:
+            wanted += self.folder.videos
+        self._read_videos(list(dict.fromkeys(wanted)), on_progress)
+
+    def split(self, number: int) -> Split:
+        return Split(self, *([self.videos[name] for name in part] for part in self.folds[number]))
+
+    def save(self) -> list[str]:
+        """Writes what was made, so that a later video cannot change it. Says what it wrote."""
+        written = []
+        if self.makes_mapping:
+            write_mapping(self.mapping, self.classes)
+            written.append(f"Wrote {self.mapping}, with {len(self.classes.names)} classes.")
+        if self.makes_splits:
+            splits.write_folds(self.root, self.folds)
+            by = "subject" if self.options.group_by else "video; --group-by keeps subjects apart"
+            written.append(f"Wrote {self.root / 'splits'}: {len(self.folds)} folds by {by}.")
+        self.makes_mapping = self.makes_splits = False
+        return written
+
+    def _make_folds(self, numbers: Sequence[int] | None) -> None:
+        for name in self.folder.without_features:
+            with self.problems.noted():
+                self.folder.features.find(name, str(self.folder.labels.paths[name][0]))
+        with self.problems.noted():
+            self.folds = splits.make_folds(self.root, self.groups, self.options.folds)
+            self.numbers = list(self.folds)
+            if missing := set(numbers or ()) - set(self.folds):
+                raise DassError(
+                    f"{self.root}: gets {len(self.folds)} folds, so no split {min(missing)}"
+                )
+
+    def _read_folds(self, numbers: Sequence[int] | None, test_only: bool) -> None:
+        where = self.root / "splits"
+        with self.problems.noted():
+            if self.options.folds not in (None, len(self.numbers)):
+                raise DassError(
+                    f"{where}: has {len(self.numbers)} splits, not {self.options.folds}; move it "
+                    "away to have new ones made"
+                )
+        for number in numbers or self.numbers or [1]:
+            train = {} if test_only else self._read_list("train", number)
+            test = self._read_list("test", number)
+            trained = {self.groups.get(name, name): name for name in train}
+            for name, at in test.items():
+                with self.problems.noted():
+                    if name in train:
+                        raise DassError(f"{at}: {name} is in the training list too")
+                    if other := trained.get(self.groups.get(name, name)):
+                        raise DassError(
+                            f"{at}: {name} has the subject of the training video {other}; move "
+                            f"{where} away to have folds made by subject"
+                        )
+            self.folds[number] = Fold(list(train), list(test))
+
+    def _read_list(self, part: str, number: int) -> dict[str, str]:
+        found: dict[str, str] = {}
+        with self.problems.noted():
+            for written, at in splits.read_list(self.root, part, number):
+                with self.problems.noted():
+                    name = self.folder.name(written, at)
+                    if found.setdefault(name, at) != at:
+                        line = found[name].rpartition(", ")[2]
+                        raise DassError(f"{at}: {written} is on {line} already")
+        return found
+
+    def _read_videos(self, names: list[str], on_progress: OnProgress | None) -> None:
+        scratch, recordings = Scratch(), {}
+        for done, name in enumerate(names, start=1):
+            file = annotation = None
+            with self.problems.noted():
+                file = open_features(self.folder.features.find(name), self.options, scratch)
+            with self.problems.noted():
+                annotation = self.folder.annotation(name)
+            if annotation and self.classes.names:
+                # The first of each name.
+                for span in reversed({s.label: s for s in reversed(annotation.spans)}.values()):
+                    with self.problems.noted():
+                        class_of(span, self.classes, annotation.path)
+            if file and annotation:
+                with self.problems.noted():
+                    recordings[name] = pair_up(file, annotation, self.options)
+            if file and name not in recordings and not self.options.fill_gaps:
+                with self.problems.noted():
+                    longest = max(file.orientations(self.options.layout), key=lambda f: f.frames)
+                    longest.check_finite()
+            if on_progress:
+                on_progress(done, 2 * len(names))
+        with self.problems.noted():
+            if not names:
+                raise DassError(f"{self.root}: no video has both features and labels")
+            if recordings:
+                self._settle(recordings, scratch, on_progress)
+
+    def _settle(
+        self, recordings: dict[str, Recording], scratch: Scratch, on_progress: OnProgress | None
+    ) -> None:
+        consensus, readings = Consensus(list(recordings.values())), {}
+        self.channels, self.columns = consensus.channels, self.columns or consensus.columns
+        for name, recording in recordings.items():
+            with self.problems.noted():
+                readings[name] = consensus.choose(recording)
+        if self.makes_mapping or not self.classes.names:
+            with self.problems.noted():
+                spans = [
+                    (recordings[name].annotation.path, r.spans) for name, r in readings.items()
+                ]
+                self.classes = classes_of(spans, str(self.root))
+        for done, (name, reading) in enumerate(readings.items(), start=1):
+            self._add(name, recordings[name], reading, scratch)
+            if on_progress:
+                on_progress(len(readings) + done, 2 * len(readings))
+        self._take_notes(recordings, readings)
+
+    def _add(self, name: str, recording: Recording, reading: Reading, scratch: Scratch) -> None:
+        labels = stored = None
+        with self.problems.noted():
+            if self.makes_mapping:
+                _refuse_title(recording, reading)
+            if self.classes.names:
+                labels = resolve_labels(reading.spans, self.classes, recording.annotation.path)
+        with self.problems.noted():
+            cut = replace(reading.features, frames=int(reading.spans[-1].end))
+            stored = recording.file.checked(cut, self.columns, self.options.fill_gaps, scratch)
+        if labels is not None and stored is not None:
+            self.videos[name] = Video(name, stored, labels)
+
+    def _take_notes(self, recordings: dict[str, Recording], readings: dict[str, Reading]) -> None:
+        trimmed = [
+            f"{name} has {reading.features.frames} frames and {count} labels"
+            for name, reading in readings.items()
+            if (count := recordings[name].annotation.count) not in (None, reading.features.frames)
+        ]
+        if trimmed:
+            self.notes.append(
+                f"Cut to the shorter of features and labels: {len(trimmed)} of {len(readings)} "
+                f"videos ({trimmed[0]})."
+            )
+        if columns := {name: None for r in recordings.values() for name in r.file.left_out}:
+            self.notes.append(f"Columns left out as no features: {', '.join(list(columns)[:12])}.")
+        self.notes += {note: None for r in recordings.values() for note in r.annotation.notes}
+        if self.makes_splits:
+            known = ClassNames(self.folder.videos, "")
+            if unlabelled := [
+                name for name in self.folder.features.paths if known.find(name) is None
+            ]:
+                self.notes.append(f"Left out for lack of labels: {', '.join(unlabelled[:12])}.")
+        rates = {r.annotation.rate(self.options) for r in recordings.values()} - {None}
+        self.fps = rates.pop() if len(rates) == 1 else None
+
+
+def _refuse_title(recording: Recording, reading: Reading) -> None:
+    """Without a mapping, nothing else would keep a title from becoming a class."""
+    annotation, (first, *others) = recording.annotation, reading.spans
+    is_surplus = (annotation.count or 0) > reading.features.frames
+    if is_surplus and first.end == 1 and all(span.label != first.label for span in others):
         raise DassError(
-            f"{_list_path(root, 'test', split)}: {shared[0].stem} is in the training list too"
+            f"{annotation.path}, {first.where}: {first.label[:60]!r} looks like a title; start the "
+            "line with #, or write a mapping.txt if it is a class"
         )
-
-    entries = []
-    for label_path in train + test:
-        path = feature_files.find(f"{label_path.stem}.npy")
-        shape = arrays.open_features(path).shape
-        entries.append(_Entry(path, shape, label_path, read_labels(label_path, classes)))
-    channels, layouts = _orient(entries, layout)
-
-    videos, trimmed = [], []
-    for entry, found in zip(entries, layouts, strict=True):
-        frames = arrays.channels_and_frames(entry.shape, found)[1]
-        video = Video(entry.label_path.stem, entry.path, found, entry.labels[:frames])
-        arrays.check_finite(video.features(), str(entry.path))
-        videos.append(video)
-        if frames != len(entry.labels):
-            trimmed.append(f"{video.name} has {frames} frames and {len(entry.labels)} labels")
-        if on_progress:
-            on_progress(len(videos), len(entries))
-    notes = []
-    if trimmed:
-        notes.append(
-            f"Cut to the shorter of features and labels: {len(trimmed)} of {len(videos)} videos "
-            f"({trimmed[0]})."
-        )
-    return Split(classes, channels, videos[: len(train)], videos[len(train) :], notes)
-
-
-class _Folder:
-    """Finds a file by its name as written or, where only one fits, in another letter case."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._files = visible_files(path)
-        self._names = ClassNames([file.name for file in self._files], str(path))
-
-    def find(self, name: str, named_by: str = "") -> Path:
-        index = self._names.find(name)
-        if index is None:
-            raise DassError(f"{self.path / name}: no such file{named_by}")
-        return self._files[index]
-
-
-def _list_path(root: Path, part: str, split: int) -> Path:
-    return root / "splits" / f"{part}.split{split}.bundle"
-
-
-def _read_list(root: Path, part: str, split: int, label_files: _Folder) -> list[Path]:
-    path = _list_path(root, part, split)
-    if not path.exists():
-        others = ", ".join(sorted(p.name for p in path.parent.glob(f"{part}.*"))) or "none"
-        raise DassError(f"{path}: no such file ({part} lists here: {others})")
-    files: dict[Path, int] = {}
-    for number, text in split_lines(read_text(path)):
-        name = re.sub(r"^.*[/\\]|\.(txt|npy)$", "", unquote(text), flags=re.IGNORECASE)
-        file = label_files.find(f"{name}.txt", f" (named by {path}, line {number})")
-        if files.setdefault(file, number) != number:
-            raise DassError(f"{path}, line {number}: {name} is on line {files[file]} already")
-    if not files:
-        raise DassError(f"{path}: lists no videos")
-    return list(files)
-
-
-@dataclass(frozen=True)
-class _Entry:
-    path: Path
-    shape: tuple[int, ...]
-    label_path: Path
-    labels: NDArray[np.int64]
-
-    def widths(self, layout: str | None) -> dict[str, int]:
-        """The number of channels under each layout that agrees with the number of labels."""
-        sizes = {
-            option: arrays.channels_and_frames(self.shape, option)
-            for option in arrays.possible_layouts(layout)
-        }
-        widths = {
-            option: channels
-            for option, (channels, frames) in sizes.items()
-            if abs(frames - len(self.labels)) <= FRAME_TOLERANCE
-        }
-        if not widths:
-            raise DassError(
-                f"{self.path}: has shape {self.shape}, but {self.label_path} has "
-                f"{len(self.labels)} labels; they may differ by {FRAME_TOLERANCE} frames at most"
-            )
-        return widths
-
-
-def _orient(entries: Sequence[_Entry], layout: str | None) -> tuple[int, list[str]]:
-    """The data set's width and each file's layout. A square file follows the others."""
-    options = [entry.widths(layout) for entry in entries]
-    certain = [next(iter(widths.items())) for widths in options if len(widths) == 1]
-    if not certain:
-        raise DassError(
-            f"{entries[0].path}: either axis of {entries[0].shape} could be time; "
-            f"{arrays.ASK_FOR_LAYOUT}"
-        )
-    channels = Counter(width for _, width in certain).most_common(1)[0][0]
-    in_use = {found for found, _ in certain}
-    layouts = []
-    for entry, widths in zip(entries, options, strict=True):
-        fitting = {found for found, width in widths.items() if width == channels}
-        if not fitting:
-            raise DassError(
-                f"{entry.path}: has shape {entry.shape} for {len(entry.labels)} labels, but the "
-                f"other videos have {channels} channels"
-            )
-        if len(fitting) > 1:
-            fitting &= in_use
-        if len(fitting) > 1:
-            raise DassError(
-                f"{entry.path}: either axis of {entry.shape} could be time, and the other files "
-                "come both ways; save them all one way"
-            )
-        layouts.append(fitting.pop())
-    return channels, layouts

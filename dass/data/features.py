@@ -1,75 +1,196 @@
-"""Feature arrays, which come as (channels, frames) or (frames, channels)."""
+"""Feature arrays, which come as (channels, frames) or (frames, channels), and stay on disk."""
 
+import re
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dass.data import containers, limits, tables
+from dass.data.feature_tables import read_feature_table
+from dass.data.options import CHANNELS_FIRST, FRAMES_FIRST, LAYOUTS, ReadOptions
 from dass.errors import DassError
 
-CHANNELS_FIRST, FRAMES_FIRST = LAYOUTS = ("channels-first", "frames-first")
+SUFFIXES = (".npy", *containers.READERS, *tables.SUFFIXES)
 ASK_FOR_LAYOUT = f"pass --layout {CHANNELS_FIRST} or --layout {FRAMES_FIRST}"
+_VALUES_AT_ONCE = 2**22
+
+# Maps the array anew, so that its pages leave memory with the last view of them.
+Opener = Callable[[], NDArray[Any]]
 
 
-def open_features(path: Path) -> NDArray[Any]:
-    """The array as stored, mapped and not read. Writing to it would not change the file."""
+def video_name(path: Path) -> str:
+    """DeepLabCut appends its network's name to the video's."""
+    return re.sub(r"(?<=.)(DLC|DeepCut)_.*shuffle\d.*", "", path.stem)
+
+
+class Scratch:
+    """An unnamed temporary file, for arrays whose own files cannot be mapped."""
+
+    @cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def store(self, array: NDArray[Any], source: str) -> Opener:
+        shape, offset = array.shape, self._file.seek(0, 2)
+        try:
+            self._file.write(np.ascontiguousarray(_as_float32(array)).data)
+            self._file.flush()
+        except OSError as error:
+            where = tempfile.gettempdir()
+            raise DassError(
+                f"{source}: cannot be unpacked into {where}: {error.strerror}"
+            ) from error
+        return lambda: np.asarray(np.memmap(self._file, np.float32, "c", offset, shape))
+
+
+@dataclass(frozen=True)
+class Features:
+    """A video's features, as (channels, frames) in float32."""
+
+    source: str
+    opener: Opener
+    layout: str
+    channels: int
+    frames: int
+    step: int = 1
+    order: list[int] | None = None
+
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        """Without a copy where the file is float32 already. Writing would not change the file."""
+        stop = self.frames if stop is None else min(stop, self.frames)
+        stored = self.opener() if self.layout == CHANNELS_FIRST else self.opener().T
+        part = stored[:, start * self.step : stop * self.step : self.step]
+        return _as_float32(part if self.order is None else part[self.order])
+
+    def every(self, step: int) -> "Features":
+        return replace(self, step=self.step * step, frames=-(-self.frames // step))
+
+    def check_finite(self) -> None:
+        size = max(1, _VALUES_AT_ONCE // self.channels)
+        for start in range(0, self.frames, size):
+            part = self.read(start, start + size)
+            finite = np.isfinite(part)
+            if not finite.all():
+                frame = int(finite.all(axis=0).argmin())
+                channel = int(finite[:, frame].argmin())
+                where = f"at frame {start + frame}, channel {channel}"
+                if np.isnan(part[channel, frame]):
+                    raise DassError(
+                        f"{self.source}: holds NaN {where}; --fill-gaps interpolates it"
+                    )
+                raise DassError(f"{self.source}: holds a value that is infinite in float32 {where}")
+
+    def without_gaps(self, scratch: Scratch) -> "Features":
+        """NaN lies on the line between its channel's nearest values."""
+        values = self.read()
+        gappy = np.flatnonzero(np.isnan(values.sum(1)))
+        if len(gappy) == 0:
+            return self
+        values = values.copy()
+        for channel in gappy:
+            known = np.flatnonzero(~np.isnan(values[channel]))
+            if len(known) == 0:
+                raise DassError(f"{self.source}: channel {channel} is NaN in every frame")
+            values[channel] = np.interp(np.arange(self.frames), known, values[channel, known])
+        opener = scratch.store(values, self.source)
+        return Features(self.source, opener, CHANNELS_FIRST, self.channels, self.frames)
+
+
+@dataclass(frozen=True)
+class FeatureFile:
+    """As stored, before it is known which axis is time."""
+
+    source: str
+    opener: Opener
+    shape: tuple[int, ...]
+    columns: list[str] | None = None
+    left_out: list[str] = field(default_factory=list)
+
+    def orientations(self, layout: str | None) -> list[Features]:
+        """A table that names its columns has a row for each frame."""
+        layouts = [FRAMES_FIRST] if self.columns else LAYOUTS if layout is None else [layout]
+        rows, columns = self.shape
+        sizes = {CHANNELS_FIRST: (rows, columns), FRAMES_FIRST: (columns, rows)}
+        return [Features(self.source, self.opener, each, *sizes[each]) for each in layouts]
+
+    def checked(
+        self, features: Features, columns: Sequence[str] | None, fill_gaps: bool, scratch: Scratch
+    ) -> Features:
+        """Finite, and with its channels in the order of `columns`."""
+        if self.columns and columns:
+            own, wanted = (
+                [tables.words(name) for name in names] for names in (self.columns, columns)
+            )
+            if own != wanted:
+                if sorted(own) != sorted(wanted) or len(set(own)) < len(own):
+                    odd = next((n for n in columns if tables.words(n) not in own), columns[0])
+                    raise DassError(
+                        f"{self.source}: needs the column {odd!r}, once, as other tables have"
+                    )
+                features = replace(features, order=[own.index(name) for name in wanted])
+        features = features.without_gaps(scratch) if fill_gaps else features
+        features.check_finite()
+        return features
+
+    def for_width(self, channels: int, layout: str | None) -> Features:
+        """Orients features that have no labels to go by, for a model of a known width."""
+        fitting = [each for each in self.orientations(layout) if each.channels == channels]
+        if not fitting:
+            raise DassError(
+                f"{self.source}: has shape {self.shape}, but the model takes {channels} channels"
+            )
+        if len(fitting) > 1 and channels > 1:
+            raise DassError(
+                f"{self.source}: either axis of {self.shape} could be time; {ASK_FOR_LAYOUT}"
+            )
+        return fitting[0]
+
+
+def open_features(path: Path, options: ReadOptions, scratch: Scratch) -> FeatureFile:
+    source, suffix = str(path), path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise DassError(f"{path}: features must be a file that ends in {', '.join(SUFFIXES)}")
+    if suffix == ".npy":
+        return FeatureFile(source, lambda: _map(path), _checked_shape(_map(path), source))
+    if suffix in tables.SUFFIXES:
+        array, columns, left_out = read_feature_table(path, options.fill_gaps)
+    else:
+        array, columns, left_out = containers.read_container(path, options.key), None, []
+    shape = _checked_shape(array, source)
+    return FeatureFile(source, scratch.store(array, source), shape, columns, left_out)
+
+
+def wrap_features(array: NDArray[Any]) -> FeatureFile:
+    return FeatureFile("features", lambda: array, _checked_shape(array, "features"))
+
+
+def _map(path: Path) -> NDArray[Any]:
     try:
-        array = np.lib.format.open_memmap(path, mode="c")
+        return np.asarray(np.lib.format.open_memmap(path, mode="c"))
     except OSError as error:
         raise DassError(f"{path}: {error.strerror}") from error
     except (ValueError, EOFError) as error:
         raise DassError(f"{path}: not a complete .npy file of numbers") from error
-    check_shape(array, str(path))
-    return np.asarray(array)
 
 
-def check_shape(array: NDArray[Any], source: str) -> None:
+def _checked_shape(array: NDArray[Any], source: str) -> tuple[int, ...]:
     if array.dtype.kind not in "fiub":
         raise DassError(f"{source}: holds {array.dtype}, not real numbers")
     if array.ndim != 2 or array.size == 0:
         raise DassError(f"{source}: has shape {array.shape}; expected (channels, frames)")
+    limits.check_extent(array.shape, source)
+    return array.shape
 
 
-def possible_layouts(layout: str | None) -> tuple[str, ...]:
-    if layout is not None and layout not in LAYOUTS:
-        raise DassError(f"unknown layout {layout!r}; choose from {', '.join(LAYOUTS)}")
-    return LAYOUTS if layout is None else (layout,)
-
-
-def channels_and_frames(shape: tuple[int, ...], layout: str) -> tuple[int, int]:
-    return (shape[0], shape[1]) if layout == CHANNELS_FIRST else (shape[1], shape[0])
-
-
-def layout_for_width(array: NDArray[Any], channels: int, layout: str | None, source: str) -> str:
-    """Orients features that have no labels to go by, for a model of a known width."""
-    fitting = [
-        option
-        for option in possible_layouts(layout)
-        if channels_and_frames(array.shape, option)[0] == channels
-    ]
-    if not fitting:
-        raise DassError(
-            f"{source}: has shape {array.shape}, but the model takes {channels} channels"
-        )
-    if len(fitting) > 1 and channels > 1:
-        raise DassError(f"{source}: either axis of {array.shape} could be time; {ASK_FOR_LAYOUT}")
-    return fitting[0]
-
-
-def as_float32(array: NDArray[Any], layout: str) -> NDArray[np.float32]:
-    """(channels, frames), without a copy where the file is float32 already."""
+def _as_float32(array: NDArray[Any]) -> NDArray[np.float32]:
     with np.errstate(over="ignore"):
-        features = array.astype(np.float32, copy=False)
-    return features if layout == CHANNELS_FIRST else features.T
-
-
-def check_finite(features: NDArray[np.float32], source: str) -> None:
-    finite = np.isfinite(features)
-    if not finite.all():
-        frame = int(finite.all(axis=0).argmin())
-        channel = int(finite[:, frame].argmin())
-        cause = (
-            "NaN" if np.isnan(features[channel, frame]) else "a value that is infinite in float32"
-        )
-        raise DassError(f"{source}: holds {cause} at frame {frame}, channel {channel}")
+        return array.astype(np.float32, copy=False)

@@ -1,18 +1,42 @@
-"""Files with one label per frame."""
+"""Label files of every kind, and the class of each name in them."""
 
 import difflib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dass.data import tables
+from dass.data.annotations import Annotation, Span, by_frame
 from dass.data.classes import ClassNames
+from dass.data.elan import read_elan
+from dass.data.label_tables import LABEL_HEADINGS, read_label_table
 from dass.data.lines import split_lines, unquote
+from dass.data.options import ReadOptions
 from dass.errors import DassError
 from dass.files import read_text
 
+SUFFIXES = (".txt", *tables.SUFFIXES, ".eaf")
 # MS-TCN and its forks write this line, then all of a video's labels on the next.
 _RECOGNITION_HEADER = "### frame level recognition"
+
+
+def read_annotations(path: Path, options: ReadOptions) -> dict[str, Annotation]:
+    """By the video's name where the file gives one, or else by ""."""
+    if path.suffix.lower() == ".eaf":
+        return {"": read_elan(path, options)}
+    if (found := read_label_table(path, options)) is not None:
+        return found
+    lines = read_label_lines(path)
+    if (
+        path.suffix.lower() in tables.SUFFIXES
+        and len({name for _, name in lines}) == len(lines) > 2
+    ):
+        raise DassError(
+            f"{path}: has no header that names a label and either a start and an end, or a frame"
+        )
+    return {"": by_frame(path, lines)}
 
 
 def read_label_lines(path: Path) -> list[tuple[int, str]]:
@@ -21,24 +45,28 @@ def read_label_lines(path: Path) -> list[tuple[int, str]]:
     lines = split_lines(text)
     if _RECOGNITION_HEADER in text.lower():
         lines = [(number, label) for number, line in lines for label in line.split()]
+    lines = [(number, unquote(label)) for number, label in lines]
+    # A header, with any title above it. A class of that name would have more than one frame.
+    for index, (_, label) in enumerate(lines[:3]):
+        if label.casefold() in LABEL_HEADINGS and sum(name == label for _, name in lines) == 1:
+            lines = lines[index + 1 :]
+            break
     if not lines:
         raise DassError(f"{path}: has no labels")
-    return [(number, unquote(label)) for number, label in lines]
+    return lines
 
 
-def resolve_labels(
-    lines: list[tuple[int, str]], classes: ClassNames, path: Path
-) -> NDArray[np.int64]:
-    indices = {name: classes.find(name) for name in {name for _, name in lines}}
-    for number, name in lines:
-        if indices[name] is None:
-            similar = difflib.get_close_matches(name[:60], classes.names, 1, 0.5)
-            raise DassError(
-                f"{path}, line {number}: the label {name[:60]!r} is not in {classes.source}"
-                + (f", which has {similar[0]!r}" if similar else "")
-            )
-    return np.array([indices[name] for _, name in lines], dtype=np.int64)
+def class_of(span: Span, classes: ClassNames, path: Path) -> int:
+    if (index := classes.find(span.label)) is None:
+        similar = difflib.get_close_matches(span.label[:60], classes.names, 1, 0.5)
+        raise DassError(
+            f"{path}, {span.where}: the label {span.label[:60]!r} is not in {classes.source}"
+            + (f", which has {similar[0]!r}" if similar else "")
+        )
+    return index
 
 
-def read_labels(path: Path, classes: ClassNames) -> NDArray[np.int64]:
-    return resolve_labels(read_label_lines(path), classes, path)
+def resolve_labels(spans: Sequence[Span], classes: ClassNames, path: Path) -> NDArray[np.int64]:
+    """A class for each frame of spans that leave no gap."""
+    found = np.array([class_of(span, classes, path) for span in spans], dtype=np.int64)
+    return found.repeat([int(span.end - span.start) for span in spans])

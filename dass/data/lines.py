@@ -15,3 +15,9 @@ def unquote(cell: str) -> str:
     if len(cell) > 1 and cell[0] == cell[-1] == '"':
         return cell[1:-1].replace('""', '"').strip()
     return cell
+
+
+def quote(cell: str) -> str:
+    """So that `split_lines` and `unquote` give it back."""
+    is_plain = cell == cell.strip(f'{_PADDING}"#')
+    return cell if is_plain else '"' + cell.replace('"', '""') + '"'

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from dass.data.annotations import by_frame
 from dass.data.classes import ClassNames, read_mapping
 from dass.data.labels import read_label_lines, resolve_labels
 from dass.errors import DassError
@@ -49,7 +50,10 @@ def score_folders(
         if strangers:
             notes.append(f"Predicted, but in none of these videos' truth: {', '.join(strangers)}.")
     labels = {
-        path: [classes.names[index] for index in resolve_labels(found, classes, path)]
+        path: [
+            classes.names[index]
+            for index in resolve_labels(by_frame(path, found).spans, classes, path)
+        ]
         for path, found in lines.items()
     }
     truths = {video: labels[truth_files[video]] for video in prediction_files}

@@ -12,6 +12,8 @@ from dass.errors import DassError
 from dass.metrics.segments import Segment, segments
 
 OVERLAPS = (0.10, 0.25, 0.50)
+# The five scores' keys, and their headings.
+HEADLINE = {"f1_10": "F1@10", "f1_25": "F1@25", "f1_50": "F1@50", "edit": "Edit", "acc": "Accuracy"}
 # Where a segment that reaches the last of T frames ends.
 PROTOCOLS = {"mstcn": "T", "legacy": "T-1"}
 # The standard data sets' features, labels and predictions differ in length by a frame or so.
@@ -31,6 +33,10 @@ class Scores:
     videos: int
     background: list[Hashable]
     protocol: str
+
+    def headline(self) -> dict[str, float]:
+        """The five scores, in the papers' order."""
+        return dict(zip(HEADLINE, (*self.f1, self.edit, self.acc), strict=True))
 
 
 def evaluate(
@@ -70,6 +76,21 @@ def evaluate(
         background=background,
         protocol=protocol,
     )
+
+
+def segment_counts_by_class(
+    truth: Any, prediction: Any, protocol: str
+) -> dict[Hashable, NDArray[np.int64]]:
+    """Each class's hits at the largest overlap, and its true and predicted segments."""
+    codes: dict[Hashable, int] = {}
+    true, predicted = (
+        _action_segments(_plain(v), [], protocol, codes) for v in (truth, prediction)
+    )
+    counts = {}
+    for label, code in codes.items():
+        own = true[true[:, 0] == code], predicted[predicted[:, 0] == code]
+        counts[label] = np.array([_count_hits(*own)[-1], *map(len, own)])
+    return counts
 
 
 def check_protocol(protocol: str) -> None:

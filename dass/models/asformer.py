@@ -14,19 +14,19 @@ from dass_kernels.nn import DilatedConv1d, Projection
 from dass_kernels.ops.window_attention import Blocks
 from dass_kernels.reference.padding import zero_padding
 
-_EPSILON = 1e-5
+EPSILON = 1e-5
 
 
 def instance_norm(x: Tensor, lengths: Tensor | None) -> Tensor:
     """Over each video's own frames. The padding of `x` must be zero."""
     if lengths is None:
         # Unlike torch's instance norm, this takes a single frame.
-        return torch.group_norm(x, x.shape[1], eps=_EPSILON)
+        return torch.group_norm(x, x.shape[1], eps=EPSILON)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     counts = lengths.to(x.device).clamp(min=1)[:, None, None]
     centred = zero_padding(wide - wide.sum(2, keepdim=True) / counts, lengths)
     variance = centred.square().sum(2, keepdim=True) / counts
-    return (centred * (variance + _EPSILON).rsqrt()).to(x.dtype)
+    return (centred * (variance + EPSILON).rsqrt()).to(x.dtype)
 
 
 class AttentionLayer(nn.Module):
@@ -54,7 +54,16 @@ class AttentionLayer(nn.Module):
     def forward(self, x: Tensor, memory: Tensor | None, lengths: Tensor | None) -> Tensor:
         """A decoder takes its values from `memory`, the features of the stage before."""
         gated = self.conv_dilated(x, lengths=lengths).relu_()
-        normed = instance_norm(gated, lengths)
+        return self.finish(x, gated, instance_norm(gated, lengths), memory, lengths)
+
+    def finish(
+        self,
+        x: Tensor,
+        gated: Tensor,
+        normed: Tensor,
+        memory: Tensor | None,
+        lengths: Tensor | None,
+    ) -> Tensor:
         if memory is None:
             q, k, v = _project(normed, [self.query_conv, self.key_conv, self.value_conv], lengths)
         else:

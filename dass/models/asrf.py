@@ -1,6 +1,6 @@
 """ASRF: a shared first stage, then one branch that refines classes and one for boundaries."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -79,20 +79,22 @@ def _segment_starts(labels: Tensor) -> Tensor:
     return F.pad(labels[:, 1:] != labels[:, :-1], (1, 0), value=True)
 
 
-def refine_with_boundaries(logits: Tensor, boundary_logits: Tensor) -> Tensor:
+def refine_with_boundaries(logits: Tensor | Iterable[Tensor], boundary_logits: Tensor) -> Tensor:
     """Cuts a video at each peak of boundary probability from ½, and lets each piece vote.
 
-    `logits` is (classes, frames). A tie goes to the class with the largest sum of logits.
+    `logits` is (classes, frames), whole or in consecutive parts. A tie goes to the class with the
+    largest sum of logits.
     """
     likelihood = boundary_logits.float().sigmoid()
     inner, cuts = likelihood[1:-1], torch.zeros_like(likelihood, dtype=torch.long)
     cuts[1:-1] = (inner >= 0.5) & (inner > likelihood[:-2]) & (inner > likelihood[2:])
-    pieces = cuts.cumsum(0)
-
-    def by_piece(values: Tensor) -> Tensor:
-        totals = values.new_zeros(int(pieces[-1]) + 1, len(logits))
-        return totals.index_add_(0, pieces, values)
-
-    votes = by_piece(F.one_hot(logits.argmax(0), len(logits)))
-    tied = votes == votes.amax(1, keepdim=True)
-    return torch.where(tied, by_piece(logits.T.double()), -torch.inf).argmax(1)[pieces]
+    pieces, done, totals = cuts.cumsum(0), 0, None
+    for part in [logits] if isinstance(logits, Tensor) else logits:
+        rows = torch.cat([F.one_hot(part.argmax(0), len(part)), part.T], 1).double()
+        if totals is None:
+            totals = rows.new_zeros(int(pieces[-1]) + 1, rows.shape[1])
+        totals.index_add_(0, pieces[done : done + len(rows)], rows)
+        done += len(rows)
+    assert totals is not None
+    votes, sums = totals.chunk(2, 1)
+    return torch.where(votes == votes.amax(1, keepdim=True), sums, -torch.inf).argmax(1)[pieces]

@@ -25,6 +25,8 @@ class BarrierNetwork(SingleStageTCN):
 class PostProcessor(nn.Module):
     """Finds barriers in a video that is resized to `cells` frames, and pools between them."""
 
+    POOLINGS = 4
+
     def __init__(
         self, in_channels: int, n_features: int, cells: int, window: int, upsample: bool
     ) -> None:
@@ -46,17 +48,26 @@ class PostProcessor(nn.Module):
 
     def pool(self, probabilities: Tensor, scores: Tensor) -> Tensor:
         """One video's (1, classes, frames), pooled four times between the best of its scores."""
-        frames, barriers = probabilities.shape[2], select_barriers(scores)
-        if self.cells < frames:
-            centres = torch.arange(self.cells, dtype=torch.float64) + 0.5
-            places = (centres * frames / self.cells).round().long().to(scores.device)
-            barriers = scores.new_zeros(1, 1, frames).index_copy(2, places, barriers)
-        elif self.cells > frames:
-            probabilities = F.interpolate(probabilities, self.cells, mode="linear")
-        for _ in range(4):
+        frames = probabilities.shape[2]
+        if self.cells <= frames:
+            return self.smooth(probabilities, self.barriers_on(frames, scores))
+        resized = F.interpolate(probabilities, self.cells, mode="linear")
+        pooled: Tensor = F.interpolate(
+            self.smooth(resized, select_barriers(scores)), frames, mode="linear"
+        )
+        return pooled
+
+    def barriers_on(self, frames: int, scores: Tensor) -> Tensor:
+        """Each at the frame of its cell's centre."""
+        if frames == self.cells:
+            return select_barriers(scores)
+        centres = torch.arange(self.cells, dtype=torch.float64) + 0.5
+        places = (centres * frames / self.cells).round().long().to(scores.device)
+        return scores.new_zeros(1, 1, frames).index_copy(2, places, select_barriers(scores))
+
+    def smooth(self, probabilities: Tensor, barriers: Tensor) -> Tensor:
+        for _ in range(self.POOLINGS):
             probabilities = dk.barrier_pool(probabilities, barriers, self.window, 2.0)
-        if self.cells > frames:
-            probabilities = F.interpolate(probabilities, frames, mode="linear")
         return probabilities
 
 

@@ -48,15 +48,15 @@ class EncoderDecoder(nn.Module):
         if self.training and self.input_dropout:
             x = dk.dropout_add(x, dropout=self.input_dropout, training=True, lengths=lengths)
         frames, whole = x.shape[2], frame_counts(x, lengths)
-        x, half = _pool(self._block(self.enc1, x, whole), whole)
+        x, half = _pool(self.block(self.enc1, x, whole), whole)
         half_frames = x.shape[2]
-        x, quarter = _pool(self._block(self.enc2, x, half), half)
-        x = self._block(self.dec1, _resize(x, quarter, half, half_frames), half)
-        x = self._block(self.dec2, _resize(x, half, whole, frames), whole)
+        x, quarter = _pool(self.block(self.enc2, x, half), half)
+        x = self.block(self.dec1, _resize(x, quarter, half, half_frames), half)
+        x = self.block(self.dec2, _resize(x, half, whole, frames), whole)
         logits: Tensor = self.conv_out(x, lengths=lengths)
         return logits
 
-    def _block(self, convolution: DilatedConv1d, x: Tensor, lengths: Tensor) -> Tensor:
+    def block(self, convolution: DilatedConv1d, x: Tensor, lengths: Tensor | None) -> Tensor:
         x = convolution(x, lengths=lengths)
         x = dk.dropout_add(x, dropout=self.dropout, training=self.training, relu=True)
         return x / (x.amax(1, keepdim=True) + 1e-5)
@@ -64,19 +64,23 @@ class EncoderDecoder(nn.Module):
 
 def _pool(x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
     """Drops an odd last frame, unless it is the only one. No value of `x` is below its padding."""
-    if x.shape[2] > 1:
-        # torch's pooling would fix an exported model's length, or whether that is odd.
-        even = 2 * torch.arange(x.shape[2] // 2, device=x.device)
-        x = torch.maximum(x.index_select(2, even), x.index_select(2, even + 1))
+    # torch's pooling, or a branch, would fix an exported model's length or whether that is odd.
+    even = 2 * torch.arange(torch.sym_max(x.shape[2] // 2, 1), device=x.device)
+    x = torch.maximum(
+        x.index_select(2, even), x.index_select(2, (even + 1).clamp(max=x.shape[2] - 1))
+    )
     return x, torch.where(lengths == 1, 1, lengths // 2)
 
 
 def _resize(x: Tensor, lengths: Tensor, new_lengths: Tensor, frames: int) -> Tensor:
-    """Nearest-neighbour resizing of each video. The ratio is a float32, as it is in torch's."""
-    ratios = lengths.float() / new_lengths.clamp(min=1).float()
-    sources = (torch.arange(frames, device=x.device) * ratios[:, None]).long()
-    sources = sources.minimum(lengths[:, None] - 1).clamp(min=0)
+    sources = nearest_frames(torch.arange(frames, device=x.device), lengths, new_lengths)
     return x.gather(2, sources[:, None].expand(-1, x.shape[1], -1))
+
+
+def nearest_frames(targets: Tensor, lengths: Tensor, new_lengths: Tensor) -> Tensor:
+    """The frames that resizing takes, by video. The ratio is a float32, as it is in torch's."""
+    ratios = lengths.float() / new_lengths.clamp(min=1).float()
+    return (targets * ratios[:, None]).long().minimum(lengths[:, None] - 1).clamp(min=0)
 
 
 class EDTCN(Segmenter):

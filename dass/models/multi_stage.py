@@ -39,6 +39,7 @@ class MultiStageTCN(Segmenter):
         dropout: float = 0.5,
         input_dropout: float = 0.5,
         mid_channels: Sequence[int] = MID_CHANNELS,
+        causal: bool = False,
     ) -> None:
         super().__init__()
         if not stages or stages[0] not in FIRST_DILATIONS or set(stages[1:]) - {"dilated", "ed"}:
@@ -47,6 +48,18 @@ class MultiStageTCN(Segmenter):
                 f"or ed, not {stages!r}"
             )
         first = stages[0]
+        if causal is not False:
+            if (
+                causal is not True
+                or {"att", "dual", "ed"} & set(stages)
+                or attention not in (None, "none")
+            ):
+                raise ValueError(
+                    "causal is true or false, and a causal model has only dilated stages and no "
+                    "attention, since LTAM and GTAM both see the whole video"
+                )
+            attention = "none"
+        self.causal = causal
         if first_layers is None:
             first_layers = _DUAL_LAYERS if first == "dual" else dilated_n_layers
         self.stage1: nn.Module
@@ -63,6 +76,7 @@ class MultiStageTCN(Segmenter):
                 scale=scale,
                 dropout=dropout,
                 input_dropout=input_dropout,
+                causal=causal,
             )
         elif attention in (None, "none"):
             self.stage1 = EncoderDecoder(
@@ -73,7 +87,9 @@ class MultiStageTCN(Segmenter):
         self.stages = nn.ModuleList(
             EncoderDecoder(n_classes, n_classes, kernel_size, mid_channels)
             if kind == "ed"
-            else SingleStageTCN(n_classes, n_features, n_classes, dilated_n_layers, dropout=dropout)
+            else SingleStageTCN(
+                n_classes, n_features, n_classes, dilated_n_layers, dropout=dropout, causal=causal
+            )
             for kind in stages[1:]
         )
 

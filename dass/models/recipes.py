@@ -33,8 +33,9 @@ MODELS: dict[str, dict[str, Any]] = {
         "later_stages": "dilated",
         "kernel_size": 15,
         "mid_channels": list(MID_CHANNELS),
+        "causal": False,
     },
-    "mstcn": {**_SIZES, **_FIRST_STAGE},
+    "mstcn": {**_SIZES, **_FIRST_STAGE, "causal": False},
     "mstcn2": {**_SIZES, **_FIRST_STAGE, "first_layers": 11},
     "asformer": {
         **_SIZES,
@@ -70,6 +71,8 @@ def resolve_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
             raise DassError("sparse must be true or false, and stands in place of first_dilation")
         options["first_dilation"] = _SPARSE_DILATION if options.pop("sparse") else 1
     for option, value in options.items():
+        if option == "causal" and option not in defaults:
+            raise DassError(f"{name} sees later frames; only dass and mstcn can be causal")
         if option not in defaults:
             raise DassError(f"{name} has no option {option!r}; it has {', '.join(defaults)}")
         counts = option.endswith(("_stages", "_layers", "_features")) and option != "later_stages"

@@ -11,6 +11,9 @@ from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 class Segmenter(nn.Module):
     """What every model has. `model(x, lengths=None)` gives an `Output`."""
 
+    # Whether a frame's result is independent of all later frames.
+    causal = False
+
     def loss(self, output: Output, labels: Tensor) -> Tensor:
         """`labels` is (batch, frames); frames labelled −100 add no cross-entropy."""
         return dk.segmentation_loss(output.stages, labels, lengths=output.lengths)

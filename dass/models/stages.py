@@ -15,15 +15,15 @@ ATTENTIONS = ("none", "local", "global", "both")
 _GLOBAL_SCALE = 1 / 64
 
 
-def position_table(like: Tensor) -> Tensor:
-    """Sines on the even channels and cosines on the odd ones, for any width and length."""
+def position_table(like: Tensor, first: int = 0) -> Tensor:
+    """Sines on the even channels and cosines on the odd ones, from the frame `first`."""
     channels, frames = like.shape[1:]
     options: dict[str, Any] = {
         "dtype": torch.promote_types(like.dtype, torch.float32),
         "device": like.device,
     }
     rates = torch.exp(torch.arange(0, channels, 2, **options) * (-math.log(10000) / channels))
-    angles = rates[:, None] * torch.arange(frames, **options)
+    angles = rates[:, None] * torch.arange(first, first + frames, **options)
     return torch.stack([angles.sin(), angles.cos()], 1).flatten(0, 1)[:channels].to(like.dtype)
 
 

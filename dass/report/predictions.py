@@ -1,56 +1,108 @@
-"""One video's predicted labels as a file."""
+"""One video's predicted segments as a file."""
 
-import csv
-import io
-from collections.abc import Sequence
+import html
+import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 from dass.errors import DassError
 from dass.files import write_atomically
-from dass.metrics.segments import segments
+from dass.report.spreadsheets import as_csv
 from dass.report.timeline import write_timeline
 
-FORMATS = (".txt", ".csv", ".png")
+FORMATS = ("txt", "csv", "json", "eaf", "vtt", "png", "mstcn")
 
 
-def check_format(path: Path) -> None:
-    if path.suffix.lower() not in FORMATS:
-        raise DassError(f"{path}: the name must end in {', '.join(FORMATS)}")
+class TimedSegment(NamedTuple):
+    label: str
+    start_frame: int
+    end_frame: int  # exclusive
+    start_seconds: float | None
+    end_seconds: float | None
+    # The label's mean probability over the segment's frames.
+    confidence: float
 
 
-def write_prediction(path: Path, labels: Sequence[str], fps: float | None = None) -> None:
-    check_format(path)
-    if path.suffix.lower() == ".txt":
-        write_atomically(path, "".join(f"{label}\n" for label in labels))
-    elif path.suffix.lower() == ".csv":
-        write_atomically(path, _segments_as_csv(labels, fps))
-    else:
-        write_timeline(path, {path.stem: labels})
-
-
-def check_single_words(classes: Sequence[str], path: Path) -> None:
+def check_format(path: Path, file_format: str, classes: Sequence[str], fps: float | None) -> None:
+    if file_format not in FORMATS:
+        endings = ", ".join(f".{name}" for name in FORMATS[:-1])
+        raise DassError(
+            f"{path}: the name must end in {endings}, or --format be one of those or mstcn"
+        )
+    if file_format in ("eaf", "vtt") and fps is None:
+        raise DassError(f"{path}: this format holds times; pass --fps, the features' frame rate")
     for name in classes:
-        if len(name.split()) != 1:
+        if file_format == "mstcn" and len(name.split()) != 1:
             raise DassError(f"{path}: the mstcn format cannot hold the space in the class {name!r}")
 
 
-def write_recognition(path: Path, labels: Sequence[str]) -> None:
-    """As MS-TCN writes its results, and as its forks' scoring scripts read them."""
-    write_atomically(path, "### Frame level recognition: ###\n" + " ".join(labels))
+def by_frame(segments: Sequence[TimedSegment]) -> list[str]:
+    return [s.label for s in segments for _ in range(s.start_frame, s.end_frame)]
 
 
-def _segments_as_csv(labels: Sequence[str], fps: float | None) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(
-        ["label", "start_frame", "end_frame", *(["start_seconds", "end_seconds"] if fps else [])]
+def write_labels(path: Path, labels: Sequence[str]) -> None:
+    write_atomically(path, "\n".join(labels) + "\n")
+
+
+def write_segments(
+    path: Path, file_format: str, segments: Sequence[TimedSegment], video: str, fps: float | None
+) -> None:
+    if file_format == "txt":
+        write_labels(path, by_frame(segments))
+    elif file_format == "mstcn":
+        # As MS-TCN writes its results, and as its forks' scoring scripts read them.
+        write_atomically(path, "### Frame level recognition: ###\n" + " ".join(by_frame(segments)))
+    elif file_format == "png":
+        write_timeline(path, {video: by_frame(segments)})
+    elif file_format == "csv":
+        rows = [_fields(segment) for segment in segments]
+        write_atomically(path, as_csv([list(rows[0]), *(list(row.values()) for row in rows)]))
+    elif file_format == "json":
+        content = {"video": video, "frames": segments[-1].end_frame, "fps": fps}
+        content |= {"segments": [_fields(segment) for segment in segments]}
+        write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+    else:
+        write_atomically(path, _as_elan(segments) if file_format == "eaf" else _as_webvtt(segments))
+
+
+def _fields(segment: TimedSegment) -> dict[str, Any]:
+    known = {name: value for name, value in segment._asdict().items() if value is not None}
+    return {name: round(v, 3) if isinstance(v, float) else v for name, v in known.items()}
+
+
+def _in_milliseconds(segments: Sequence[TimedSegment]) -> Iterator[tuple[int, int, TimedSegment]]:
+    """Above 1000 frames a second a segment may take none, and neither format can hold that."""
+    for segment in segments:
+        start, end = (round(1000 * (time or 0)) for time in segment[3:5])
+        if start < end:
+            yield start, end, segment
+
+
+def _as_elan(segments: Sequence[TimedSegment]) -> bytes:
+    from pympi import Elan
+
+    document = Elan.Eaf(author="dass")
+    document.remove_tier("default")
+    document.add_tier("label")
+    document.add_tier("confidence")
+    for start, end, segment in _in_milliseconds(segments):
+        document.add_annotation("label", start, end, segment.label)
+        document.add_annotation("confidence", start, end, f"{segment.confidence:.3f}")
+    # pympi's own writer is not atomic, and renames a file that is there.
+    content: bytes = ElementTree.tostring(
+        Elan.to_adocument(document), "UTF-8", xml_declaration=True
     )
-    for label, start, end in segments(labels):
-        times = [f"{start / fps:.3f}", f"{end / fps:.3f}"] if fps else []
-        writer.writerow([_as_spreadsheet_text(str(label)), start, end, *times])
-    return text.getvalue()
+    return content
 
 
-def _as_spreadsheet_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+def _as_webvtt(segments: Sequence[TimedSegment]) -> str:
+    def clock(ms: int) -> str:
+        return f"{ms // 3_600_000:02}:{ms // 60_000 % 60:02}:{ms // 1000 % 60:02}.{ms % 1000:03}"
+
+    cues = ["WEBVTT\n"]
+    for start, end, segment in _in_milliseconds(segments):
+        text = f"{html.escape(segment.label, quote=False)} ({segment.confidence:.0%})"
+        cues.append(f"{clock(start)} --> {clock(end)}\n{text}\n")
+    return "\n".join(cues)

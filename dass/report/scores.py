@@ -7,7 +7,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from dass.metrics.scores import OVERLAPS, PROTOCOLS, Scores
+from dass.metrics.scores import HEADLINE, OVERLAPS, PROTOCOLS, Scores
 
 
 def scores_as_json(scores: Scores) -> dict[str, Any]:
@@ -21,9 +21,9 @@ def scores_as_json(scores: Scores) -> dict[str, Any]:
 def scores_table(scores: Scores, title: str, notes: Sequence[str] = ()) -> Group:
     """The five scores in the papers' order, with the protocol under them."""
     table = Table(box=box.ROUNDED)
-    for heading in (*(f"F1@{overlap * 100:.0f}" for overlap in OVERLAPS), "Edit", "Accuracy"):
+    for heading in HEADLINE.values():
         table.add_column(heading, justify="right")
-    table.add_row(*(f"{value:.1f}" for value in (*scores.f1, scores.edit, scores.acc)))
+    table.add_row(*(f"{value:.1f}" for value in scores.headline().values()))
     background = ", ".join(map(str, scores.background)) or "none"
     protocol = (
         f"Videos: {scores.videos}. Background classes: {background}. The last segment ends at "

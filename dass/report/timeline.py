@@ -6,13 +6,21 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dass.files import write_atomically
+from dass.errors import DassError
+from dass.files import refuse_existing, write_atomically
 from dass.metrics.segments import segments
 
 MOST_VIDEOS = 12
 _LEGEND_COLUMNS = 6
 
 Labels = Mapping[str, Sequence[str]]
+
+
+def check_picture(path: Path | None, overwrite: bool) -> None:
+    if path is not None:
+        if path.suffix.lower() != ".png":
+            raise DassError(f"{path}: the name must end in .png")
+        refuse_existing(path, overwrite)
 
 
 def write_timeline(
@@ -37,7 +45,9 @@ def _draw(predictions: Labels, truths: Labels | None, title: str) -> Any:
     if len(videos) < len(predictions):
         title = f"{title} (the first {len(videos)} of {len(predictions)} videos)"
     rows = {"prediction": predictions} | ({} if truths is None else {"truth": truths})
-    colours = _colours(sorted({name for row in rows.values() for v in videos for name in row[v]}))
+    colours = class_colours(
+        sorted({name for row in rows.values() for v in videos for name in row[v]})
+    )
     legend_rows = math.ceil(len(colours) / _LEGEND_COLUMNS)
     height = 0.7 + 0.22 * legend_rows + len(videos) * (0.5 + 0.22 * len(rows))
     figure = Figure(figsize=(10, height), layout="constrained")
@@ -69,7 +79,7 @@ def _draw(predictions: Labels, truths: Labels | None, title: str) -> Any:
     return figure
 
 
-def _colours(names: list[str]) -> dict[str, Any]:
+def class_colours(names: list[str]) -> dict[str, Any]:
     from matplotlib import colormaps
 
     actions = [name for name in names if name.lower() != "background"]

@@ -13,6 +13,7 @@ from dass.data.dataset import Video
 from dass.metrics.segments import segments
 
 Normalization = dict[str, Tensor]
+_MOST_STEPS_IN_A_POOL = 16
 
 
 class Example(NamedTuple):
@@ -69,6 +70,21 @@ class Examples:
     def _read(self, video: Video) -> Example:
         features = model_input(video.features(), self.normalization)
         return Example(features[0], torch.from_numpy(video.labels))
+
+
+def group_by_length(
+    lengths: Sequence[int], size: int, random: np.random.Generator
+) -> list[list[int]]:
+    """The videos of each step. Sorting within shuffled pools spares padding, and still varies."""
+    order = random.permutation(len(lengths)).tolist()
+    if size == 1:
+        return [[index] for index in order]
+    pool = size * max(2, min(_MOST_STEPS_IN_A_POOL, len(order) // size // 2))
+    pools = (
+        sorted(order[n : n + pool], key=lengths.__getitem__) for n in range(0, len(order), pool)
+    )
+    groups = [own[first : first + size] for own in pools for first in range(0, len(own), size)]
+    return [groups[index] for index in random.permutation(len(groups))]
 
 
 def make_batch(examples: Sequence[Example], device: torch.device) -> Batch:

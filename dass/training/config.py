@@ -1,9 +1,17 @@
+import json
 import math
-from dataclasses import dataclass, field
+import tomllib
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
+from dass.data.options import ReadOptions
+from dass.data.splits import names_a_table
 from dass.errors import DassError
+from dass.files import read_text
 from dass.metrics.scores import check_protocol
+
+LAST, VALIDATION, TEST = EPOCH_CHOICES = ("last", "validation", "test")
 
 
 @dataclass(frozen=True)
@@ -26,10 +34,22 @@ class TrainConfig:
     protocol: str = "mstcn"
     weight_decay: float | None = None
     pretrain_epochs: int | None = None
+    accumulate: int = 1
+    subsample: int = 1
+    choose_epoch: str = LAST
+    validation_share: float = 0.2
+    # The rest of ReadOptions.
+    key: str | None = None
+    fill_gaps: bool = False
+    units: str | None = None
+    tracks: list[str] | None = None
+    folds: int | None = None
+    group_by: str | None = None
 
     def __post_init__(self) -> None:
         check_protocol(self.protocol)
-        for name in ("epochs", "batch_size", "learning_rate", "fps"):
+        ReadOptions.among(self)
+        for name in ("epochs", "batch_size", "learning_rate", "accumulate", "subsample"):
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise DassError(f"{name} must be positive, not {value}")
@@ -41,3 +61,58 @@ class TrainConfig:
                 raise DassError(f"{name} must be zero or more, not {value}")
         if self.pretrain_epochs and self.model != "bcn":
             raise DassError(f"only bcn is pretrained, not {self.model}")
+        if self.choose_epoch not in EPOCH_CHOICES:
+            choices = ", ".join(EPOCH_CHOICES)
+            raise DassError(f"choose_epoch must be one of {choices}, not {self.choose_epoch!r}")
+        if not 0 < self.validation_share <= 0.5:
+            raise DassError(f"validation_share must lie in 0 to 0.5, not {self.validation_share}")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """Fields of TrainConfig from a .toml or .json file, such as a run's run.json.
+
+    A study's `variants` table has such fields under each name. Paths start at the file's folder.
+    """
+    parse = {".toml": tomllib.loads, ".json": json.loads}.get(path.suffix.lower())
+    if parse is None:
+        raise DassError(f"{path}: a configuration's name must end in .toml or .json")
+    text = read_text(path)
+    try:
+        content: Any = parse(text)
+    except ValueError as error:
+        raise DassError(f"{path}: {error}") from error
+    if isinstance(content, dict) and "format_version" in content:
+        content = content.get("config")
+    variants = _table(content, path, "the file").pop("variants", None)
+    settings = _checked(content, path, "")
+    if variants is not None:
+        settings["variants"] = {
+            name: _checked(own, path, f"variants.{name}.")
+            for name, own in _table(variants, path, "variants").items()
+        }
+    return settings
+
+
+def _table(content: Any, path: Path, name: str) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise DassError(f"{path}: {name} must be a table of settings")
+    return content
+
+
+def _checked(content: Any, path: Path, prefix: str) -> dict[str, Any]:
+    import pydantic
+
+    types: dict[str, Any] = {f.name: f.type for f in fields(TrainConfig)}
+    settings = {}
+    for written, value in _table(content, path, prefix.rstrip(".")).items():
+        name = written.replace("-", "_")
+        if name not in types:
+            raise DassError(f"{path}: {prefix}{written} is no setting; they are {', '.join(types)}")
+        try:
+            settings[name] = pydantic.TypeAdapter(types[name]).validate_python(value, strict=True)
+        except pydantic.ValidationError as error:
+            cause = error.errors()[0]["msg"].removeprefix("Input ")
+            raise DassError(f"{path}: {prefix}{written} {cause}, not {value!r}") from error
+        if name == "data" or (name == "group_by" and names_a_table(value)):
+            settings[name] = str(path.parent / value)
+    return settings

@@ -1,18 +1,25 @@
 """Scores a run on a split's test videos."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dass.data.classes import ClassNames
-from dass.data.dataset import Split, read_split
-from dass.data.features import CHANNELS_FIRST
+from dass.data.dataset import DataSet, Split, Video
+from dass.data.options import ReadOptions
 from dass.errors import DassError
 from dass.metrics import Scores, evaluate
 from dass.report.scores import scores_as_json
 from dass.training.batches import label_digest
+from dass.training.config import LAST, TEST, VALIDATION
 from dass.training.predictor import Predictor, load
+
+CHOSEN_ON = {
+    VALIDATION: "chosen on validation videos",
+    TEST: "CHOSEN ON THE TEST VIDEOS, which inflates the scores",
+}
 
 
 @dataclass(frozen=True)
@@ -25,12 +32,16 @@ class Evaluation:
     seed: int | None  # unknown for imported weights, like the epoch
     epoch: int | None
     notes: list[str]
+    epoch_choice: str = LAST
 
     @property
     def title(self) -> str:
         if self.epoch is None:
             return f"{self.model}, split {self.split}, imported weights"
-        return f"{self.model}, split {self.split}, seed {self.seed}, last epoch ({self.epoch})"
+        epoch = f"last epoch ({self.epoch})"
+        if self.epoch_choice != LAST:
+            epoch = f"epoch {self.epoch}, {CHOSEN_ON[self.epoch_choice]}"
+        return f"{self.model}, split {self.split}, seed {self.seed}, {epoch}"
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -39,7 +50,7 @@ class Evaluation:
             "split": self.split,
             "seed": self.seed,
             "epoch": self.epoch,
-            "epoch_choice": "unknown" if self.epoch is None else "last",
+            "epoch_choice": "unknown" if self.epoch is None else self.epoch_choice,
             "test_videos": list(self.truths),
             "notes": self.notes,
         }
@@ -50,29 +61,37 @@ def evaluate_run(
     *,
     data: Path | str | None = None,
     split: int | None = None,
-    layout: str | None = None,
     background: Sequence[str] | None = None,
     protocol: str | None = None,
     device: str | None = None,
+    **options: Any,
 ) -> Evaluation:
-    """Arguments left out are the run's own. The run folder is not changed."""
+    """Arguments left out are the run's own, as are `options` of `ReadOptions`."""
     predictor = load(run, device)
-    config = predictor.record.config
-    if predictor.record.imported_from is not None and (data is None or split is None):
+    record, config = predictor.record, predictor.record.config
+    if record.imported_from is not None and (data is None or split is None):
         raise DassError(f"{run}: imported weights name no test videos; pass --data and --split")
-    if data is None:
-        data, layout = config.data, layout or config.layout
-        if not Path(data).is_dir():
-            raise DassError(f"{data}: the run's data set is no longer there; pass --data")
+    own = dataclasses.replace(ReadOptions.among(config), folds=None, group_by=None)
+    if data is not None:
+        own = dataclasses.replace(own, layout=None)
+    elif not Path(data := config.data).is_dir():
+        raise DassError(f"{data}: the run's data set is no longer there; pass --data")
+    given = dataclasses.replace(own, **{k: v for k, v in options.items() if v is not None})
     number = config.split if split is None else split
-    videos = read_split(data, number, layout=layout, test_only=True)
+    videos = DataSet(data, given, [number], test_only=True, columns=record.columns).split(number)
     for video in videos.test:
-        if predictor.record.training_videos.get(video.name) == label_digest(
-            video, videos.classes.names
+        digest = label_digest(video, videos.classes.names)
+        for seen, how in (
+            (record.training_videos, "trained"),
+            (record.validation_videos, "validated"),
         ):
-            raise DassError(
-                f"{video.path}: the run was trained on this video, so cannot be tested on it"
-            )
+            if seen.get(video.name) == digest:
+                raise DassError(
+                    f"{video.path}: the run was {how} on this video, so cannot be tested on it"
+                )
+    if videos.data.makes_splits:
+        count = len(videos.data.folds)
+        videos.notes.append(f"{data} has no splits, so this is fold {number} of {count} made now.")
     return evaluate_split(predictor, videos, number, background, protocol)
 
 
@@ -90,30 +109,42 @@ def evaluate_split(
             f"{record.channels}"
         )
     # By name, since another mapping may order the classes differently.
-    known = ClassNames(record.classes, "the run's classes")
-    names = {}
+    known, names = ClassNames(record.classes, ""), list(videos.classes.names)
     for label in sorted({label for video in videos.test for label in video.labels.tolist()}):
-        index = known.find(videos.classes.names[label])
-        if index is None:
-            raise DassError(
-                f"{videos.classes.source}: the run has no class {videos.classes.names[label]!r}"
-            )
+        if (index := known.find(names[label])) is None:
+            raise DassError(f"{videos.classes.source}: the run has no class {names[label]!r}")
         names[label] = record.classes[index]
 
-    truths = {video.name: [names[i] for i in video.labels.tolist()] for video in videos.test}
-    predictions = {
-        video.name: predictor.predict(video.features(), layout=CHANNELS_FIRST)
-        for video in videos.test
-    }
+    scored = score_videos(predictor, videos.test, names, background, protocol)
+    notes = [*videos.notes, *predictor.notes]
+    if record.imported_from is not None:
+        notes.append(f"Which videos {record.imported_from} was trained on is not known.")
+        return Evaluation(*scored, config.model, number, None, None, notes)
+    seed, epoch = config.seed, predictor.epoch
+    return Evaluation(*scored, config.model, number, seed, epoch, notes, config.choose_epoch)
+
+
+class Scored(NamedTuple):
+    scores: Scores
+    truths: dict[str, list[str]]
+    predictions: dict[str, list[str]]
+
+
+def score_videos(
+    predictor: Predictor,
+    videos: Sequence[Video],
+    names: Sequence[str],
+    background: Sequence[str] | None = None,
+    protocol: str | None = None,
+) -> Scored:
+    """On every frame, also if the model subsamples. `names` are those of the videos' labels."""
+    config, known = predictor.record.config, ClassNames(predictor.classes, "the run's classes")
+    truths = {video.name: [names[i] for i in video.labels.tolist()] for video in videos}
+    predictions = {video.name: predictor.predict(video.stored) for video in videos}
     scores = evaluate(
         truths.values(),
         predictions.values(),
         background=known.background(config.background if background is None else background),
         protocol=protocol or config.protocol,
     )
-    notes = [*videos.notes, *predictor.notes]
-    if record.imported_from is not None:
-        notes.append(f"Which videos {record.imported_from} was trained on is not known.")
-        return Evaluation(scores, truths, predictions, config.model, number, None, None, notes)
-    epoch = predictor.epochs_trained
-    return Evaluation(scores, truths, predictions, config.model, number, config.seed, epoch, notes)
+    return Scored(scores, truths, predictions)

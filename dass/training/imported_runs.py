@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dass.data.classes import read_mapping
 from dass.errors import DassError
+from dass.files import locked
 from dass.models import MODELS
 from dass.models.importing import import_model
 from dass.models.peer_keys import recognise
@@ -26,6 +27,7 @@ def import_run(
     options: dict[str, Any] | None = None,
     post_processor: Path | str | None = None,
     fps: float | None = None,
+    subsample: int = 1,
     overwrite: bool = False,
 ) -> RunRecord:
     """`model` is by default recognised from the keys. Bad input changes nothing on disk."""
@@ -50,13 +52,13 @@ def import_run(
             f"{mapping}: has {len(classes)} classes, but {checkpoint} has {imported.classes}"
         )
 
-    config = resolve_config(TrainConfig("", model=model, options=imported.options, fps=fps))
+    config = resolve_config(
+        TrainConfig("", model=model, options=imported.options, fps=fps, subsample=subsample)
+    )
     record = RunRecord(config, classes, imported.channels, {}, checkpoint.name)
-    with folder.locked():
+    with locked(folder.path):
         folder.check_available(reuse=overwrite)
-        folder.remove_results()
-        folder.checkpoint.unlink(missing_ok=True)
-        folder.write_record(record)
+        folder.start(record, keep_checkpoint=False)
         folder.write_checkpoint(Checkpoint([], imported.model.state_dict(), {}, {}))
     return record
 

@@ -3,24 +3,27 @@
 import dataclasses
 import math
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 import dass_kernels
-from dass.data.dataset import Split, read_split
+from dass.data.dataset import DataSet, Split
+from dass.data.options import ReadOptions
 from dass.errors import DassError
-from dass.files import write_json
-from dass.report.predictions import write_prediction
+from dass.files import locked, write_json
+from dass.report.predictions import write_labels
 from dass.report.timeline import write_timeline
-from dass.training.batches import label_digest
 from dass.training.config import TrainConfig
-from dass.training.devices import choose_device
 from dass.training.evaluation import Evaluation, evaluate_split
-from dass.training.predictor import Predictor
+from dass.training.logs import Logs
 from dass.training.recipes import resolve_config
-from dass.training.run_folder import RunFolder, RunRecord
+from dass.training.records import check_same_run, plan_run, with_absolute_paths
+from dass.training.run_folder import RunFolder
+from dass.training.team import Team, joined
 from dass.training.trainer import Trainer
 
 
@@ -28,6 +31,9 @@ class Monitor:
     """Hears how training goes. Override what you need."""
 
     def checked_file(self, done: int, total: int) -> None:
+        pass
+
+    def noted(self, message: str) -> None:
         pass
 
     def started(self, videos: Split, where: str, epochs_done: int, steps_per_epoch: int) -> None:
@@ -53,72 +59,115 @@ def train(
     graphs: bool = True,
     monitor: Monitor | None = None,
 ) -> Evaluation:
-    """Trains, then scores the last epoch on the test videos. Bad input changes nothing on disk.
+    """Trains, then scores the chosen epoch on the test videos. Bad input changes nothing on disk.
 
     `device` is by default a GPU if there is one. There, `graphs` replays steps as CUDA graphs.
+    Under torchrun every process calls this, and only the first one's `monitor` hears.
     """
     if resume and overwrite:
         raise DassError("pass --resume or --overwrite, not both")
-    monitor, folder = monitor or Monitor(), RunFolder(out)
-    folder.check_available(reuse=resume or overwrite)
-    device = choose_device(device)
-    backend = dass_kernels.explain(device).backend
-    if resume and config.pretrain_epochs is None and folder.checkpoint.exists():
-        # Its default follows the epochs, which may since have grown.
-        stored = folder.read_record().config
-        if stored.model == config.model:
-            config = dataclasses.replace(config, pretrain_epochs=stored.pretrain_epochs)
-    config = resolve_config(dataclasses.replace(config, data=str(Path(config.data).resolve())))
-    videos = read_split(
-        config.data, config.split, layout=config.layout, on_progress=monitor.checked_file
-    )
-    classes = videos.classes.names
-    background = [classes.index(name) for name in videos.classes.background(config.background)]
-    digests = {video.name: label_digest(video, classes) for video in videos.train}
-    record = RunRecord(config, classes, videos.channels, digests)
+    folder, reuse = RunFolder(out), resume or overwrite
+    with ExitStack() as stack:
+        team = stack.enter_context(joined(device))
+        monitor = monitor if monitor and team.leads else Monitor()
+        gpus = [team.device.index] if team.device.type == "cuda" else []
+        stack.enter_context(torch.random.fork_rng(gpus))
+        if gpus:
+            stack.enter_context(torch.cuda.device(team.device))
+        if team.leads:
+            folder.check_available(reuse=reuse)
+            config = as_resumed(config, folder) if resume else config
+        pretrain_epochs = team.gather(config.pretrain_epochs)[0]
+        config = resolve_config(dataclasses.replace(config, pretrain_epochs=pretrain_epochs))
+        config = with_absolute_paths(config)
+        options, on_progress = ReadOptions.among(config), monitor.checked_file
+        data = DataSet(config.data, options, [config.split], on_progress=on_progress)
+        record, videos = plan_run(config, data, team.size)
+        trainer, checkpoint = Trainer(record, videos, team), None
+        _check_same_data(trainer)
 
-    gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), torch.cuda.device(device) if gpus else nullcontext():
-        trainer = Trainer(record, videos.train, device)
-        with folder.locked():
-            folder.check_available(reuse=resume or overwrite)
+        if team.leads:
+            stack.enter_context(locked(folder.path))
+            folder.check_available(reuse=reuse)
             if resume and folder.checkpoint.exists():
-                trainer.restore(folder)
-            trainer.prepare(graphs)
-            folder.remove_results()
-            if not trainer.losses:
-                folder.checkpoint.unlink(missing_ok=True)
-            folder.write_record(record)
+                check_same_run(folder, record)
+                checkpoint = folder.read_checkpoint()
+        if checkpoint := team.gather(checkpoint)[0]:
+            trainer.restore(checkpoint, folder)
+        trainer.prepare(graphs)
+        if team.leads:
+            for message in data.save():
+                monitor.noted(message)
+            folder.start(record, keep_checkpoint=checkpoint is not None)
 
-            steps_per_epoch = math.ceil(len(videos.train) / config.batch_size)
-            where = f"{_describe(device)} with the {backend} backend"
-            monitor.started(videos, where, len(trainer.losses), steps_per_epoch)
-            start = time.perf_counter()
-            trainer.pretrain(background, monitor.finished_pretraining_epoch)
-            while len(trainer.losses) < trainer.recipe.epochs:
-                trainer.run_epoch(monitor.finished_step)
-                folder.write_checkpoint(trainer.checkpoint())
-                monitor.finished_epoch(len(trainer.losses), trainer.losses[-1])
-            seconds = time.perf_counter() - start
-
-            predictor = Predictor(trainer.model, record, trainer.normalization, len(trainer.losses))
-            evaluation = evaluate_split(predictor, videos, config.split)
-            details = {
-                "device": _describe(device),
-                "backend": backend,
-                "train_seconds": seconds,
-                "losses": trainer.losses,
-            }
-            _write_results(folder, evaluation, details)
+        steps_per_epoch = math.ceil(len(videos.train) / record.videos_per_step)
+        where = f"{_describe(team)} with the {dass_kernels.explain(team.device).backend} backend"
+        monitor.started(
+            Split(data, videos.train, videos.test), where, len(trainer.losses), steps_per_epoch
+        )
+        seconds = _run_epochs(trainer, data, folder, monitor)
+        predictor = trainer.finished()
+        evaluation = evaluate_split(predictor, data.split(config.split), config.split)
+        if team.leads:
+            lags = [predictor.ltam_weights(video.stored) for video in videos.test]
+            weights = None if lags[0] is None else np.mean(np.array(lags), 0).tolist()
+            _write_results(folder, evaluation, trainer, seconds, weights)
     return evaluation
 
 
-def _describe(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+def as_resumed(config: TrainConfig, folder: RunFolder) -> TrainConfig:
+    """The default of `pretrain_epochs` follows the epochs, which may since have grown."""
+    if config.pretrain_epochs is None and folder.checkpoint.exists():
+        stored = folder.read_record().config
+        if stored.model == config.model:
+            return dataclasses.replace(config, pretrain_epochs=stored.pretrain_epochs)
+    return config
 
 
-def _write_results(folder: RunFolder, evaluation: Evaluation, details: dict[str, object]) -> None:
-    write_json(folder.results, evaluation.as_json() | details)
+def _check_same_data(trainer: Trainer) -> None:
+    record = trainer.record
+    first, *others = trainer.team.gather((record.classes, list(record.training_videos.items())))
+    if any(other != first for other in others):
+        raise DassError(f"{record.config.data}: the machines' copies of it differ")
+
+
+def _run_epochs(trainer: Trainer, data: DataSet, folder: RunFolder, monitor: Monitor) -> float:
+    """Returns the seconds that they took."""
+    logs, names = None, data.classes.background(trainer.config.background)
+    if trainer.team.leads:
+        logs = Logs(folder.logs, [trainer.curves(n + 1) for n in range(len(trainer.losses))])
+    start = time.perf_counter()
+    trainer.pretrain(
+        [data.classes.names.index(n) for n in names], monitor.finished_pretraining_epoch
+    )
+    for epoch in range(len(trainer.losses) + 1, trainer.recipe.epochs + 1):
+        trainer.run_epoch(monitor.finished_step)
+        if trainer.team.leads:
+            folder.write_checkpoint(trainer.checkpoint())
+        if logs:
+            logs.add(epoch, trainer.curves(epoch))
+        monitor.finished_epoch(epoch, trainer.losses[-1])
+    return time.perf_counter() - start
+
+
+def _describe(team: Team) -> str:
+    name = torch.cuda.get_device_name(team.device) if team.device.type == "cuda" else "CPU"
+    return name if team.size == 1 else f"{name}, in {team.size} processes,"
+
+
+def _write_results(
+    folder: RunFolder, evaluation: Evaluation, trainer: Trainer, seconds: float, weights: Any
+) -> None:
     for video, labels in evaluation.predictions.items():
-        write_prediction(folder.predictions / f"{video}.txt", labels)
+        write_labels(folder.prediction(video), labels)
     write_timeline(folder.timeline, evaluation.predictions, evaluation.truths, evaluation.title)
+    details = {
+        "device": _describe(Team(trainer.device)),
+        "backend": dass_kernels.explain(trainer.device).backend,
+        "train_seconds": seconds,
+        "losses": trainer.losses,
+        "epoch_scores": trainer.scores,
+        "ltam_weights": weights,
+    }
+    # Last, since it says that the run is finished.
+    write_json(folder.results, evaluation.as_json() | details)

@@ -1,15 +1,13 @@
 """Feature files in, prediction files out."""
 
 from pathlib import Path
+from typing import Any
 
+from dass.data import features
 from dass.errors import DassError
 from dass.files import refuse_existing, visible_files
-from dass.report.predictions import (
-    check_format,
-    check_single_words,
-    write_prediction,
-    write_recognition,
-)
+from dass.report import predictions
+from dass.report.timeline import MOST_VIDEOS, check_picture, write_timeline
 from dass.training.predictor import Predictor
 
 
@@ -19,35 +17,45 @@ def predict_files(
     out: Path,
     *,
     file_format: str | None = None,
-    layout: str | None = None,
+    timeline: Path | None = None,
+    fps: float | None = None,
     overwrite: bool = False,
+    **options: Any,
 ) -> list[Path]:
-    """One .npy file to `out`, or a folder of them to .txt files in the folder `out`.
-
-    With the `file_format` "mstcn" they are that code's result files, without an extension.
-    """
-    if file_format not in (None, "mstcn"):
-        raise DassError(f"unknown format {file_format!r}; give mstcn, or let the name's end decide")
-    if file_format:
-        check_single_words(predictor.classes, out)
-    if source.is_dir():
-        inputs = [path for path in visible_files(source) if path.suffix.lower() == ".npy"]
-        if not inputs:
-            raise DassError(f"{source}: holds no .npy files")
-        targets = {
-            path: out / (path.stem if file_format else f"{path.stem}.txt") for path in inputs
-        }
-    else:
-        targets = {source: out}
-    for target in targets.values():
-        if not file_format:
-            check_format(target)
-        refuse_existing(target, overwrite)
-    # All before any is written, so that one bad file leaves no half-filled folder.
-    labels = {path: predictor.predict(path, layout=layout) for path in targets}
+    """One file to `out`, whose ending gives the format, or a folder to the folder `out`."""
+    is_folder, ending = source.is_dir(), out.suffix.lower().removeprefix(".")
+    if is_folder and ending in predictions.FORMATS and not out.is_dir():
+        raise DassError(f"{out}: a folder of inputs needs a folder here, and --format {ending}")
+    file_format = file_format or ("txt" if is_folder else ending)
+    fps = predictor.record.config.fps if fps is None else fps
+    predictions.check_format(out, file_format, predictor.classes, fps)
+    targets = _targets(source, out, file_format) if is_folder else {source: out}
     for path, target in targets.items():
-        if file_format:
-            write_recognition(target, labels[path])
-        else:
-            write_prediction(target, labels[path], predictor.record.config.fps)
+        if target.exists() and path.exists() and target.samefile(path):
+            raise DassError(f"{target}: is the input itself; choose another --out")
+        refuse_existing(target, overwrite)
+    check_picture(timeline, overwrite)
+
+    # All before any is written, so that one bad file leaves no half-filled folder.
+    found = {path: predictor.segments(path, fps=fps, **options) for path in targets}
+    for path, target in targets.items():
+        predictions.write_segments(target, file_format, found[path], features.video_name(path), fps)
+    if timeline:
+        shown = list(found.items())[:MOST_VIDEOS]
+        title = f"The first {len(shown)} of {len(found)} videos" if len(shown) < len(found) else ""
+        labels = {features.video_name(path): predictions.by_frame(own) for path, own in shown}
+        write_timeline(timeline, labels, title=title)
     return list(targets.values())
+
+
+def _targets(source: Path, out: Path, file_format: str) -> dict[Path, Path]:
+    ending = "" if file_format == "mstcn" else f".{file_format}"
+    inputs: dict[str, Path] = {}
+    for path in visible_files(source):
+        if path.suffix.lower() in features.SUFFIXES:
+            other = inputs.setdefault(features.video_name(path), path)
+            if other != path:
+                raise DassError(f"{other}: {path.name} is for the same video; keep one of them")
+    if not inputs:
+        raise DassError(f"{source}: holds no file that ends in {', '.join(features.SUFFIXES)}")
+    return {path: out / f"{name}{ending}" for name, path in inputs.items()}

@@ -1,5 +1,7 @@
 """A trained run, ready to label new videos."""
 
+import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,23 +9,34 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from dass.data import features as arrays
+from dass.data.features import Features, Scratch, open_features, wrap_features
+from dass.data.options import CHANNELS_FIRST, ReadOptions
 from dass.errors import DassError
-from dass.models import Output, Segmenter, build
+from dass.models import Segmenter, build, long_videos, tapes
+from dass.report.predictions import TimedSegment
 from dass.training.batches import Normalization, model_input
 from dass.training.devices import choose_device
-from dass.training.run_folder import Checkpoint, RunFolder, RunRecord
+from dass.training.run_folder import RunFolder, RunRecord, best_epoch
+from dass.training.streaming import Stream
 
-Features = NDArray[Any] | torch.Tensor | Path | str
+Source = NDArray[Any] | Tensor | Path | str | Features
+# A longer video goes through the model in chunks.
+_WHOLE_CHUNKS = 2
 
 
 @dataclass(frozen=True)
 class Predictor:
+    """Each method takes a 2-D array in either orientation, or a feature file's path, and answers
+    for every frame. `options` are `layout`, `key` and `fill_gaps`, as for a data set."""
+
     model: Segmenter
     record: RunRecord
     normalization: Normalization
     epochs_trained: int
+    # The one whose weights these are.
+    epoch: int
 
     @property
     def classes(self) -> list[str]:
@@ -37,36 +50,107 @@ class Predictor:
             return [f"Training stopped after {self.epochs_trained} of {planned} epochs."]
         return []
 
-    def predict(self, features: Features, *, layout: str | None = None) -> list[str]:
-        """A class name per frame, from a 2-D array or a .npy file in either orientation."""
-        indices = self.model.decode(self._run(features, layout))[0]
-        return [self.classes[index] for index in indices.tolist()]
+    def predict(self, features: Source, **options: Any) -> list[str]:
+        """A class name for each frame."""
+        labels, _ = self._decode(self.open(features, **options))
+        return [self.classes[index] for index in labels.tolist()]
 
-    def probabilities(
-        self, features: Features, *, layout: str | None = None
-    ) -> NDArray[np.float32]:
-        """(classes, frames), in the order of `classes`, before any post-processing."""
-        return self._run(features, layout).logits[0].softmax(0).cpu().numpy()
-
-    def _run(self, features: Features, layout: str | None) -> Output:
-        if isinstance(features, Path | str):
-            source, array = str(features), arrays.open_features(Path(features))
-        else:
-            if isinstance(features, torch.Tensor):
-                features = features.detach().float().cpu().numpy()
-            source, array = "features", np.asarray(features)
-            arrays.check_shape(array, source)
-        layout = arrays.layout_for_width(array, self.record.channels, layout, source)
-        oriented = arrays.as_float32(array, layout)
-        arrays.check_finite(oriented, source)
-        x = model_input(oriented, self.normalization).to(next(self.model.parameters()).device)
-        with torch.no_grad():
-            output: Output = self.model.eval()(x)
-        if not output.logits.isfinite().all():
-            raise DassError(
-                f"{source}: the model's output is not finite; are the values too large?"
+    def segments(
+        self, features: Source, *, fps: float | None = None, **options: Any
+    ) -> list[TimedSegment]:
+        """With times if `fps` is given, or the run has one."""
+        fps = ReadOptions(fps=self.record.config.fps if fps is None else fps).fps
+        labels, confidence = self._decode(self.open(features, **options))
+        starts = np.flatnonzero(np.diff(labels, prepend=-1))
+        ends = np.append(starts[1:], len(labels))
+        means = np.add.reduceat(confidence, starts, dtype=np.float64) / (ends - starts)
+        rows = zip(
+            *(array.tolist() for array in (labels[starts], starts, ends, means)), strict=True
+        )
+        return [
+            TimedSegment(
+                self.classes[label], start, end, fps and start / fps, fps and end / fps, mean
             )
-        return output
+            for label, start, end, mean in rows
+        ]
+
+    def probabilities(self, features: Source, **options: Any) -> NDArray[np.float32]:
+        """(classes, frames), in the order of `classes`, before any post-processing."""
+        opened = self.open(features, **options)
+        parts = [part for part, _ in self._run(opened)]
+        return self._on_every_frame(torch.cat(parts, 1), opened)
+
+    def ltam_weights(self, features: Source, **options: Any) -> NDArray[np.float64] | None:
+        """LTAM's weight for each lag from −radius to radius, or None without LTAM."""
+        with torch.no_grad():
+            x = self._tape(self.open(features, **options))
+            weights = long_videos.ltam_weights(self.model.eval(), x)
+        return None if weights is None else weights.cpu().numpy()
+
+    def stream(self, layout: str = CHANNELS_FIRST) -> Stream:
+        """For one video as it arrives. The run must be causal."""
+        if not self.model.causal:
+            raise DassError(
+                "this model sees later frames, so it cannot stream; train with --causal"
+            )
+        return Stream(self.model, self.record, self.normalization, layout)
+
+    def open(self, source: Source, **options: Any) -> Features:
+        """Checks the features against the model, without running it."""
+        if isinstance(source, Features):
+            return source
+        config = self.record.config
+        own = ReadOptions(key=config.key, fill_gaps=config.fill_gaps)
+        given = dataclasses.replace(own, **{k: v for k, v in options.items() if v is not None})
+        if isinstance(source, Tensor):
+            source = source.detach().float().cpu().numpy()
+        scratch, is_path = Scratch(), isinstance(source, Path | str)
+        file = (
+            open_features(Path(str(source)), given, scratch)
+            if is_path
+            else wrap_features(np.asarray(source))
+        )
+        features = file.for_width(self.record.channels, given.layout)
+        long_videos.check_length(self.model, features.every(config.subsample).frames, file.source)
+        return file.checked(features, self.record.columns, given.fill_gaps, scratch)
+
+    def _tape(self, features: Features) -> tapes.Tape:
+        sampled, device = (
+            features.every(self.record.config.subsample),
+            next(self.model.parameters()).device,
+        )
+        return tapes.Tape(
+            sampled.frames,
+            lambda start, stop: model_input(sampled.read(start, stop), self.normalization).to(
+                device
+            ),
+        )
+
+    def _run(self, features: Features) -> Iterator[tuple[Tensor, Tensor]]:
+        """The probabilities and the decoded classes, a chunk at a time."""
+        model, x = self.model.eval(), self._tape(features)
+        with torch.no_grad():
+            if x.frames > _WHOLE_CHUNKS * tapes.CHUNK_FRAMES and not long_videos.has_gtam(model):
+                logits, labels = long_videos.run_in_chunks(model, x)
+            else:
+                output = model(x.read(0, x.frames))
+                logits, labels = tapes.in_memory(output.logits), model.decode(output)[0]
+        for first, (part,), _ in tapes.chunks([logits]):
+            if not part.isfinite().all():
+                raise DassError(
+                    f"{features.source}: the model's output is not finite; are values too large?"
+                )
+            yield part[0].softmax(0).cpu(), labels[first : first + part.shape[2]].cpu()
+
+    def _decode(self, features: Features) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """Each frame's class, and that class's probability."""
+        parts = [(labels, own.gather(0, labels[None])[0]) for own, labels in self._run(features)]
+        labels, confidence = (torch.cat(column) for column in zip(*parts, strict=True))
+        return self._on_every_frame(labels, features), self._on_every_frame(confidence, features)
+
+    def _on_every_frame(self, values: Tensor, features: Features) -> NDArray[Any]:
+        step, array = self.record.config.subsample, values.numpy()
+        return array if step == 1 else array.repeat(step, -1)[..., : features.frames]
 
 
 def build_model(record: RunRecord) -> Segmenter:
@@ -74,9 +158,9 @@ def build_model(record: RunRecord) -> Segmenter:
     return build(config.model, record.channels, len(record.classes), **config.options)
 
 
-def restore_weights(model: Segmenter, checkpoint: Checkpoint, folder: RunFolder) -> None:
+def restore_weights(model: Segmenter, weights: dict[str, Tensor], folder: RunFolder) -> None:
     try:
-        model.load_state_dict(checkpoint.model)
+        model.load_state_dict(weights)
     except RuntimeError as error:
         raise DassError(
             f"{folder.checkpoint}: does not fit the model in {folder.record}"
@@ -89,6 +173,8 @@ def load(run: Path | str, device: str | torch.device | None = None) -> Predictor
     record, checkpoint = folder.read_record(), folder.read_checkpoint()
     with torch.random.fork_rng(devices=[]):
         model = build_model(record)
-    restore_weights(model, checkpoint, folder)
+    restore_weights(model, checkpoint.chosen or checkpoint.model, folder)
     model.to(choose_device(device))
-    return Predictor(model.eval(), record, checkpoint.normalization, len(checkpoint.losses))
+    epochs = len(checkpoint.losses)
+    epoch = best_epoch(checkpoint.scores) or epochs
+    return Predictor(model.eval(), record, checkpoint.normalization, epochs, epoch)

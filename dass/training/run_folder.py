@@ -2,12 +2,10 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import filelock
 import safetensors
 import safetensors.torch
 from torch import Tensor
@@ -15,8 +13,10 @@ from torch import Tensor
 from dass.errors import DassError
 from dass.files import read_text, write_atomically, write_json
 from dass.training.config import TrainConfig
+from dass.training.logs import LOG_FILE
 
-FORMAT_VERSION = 1
+# Version 1 lacks only fields that have defaults.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,13 @@ class RunRecord:
     # A digest of each training video's labels, by name: it recognises a changed or a seen video.
     training_videos: dict[str, str]
     imported_from: str | None = None  # the name of another code's checkpoint
+    validation_videos: dict[str, str] = field(default_factory=dict)
+    columns: list[str] | None = None  # of features that came as tables
+    processes: int = 1
+
+    @property
+    def videos_per_step(self) -> int:
+        return self.config.batch_size * self.config.accumulate * self.processes
 
 
 @dataclass(frozen=True)
@@ -35,9 +42,18 @@ class Checkpoint:
     model: dict[str, Tensor]
     optimizer: dict[str, Tensor]
     normalization: dict[str, Tensor]  # `mean` and `deviation` by channel, or nothing
+    # Where scores choose the epoch: the best one's weights, and each one's five scores.
+    chosen: dict[str, Tensor] = field(default_factory=dict)
+    scores: list[dict[str, float]] = field(default_factory=list)
 
 
-_GROUPS = ("model", "optimizer", "normalization")
+def best_epoch(scores: list[dict[str, float]]) -> int | None:
+    """The first with the highest sum of scores, counted from 1."""
+    sums = [sum(epoch.values()) for epoch in scores]
+    return sums.index(max(sums)) + 1 if sums else None
+
+
+_GROUPS = ("model", "optimizer", "normalization", "chosen")
 
 
 class RunFolder:
@@ -48,6 +64,10 @@ class RunFolder:
         self.results = self.path / "results.json"
         self.timeline = self.path / "timeline.png"
         self.predictions = self.path / "predictions"
+        self.logs = self.path / "tensorboard"
+
+    def prediction(self, video: str) -> Path:
+        return self.predictions / Path(f"{video}.txt").name
 
     def check_available(self, *, reuse: bool) -> None:
         """Training may go into a new or empty folder or, when asked, into an earlier run's."""
@@ -61,25 +81,21 @@ class RunFolder:
         elif self.path.is_file() or any(not p.name.startswith(".") for p in self.path.glob("*")):
             raise DassError(f"{self.path}: exists and is not a run; choose a new or empty folder")
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
+    def read_results(self) -> dict[str, Any] | None:
+        """None unless the run is finished."""
+        if not self.results.exists():
+            return None
         try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
-        except filelock.Timeout as error:
-            raise DassError(f"{self.path}: another process is training into it") from error
-        with lock:
-            yield
+            return dict(json.loads(read_text(self.results)))
+        except (ValueError, TypeError) as error:
+            raise DassError(f"{self.results}: damaged or not ours: {error!r}") from error
 
-    def remove_results(self) -> None:
-        """Only what training writes: the user's own files stay."""
-        if self.results.exists():
-            for video in json.loads(read_text(self.results))["test_videos"]:
-                (self.predictions / Path(f"{video}.txt").name).unlink(missing_ok=True)
-        self.timeline.unlink(missing_ok=True)
-        self.results.unlink(missing_ok=True)
-
-    def write_record(self, record: RunRecord) -> None:
+    def start(self, record: RunRecord, *, keep_checkpoint: bool) -> None:
+        """Removes only what training writes: the user's own files stay."""
+        videos = (self.read_results() or {}).get("test_videos", [])
+        stale = [self.results, self.timeline, *map(self.prediction, videos)]
+        for path in stale if keep_checkpoint else [*stale, self.checkpoint, self.logs / LOG_FILE]:
+            path.unlink(missing_ok=True)
         write_json(self.record, {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)})
 
     def read_record(self) -> RunRecord:
@@ -88,12 +104,12 @@ class RunFolder:
         try:
             content = json.loads(read_text(self.record))
             version = content.pop("format_version")
-            if version == FORMAT_VERSION:
+            if version in range(1, FORMAT_VERSION + 1):
                 return RunRecord(TrainConfig(**content.pop("config")), **content)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DassError(f"{self.record}: damaged or not ours: {error!r}") from error
         raise DassError(
-            f"{self.record}: has format version {version}, and this release reads "
+            f"{self.record}: has format version {version}, and this release reads 1 to "
             f"{FORMAT_VERSION}; upgrade dass"
         )
 
@@ -103,19 +119,27 @@ class RunFolder:
             for group in _GROUPS
             for key, tensor in getattr(checkpoint, group).items()
         }
-        metadata = {"losses": json.dumps(checkpoint.losses)}
+        metadata = {
+            "losses": json.dumps(checkpoint.losses),
+            "scores": json.dumps(checkpoint.scores),
+        }
         write_atomically(self.checkpoint, safetensors.torch.save(tensors, metadata))
 
-    def read_checkpoint(self) -> Checkpoint:
+    def epochs_trained(self) -> int:
+        return len(self.read_checkpoint(with_tensors=False).losses)
+
+    def read_checkpoint(self, *, with_tensors: bool = True) -> Checkpoint:
         if not self.checkpoint.is_file():
             raise DassError(f"{self.checkpoint}: no such file; the run has not finished an epoch")
         groups: dict[str, dict[str, Tensor]] = {group: {} for group in _GROUPS}
         try:
             with safetensors.safe_open(self.checkpoint, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
+                for name in file.keys() if with_tensors else ():
                     group, _, key = name.partition("/")
                     # A copy, or the file would stay mapped while training replaces it.
                     groups[group][key] = file.get_tensor(name).clone()
-                return Checkpoint(json.loads(file.metadata()["losses"]), **groups)
+                metadata = file.metadata()
+                scores = json.loads(metadata.get("scores", "[]"))
+                return Checkpoint(json.loads(metadata["losses"]), **groups, scores=scores)
         except (safetensors.SafetensorError, KeyError, TypeError) as error:
             raise DassError(f"{self.checkpoint}: damaged or not ours: {error}") from error

@@ -1,22 +1,38 @@
-"""One optimiser step on some videos: as it comes, or replayed from a CUDA graph."""
+"""One optimiser step on some videos: as it comes, shared out, or replayed from a CUDA graph."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dass.models import Segmenter
-from dass.training.batches import Batch, Example, empty_batch, fill_batch, make_batch
-from dass.training.buckets import bucket_for
+from dass.training.batches import Batch, Example, Examples, empty_batch, fill_batch, make_batch
+from dass.training.buckets import GRANULE, bucket_for
+from dass.training.team import Team
+
+
+class _Objective(nn.Module):
+    """DDP must wrap the loss too, since BCN's runs a stage of the model."""
+
+    def __init__(self, model: Segmenter, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self.dtype = model, dtype
+
+    def forward(self, features: Tensor, labels: Tensor, lengths: Tensor | None) -> Tensor:
+        # A cached cast of a weight would go stale inside a graph.
+        with torch.autocast(
+            features.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False
+        ):
+            return self.model.loss(self.model(features, lengths), labels)
 
 
 class Step:
     def __init__(
         self, model: Segmenter, optimizer: torch.optim.Optimizer, dtype: torch.dtype
     ) -> None:
-        self.model, self.optimizer, self.dtype = model, optimizer, dtype
+        self.model, self.optimizer, self.objective = model, optimizer, _Objective(model, dtype)
         self.device = next(model.parameters()).device
 
     def __call__(self, examples: Sequence[Example]) -> Tensor:
@@ -25,14 +41,35 @@ class Step:
 
     def run(self, batch: Batch) -> Tensor:
         self.optimizer.zero_grad()
-        # A cached cast of a weight would go stale inside a graph.
-        with torch.autocast(
-            self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False
-        ):
-            loss = self.model.loss(self.model(batch.features, batch.lengths), batch.labels)
+        loss: Tensor = self.objective(*batch)
         loss.backward()
         self.optimizer.step()
         return loss.detach()
+
+
+class SharedStep:
+    """One step on the mean loss of videos that come in several batches, or processes."""
+
+    def __init__(self, step: Step, channels: int, team: Team) -> None:
+        self.step, self.idle = step, empty_batch(1, channels, GRANULE, step.device)
+        self.wrapped = team.summing_gradients(step.objective) if team.size > 1 else None
+
+    def __call__(self, examples: Examples, batches: list[list[int]], videos: int) -> list[Tensor]:
+        """`batches` are this process's part of the step's `videos`. Returns their losses."""
+        self.step.optimizer.zero_grad()
+        losses = []
+        # A process without a video must still join the sum, and gives it zeros.
+        for number, indices in enumerate(batches or [[]], start=1):
+            own = [examples[index] for index in indices]
+            batch = make_batch(own, self.step.device) if own else self.idle
+            with (
+                self.wrapped.no_sync() if self.wrapped and number < len(batches) else nullcontext()
+            ):
+                loss = (self.wrapped or self.step.objective)(*batch)
+                (loss * (len(own) / videos)).backward()
+            losses.append(loss.detach())
+        self.step.optimizer.step()
+        return losses[: len(batches)]
 
 
 class Recorder(Protocol):

@@ -1,50 +1,57 @@
 """A model and its optimiser, an epoch at a time."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dass.data.dataset import Video
 from dass.errors import DassError
 from dass.models import Segmenter
 from dass.models.bcn import BCN
-from dass.training.batches import Example, Examples, Normalization, measure_normalization
+from dass.training.batches import Examples, Normalization, group_by_length, measure_normalization
 from dass.training.buckets import choose_buckets
-from dass.training.predictor import build_model, restore_weights
+from dass.training.evaluation import score_videos
+from dass.training.predictor import Predictor, restore_weights
 from dass.training.pretraining import OnEpoch, pretrain_barriers
-from dass.training.recipes import recipe_for, resolve_config
-from dass.training.run_folder import Checkpoint, RunFolder, RunRecord
-from dass.training.steps import CudaRecorder, Recorder, ReplayedStep, Step
+from dass.training.recipes import recipe_for
+from dass.training.records import Videos, checked_model
+from dass.training.run_folder import Checkpoint, RunFolder, RunRecord, best_epoch
+from dass.training.steps import CudaRecorder, Recorder, ReplayedStep, SharedStep, Step
+from dass.training.team import Team
+
+_ADVICE = "try --standardize or a lower --learning-rate"
 
 
 class Trainer:
     """Draws from torch's generators; the caller forks them."""
 
-    def __init__(self, record: RunRecord, videos: Sequence[Video], device: torch.device) -> None:
-        self.record, self.config, self.videos, self.device = record, record.config, videos, device
-        self.recipe = recipe_for(self.config)
+    def __init__(self, record: RunRecord, videos: Videos, team: Team) -> None:
+        self.record, self.config, self.team, self.device = record, record.config, team, team.device
+        self.videos = [video.every(self.config.subsample) for video in videos.train]
+        self.judging, self.recipe = videos.judging, recipe_for(self.config)
         self.losses: list[float] = []
+        self.scores: list[dict[str, float]] = []
+        self.chosen: dict[str, Tensor] = {}
         self._seed(epoch=0)
-        self.model = _checked_model(record, device)
-        self.model.fit_loss_weights([torch.from_numpy(video.labels) for video in videos])
+        self.model = checked_model(record, videos, self.device)
+        self.model.fit_loss_weights([torch.from_numpy(video.labels) for video in self.videos])
         self.optimizer = torch.optim.Adam(
             [{"params": group} for group in _parameter_groups(self.model)],
             weight_decay=self.recipe.weight_decay,
             fused=True,
-            capturable=device.type == "cuda",
+            capturable=self.device.type == "cuda",
         )
         self.normalization: Normalization = (
-            measure_normalization(videos) if self.config.standardize else {}
+            measure_normalization(self.videos) if self.config.standardize else {}
         )
 
     def _seed(self, epoch: int) -> np.random.Generator:
         """Each epoch's randomness follows from (seed, epoch), so stopping cannot change it."""
         random = np.random.default_rng([self.config.seed, epoch])
-        seed = int(random.integers(2**63))
+        # Processes start from the same weights, and then each drops its own elements.
+        seed = int(random.integers(2**63)) + (self.team.rank if epoch else 0)
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -64,8 +71,10 @@ class Trainer:
             for parameter in group["params"]:
                 parameter.requires_grad_(rate > 0)
         step = Step(self.model.train(), self.optimizer, getattr(torch, self.config.precision))
-        self.step: Callable[[Sequence[Example]], Tensor] = step
-        if self.graphs and (recorder := recorder_for(self.device)):
+        self.step: Step | ReplayedStep | SharedStep = step
+        if self.record.videos_per_step > self.config.batch_size:
+            self.step = SharedStep(step, self.record.channels, self.team)
+        elif self.graphs and (recorder := recorder_for(self.device)):
             buckets = choose_buckets(len(video.labels) for video in self.videos)
             videos = min(self.config.batch_size, len(self.videos))
             self.step = ReplayedStep(step, videos, self.record.channels, buckets, recorder)
@@ -74,28 +83,74 @@ class Trainer:
         if isinstance(self.model, BCN) and not self.losses:
             random = self._seed(epoch=0)
             pretrain_barriers(self.model, self.examples, background, self.recipe, random, on_epoch)
+            if self.team.size > 1:
+                # Each process did that alone. Wrapping the model anew hands out the leader's.
+                self._make_step()
 
     def run_epoch(self, after_step: Callable[[], None]) -> None:
         if self.recipe.rates(self.losses) != self.rates:
             self._make_step()
-        epoch, size = len(self.losses) + 1, self.config.batch_size
-        order = self._seed(epoch).permutation(len(self.videos)).tolist()
-        batches = [order[first : first + size] for first in range(0, len(order), size)]
-        losses = []
-        for batch in batches:
-            losses.append(self.step([self.examples[index] for index in batch]))
+        self.model.train()
+        epoch, lengths = len(self.losses) + 1, [len(video.labels) for video in self.videos]
+        groups = group_by_length(lengths, self.record.videos_per_step, self._seed(epoch))
+        batches, losses = [], []
+        for number, group in enumerate(groups):
+            own, size = group[self.team.rank :: self.team.size], self.config.batch_size
+            parts = [own[first : first + size] for first in range(0, len(own), size)]
+            batches += [(number, part) for part in parts]
+            if isinstance(self.step, SharedStep):
+                losses += self.step(self.examples, parts, len(group))
+            else:
+                losses.append(self.step([self.examples[index] for index in group]))
             after_step()
         # Read once an epoch, because reading waits for the GPU.
-        total = 0.0
-        for batch, loss in zip(batches, torch.stack(losses).tolist(), strict=True):
+        values = torch.stack(losses).tolist() if losses else []
+        own_results = [(*batch, value) for batch, value in zip(batches, values, strict=True)]
+        results = sorted(result for part in self.team.gather(own_results) for result in part)
+        self._check_finite(results, epoch)
+        self.losses.append(sum(loss * len(batch) for _, batch, loss in results) / len(self.videos))
+        if self.judging:
+            self._judge()
+
+    def _check_finite(self, results: list[tuple[int, list[int], float]], epoch: int) -> None:
+        def paths(batch: list[int]) -> str:
+            return ", ".join(str(self.videos[index].path) for index in batch)
+
+        for _, batch, loss in results:
             if not math.isfinite(loss):
-                paths = ", ".join(str(self.videos[index].path) for index in batch)
                 raise DassError(
-                    f"{paths}: the loss became {loss} in epoch {epoch}; try --standardize or a "
-                    "lower --learning-rate"
+                    f"{paths(batch)}: the loss became {loss} in epoch {epoch}; {_ADVICE}"
                 )
-            total += loss * len(batch)
-        self.losses.append(total / len(order))
+        # The last step's gradient shows in no loss, and must not reach the checkpoint.
+        if not torch.nn.utils.get_total_norm(list(self.model.parameters()), math.inf).isfinite():
+            last = [
+                index for number, batch, _ in results if number == results[-1][0] for index in batch
+            ]
+            raise DassError(f"{paths(last)}: the weights became NaN in epoch {epoch}; {_ADVICE}")
+
+    def _judge(self) -> None:
+        epoch = len(self.losses)
+        predictor = Predictor(self.model, self.record, self.normalization, epoch, epoch)
+        scores = score_videos(predictor, self.judging, self.record.classes).scores
+        self.scores.append(scores.headline())
+        if best_epoch(self.scores) == epoch:
+            self.chosen = {name: value.clone() for name, value in self.model.state_dict().items()}
+
+    def curves(self, epoch: int) -> dict[str, float]:
+        scores = self.scores[epoch - 1] if self.scores else {}
+        return {
+            "train/loss": self.losses[epoch - 1],
+            "train/learning_rate": self.recipe.rates(self.losses[: epoch - 1])[0],
+            **{f"{self.config.choose_epoch}/{name}": value for name, value in scores.items()},
+        }
+
+    def finished(self) -> Predictor:
+        """With the chosen epoch's weights, which replace the last one's."""
+        if self.chosen:
+            self.model.load_state_dict(self.chosen)
+        epochs = len(self.losses)
+        epoch = best_epoch(self.scores) or epochs
+        return Predictor(self.model, self.record, self.normalization, epochs, epoch)
 
     def checkpoint(self) -> Checkpoint:
         moments = {
@@ -103,17 +158,18 @@ class Trainer:
             for name, parameter in self.model.named_parameters()
             for key, value in self.optimizer.state.get(parameter, {}).items()
         }
-        return Checkpoint(self.losses, self.model.state_dict(), moments, self.normalization)
+        weights = self.model.state_dict()
+        return Checkpoint(
+            self.losses, weights, moments, self.normalization, self.chosen, self.scores
+        )
 
-    def restore(self, folder: RunFolder) -> None:
-        _check_same_run(folder, self.record)
-        checkpoint = folder.read_checkpoint()
+    def restore(self, checkpoint: Checkpoint, folder: RunFolder) -> None:
         if len(checkpoint.losses) > self.recipe.epochs:
             raise DassError(
                 f"{folder.path}: has {len(checkpoint.losses)} epochs already, more than the "
                 f"{self.recipe.epochs} asked for"
             )
-        restore_weights(self.model, checkpoint, folder)
+        restore_weights(self.model, checkpoint.model, folder)
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         ordered = [p for group in self.optimizer.param_groups for p in group["params"]]
         position = {names[parameter]: index for index, parameter in enumerate(ordered)}
@@ -123,6 +179,7 @@ class Trainer:
             state.setdefault(position[name], {})[key] = value
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
         self.losses, self.normalization = checkpoint.losses, checkpoint.normalization
+        self.scores, self.chosen = checkpoint.scores, checkpoint.chosen
 
 
 def recorder_for(device: torch.device) -> Recorder | None:
@@ -135,29 +192,3 @@ def _parameter_groups(model: Segmenter) -> list[list[Tensor]]:
     apart = set(barriers)
     others: list[Tensor] = [p for p in model.parameters() if p.requires_grad and p not in apart]
     return [others, barriers] if barriers else [others]
-
-
-def _checked_model(record: RunRecord, device: torch.device) -> Segmenter:
-    """Runs one frame, because the ops check their options when they are called."""
-    try:
-        model = build_model(record).to(device)
-        with torch.no_grad():
-            model(torch.zeros(1, record.channels, 1, device=device))
-    except (ValueError, TypeError) as error:
-        raise DassError(f"bad option for {record.config.model}: {error}") from error
-    return model
-
-
-def _check_same_run(folder: RunFolder, record: RunRecord) -> None:
-    stored = folder.read_record()
-    if stored.imported_from is not None:
-        raise DassError(f"{folder.record}: cannot resume imported weights")
-    for name, before in dataclasses.asdict(resolve_config(stored.config)).items():
-        now = getattr(record.config, name)
-        if before != now and name not in ("data", "epochs"):
-            raise DassError(f"{folder.record}: cannot resume with {name} {now}; it was {before}")
-    for name in ("classes", "channels"):
-        if getattr(stored, name) != getattr(record, name):
-            raise DassError(f"{folder.record}: cannot resume; the data set's {name} have changed")
-    if list(stored.training_videos.items()) != list(record.training_videos.items()):
-        raise DassError(f"{folder.record}: cannot resume; the training videos have changed")

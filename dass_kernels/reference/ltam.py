@@ -1,6 +1,7 @@
 """s[l] = scale · Σ_c Σ_t x[c,t] · x[c,t+l],  a = softmax(s),  y = ½ (x + Σ_l a[l] · x[t+l]).
 
-Both sums go through the FFT, the fastest plain form and one that unfolds nothing.
+Both sums go through the FFT, the fastest plain form and one that unfolds nothing. An export has
+matrix products in its place, which every runtime is good at.
 """
 
 import torch
@@ -16,14 +17,55 @@ def ltam(x: Tensor, radius: int, scale: float, per_frame: bool, lengths: Tensor 
         return x.clone()
     frames = x.shape[2]
     u = zero_padding(x, lengths).to(torch.promote_types(x.dtype, torch.float32))
-    # Long enough that no lag wraps around, and with a large even factor, for speed.
-    size = (frames + 2 * radius + 255) // 256 * 256
-    spectrum = torch.fft.rfft(u, size)
-    power = torch.view_as_real(spectrum).square().sum(1).sum(-1)
-    scores = scale * torch.fft.irfft(power, size)[:, : radius + 1]
+    form = _Blocks(u, radius) if torch.compiler.is_exporting() else Spectrum(u, radius)
+    scores = scale * form.correlation()
     if per_frame:
         scores = scores / (frames if lengths is None else lengths.clamp(1, frames)[:, None])
     weights = torch.cat([scores[:, 1:].flip(1), scores], 1).softmax(1).to(u.dtype)
-    response = torch.fft.rfft(F.pad(weights, (0, size - 2 * radius - 1)))
-    filtered = torch.fft.irfft(spectrum * response[:, None], size).narrow(2, radius, frames)
-    return zero_padding((u + filtered) / 2, lengths).to(x.dtype)
+    return zero_padding((u + form.filtered(weights)) / 2, lengths).to(x.dtype)
+
+
+class Spectrum:
+    """LTAM's two sums by the FFT. `filtered` takes symmetric weights, (videos, lags)."""
+
+    def __init__(self, u: Tensor, radius: int) -> None:
+        self.radius, self.frames = radius, u.shape[2]
+        # Long enough that no lag wraps around, and with a large even factor, for speed.
+        self.size = (self.frames + 2 * radius + 255) // 256 * 256
+        self.spectrum = torch.fft.rfft(u, self.size)
+
+    def correlation(self) -> Tensor:
+        """(videos, lags from 0 to the radius)"""
+        power = torch.view_as_real(self.spectrum).square().sum(1).sum(-1)
+        sums: Tensor = torch.fft.irfft(power, self.size)[:, : self.radius + 1]
+        return sums
+
+    def filtered(self, weights: Tensor) -> Tensor:
+        response = torch.fft.rfft(F.pad(weights, (0, self.size - weights.shape[1])))
+        product: Tensor = torch.fft.irfft(self.spectrum * response[:, None], self.size)
+        return product.narrow(2, self.radius, self.frames)
+
+
+class _Blocks:
+    """Frames in blocks as long as the radius, so that each meets only the two beside it."""
+
+    def __init__(self, u: Tensor, radius: int) -> None:
+        self.size, self.radius, self.frames = max(radius, 1), radius, u.shape[2]
+        # An export holds either for one block or for several, so it always has several.
+        count = self.frames // self.size + 2
+        padded = F.pad(u, (self.size, (count + 1) * self.size - self.frames))
+        blocks = padded.unflatten(2, (count + 2, self.size))
+        self.around = torch.cat([blocks.narrow(2, first, count) for first in range(3)], 3)
+        self.places = torch.arange(self.size, device=u.device)
+
+    def correlation(self) -> Tensor:
+        later = self.around[..., self.size :]
+        products = (later[..., : self.size].mT @ later).sum(1)
+        ahead = self.places[:, None] + torch.arange(self.radius + 1, device=later.device)
+        return products.gather(2, ahead.expand(len(products), -1, -1)).sum(1)
+
+    def filtered(self, weights: Tensor) -> Tensor:
+        lags = torch.arange(3 * self.size, device=weights.device)[:, None] - self.places
+        margin = 2 * self.size - self.radius
+        band = F.pad(weights, (margin, margin))[:, lags + self.size]
+        return (self.around @ band[:, None]).flatten(2).narrow(2, 0, self.frames)

@@ -1,10 +1,12 @@
 from dataclasses import dataclass
 
 import pytest
+import torch
 
 from dass.cli import main
 from dass.data import write_synthetic_data
-from dass.training import TrainConfig, train
+from dass.training import TrainConfig, load, train
+from tests.stack.lab import write_lab
 from tests.support.models import SMALL
 
 
@@ -54,3 +56,16 @@ def dass(capsys):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def lab(tmp_path):
+    return write_lab(tmp_path / "lab")
+
+
+def weights(run):
+    return load(run).model.state_dict()
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)

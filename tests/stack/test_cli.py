@@ -6,7 +6,7 @@ import matplotlib.image
 import numpy as np
 import pytest
 
-from dass.report.predictions import write_prediction
+from dass.report.predictions import TimedSegment, write_segments
 from dass.report.timeline import write_timeline
 from tests.stack.conftest import snapshot
 from tests.support.models import SMALL_MODELS
@@ -167,7 +167,8 @@ def test_score_refuses_files_that_do_not_pair_up(dass, folders, file, text, caus
 
 def test_class_names_stay_text(tmp_path):
     names = ["=1+1", "@cmd", 'a,"b"', r"$\nonsense$", "_hidden"]
-    write_prediction(tmp_path / "out.csv", names)
+    segments = [TimedSegment(name, n, n + 1, None, None, 1.0) for n, name in enumerate(names)]
+    write_segments(tmp_path / "out.csv", "csv", segments, "video", None)
     cells = [row[0] for row in csv.reader((tmp_path / "out.csv").read_text().splitlines())]
     assert cells[1:] == ["'=1+1", "'@cmd", *names[2:]]
     write_timeline(tmp_path / "out.png", {r"$\video$": names})

@@ -141,7 +141,7 @@ def test_a_cut_off_feature_file(root, size):
 
 
 @pytest.mark.parametrize(
-    "file", ["mapping.txt", "features/b.npy", "groundTruth/c.txt", "splits/test.split1.bundle"]
+    "file", ["features/b.npy", "groundTruth/c.txt", "splits/test.split1.bundle"]
 )
 def test_a_missing_file(root, file):
     (root / file).unlink()

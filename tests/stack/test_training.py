@@ -9,18 +9,10 @@ import torch
 
 import dass
 from dass import DassError
+from dass.files import locked
 from dass.training import Monitor, TrainConfig, evaluate_run, train
-from dass.training.run_folder import RunFolder
-from tests.stack.conftest import snapshot
+from tests.stack.conftest import assert_same_weights, snapshot
 from tests.support.shared import shared
-
-
-def weights(run):
-    return dass.load(run).model.state_dict()
-
-
-def assert_same_weights(first, second):
-    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
 
 
 class StopAtStep(Monitor):
@@ -111,7 +103,7 @@ def test_a_folder_that_is_not_a_run_is_never_used(config, data):
 
 
 def test_two_trainings_cannot_share_a_folder(config, tmp_path):
-    with RunFolder(tmp_path / "busy").locked(), pytest.raises(DassError, match="another process"):
+    with locked(tmp_path / "busy"), pytest.raises(DassError, match="another process"):
         train(config, tmp_path / "busy")
 
 
@@ -158,7 +150,7 @@ def test_evaluation_goes_by_class_names_and_refuses_training_videos(data, run):
         ("run.json", lambda content: content[:-9], "damaged"),
         (
             "run.json",
-            lambda c: c.replace(b'"format_version": 1', b'"format_version": 9'),
+            lambda c: c.replace(b'"format_version": 2', b'"format_version": 9'),
             "upgrade",
         ),
         ("run.json", lambda c: c.replace(b'"channels": 10', b'"channels": 9'), "does not fit"),

@@ -1,0 +1,99 @@
+"""BORIS's two exports: tabular events, a row for each start and stop, and aggregated events."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from dass.data import tables
+from dass.data.annotations import Annotation, Span, choose_tracks
+from dass.data.classes import clean_name
+from dass.data.options import SECONDS, ReadOptions
+from dass.data.tables import Header, Row
+from dass.errors import DassError
+
+_NO_SUBJECT = "No focal subject"
+
+
+def is_header(header: Header) -> bool:
+    return all(
+        header.find(*names) is not None
+        for names in (("behavior",), ("status", "behavior type"), ("time", "start s"))
+    )
+
+
+def read_events(
+    path: Path,
+    above: list[Row],
+    header: Header,
+    rows: list[Row],
+    delimiter: str,
+    options: ReadOptions,
+) -> Annotation:
+    """`above` are the rows before the header, where older versions describe the observation."""
+
+    def cell(row: Row, *names: str) -> str:
+        column = header.find(*names)
+        return "" if column is None else row[column]
+
+    times = [cell(row, name) for row in rows for name in ("time", "start s", "stop s")]
+    commas = tables.has_decimal_commas(times, delimiter)
+
+    def time(row: Row, name: str) -> float:
+        return tables.parse_time(cell(row, name), commas, f"{path}, line {row.line}")
+
+    offsets = [(row, row[1]) for row in above if tables.words(row[0]) == ("time", "offset", "s")]
+    for row, offset in offsets + [(row, cell(row, "time offset s")) for row in rows[:1]]:
+        if _number(offset):
+            raise DassError(
+                f"{path}, line {row.line}: has a time offset of {offset} s, so its times may not "
+                "count from the first frame; export it with an offset of 0"
+            )
+
+    modifiers = [c for c, heading in enumerate(header.headings) if heading.startswith("modifier")]
+    subjects: dict[str, list[Span]] = defaultdict(list)
+    started: dict[tuple[str, ...], Row] = {}
+    points = 0
+    for row in rows:
+        subject, label = cell(row, "subject") or _NO_SUBJECT, clean_name(cell(row, "behavior"))
+        kind, at = cell(row, "status", "behavior type").upper(), f"{path}, line {row.line}"
+        key = (subject, label, *(row[column] for column in modifiers))
+        if not label:
+            raise DassError(f"{at}: has no behavior")
+        if kind == "POINT":
+            points += 1
+        elif kind == "STATE":
+            span = Span(label, time(row, "start s"), time(row, "stop s"), f"line {row.line}")
+            subjects[subject].append(span)
+        elif kind == "START" and key not in started:
+            started[key] = row
+        elif kind == "START":
+            raise DassError(f"{path}, line {started[key].line}: {label!r} starts, and never stops")
+        elif kind == "STOP" and key in started:
+            first = started.pop(key)
+            span = Span(label, time(first, "time"), time(row, "time"), f"line {first.line}")
+            subjects[subject].append(span)
+        elif kind == "STOP":
+            raise DassError(f"{at}: {label!r} stops, but never started")
+        else:
+            raise DassError(f"{at}: expected START, STOP, STATE or POINT, not {kind[:40]!r}")
+    for (_, label, *_), row in started.items():
+        raise DassError(f"{path}, line {row.line}: {label!r} starts, and never stops")
+
+    fps, seconds = None, None
+    if rows:
+        # Several media files give several numbers in one cell, and a live observation gives NA.
+        fps = _number(cell(rows[0], "fps", "fps frame s"))
+        seconds = _number(cell(rows[0], "media duration s"))
+        if fps and header.find("media duration s") is None:
+            seconds = _number(cell(rows[0], "total length"))
+    if rows and options.fps is None and not (fps and seconds):
+        raise DassError(
+            f"{path}, line {rows[0].line}: does not give one frame rate and one duration; pass "
+            "--fps, the features' frame rate"
+        )
+    spans = choose_tracks(path, subjects, options, "subject")
+    notes = ["BORIS's point events have no duration, and are left out."] if points else []
+    return Annotation(path, spans, SECONDS, fps=fps, seconds=seconds, notes=notes)
+
+
+def _number(cell: str) -> float | None:
+    return float(cell.replace(",", ".")) if tables.is_number(cell) else None

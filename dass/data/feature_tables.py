@@ -1,0 +1,166 @@
+"""Features in a CSV file: a sensor's table, DeepLabCut's poses, or bare numbers."""
+
+import itertools
+import re
+import statistics
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dass.data import limits, tables
+from dass.data.label_tables import LABEL_HEADINGS
+from dass.data.tables import MISSING, Row, is_number
+from dass.errors import DassError
+
+# A model would learn from these where in the recording it is, or the answer itself.
+_CLOCKS = {"time", "timestamp", "timestamps", "t", "frame", "frames", "index", "idx", "sample"}
+_CLOCKS |= {"date", "datetime", "seconds", "unnamed", "elapsed"}
+_FILLERS = {"s", "sec", "ms", "us", "ns", "no", "number", "num", "id", "0", "stamp", "utc", "unix"}
+_ANSWERS = {*LABEL_HEADINGS, "subject", "participant", "user", "video", "target"} - {
+    "phase",
+    "step",
+}
+_POSE_ROWS = ("scorer", "individuals", "bodyparts", "coords")
+_ROWS_AT_ONCE = 2048
+
+
+class FeatureTable(NamedTuple):
+    values: NDArray[np.float32]
+    # None without a header, when either axis may be time.
+    columns: list[str] | None
+    left_out: list[str]
+
+
+def read_feature_table(path: Path, allow_gaps: bool) -> FeatureTable:
+    delimiter, head, numeric = _choose_delimiter(path)
+    start = next(index for index, row in enumerate(head) if _is_data(row, numeric))
+    if start + 1 < len(head) and _counts_columns(head[start], head[start + 1]):
+        start += 1
+    body = head[start:]
+    width = statistics.mode(len(row.cells) for row in body)
+    names, first_is_index = _names(head[:start], numeric, width)
+
+    kept, left_out = [], []
+    for column in range(width):
+        cells, name = [row[column] for row in body], names[column] if names else ""
+        if not name and not any(cells):
+            continue
+        is_text = any(cells) and all(_is_word(cell) for cell in cells if cell)
+        if is_text or (column == 0 and first_is_index) or _is_no_feature(name):
+            left_out.append(name or f"column {column + 1}")
+        else:
+            kept.append(column)
+    if not kept:
+        raise DassError(f"{path}: has no column of features, only {', '.join(left_out)}")
+    commas = tables.has_decimal_commas([row[c] for row in body for c in kept[:64]], delimiter)
+
+    rows = itertools.islice(
+        tables.read_rows(path, delimiter, limits.LARGEST_UNMAPPED_BYTES), start, None
+    )
+    blocks = []
+    while block := list(itertools.islice(rows, max(1, min(_ROWS_AT_ONCE, 2**19 // width)))):
+        blocks.append(_numbers(path, block, kept, width, commas, allow_gaps))
+    is_named = names is not None and not all(names[column].isdigit() for column in kept)
+    columns = [names[column] for column in kept] if names and is_named else None
+    return FeatureTable(np.concatenate(blocks), columns, left_out)
+
+
+def _choose_delimiter(path: Path) -> tuple[str, list[Row], list[int]]:
+    """The first that cuts the last rows of the head into numbers. Also those numbers' columns."""
+    single = None
+    for delimiter in (*tables.DELIMITERS, " "):
+        head = tables.read_head(path, delimiter, limits.LARGEST_UNMAPPED_BYTES)
+        last = head[-max(1, min(20, len(head) // 2)) :]
+        width = statistics.mode([len(row.cells) for row in last] or [0])
+        numeric = [c for c in range(width) if any(is_number(row[c]) for row in last)]
+        if numeric and width > 1:
+            return delimiter, head, numeric
+        single = single or (numeric and (delimiter, head, numeric))
+    if not single:
+        raise DassError(f"{path}: has no rows of numbers")
+    return single
+
+
+def _is_data(row: Row, numeric: list[int]) -> bool:
+    """A row with a bad cell is data too, so that it is reported and not taken for a title."""
+    numbers = sum(is_number(row[column]) for column in numeric)
+    marked = sum(row[column].casefold() in MISSING - {""} for column in numeric)
+    is_whole = len(row.cells) > numeric[-1] and not row[0].startswith("#")
+    only_gaps = numbers > 0 and all(is_number(cell) or not cell.strip() for cell in row.cells)
+    return is_whole and (2 * (numbers + marked) > len(numeric) or only_gaps)
+
+
+def _counts_columns(row: Row, following: Row) -> bool:
+    """True of the header 0, 1, 2, … that pandas writes above unnamed columns."""
+    cells = row.cells[1:] if row[0] == "" else row.cells
+    counts = len(cells) > 1 and cells == [str(index) for index in range(len(cells))]
+    return counts and (row[0] == "" or not all(cell.isdigit() for cell in following.cells))
+
+
+def _names(above: list[Row], numeric: list[int], width: int) -> tuple[list[str] | None, bool]:
+    """Also whether the first column only numbers the rows."""
+    poses = [row for row in above if row[0].casefold() in _POSE_ROWS]
+    if len(poses) >= 3:
+        # The scorer's name changes with each network.
+        return [" ".join(row[c] for row in poses[1:]).strip() for c in range(width)], True
+    headers = [
+        row
+        for row in above
+        if all(row[c] for c in numeric if c > 0) and any(row.cells[1:] or row.cells)
+    ]
+    # A row of units below the names repeats itself.
+    distinct = [row for row in headers if len({row[c] for c in numeric}) == len(numeric)]
+    if not headers:
+        return None, False
+    header = (distinct or headers)[-1]
+    names = [header[column].removeprefix("#").strip() for column in range(width)]
+    return names, names[0] == "" and width > 1
+
+
+def _is_word(cell: str) -> bool:
+    is_date = re.match(r"\d{1,4}[-/.:]\d\d?[-/.:]\d", cell)
+    return bool(is_date) or not (re.match(r"[-+−.(\s]*\d", cell) or cell.casefold() in MISSING)
+
+
+def _is_no_feature(name: str) -> bool:
+    parts = [word for word in tables.words(name) if word not in _FILLERS]
+    return bool(parts) and (set(parts) <= _CLOCKS or " ".join(parts) in _ANSWERS)
+
+
+def _numbers(
+    path: Path, rows: list[Row], kept: list[int], width: int, commas: bool, allow_gaps: bool
+) -> NDArray[np.float32]:
+    for row in rows:
+        if len(row.cells) <= kept[-1] or any(map(str.strip, row.cells[width:])):
+            raise DassError(
+                f"{path}, line {row.line}: has {len(row.cells)} cells, but other rows have {width}"
+            )
+    cells = [row.cells[column] for row in rows for column in kept]
+    if commas:
+        # A point among decimal commas marks thousands, and must not pass for a decimal.
+        cells = [cell.replace(".", "?").replace(",", ".") for cell in cells]
+    try:
+        values = np.fromiter(map(float, cells), np.float64, len(cells))
+    except ValueError:
+        values = np.array([_number_or_gap(cell) for cell in cells])
+    with np.errstate(over="ignore"):
+        block = values.astype(np.float32)
+    bad = np.isinf(block) if allow_gaps else ~np.isfinite(block)
+    if bad.any():
+        index = int(bad.argmax())
+        row, column = rows[index // len(kept)], kept[index % len(kept)]
+        cause = f"expected a number, not {row[column][:40]!r}"
+        if np.isnan(block[index]):
+            cause = "the value is missing (NaN); --fill-gaps interpolates such values"
+        raise DassError(f"{path}, line {row.line}, column {column + 1}: {cause}")
+    return block.reshape(len(rows), len(kept))
+
+
+def _number_or_gap(cell: str) -> float:
+    """Infinite for what is neither."""
+    try:
+        return float(cell)
+    except ValueError:
+        return np.nan if cell.strip().casefold() in MISSING else np.inf

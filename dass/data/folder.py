@@ -1,0 +1,125 @@
+"""Which files of a data set's folder belong to which video."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dass.data import features, labels
+from dass.data.annotations import Annotation
+from dass.data.classes import ClassNames
+from dass.data.options import ReadOptions
+from dass.data.splits import bare_name
+from dass.errors import DassError
+from dass.files import visible_files
+
+LABEL_FOLDERS = ("groundTruth", "labels")
+
+
+class Problems:
+    """Raises the first at once, or collects them all."""
+
+    def __init__(self, collect: bool) -> None:
+        self.collect = collect
+        self.found: list[str] = []
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        try:
+            yield
+        except DassError as error:
+            if not self.collect:
+                raise
+            if str(error) not in self.found:
+                self.found.append(str(error))
+
+
+class Files:
+    """Those of one folder by video. A name may differ in letter case where only one fits."""
+
+    def __init__(
+        self, folder: Path, suffixes: tuple[str, ...], name: Callable[[Path], str]
+    ) -> None:
+        self.folder, self.suffixes = folder, suffixes
+        self.paths: dict[str, list[Path]] = defaultdict(list)
+        for path in visible_files(folder):
+            # Excel's lock files start with ~$.
+            if path.suffix.lower() in suffixes and not path.name.startswith("~$"):
+                self.paths[name(path)].append(path)
+        self._names = ClassNames(list(self.paths), str(folder))
+
+    def name(self, video: str) -> str | None:
+        index = self._names.find(video)
+        return None if index is None else self._names.names[index]
+
+    def find(self, video: str, named_by: str = "") -> Path:
+        if (name := self.name(video)) is None:
+            raise DassError(
+                f"{self.folder / video}{self.suffixes[0]}: no such file, nor one that ends in "
+                f"{', '.join(self.suffixes[1:])}{named_by and f' (named by {named_by})'}"
+            )
+        first, *others = self.paths[name]
+        if others:
+            raise DassError(f"{first}: {others[0].name} is for the same video; keep one of them")
+        return first
+
+
+class DataFolder:
+    def __init__(self, root: Path, options: ReadOptions, problems: Problems) -> None:
+        if not root.is_dir():
+            raise DassError(f"{root}: no such folder")
+        self.options = options
+        folders = {path.name.casefold(): path for path in root.iterdir() if path.is_dir()}
+
+        def subfolder(*names: str) -> Path:
+            found = (folders[name.casefold()] for name in names if name.casefold() in folders)
+            return next(found, root / names[0])
+
+        self.features = Files(subfolder("features"), features.SUFFIXES, features.video_name)
+        self.labels = Files(subfolder(*LABEL_FOLDERS), labels.SUFFIXES, lambda path: path.stem)
+        # From tables that are named after no video, and name theirs in a column.
+        self.shared: dict[str, Annotation] = {}
+        self.videos = [name for name in self.labels.paths if self.features.name(name)]
+        self.without_features: list[str] = []
+        for name, paths in self.labels.paths.items():
+            if self.features.name(name) is None:
+                self.without_features.append(name)
+                if paths[0].suffix.lower() != ".eaf":
+                    self._read_shared(name, problems)
+        self.videos = sorted([*self.videos, *self.shared])
+        self._names = ClassNames(self.videos, str(root))
+
+    def _read_shared(self, name: str, problems: Problems) -> None:
+        path = self.labels.paths[name][0]
+        if path.suffix.lower() == ".txt":
+            return
+        with problems.noted():
+            found = labels.read_annotations(path, self.options)
+            if list(found) != [""]:
+                self.without_features.remove(name)
+                for written, annotation in found.items():
+                    where = annotation.spans[0].where if annotation.spans else "a row"
+                    with problems.noted():
+                        video = features.video_name(
+                            self.features.find(bare_name(written), f"{path}, {where}")
+                        )
+                        if video in self.shared or self.labels.name(video):
+                            raise DassError(f"{path}, {where}: {video} has labels elsewhere too")
+                        self.shared[video] = annotation
+
+    def name(self, written: str, named_by: str) -> str:
+        if (index := self._names.find(written)) is None:
+            self.labels.find(written, named_by)
+            self.features.find(written, named_by)
+            raise DassError(f"{named_by}: {written} could be several videos")
+        return self.videos[index]
+
+    def annotation(self, video: str) -> Annotation:
+        if video in self.shared:
+            return self.shared[video]
+        path = self.labels.find(video)
+        first, *others = labels.read_annotations(path, self.options).values()
+        if others:
+            where = f", {others[0].spans[0].where}" if others[0].spans else ""
+            raise DassError(f"{path}{where}: is named after one video, but holds several")
+        return first

@@ -1,0 +1,86 @@
+"""Which axis of each file is time, from its labels and from the other files."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dass.data.annotations import Annotation, Span, on_frames
+from dass.data.features import ASK_FOR_LAYOUT, FeatureFile, Features
+from dass.data.options import ReadOptions
+from dass.errors import DassError
+
+
+class Reading(NamedTuple):
+    features: Features
+    spans: list[Span]
+
+
+@dataclass(frozen=True)
+class Recording:
+    file: FeatureFile
+    annotation: Annotation
+    # One for each layout in which the labels fit the frames.
+    readings: list[Reading]
+
+
+def pair_up(file: FeatureFile, annotation: Annotation, options: ReadOptions) -> Recording:
+    readings, errors = [], []
+    for features in sorted(file.orientations(options.layout), key=lambda each: -each.frames):
+        colon = ":" if annotation.count is not None else ""
+        source = f"{file.source}{colon} has shape {file.shape}"
+        try:
+            readings.append(
+                Reading(features, on_frames(annotation, features.frames, options, source))
+            )
+        except DassError as error:
+            errors.append(error)
+            # Segments that are at fault on the longer axis must not turn the video on its side.
+            if annotation.count is None:
+                break
+    if not readings:
+        raise errors[0]
+    return Recording(file, annotation, readings)
+
+
+class Consensus:
+    def __init__(self, recordings: Sequence[Recording]) -> None:
+        certain = [r.readings[0].features for r in recordings if len(r.readings) == 1]
+        if not certain:
+            # Only the length changes from video to video.
+            ways = [
+                {(x.features.layout, x.features.channels) for x in r.readings} for r in recordings
+            ]
+            if len(common := set.intersection(*ways)) != 1:
+                file = recordings[0].file
+                raise DassError(
+                    f"{file.source}: either axis of {file.shape} could be time; {ASK_FOR_LAYOUT}"
+                )
+            certain = [
+                x.features
+                for x in recordings[0].readings
+                if (x.features.layout, x.features.channels) in common
+            ]
+        self.channels = Counter(features.channels for features in certain).most_common(1)[0][0]
+        self.layouts = {features.layout for features in certain}
+        named = (r.file.columns for r in recordings if r.file.columns)
+        lists = Counter(tuple(columns) for columns in named if len(columns) == self.channels)
+        self.columns = list(lists.most_common(1)[0][0]) if lists else None
+
+    def choose(self, recording: Recording) -> Reading:
+        """A square file follows the others."""
+        file = recording.file
+        fitting = [x for x in recording.readings if x.features.channels == self.channels]
+        if not fitting:
+            raise DassError(
+                f"{file.source}: has shape {file.shape}, but the other videos have "
+                f"{self.channels} channels"
+            )
+        if len(fitting) > 1:
+            fitting = [x for x in fitting if x.features.layout in self.layouts]
+        if len(fitting) > 1 and self.channels > 1:
+            raise DassError(
+                f"{file.source}: either axis of {file.shape} could be time, and the other files "
+                "come both ways; save them all one way"
+            )
+        return fitting[0]

@@ -1,0 +1,136 @@
+"""The lists of training and test videos: reading them, and making them by subject."""
+
+import re
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dass.data import tables
+from dass.data.classes import ClassNames
+from dass.data.lines import quote, split_lines, unquote
+from dass.errors import DassError
+from dass.files import read_text, write_atomically
+
+DEFAULT_FOLDS = 5
+_LIST = re.compile(r"(?:train|test)\.split(\d{1,9})\.bundle")
+_ENDING = re.compile(r"\.(txt|csv|tsv|eaf|np[yz]|pth?|mat|h5|hdf5|mp4|avi|mov|mkv)$", re.IGNORECASE)
+
+
+class Fold(NamedTuple):
+    train: list[str]
+    test: list[str]
+
+
+def bare_name(text: str) -> str:
+    """A video's name, from a path or a file's name."""
+    return _ENDING.sub("", re.sub(r"^.*[/\\]", "", text))
+
+
+def list_path(root: Path, part: str, split: int) -> Path:
+    return root / "splits" / f"{part}.split{split}.bundle"
+
+
+def listed_splits(root: Path) -> list[int]:
+    matches = (_LIST.fullmatch(path.name) for path in (root / "splits").glob("*"))
+    return sorted({int(match[1]) for match in matches if match})
+
+
+def read_list(root: Path, part: str, split: int) -> list[tuple[str, str]]:
+    """Each video's name as written, and where."""
+    path = list_path(root, part, split)
+    if not path.exists():
+        others = ", ".join(sorted(p.name for p in path.parent.glob(f"{part}.*"))) or "none"
+        raise DassError(f"{path}: no such file ({part} lists here: {others})")
+    lines = split_lines(read_text(path))
+    if not lines:
+        raise DassError(f"{path}: lists no videos")
+    return [(bare_name(unquote(text)), f"{path}, line {number}") for number, text in lines]
+
+
+def names_a_table(group_by: str | None) -> bool:
+    return group_by is not None and group_by.lower().endswith(tables.SUFFIXES)
+
+
+def read_groups(group_by: str | None, videos: Sequence[str]) -> dict[str, str]:
+    """Each video's subject, from a table's path or a pattern. Without either, the video itself."""
+    if group_by is None:
+        return {video: video for video in videos}
+    if names_a_table(group_by):
+        return _groups_from_table(Path(group_by), videos)
+    try:
+        pattern = re.compile(group_by)
+    except re.error as error:
+        raise DassError(f"--group-by {group_by!r} is no regular expression: {error}") from error
+    groups = {}
+    for video in videos:
+        if (match := pattern.search(video)) is None:
+            raise DassError(f"--group-by {group_by!r} finds no subject in the name {video!r}")
+        groups[video] = (match[1] if pattern.groups else match[0]) or ""
+    return groups
+
+
+def _groups_from_table(path: Path, videos: Sequence[str]) -> dict[str, str]:
+    """Rows of a video and its subject. Any row that names no video is a title or a header."""
+    names = ClassNames(videos, "")
+    groups: dict[str, str] = {}
+    for delimiter in tables.DELIMITERS:
+        for row in tables.read_rows(path, delimiter):
+            found = [names.find(bare_name(row[column])) for column in (0, 1)]
+            column = 0 if found[0] is not None else 1
+            index, subject = found[column], row[1 - column].casefold()
+            if index is None or not subject:
+                continue
+            if groups.setdefault(videos[index], subject) != subject:
+                raise DassError(f"{path}, line {row.line}: {videos[index]} has two subjects")
+        if groups:
+            break
+    if missing := [video for video in videos if video not in groups]:
+        raise DassError(f"{path}: has no row with the video {missing[0]} and its subject")
+    return groups
+
+
+def deal(groups: Mapping[str, str], parts: int) -> list[list[str]]:
+    """Whole groups into parts with about as many videos each, always in the same way."""
+    members: dict[str, list[str]] = defaultdict(list)
+    for video in sorted(groups):
+        members[groups[video]].append(video)
+    teams = list(members.values())
+    # This generator's stream is frozen, so the folds outlast NumPy's releases.
+    shuffled = [teams[index] for index in np.random.RandomState(0).permutation(len(teams))]
+    dealt: list[list[str]] = [[] for _ in range(parts)]
+    for team in sorted(shuffled, key=len, reverse=True):
+        min(dealt, key=len).extend(team)
+    return [sorted(part) for part in dealt]
+
+
+def make_folds(root: Path, groups: Mapping[str, str], folds: int | None) -> dict[int, Fold]:
+    count = len(set(groups.values()))
+    folds = folds or max(2, min(DEFAULT_FOLDS, count))
+    if count < folds:
+        kind = "videos" if count == len(groups) else "subjects"
+        raise DassError(f"{root}: {folds} folds need as many {kind}, and it has {count}")
+    return {
+        number: Fold(sorted(set(groups) - set(test)), test)
+        for number, test in enumerate(deal(groups, folds), start=1)
+    }
+
+
+def write_folds(root: Path, folds: Mapping[int, Fold]) -> None:
+    """All of them appear at once, or a stop could leave three folds of five."""
+    try:
+        draft = Path(tempfile.mkdtemp(prefix=".splits", dir=root))
+        try:
+            for number, fold in folds.items():
+                for part, videos in zip(Fold._fields, fold, strict=True):
+                    text = "".join(f"{quote(f'{video}.txt')}\n" for video in videos)
+                    write_atomically(list_path(draft, part, number), text)
+            (draft / "splits").replace(root / "splits")
+        finally:
+            shutil.rmtree(draft)
+    except OSError as error:
+        raise DassError(f"{root / 'splits'}: cannot be written: {error.strerror}") from error

@@ -1,0 +1,86 @@
+"""Rows, headers and numbers of tables, as programs and spreadsheets save them."""
+
+import csv
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dass.errors import DassError
+from dass.files import opened_text
+
+SUFFIXES = (".csv", ".tsv")
+DELIMITERS = ("\t", ";", ",", "|")
+# A header comes within this many rows.
+HEAD = 200
+MISSING = {"", "na", "n/a", "nan", "null", "none", "#n/a"}
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)")
+
+
+@dataclass(slots=True)
+class Row:
+    line: int
+    cells: list[str]
+
+    def __getitem__(self, column: int) -> str:
+        return self.cells[column].strip() if column < len(self.cells) else ""
+
+
+def read_rows(path: Path, delimiter: str, largest: int | None = None) -> Iterator[Row]:
+    """Without those that are empty."""
+    with opened_text(path, largest) as file:
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):
+                    yield Row(reader.line_num, cells)
+        except csv.Error as error:
+            raise DassError(f"{path}, line {reader.line_num}: {error}") from error
+
+
+def read_head(path: Path, delimiter: str, largest: int | None = None) -> list[Row]:
+    return list(itertools.islice(read_rows(path, delimiter, largest), HEAD))
+
+
+def words(heading: str) -> tuple[str, ...]:
+    """("start", "s") of "Start (s)", "start_s" or "startS"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading)
+    return tuple(re.findall(r"[^\W_]+", spaced.casefold()))
+
+
+class Header:
+    def __init__(self, row: Row) -> None:
+        self.row = row
+        self.headings = [" ".join(words(cell)) for cell in row.cells]
+
+    def find(self, *names: str) -> int | None:
+        """The column of the first of `names` that is there."""
+        return next((self.headings.index(name) for name in names if name in self.headings), None)
+
+
+def is_number(cell: str) -> bool:
+    try:
+        return not math.isnan(float(cell.replace(",", ".")))
+    except ValueError:
+        return False
+
+
+def has_decimal_commas(cells: Sequence[str], delimiter: str) -> bool:
+    """Where commas part the cells, or other numbers have a point, a comma may mark thousands."""
+    numbers = [cell for cell in cells if is_number(cell.replace(":", ""))]
+    commas = [cell for cell in numbers if "," in cell]
+    if not commas or any("." in cell for cell in numbers):
+        return False
+    return delimiter == ";" or any(not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", c) for c in commas)
+
+
+def parse_time(cell: str, decimal_commas: bool, where: str) -> float:
+    """A number, or a clock's [hours:]minutes:seconds."""
+    text = cell.replace(",", ".") if decimal_commas else cell
+    if clock := _CLOCK.fullmatch(text):
+        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
+    if "," in text or not is_number(text) or not 0 <= float(text) < math.inf:
+        raise DassError(f"{where}: expected a time or a frame from 0, not {cell[:40]!r}")
+    return float(text)

@@ -1,0 +1,56 @@
+"""Scores for each class, pooled over videos."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dass.metrics.scores import segment_counts_by_class
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    """By class, in percent, and NaN where there is nothing to score."""
+
+    frames: NDArray[np.int64]
+    precision: NDArray[np.float64]
+    recall: NDArray[np.float64]
+    frame_f1: NDArray[np.float64]
+    segment_f1: NDArray[np.float64]  # at an overlap of 50%
+    # Frames by (true, predicted) class.
+    pairs: Counter[tuple[int, int]]
+
+    def confusion(self, classes: Sequence[int]) -> NDArray[np.int64]:
+        return np.array([[self.pairs[true, other] for other in classes] for true in classes])
+
+
+def class_scores(
+    videos: Iterable[tuple[NDArray[np.int64], NDArray[np.int64]]], classes: int, protocol: str
+) -> ClassScores:
+    """From each video's true and predicted class numbers, of equal length."""
+    pairs: Counter[tuple[int, int]] = Counter()
+    segments: Any = np.zeros((classes, 3))
+    for truth, prediction in videos:
+        codes, counts = np.unique(truth * classes + prediction, return_counts=True)
+        pairs.update(
+            {divmod(c, classes): n for c, n in zip(codes.tolist(), counts.tolist(), strict=True)}
+        )
+        for label, own in segment_counts_by_class(truth, prediction, protocol).items():
+            segments[label] += own
+    true, predicted, correct = np.zeros((3, classes), np.int64)
+    for (label, other), count in pairs.items():
+        true[label] += count
+        predicted[other] += count
+        correct[label] += count * (label == other)
+    with np.errstate(invalid="ignore"):
+        return ClassScores(
+            true,
+            100 * correct / predicted,
+            100 * correct / true,
+            200 * correct / (true + predicted),
+            200 * segments[:, 0] / segments[:, 1:].sum(1),
+            pairs,
+        )

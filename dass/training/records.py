@@ -1,0 +1,112 @@
+"""What a configuration comes to on a data set, and whether a stored run is that same run."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from dass.data.dataset import DataSet, Video
+from dass.data.splits import deal, names_a_table
+from dass.errors import DassError
+from dass.models import Segmenter
+from dass.models.long_videos import check_length
+from dass.training.batches import label_digest
+from dass.training.config import TEST, VALIDATION, TrainConfig
+from dass.training.predictor import build_model
+from dass.training.recipes import resolve_config
+from dass.training.run_folder import RunFolder, RunRecord
+
+# Where the data is, and how it was cut, show in the videos themselves.
+_FREE_ON_RESUME = ("data", "epochs", "folds", "group_by", "batch_size", "accumulate")
+
+
+class Videos(NamedTuple):
+    train: list[Video]
+    # Those whose scores choose the epoch, if any do.
+    judging: list[Video]
+    test: list[Video]
+
+
+def with_absolute_paths(config: TrainConfig) -> TrainConfig:
+    table = config.group_by if names_a_table(config.group_by) else None
+    group_by = str(Path(table).resolve()) if table else config.group_by
+    return dataclasses.replace(config, data=str(Path(config.data).resolve()), group_by=group_by)
+
+
+def plan_run(config: TrainConfig, data: DataSet, processes: int = 1) -> tuple[RunRecord, Videos]:
+    config = resolve_config(dataclasses.replace(config, fps=data.fps))
+    data.classes.background(config.background)
+    split, held_out = data.split(config.split), []
+    train = split.train
+    if config.choose_epoch == VALIDATION:
+        held_out = _validation_videos(train, data, config.validation_share)
+        train = [video for video in train if not any(video is other for other in held_out)]
+
+    def digests(videos: Sequence[Video]) -> dict[str, str]:
+        return {video.name: label_digest(video, data.classes.names) for video in videos}
+
+    record = RunRecord(
+        config,
+        data.classes.names,
+        data.channels,
+        digests(train),
+        validation_videos=digests(held_out),
+        columns=data.columns,
+        processes=processes,
+    )
+    return record, Videos(
+        train, split.test if config.choose_epoch == TEST else held_out, split.test
+    )
+
+
+def _validation_videos(videos: list[Video], data: DataSet, share: float) -> list[Video]:
+    """Whole subjects, and the same ones for every seed and model."""
+    groups = {video.name: data.groups[video.name] for video in videos}
+    count = len(set(groups.values()))
+    if count < 2:
+        raise DassError(f"{data.root}: validation needs two or more training videos or subjects")
+    # Enough parts to come near any share, of which every so-manieth is taken.
+    parts = deal(groups, min(count, 100))
+    wanted = max(1, round(share * len(parts)))
+    names = {
+        name for n in range(wanted) for name in parts[(2 * n + 1) * len(parts) // (2 * wanted)]
+    }
+    return [video for video in videos if video.name in names]
+
+
+def checked_model(record: RunRecord, videos: Videos, device: torch.device) -> Segmenter:
+    """Runs one frame, because the ops check their options when they are called."""
+    try:
+        model = build_model(record).to(device)
+        with torch.no_grad():
+            model(torch.zeros(1, record.channels, 1, device=device))
+    except (ValueError, TypeError) as error:
+        raise DassError(f"bad option for {record.config.model}: {error}") from error
+    longest = max((video for part in videos for video in part), key=lambda v: len(v.labels))
+    check_length(model, longest.stored.every(record.config.subsample).frames, longest.path)
+    return model
+
+
+def check_same_run(folder: RunFolder, record: RunRecord) -> None:
+    stored = folder.read_record()
+    if stored.imported_from is not None:
+        raise DassError(f"{folder.record}: cannot resume imported weights")
+    for name, before in dataclasses.asdict(resolve_config(stored.config)).items():
+        now = getattr(record.config, name)
+        if before != now and name not in _FREE_ON_RESUME:
+            raise DassError(f"{folder.record}: cannot resume with {name} {now}; it was {before}")
+    if stored.videos_per_step != record.videos_per_step:
+        raise DassError(
+            f"{folder.record}: cannot resume with {record.videos_per_step} videos a step "
+            f"(batch_size × accumulate × processes); it was {stored.videos_per_step}"
+        )
+    for name in ("classes", "channels", *(["columns"] if stored.columns else [])):
+        if getattr(stored, name) != getattr(record, name):
+            raise DassError(f"{folder.record}: cannot resume; the data set's {name} have changed")
+    for name in ("training_videos", "validation_videos"):
+        if list(getattr(stored, name).items()) != list(getattr(record, name).items()):
+            raise DassError(
+                f"{folder.record}: cannot resume; the {name.replace('_', ' ')} have changed"
+            )

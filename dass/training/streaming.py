@@ -1,0 +1,88 @@
+"""A causal model on a video that is still arriving."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dass.data.options import CHANNELS_FIRST, ReadOptions
+from dass.errors import DassError
+from dass.training.batches import Normalization
+from dass.training.run_folder import RunRecord
+from dass_kernels import StackStream
+
+
+class Stream:
+    """Pieces of any size give what the whole video gives, on the CPU and in constant memory."""
+
+    def __init__(
+        self, model: Any, record: RunRecord, normalization: Normalization, layout: str
+    ) -> None:
+        self.classes, self.channels, self.frames = record.classes, record.channels, 0
+        self._layout, self._step = ReadOptions(layout).layout, record.config.subsample
+        self._stages = [_Stage(stage) for stage in (model.stage1, *model.stages)]
+        self._scaling = [normalization[name].T for name in ("mean", "deviation") if normalization]
+        self._last = np.zeros((1, len(self.classes)), np.float32)
+
+    def push(self, features: NDArray[Any] | Tensor) -> list[str]:
+        """A class name for each new frame. `features` is one frame, or 2-D in the layout."""
+        labels = self.push_probabilities(features).argmax(0)
+        return [self.classes[index] for index in labels.tolist()]
+
+    def push_probabilities(self, features: NDArray[Any] | Tensor) -> NDArray[np.float32]:
+        """As `push`, but (classes, frames). Bad features leave the stream as it was."""
+        rows = self._rows(features)
+        skipped = -self.frames % self._step
+        x = torch.from_numpy(rows[skipped :: self._step])
+        if len(x) > 0:
+            x = (x - self._scaling[0]) / self._scaling[1] if self._scaling else x
+            for stage in self._stages:
+                x = stage.push(x).softmax(1)
+        results = x.numpy() if len(x) > 0 else self._last[:0]
+        if not np.isfinite(results).all():
+            raise DassError("the model's output is not finite; are the values too large?")
+        if self._step > 1:
+            # A frame that is not run has the result of the last one that was.
+            known = np.concatenate([self._last, results])
+            results = known[(np.arange(len(rows)) - skipped) // self._step + 1]
+            self._last = known[-1:].copy()
+        self.frames += len(rows)
+        return results.T
+
+    def _rows(self, features: NDArray[Any] | Tensor) -> NDArray[np.float32]:
+        if isinstance(features, Tensor):
+            features = features.detach().float().cpu().numpy()
+        array = np.asarray(features)
+        rows = (
+            array[None] if array.ndim == 1 else array.T if self._layout == CHANNELS_FIRST else array
+        )
+        if rows.ndim != 2 or rows.shape[1] != self.channels or rows.dtype.kind not in "fiub":
+            raise DassError(
+                f"features: expected {self.channels} channels of numbers, {self._layout}, not "
+                f"{array.dtype} of shape {array.shape}"
+            )
+        rows = np.array(rows, np.float32, order="C")
+        if not np.isfinite(rows).all():
+            frame = self.frames + int(np.isfinite(rows).all(1).argmin())
+            raise DassError(f"features: frame {frame} holds NaN or infinity")
+        return rows
+
+
+class _Stage:
+    def __init__(self, stage: Any) -> None:
+        pairs = [(layer.conv_dilated, layer.conv_in) for layer in stage.layers]
+        self.layers = StackStream(
+            [(first.weight, first.bias, last.weight, last.bias) for first, last in pairs],
+            [first.dilation[0] for first, _ in pairs],
+        )
+        self.w_in, self.b_in, self.w_out, self.b_out = (
+            tensor.detach().to("cpu", copy=True)
+            for projection in (stage.conv_in, stage.conv_out)
+            for tensor in (projection.weight[..., 0].T, projection.bias)
+        )
+
+    def push(self, x: Tensor) -> Tensor:
+        features = self.layers.push(torch.addmm(self.b_in, x, self.w_in))
+        return torch.addmm(self.b_out, features, self.w_out)
