@@ -19,7 +19,7 @@ from dass.errors import DassError
 
 SUFFIXES = (".npy", *containers.READERS, *tables.SUFFIXES)
 ASK_FOR_LAYOUT = f"pass --layout {CHANNELS_FIRST} or --layout {FRAMES_FIRST}"
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE, _ROWS_AT_ONCE = 2**22, 16
 
 # Maps the array anew, so that its pages leave memory with the last view of them.
 Opener = Callable[[], NDArray[Any]]
@@ -67,15 +67,24 @@ class Features:
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
         """Without a copy where the file is float32 already. Writing would not change the file."""
         stop = self.frames if stop is None else min(stop, self.frames)
-        stored = self.opener() if self.layout == CHANNELS_FIRST else self.opener().T
-        part = stored[:, start * self.step : stop * self.step : self.step]
+        frames, stored = slice(start * self.step, stop * self.step, self.step), self._stored()
+        part = stored[:, frames]
+        if stop - start < self.frames and stored.strides[0] > stored.strides[1]:
+            # Touching a row may map megabytes of it, so only a few are mapped at a time.
+            part = np.empty(part.shape, stored.dtype)
+            for first in range(0, self.channels, _ROWS_AT_ONCE):
+                rows = slice(first, first + _ROWS_AT_ONCE)
+                part[rows] = self._stored()[rows, frames]
         return _as_float32(part if self.order is None else part[self.order])
+
+    def _stored(self) -> NDArray[Any]:
+        return self.opener() if self.layout == CHANNELS_FIRST else self.opener().T
 
     def every(self, step: int) -> "Features":
         return replace(self, step=self.step * step, frames=-(-self.frames // step))
 
     def check_finite(self) -> None:
-        size = max(1, _VALUES_AT_ONCE // self.channels)
+        size = max(2**14, _VALUES_AT_ONCE // self.channels)
         for start in range(0, self.frames, size):
             part = self.read(start, start + size)
             finite = np.isfinite(part)

@@ -53,7 +53,9 @@ def run_in_chunks(model: Segmenter, x: Tape) -> tuple[Tape, Tensor]:
 
 
 def _argmax(parts: Iterator[Tensor]) -> Tensor:
-    return torch.cat([part[0].argmax(0) for part in parts])
+    # Through a tape, since small tensors among the large ones would fragment the heap.
+    labels = record(part.argmax(1, keepdim=True) for part in parts)
+    return labels.read(0, labels.frames).flatten().long()
 
 
 def _reach(module: nn.Module) -> int:

@@ -77,7 +77,7 @@ class Predictor:
     def probabilities(self, features: Source, **options: Any) -> NDArray[np.float32]:
         """(classes, frames), in the order of `classes`, before any post-processing."""
         opened = self.open(features, **options)
-        parts = [part for part, _ in self._run(opened)]
+        parts = [part for _, part, _ in self._run(opened)]
         return self._on_every_frame(torch.cat(parts, 1), opened)
 
     def ltam_weights(self, features: Source, **options: Any) -> NDArray[np.float64] | None:
@@ -126,8 +126,8 @@ class Predictor:
             ),
         )
 
-    def _run(self, features: Features) -> Iterator[tuple[Tensor, Tensor]]:
-        """The probabilities and the decoded classes, a chunk at a time."""
+    def _run(self, features: Features) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each chunk's frames, probabilities and decoded classes."""
         model, x = self.model.eval(), self._tape(features)
         with torch.no_grad():
             if x.frames > _WHOLE_CHUNKS * tapes.CHUNK_FRAMES and not long_videos.has_gtam(model):
@@ -140,12 +140,15 @@ class Predictor:
                 raise DassError(
                     f"{features.source}: the model's output is not finite; are values too large?"
                 )
-            yield part[0].softmax(0).cpu(), labels[first : first + part.shape[2]].cpu()
+            place = slice(first, first + part.shape[2])
+            yield place, part[0].softmax(0).cpu(), labels[place].cpu()
 
     def _decode(self, features: Features) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Each frame's class, and that class's probability."""
-        parts = [(labels, own.gather(0, labels[None])[0]) for own, labels in self._run(features)]
-        labels, confidence = (torch.cat(column) for column in zip(*parts, strict=True))
+        frames = features.every(self.record.config.subsample).frames
+        labels, confidence = torch.empty(frames, dtype=torch.long), torch.empty(frames)
+        for place, probabilities, own in self._run(features):
+            labels[place], confidence[place] = own, probabilities.gather(0, own[None])[0]
         return self._on_every_frame(labels, features), self._on_every_frame(confidence, features)
 
     def _on_every_frame(self, values: Tensor, features: Features) -> NDArray[Any]:
