@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import host_work, peer_work, work
+from benchmarks import host_work, peer_work, prediction_work, work
 from benchmarks.peer_work import REFERENCE
 from benchmarks.work import COMPILED, FUSED
 from tests.support.shared import shared
@@ -89,3 +89,10 @@ def test_accelerated_step(measure, name, form):
 @pytest.mark.parametrize("name", host_work.HOSTS)
 def test_accelerate_itself(measure, name):
     measure(f"accelerate({name})", host_work.patching, FUSED, name)
+
+
+@pytest.mark.parametrize("size", [1, 100])
+def test_stream(measure, threads, size):
+    if threads > 1:
+        pytest.skip("a stream uses one core")
+    measure(f"Stream of 1000 frames, {size} at a time", prediction_work.stream, FUSED, size)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from dass.data.lines import loosen
 from dass.data.options import FRAMES, FROM_ONE, INCLUSIVE, SECONDS, ReadOptions
 from dass.errors import DassError
 from dass.metrics.scores import FRAME_TOLERANCE
@@ -84,7 +85,7 @@ def on_frames(annotation: Annotation, frames: int, options: ReadOptions, source:
         span = span._replace(start=int(start + 0.5), end=int(end + 0.5))
         if placed and span.start < placed[-1].end and span.start < span.end:
             other = placed[-1]
-            if other.label != span.label:
+            if loosen(other.label) != loosen(span.label):
                 raise DassError(
                     f"{at}: {span.label!r} overlaps {other.label!r} of {other.where}, and a frame "
                     "has one label"

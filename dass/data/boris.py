@@ -6,6 +6,7 @@ from pathlib import Path
 from dass.data import tables
 from dass.data.annotations import Annotation, Span, choose_tracks
 from dass.data.classes import clean_name
+from dass.data.lines import loosen
 from dass.data.options import SECONDS, ReadOptions
 from dass.data.tables import Header, Row
 from dass.errors import DassError
@@ -55,7 +56,7 @@ def read_events(
     for row in rows:
         subject, label = cell(row, "subject") or _NO_SUBJECT, clean_name(cell(row, "behavior"))
         kind, at = cell(row, "status", "behavior type").upper(), f"{path}, line {row.line}"
-        key = (subject, label, *(row[column] for column in modifiers))
+        key = tuple(map(loosen, (subject, label, *(row[column] for column in modifiers))))
         if not label:
             raise DassError(f"{at}: has no behavior")
         if kind == "POINT":
@@ -75,7 +76,8 @@ def read_events(
             raise DassError(f"{at}: {label!r} stops, but never started")
         else:
             raise DassError(f"{at}: expected START, STOP, STATE or POINT, not {kind[:40]!r}")
-    for (_, label, *_), row in started.items():
+    for row in started.values():
+        label = cell(row, "behavior")
         raise DassError(f"{path}, line {row.line}: {label!r} starts, and never stops")
 
     fps, seconds = None, None
@@ -96,4 +98,4 @@ def read_events(
 
 
 def _number(cell: str) -> float | None:
-    return float(cell.replace(",", ".")) if tables.is_number(cell) else None
+    return float(cell.replace(",", ".").replace("−", "-")) if tables.is_number(cell) else None

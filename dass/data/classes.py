@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dass.data.annotations import Span
 from dass.data.limits import MOST_CLASSES
-from dass.data.lines import quote, split_lines, unquote
+from dass.data.lines import loosen, quote, split_lines, unquote
 from dass.errors import DassError
 from dass.files import read_text, write_atomically
 
@@ -24,10 +24,10 @@ class ClassNames:
         self._exact = {name: index for index, name in enumerate(names)}
         self._loose: dict[str, int | None] = {}
         for index, name in enumerate(names):
-            self._loose[_loosen(name)] = None if _loosen(name) in self._loose else index
+            self._loose[loosen(name)] = None if loosen(name) in self._loose else index
 
     def find(self, name: str) -> int | None:
-        return self._exact[name] if name in self._exact else self._loose.get(_loosen(name))
+        return self._exact[name] if name in self._exact else self._loose.get(loosen(name))
 
     def background(self, wanted: Sequence[str] | None) -> list[str]:
         """The classes that edit and F1 leave out: by default "background", if there is one."""
@@ -39,10 +39,6 @@ class ClassNames:
             elif wanted is not None:
                 raise DassError(f"the background class {name!r} is not in {self.source}")
         return names
-
-
-def _loosen(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def read_mapping(path: Path) -> ClassNames:
@@ -84,7 +80,7 @@ def classes_of(files: Iterable[tuple[Path, Sequence[Span]]], source: str) -> Cla
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for path, spans in files:
         for span in spans:
-            spellings[_loosen(span.label)][span.label] += 1
+            spellings[loosen(span.label)][span.label] += 1
             if span.label.startswith("#"):
                 raise DassError(
                     f"{path}, {span.where}: {span.label!r} would be a comment in a label file"

@@ -48,7 +48,7 @@ def read_feature_table(path: Path, allow_gaps: bool) -> FeatureTable:
         if not name and not any(cells):
             continue
         is_text = any(cells) and all(_is_word(cell) for cell in cells if cell)
-        if is_text or (column == 0 and first_is_index) or _is_no_feature(name):
+        if is_text or (column == 0 and first_is_index) or _is_no_feature(name, cells):
             left_out.append(name or f"column {column + 1}")
         else:
             kept.append(column)
@@ -87,7 +87,9 @@ def _is_data(row: Row, numeric: list[int]) -> bool:
     """A row with a bad cell is data too, so that it is reported and not taken for a title."""
     numbers = sum(is_number(row[column]) for column in numeric)
     marked = sum(row[column].casefold() in MISSING - {""} for column in numeric)
-    is_whole = len(row.cells) > numeric[-1] and not row[0].startswith("#")
+    # A spreadsheet's errors start with # too.
+    is_comment = re.match(r"#(?!N/A$|[A-Z/0]+[!?]$)", row[0])
+    is_whole = len(row.cells) > numeric[-1] and not is_comment
     only_gaps = numbers > 0 and all(is_number(cell) or not cell.strip() for cell in row.cells)
     return is_whole and (2 * (numbers + marked) > len(numeric) or only_gaps)
 
@@ -124,8 +126,14 @@ def _is_word(cell: str) -> bool:
     return bool(is_date) or not (re.match(r"[-+−.(\s]*\d", cell) or cell.casefold() in MISSING)
 
 
-def _is_no_feature(name: str) -> bool:
+def _is_no_feature(name: str, cells: list[str]) -> bool:
     parts = [word for word in tables.words(name) if word not in _FILLERS]
+    if parts in (["t"], ["index"], ["sample"]):
+        # These may also be a temperature, a finger or a measurement.
+        numbers = [
+            float(cell.replace(",", ".")) for cell in cells if re.fullmatch(r"\d+([.,]\d+)?", cell)
+        ]
+        return len(numbers) == len(cells) and all(a < b for a, b in itertools.pairwise(numbers))
     return bool(parts) and (set(parts) <= _CLOCKS or " ".join(parts) in _ANSWERS)
 
 
@@ -152,6 +160,8 @@ def _numbers(
         index = int(bad.argmax())
         row, column = rows[index // len(kept)], kept[index % len(kept)]
         cause = f"expected a number, not {row[column][:40]!r}"
+        if re.fullmatch(r"-?[1-9]\d{0,2}([,.\s']\d{3})+([,.]\d+)?", row[column]):
+            cause += "; save numbers without thousands separators"
         if np.isnan(block[index]):
             cause = "the value is missing (NaN); --fill-gaps interpolates such values"
         raise DassError(f"{path}, line {row.line}, column {column + 1}: {cause}")
@@ -161,6 +171,6 @@ def _numbers(
 def _number_or_gap(cell: str) -> float:
     """Infinite for what is neither."""
     try:
-        return float(cell)
+        return float(cell.replace("−", "-"))
     except ValueError:
         return np.nan if cell.strip().casefold() in MISSING else np.inf

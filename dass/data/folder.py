@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dass.data import features, labels
+from dass.data import features, labels, tables
 from dass.data.annotations import Annotation
 from dass.data.classes import ClassNames
+from dass.data.label_tables import read_label_table
 from dass.data.options import ReadOptions
 from dass.data.splits import bare_name
 from dass.errors import DassError
@@ -84,18 +85,16 @@ class DataFolder:
         for name, paths in self.labels.paths.items():
             if self.features.name(name) is None:
                 self.without_features.append(name)
-                if paths[0].suffix.lower() != ".eaf":
+                if paths[0].suffix.lower() in tables.SUFFIXES:
                     self._read_shared(name, problems)
         self.videos = sorted([*self.videos, *self.shared])
         self._names = ClassNames(self.videos, str(root))
 
     def _read_shared(self, name: str, problems: Problems) -> None:
         path = self.labels.paths[name][0]
-        if path.suffix.lower() == ".txt":
-            return
         with problems.noted():
-            found = labels.read_annotations(path, self.options)
-            if list(found) != [""]:
+            found = read_label_table(path, self.options)
+            if found is not None and list(found) != [""]:
                 self.without_features.remove(name)
                 for written, annotation in found.items():
                     where = annotation.spans[0].where if annotation.spans else "a row"

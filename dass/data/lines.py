@@ -1,5 +1,7 @@
 """The lines of the small text files in a data set."""
 
+import unicodedata
+
 # A spreadsheet pads its rows with these.
 _PADDING = " \t,;"
 
@@ -21,3 +23,8 @@ def quote(cell: str) -> str:
     """So that `split_lines` and `unquote` give it back."""
     is_plain = cell == cell.strip(f'{_PADDING}"#')
     return cell if is_plain else '"' + cell.replace('"', '""') + '"'
+
+
+def loosen(name: str) -> str:
+    """The same for spellings that differ only in letter case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dass.data import tables
-from dass.data.classes import ClassNames
-from dass.data.lines import quote, split_lines, unquote
+from dass.data.classes import ClassNames, clean_name
+from dass.data.lines import loosen, quote, split_lines, unquote
 from dass.errors import DassError
 from dass.files import read_text, write_atomically
 
@@ -70,7 +70,7 @@ def read_groups(group_by: str | None, videos: Sequence[str]) -> dict[str, str]:
     for video in videos:
         if (match := pattern.search(video)) is None:
             raise DassError(f"--group-by {group_by!r} finds no subject in the name {video!r}")
-        groups[video] = (match[1] if pattern.groups else match[0]) or ""
+        groups[video] = loosen((match[1] if pattern.groups else match[0]) or "")
     return groups
 
 
@@ -82,7 +82,7 @@ def _groups_from_table(path: Path, videos: Sequence[str]) -> dict[str, str]:
         for row in tables.read_rows(path, delimiter):
             found = [names.find(bare_name(row[column])) for column in (0, 1)]
             column = 0 if found[0] is not None else 1
-            index, subject = found[column], row[1 - column].casefold()
+            index, subject = found[column], loosen(clean_name(row[1 - column]))
             if index is None or not subject:
                 continue
             if groups.setdefault(videos[index], subject) != subject:

@@ -62,7 +62,7 @@ class Header:
 
 def is_number(cell: str) -> bool:
     try:
-        return not math.isnan(float(cell.replace(",", ".")))
+        return not math.isnan(float(cell.replace(",", ".").replace("−", "-")))
     except ValueError:
         return False
 
@@ -81,6 +81,6 @@ def parse_time(cell: str, decimal_commas: bool, where: str) -> float:
     text = cell.replace(",", ".") if decimal_commas else cell
     if clock := _CLOCK.fullmatch(text):
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
-    if "," in text or not is_number(text) or not 0 <= float(text) < math.inf:
+    if "," in text or "−" in text or not is_number(text) or not 0 <= float(text) < math.inf:
         raise DassError(f"{where}: expected a time or a frame from 0, not {cell[:40]!r}")
     return float(text)

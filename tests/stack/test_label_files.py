@@ -40,7 +40,7 @@ TABLES = {
     ),
     "spreadsheet": "\ufeffKitchen study;;\r\n;;\r\n"
     + table([[h.upper() for h in HEADER], *SEGMENTS], ";").replace("\n", "\r\n;;\r\n"),
-    "repeated": table([HEADER, *SEGMENTS, ("STIR".lower(), 60, 70)]),
+    "repeated": table([HEADER, *SEGMENTS, ("STIR", 60, 70)]),
     "a row a frame": table([["frame", "label"], *enumerate(LABELS, start=1)]),
     "empty for background": table([["", "label"], *enumerate(LABELS)]).replace("background", ""),
     "one column": "Label\n" + "\n".join(LABELS),
