@@ -18,10 +18,8 @@ from dass.errors import DassError
 _CLOCKS = {"time", "timestamp", "timestamps", "t", "frame", "frames", "index", "idx", "sample"}
 _CLOCKS |= {"date", "datetime", "seconds", "unnamed", "elapsed"}
 _FILLERS = {"s", "sec", "ms", "us", "ns", "no", "number", "num", "id", "0", "stamp", "utc", "unix"}
-_ANSWERS = {*LABEL_HEADINGS, "subject", "participant", "user", "video", "target"} - {
-    "phase",
-    "step",
-}
+_ANSWERS = {*LABEL_HEADINGS, "subject", "participant", "user", "video", "target"}
+_ANSWERS -= {"phase", "step"}
 _POSE_ROWS = ("scorer", "individuals", "bodyparts", "coords")
 _ROWS_AT_ONCE = 2048
 
@@ -35,7 +33,9 @@ class FeatureTable(NamedTuple):
 
 def read_feature_table(path: Path, allow_gaps: bool) -> FeatureTable:
     delimiter, head, numeric = _choose_delimiter(path)
-    start = next(index for index, row in enumerate(head) if _is_data(row, numeric))
+    start = next((index for index, row in enumerate(head) if _is_data(row, numeric)), None)
+    if start is None:
+        raise DassError(f"{path}: has no rows of numbers")
     if start + 1 < len(head) and _counts_columns(head[start], head[start + 1]):
         start += 1
     body = head[start:]
@@ -107,11 +107,7 @@ def _names(above: list[Row], numeric: list[int], width: int) -> tuple[list[str] 
     if len(poses) >= 3:
         # The scorer's name changes with each network.
         return [" ".join(row[c] for row in poses[1:]).strip() for c in range(width)], True
-    headers = [
-        row
-        for row in above
-        if all(row[c] for c in numeric if c > 0) and any(row.cells[1:] or row.cells)
-    ]
+    headers = [row for row in above if all(row[c] for c in numeric if c > 0)]
     # A row of units below the names repeats itself.
     distinct = [row for row in headers if len({row[c] for c in numeric}) == len(numeric)]
     if not headers:

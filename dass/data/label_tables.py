@@ -17,6 +17,7 @@ LABEL_HEADINGS = (
     *("gesture", "step", "annotation", "event", "trial type", "class name", "action label", "name"),
 )
 VIDEO_HEADINGS = ("video", "video id", "video name", "recording", "file", "file name", "filename")
+_COUNTERS = ("frame", "frames", "frame index", "index", "sample")
 _STARTS, _ENDS = ("start", "begin", "onset", "from"), ("end", "stop", "offset", "finish", "to")
 # By the words beside "start": the units, and how many of the table's make one of them.
 _UNITS: list[tuple[set[str], str | None, int]] = [
@@ -30,33 +31,39 @@ _UNITS: list[tuple[set[str], str | None, int]] = [
 
 def read_label_table(path: Path, options: ReadOptions) -> dict[str, Annotation] | None:
     """By the names in its column of videos, or by "". None if it has no header that we know."""
+    if (found := _find_header(path)) is None:
+        return None
+    delimiter, above, header, label = found
+    is_boris, times = boris.is_header(header), _time_columns(header)
+    video = header.find(*(("observation id",) if is_boris else VIDEO_HEADINGS))
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for row in itertools.islice(tables.read_rows(path, delimiter), len(above) + 1, None):
+        groups["" if video is None else row[video]].append(row)
+
+    def annotation(rows: list[Row]) -> Annotation:
+        if is_boris:
+            return boris.read_events(path, above, header, rows, delimiter, options)
+        if times:
+            return _segments(path, rows, label, times, delimiter)
+        return _frames(path, rows, label, header)
+
+    return {name: annotation(rows) for name, rows in (groups or {"": []}).items()}
+
+
+def _find_header(path: Path) -> tuple[str, list[Row], Header, int] | None:
+    """The delimiter, the rows above the header, the header, and its column of labels."""
     for delimiter in tables.DELIMITERS:
         head = tables.read_head(path, delimiter)
         for index, row in enumerate(head):
-            header = Header(row)
-            label = header.find(*LABEL_HEADINGS)
-            is_boris, times = boris.is_header(header), _time_columns(header)
-            counter = header.find("frame", "frames", "frame index", "index", "sample", "time", "")
-            if label is None or not (
-                is_boris or times or (counter is not None and len(row.cells) > 1)
+            if (
+                len(row.cells) < 2
+                or (label := (header := Header(row)).find(*LABEL_HEADINGS)) is None
             ):
                 continue
-            rows = list(itertools.islice(tables.read_rows(path, delimiter), index + 1, None))
-            video = header.find(*(("observation id",) if is_boris else VIDEO_HEADINGS))
-            groups: dict[str, list[Row]] = defaultdict(list)
-            for each in rows:
-                groups["" if video is None else each[video]].append(each)
-            if is_boris:
-                return {
-                    name: boris.read_events(path, head[:index], header, own, delimiter, options)
-                    for name, own in (groups or {"": []}).items()
-                }
-            return {
-                name: _segments(path, own, label, times, delimiter)
-                if times
-                else _frames(path, own, label, header)
-                for name, own in (groups or {"": []}).items()
-            }
+            # pandas leaves its index without a name.
+            by_frames = header.find(*_COUNTERS, "time", "time s") is not None or row[0] == ""
+            if by_frames or boris.is_header(header) or _time_columns(header):
+                return delimiter, head[:index], header, label
     return None
 
 
@@ -110,7 +117,7 @@ def _segments(path: Path, rows: list[Row], label: int, times: _Times, delimiter:
 
 
 def _frames(path: Path, rows: list[Row], label: int, header: Header) -> Annotation:
-    counter = header.find("frame", "frames", "frame index", "index", "sample")
+    counter = header.find(*_COUNTERS)
     if counter is not None:
         numbers = [
             tables.parse_time(row[counter], False, f"{path}, line {row.line}") for row in rows

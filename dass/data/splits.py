@@ -79,7 +79,7 @@ def _groups_from_table(path: Path, videos: Sequence[str]) -> dict[str, str]:
     names = ClassNames(videos, "")
     groups: dict[str, str] = {}
     for delimiter in tables.DELIMITERS:
-        for row in tables.read_rows(path, delimiter):
+        for row in tables.read_rows(path, delimiter, strict=False):
             found = [names.find(bare_name(row[column])) for column in (0, 1)]
             column = 0 if found[0] is not None else 1
             index, subject = found[column], loosen(clean_name(row[1 - column]))

@@ -17,6 +17,8 @@ DELIMITERS = ("\t", ";", ",", "|")
 HEAD = 200
 MISSING = {"", "na", "n/a", "nan", "null", "none", "#n/a"}
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)")
+# Under a wrong delimiter a whole row is one cell.
+csv.field_size_limit(2**31 - 1)
 
 
 @dataclass(slots=True)
@@ -28,20 +30,25 @@ class Row:
         return self.cells[column].strip() if column < len(self.cells) else ""
 
 
-def read_rows(path: Path, delimiter: str, largest: int | None = None) -> Iterator[Row]:
-    """Without those that are empty."""
+def read_rows(
+    path: Path, delimiter: str, largest: int | None = None, strict: bool = True
+) -> Iterator[Row]:
+    """Without those that are empty. `strict` refuses a quote that would swallow later rows."""
     with opened_text(path, largest) as file:
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict)
+        line = 1
         try:
             for cells in reader:
                 if any(map(str.strip, cells)):
-                    yield Row(reader.line_num, cells)
+                    yield Row(line, cells)
+                line = reader.line_num + 1
         except csv.Error as error:
-            raise DassError(f"{path}, line {reader.line_num}: {error}") from error
+            raise DassError(f"{path}, line {line}: a quote is out of place ({error})") from error
 
 
 def read_head(path: Path, delimiter: str, largest: int | None = None) -> list[Row]:
-    return list(itertools.islice(read_rows(path, delimiter, largest), HEAD))
+    """For trying a delimiter."""
+    return list(itertools.islice(read_rows(path, delimiter, largest, strict=False), HEAD))
 
 
 def words(heading: str) -> tuple[str, ...]:

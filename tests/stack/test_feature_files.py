@@ -8,6 +8,7 @@ import scipy.io
 import torch
 
 from dass.data import DataSet, ReadOptions, limits
+from dass.data.features import Scratch, open_features
 from tests.stack.lab import FEATURES, assert_reads_right, assert_refused, place_of, table
 
 NAMES, ROWS = ["acc_x", "acc_y", "gyro z"], FEATURES.T.tolist()
@@ -136,6 +137,11 @@ def test_a_table_as_people_save_it(lab, name):
     assert not any("Cut" in note for note in data.notes)
     if name == "answers":
         assert "frame, Label, site" in data.notes[0]
+
+
+def test_a_table_with_a_long_row_for_each_channel(tmp_path):
+    np.savetxt(tmp_path / "a.csv", np.tile(FEATURES, 100), delimiter=",")
+    assert open_features(tmp_path / "a.csv", ReadOptions(), Scratch()).shape == (3, 10_000)
 
 
 def test_deeplabcuts_own_name_and_hdf5_table(lab):

@@ -81,6 +81,7 @@ def test_whole_numbers_that_could_be_seconds_are_not_guessed(lab):
         ([HEADER, ("#1", 0, 9)], "would be a comment"),
         ([["label", "start_s", "end_s"], *TIMED], "pass --fps"),
         ([["frame", "label"], (0, "stir"), (2, "stir")], "line 3: has frame 2"),
+        ([HEADER[::-1], (9, 0, '"stir'), (99, 9, "stir")], "line 2: a quote is out of place"),
         (SEGMENTS, "has no header"),
     ],
 )
