@@ -1,8 +1,8 @@
 """Finds ASFormer's attention and LTAM in a graph.
 
 Hosts cut their windows in too many ways to match op by op. So the ops around a softmax are taken
-as one region, and its recorded result is compared with the kernel's. A region may hold only moves
-and smooth arithmetic, so that agreeing on random values means agreeing on all.
+as one region, and its recorded result is compared with the kernel's. Its inputs may go only through
+moves and smooth arithmetic, so that agreeing on random values means agreeing on all.
 """
 
 import itertools
@@ -28,6 +28,8 @@ _SMOOTH = {
     *("cat", "stack", "pad", "repeat", "repeat_interleave", "expand", "expand_as", "setitem"),
     *("zeros", "ones", "zeros_like", "ones_like", "new_zeros", "new_ones", "full", "new_full"),
     *("bmm", "baddbmm", "matmul", "mm", "mv", "einsum", "sum", "mean", "softmax", "log"),
+    *("tile", "broadcast_to", "index_select", "gather", "roll", "flip", "select", "copy"),
+    *("tensordot", "addmm", "where", "masked_fill", "multiply", "divide", "rsub"),
     *("add", "sub", "mul", "div", "truediv", "true_divide"),
 }
 _TOLERANCE = 1e-4
@@ -63,7 +65,8 @@ def fuse_regions(graph: Graph, frames: int) -> tuple[list[Region], dict[Node, Re
 
 def _keys(softmax: Node) -> int:
     dim = graphs.arguments(softmax, input=None, dim=None)["dim"]
-    return 0 if dim is None else shape(softmax)[dim]
+    # Without one, as torch chooses.
+    return shape(softmax)[int(len(shape(softmax)) not in (1, 3)) if dim is None else dim]
 
 
 def _blocked(softmax: Node, frames: int) -> bool:
@@ -79,7 +82,8 @@ def _fuse_attention(softmax: Node, sources: list[Node], frames: int) -> Region:
         raise NeedsFrames(3 * block // 2 + 2)
     relu, output, end = _tail(softmax, frames)
     inside, frontier = graphs.ancestors(end, lambda n: kind(n) == "conv1d" and n is not output.node)
-    _check_smooth([node for node in inside if node not in (relu, output.node)])
+    inputs = [node for node in frontier if node.op != "get_attr"]
+    _check_smooth([n for n in graphs.reached(inside, inputs) if n not in (relu, output.node)])
     pair = [node for node in sources if kind(node) == "conv1d"]
     values = [node for node in frontier if kind(node) == "conv1d" and node not in pair]
     masks = [node for node in frontier if node.op == "placeholder"]
@@ -140,7 +144,7 @@ def _fuse_ltam(softmax: Node, frames: int) -> Region:
         raise NeedsFrames(window + 1)
     if value(softmax).max() > 0.99:
         raise Refusal("its softmax saturates on the probe, which then shows nothing")
-    inside, frontier = graphs.ancestors(softmax, lambda node: kind(node) not in _SMOOTH)
+    inside, frontier = graphs.ancestors(softmax, lambda node: kind(node) in ("conv1d", "module"))
     videos = [node for node in inside + frontier if shape(node)[::2] == (1, frames)]
     for x in sorted((node for node in videos if len(shape(node)) == 3), key=shape):
         scale = _scale(value(x), value(softmax.all_input_nodes[0]).flatten())
@@ -151,7 +155,7 @@ def _fuse_ltam(softmax: Node, frames: int) -> Region:
             if shape(end) == shape(x) and _close(expected, value(end)):
                 inside, frontier = graphs.ancestors(end, {x}.__contains__)
                 if frontier == [x]:
-                    _check_smooth(inside)
+                    _check_smooth(graphs.reached(inside, [x]))
                     graphs.replace(end, ltam, x, window).kwargs = {"scale": scale}
                     return Region(LTAM, softmax, window)
     raise Refusal("its local attention is not LTAM")

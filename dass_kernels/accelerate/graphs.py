@@ -69,16 +69,30 @@ def sole_user(node: Node) -> Node:
 
 
 def ancestors(node: Node, stops: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
-    """The tensors that lead to `node`, itself included, and those at which the search stopped."""
+    """The ops that lead to `node`, itself included, and those at which the search stopped."""
+    writers = [other for other in node.graph.nodes if other.meta.get("changes") and other < node]
     inside, seen = [node], {node}
     frontier: list[Node] = []
     for current in inside:
-        for source in current.all_input_nodes:
-            if source not in seen and "value" in source.meta:
-                seen.add(source)
-                is_leaf = source.op in ("placeholder", "get_attr")
-                (frontier if is_leaf or stops(source) else inside).append(source)
+        sources = [source for source in current.all_input_nodes if "value" in source.meta]
+        sources += [
+            other for other in writers if current.meta.get("storage") in other.meta["changes"]
+        ]
+        for source in (source for source in sources if source not in seen):
+            seen.add(source)
+            is_leaf = source.op in ("placeholder", "get_attr")
+            (frontier if is_leaf or stops(source) else inside).append(source)
     return inside, frontier
+
+
+def reached(nodes: Iterable[Node], starts: Iterable[Node]) -> list[Node]:
+    """Those of `nodes` whose values depend on those of `starts`."""
+    storages, found = {start.meta["storage"] for start in starts}, []
+    for node in sorted(nodes):
+        if any(source.meta.get("storage") in storages for source in node.all_input_nodes):
+            found.append(node)
+            storages |= {node.meta.get("storage"), *node.meta.get("changes", ())} - {None}
+    return found
 
 
 def slices(index: Any, dimensions: int) -> dict[int, slice]:

@@ -169,9 +169,9 @@ def test_real_shapes_and_permuted_inputs(width, size, dilation):
 
 
 @pytest.mark.parametrize("corrected", [False, True])
-@pytest.mark.parametrize("cut", ["loop", "unfold"])
-def test_asformer_under_either_window_mask(corrected, cut):
-    model = a.ASFormer(stages=3, depth=5, corrected=corrected, cut=cut)
+@pytest.mark.parametrize("form", [{}, {"cut": "unfold"}, {"attention": a.GatheredAttention}])
+def test_asformer_under_either_window_mask(corrected, form):
+    model = a.ASFormer(stages=3, depth=5, corrected=corrected, **form)
     original, report = pair(model)
     assert (len(report.accelerated), report.refused) == (15, {})
     counts = calls(model, *masked(41, 1))
@@ -222,6 +222,7 @@ def test_attention_that_keeps_videos_apart_is_fused_for_batches():
     ("make", "videos"),
     [
         (lambda: a.UnfoldedLtam(24, 151), 1),
+        (lambda: a.SqueezedLtam(21), 1),
         (lambda: a.EinsumLtam(21), 2),
         (lambda: a.EinsumLtam(21, mean=True), 2),
     ],

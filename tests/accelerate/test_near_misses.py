@@ -156,6 +156,11 @@ class HardPadding(a.BlockAttention):
     softness = 1e-12
 
 
+class Clamped(a.GatheredAttention):
+    def windows(self, u, spare):
+        return super().windows(u, spare).clamp(max=1e4)
+
+
 class OtherWindow(a.BlockAttention):
     def make_window(self, corrected):
         return torch.ones_like(super().make_window(corrected))
@@ -165,6 +170,7 @@ class OtherWindow(a.BlockAttention):
     ("make", "reason"),
     [
         (lambda: HardPadding(16, 8, False), "another result"),
+        (lambda: Clamped(16, 8, False), "its attention has clamp"),
         (lambda: OtherWindow(16, 64, False), "neither of ASFormer's"),
         (lambda: a.EinsumLtam(9, mode="reflect"), "not LTAM"),
         (lambda: c.Plain(2, 2), "would get slower"),

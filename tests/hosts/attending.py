@@ -56,6 +56,18 @@ class BlockAttention(nn.Module):
         return y[:, :, 0:frames] * mask[:, 0:1, :]
 
 
+class GatheredAttention(BlockAttention):
+    """Pads by assignment, and cuts its windows with indices that it makes at each call."""
+
+    def windows(self, u, spare):
+        half, frames = self.block // 2, u.shape[2]
+        padded = u.new_zeros(*u.shape[:2], frames + spare + 2 * half)
+        padded[:, :, half : half + frames] = u
+        starts = torch.arange(0, frames + spare, self.block)
+        index = (starts[:, None] + torch.arange(self.window.shape[2])).clamp(min=0)
+        return padded[:, :, index].transpose(1, 2).flatten(0, 1)
+
+
 class GeluAttention(BlockAttention):
     """UVAST's advanced layer."""
 
@@ -171,6 +183,21 @@ class EinsumLtam(nn.Module):
         divisor = x.size(1) * x.size(2) if self.mean else 64 * self.window
         weights = (torch.einsum("bct,bctw->bw", x, windows) / divisor).softmax(1)
         return 0.5 * x + 0.5 * torch.einsum("bw,bctw->bct", weights, windows)
+
+
+class SqueezedLtam(nn.Module):
+    def __init__(self, window):
+        super().__init__()
+        self.window = window
+
+    def forward(self, x):
+        u, radius = x[0], self.window // 2
+        padded = torch.zeros(len(u), u.size(1) + 2 * radius).to(x.device)
+        padded[:, radius:-radius] = u
+        windows = padded.unfold(1, self.window, 1)
+        scores = (u.unsqueeze(2).repeat(1, 1, self.window) * windows).sum(0).sum(0)
+        weights = F.softmax(scores / 64 / self.window, 0)
+        return torch.stack([u, (windows * weights).sum(2)]).mean(0).unsqueeze(0)
 
 
 class Positions(nn.Module):
