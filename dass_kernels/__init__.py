@@ -17,13 +17,13 @@ from dass_kernels.ops.dual_residual import dual_residual
 from dass_kernels.ops.ltam import ltam
 from dass_kernels.ops.segmentation_loss import segmentation_loss
 from dass_kernels.ops.window_attention import window_attention
-from dass_kernels.streaming import StackStream
+from dass_kernels.streaming import CausalStream
 
 __all__ = [
     "AccelerateWarning",
     "BackendError",
+    "CausalStream",
     "SlowBackendWarning",
-    "StackStream",
     "accelerate",
     "backend",
     "barrier_pool",

@@ -1,71 +1,99 @@
-"""Causal residual layers on frames as they arrive."""
+"""Causal stages on frames as they arrive."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dass_kernels import cpu, dispatch
-from dass_kernels.ops.dilated_stack import check_layers
-from dass_kernels.reference.dilated_stack import Layer
+from dass_kernels.nn import SingleStageTCN
 
 # The widest vector, in floats.
 _LANES = 16
 
 
-class StackStream:
-    """`dilated_stack(..., causal=True)` of one video, a piece at a time, in float32 on the CPU.
+class CausalStream:
+    """Causal stages that each read the softmax of the one before, as in evaluation, on one video
+    a piece at a time. It copies the weights, and runs in float32 on the CPU."""
 
-    It copies the weights. Its state is (kernel − 1) · dilation frames for each layer.
-    """
-
-    def __init__(self, layers: Sequence[Layer], dilations: Sequence[int]) -> None:
-        if not layers:
-            raise ValueError("a stream needs one or more layers")
-        self.channels, _, self._taps = layers[0][0].shape
-        check_layers(layers[0][0].new_empty(1, self.channels, 0), layers, dilations, causal=True)
-        self._dilations, self._position = torch.tensor(dilations, device="cpu"), 0
-        # For each convolution, a row for each (tap, input) and then its bias.
-        rows = [
-            part.detach().to("cpu", torch.float32)
-            for w1, b1, w2, b2 in layers
-            for weight, bias in ((w1, b1), (w2, b2))
-            for part in (
-                weight.permute(2, 1, 0).flatten(0, 1),
-                weight.new_zeros(1, self.channels) if bias is None else bias[None],
+    def __init__(self, stages: Sequence[SingleStageTCN]) -> None:
+        if not stages:
+            raise ValueError("a stream needs one or more stages")
+        self.channels = width = stages[0].conv_in.in_channels
+        # Each stage's 1×1s, and between them its layers as (taps, dilation, w1, w2, past frames).
+        self._stages: list[tuple[Tensor, list[Any], Tensor]] = []
+        plan, self._widest, self._position = [width, len(stages)], 0, 0
+        for stage in stages:
+            first, last = (
+                _rows(stage.conv_in, width),
+                _rows(stage.conv_out, stage.conv_in.out_channels),
             )
-        ]
-        self._weights = F.pad(torch.cat(rows), (0, -self.channels % _LANES))
-        self._rings = self._weights.new_zeros((self._taps - 1) * sum(dilations), self.channels)
-        self._is_fused = dispatch.select(self._weights, ("cpu",)) == "cpu"
+            channels, width = first.shape[1], last.shape[1]
+            layers = [_layer(layer, channels) for layer in stage.layers]
+            self._stages.append((first, layers, last))
+            plan += [channels, width, len(layers), *(n for layer in layers for n in layer[:2])]
+            self._widest = max(
+                self._widest, channels, width, *(own[0] * channels for own in layers)
+            )
+        self._classes = width
+        self._buffers = None
+        if dispatch.select(first, ("cpu",)) == "cpu":
+            weights = [
+                w
+                for a, layers, b in self._stages
+                for w in (a, *(w for own in layers for w in own[2:4]), b)
+            ]
+            flat = torch.cat([F.pad(w, (0, -w.shape[1] % _LANES)).flatten() for w in weights])
+            pasts = sum(own[4].numel() for _, layers, _ in self._stages for own in layers)
+            self._buffers = torch.tensor(plan, device="cpu"), flat, flat.new_zeros(pasts)
+            self._stages.clear()
 
     def push(self, frames: Tensor) -> Tensor:
-        """The result for the next (frames, channels)."""
+        """The last stage's probabilities, (frames, classes), for the next (frames, channels)."""
         if frames.dim() != 2 or frames.shape[1] != self.channels:
             raise ValueError(f"expected (frames, {self.channels}), not {tuple(frames.shape)}")
-        x = self._weights.new_empty(frames.shape).copy_(frames.detach())
-        if self._is_fused:
-            cpu.native.stack_stream(
-                (len(self._dilations), self.channels, self._taps, self._weights.shape[1]),
-                *(tensor.data_ptr() for tensor in (self._dilations, self._weights, self._rings, x)),
-                self._position,
-                x.shape[0],
-            )
-        else:
-            x = self._plain(x)
+        x = frames.detach().to("cpu", torch.float32).contiguous()
+        if self._buffers is None:
+            return self._plain(x)
+        y = x.new_empty((x.shape[0], self._classes))
+        addresses = (tensor.data_ptr() for tensor in (*self._buffers, x, y))
+        cpu.native.causal_stream(*addresses, self._widest, self._position, x.shape[0])
         self._position += x.shape[0]
-        return x
+        return y
 
     def _plain(self, x: Tensor) -> Tensor:
-        """Here a layer's past frames are in order, and not in a ring."""
-        dilations, channels = self._dilations.tolist(), self.channels
-        pasts = self._rings.split([(self._taps - 1) * dilation for dilation in dilations])
-        layers = self._weights[:, :channels].chunk(len(dilations))
-        for dilation, past, rows in zip(dilations, pasts, layers, strict=True):
-            w1, b1, w2, b2 = rows.split([self._taps * channels, 1, channels, 1])
-            both = torch.cat([past, x])
-            past.copy_(both[len(x) :])
-            taps = [both[tap * dilation :][: len(x)] for tap in range(self._taps)]
-            x = x + torch.addmm(b2, torch.addmm(b1, torch.cat(taps, 1), w1).relu(), w2)
+        def apply(rows: Tensor, u: Tensor) -> Tensor:
+            return torch.addmm(rows[-1], u, rows[:-1])
+
+        for first, layers, last in self._stages:
+            x = apply(first, x)
+            for taps, dilation, w1, w2, past in layers:
+                both = torch.cat([past, x])
+                past.copy_(both[len(x) :])
+                gathered = torch.cat([both[tap * dilation :][: len(x)] for tap in range(taps)], 1)
+                x = x + apply(w2, apply(w1, gathered).relu())
+            x = apply(last, x).softmax(1)
         return x
+
+
+def _layer(layer: Any, channels: int) -> tuple[int, int, Tensor, Tensor, Tensor]:
+    convolution = layer.conv_dilated
+    if not convolution.causal:
+        raise ValueError("a stream needs causal layers")
+    (taps,), (dilation,) = convolution.kernel_size, convolution.dilation
+    w1, w2 = _rows(convolution, channels, taps), _rows(layer.conv_in, channels)
+    if (w1.shape[1], w2.shape[1]) != (channels, channels):
+        raise ValueError(f"a layer must keep its {channels} channels")
+    return taps, dilation, w1, w2, w1.new_zeros((taps - 1) * dilation, channels)
+
+
+def _rows(convolution: Any, inputs: int, taps: int = 1) -> Tensor:
+    """A row for each (tap, input), and then the bias."""
+    weight, bias = convolution.weight, convolution.bias
+    if weight.shape[1:] != (inputs, taps):
+        raise ValueError(f"expected weights for {inputs} channels, not {tuple(weight.shape)}")
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    rows = torch.cat([weight.permute(2, 1, 0).flatten(0, 1), bias[None]])
+    return rows.detach().to("cpu", torch.float32)

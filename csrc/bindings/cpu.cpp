@@ -199,13 +199,11 @@ void bind_dilated_stack(py::module_& module) {
                          view(grad_x),
                          layers(grads).data()});
   });
-  module.def(
-      "stack_stream", [](std::tuple<Index, Index, Index, Index> sizes, Address dilations,
-                         Address weights, Address rings, Address x, Index position, Index frames) {
-        const auto [depth, channels, taps, weight_row] = sizes;
-        launch(StackStream{depth, channels, taps, weight_row, pointer<const Index>(dilations),
-                           pointer(weights), pointer(rings), pointer(x), position, frames});
-      });
+  module.def("causal_stream", [](Address plan, Address weights, Address rings, Address x, Address y,
+                                 Index widest, Index position, Index frames) {
+    launch(CausalStream{pointer<const Index>(plan), pointer(weights), pointer(rings), pointer(x),
+                        pointer(y), widest, position, frames});
+  });
 }
 
 void bind_dropout_add(py::module_& module) {

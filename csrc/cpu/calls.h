@@ -100,12 +100,15 @@ struct StackBackward : Stack {
   const Layer* grads;  // (depth)
 };
 
-// All contiguous. dass_kernels/streaming.py lays out the weights and the rings.
-struct StackStream {
-  Index depth, channels, taps, weight_row;
-  const Index* dilations;
-  float *weights, *rings, *x;  // x is (frames, channels)
-  Index position, frames;      // how many came before, and how many now
+// All contiguous.
+struct CausalStream {
+  // The input's width and the number of stages; for each stage its channels, classes and number
+  // of layers; and for each layer its taps and dilation.
+  const Index* plan;
+  // Each convolution has a row for each (tap, input) and one for its bias, padded to 16 floats.
+  float *weights, *rings, *x, *y;
+  Index widest;            // row of any tile, but for the input's
+  Index position, frames;  // how many came before, and how many now
 };
 
 struct DropoutAdd {

@@ -11,7 +11,7 @@ from dass.data.options import CHANNELS_FIRST, ReadOptions
 from dass.errors import DassError
 from dass.training.batches import Normalization
 from dass.training.run_folder import RunRecord
-from dass_kernels import StackStream
+from dass_kernels import CausalStream
 
 
 class Stream:
@@ -22,8 +22,10 @@ class Stream:
     ) -> None:
         self.classes, self.channels, self.frames = record.classes, record.channels, 0
         self._layout, self._step = ReadOptions(layout).layout, record.config.subsample
-        self._stages = [_Stage(stage) for stage in (model.stage1, *model.stages)]
-        self._scaling = [normalization[name].T for name in ("mean", "deviation") if normalization]
+        self._stages = CausalStream([model.stage1, *model.stages])
+        self._scaling = [
+            normalization[name].T.numpy() for name in ("mean", "deviation") if normalization
+        ]
         self._last = np.zeros((1, len(self.classes)), np.float32)
 
     def push(self, features: NDArray[Any] | Tensor) -> list[str]:
@@ -35,12 +37,9 @@ class Stream:
         """As `push`, but (classes, frames). Bad features leave the stream as it was."""
         rows = self._rows(features)
         skipped = -self.frames % self._step
-        x = torch.from_numpy(rows[skipped :: self._step])
-        if len(x) > 0:
-            x = (x - self._scaling[0]) / self._scaling[1] if self._scaling else x
-            for stage in self._stages:
-                x = stage.push(x).softmax(1)
-        results = x.numpy() if len(x) > 0 else self._last[:0]
+        x = rows[skipped :: self._step]
+        x = (x - self._scaling[0]) / self._scaling[1] if self._scaling else x
+        results = self._stages.push(torch.from_numpy(x)).numpy()
         if not np.isfinite(results).all():
             raise DassError("the model's output is not finite; are the values too large?")
         if self._step > 1:
@@ -68,21 +67,3 @@ class Stream:
             frame = self.frames + int(np.isfinite(rows).all(1).argmin())
             raise DassError(f"features: frame {frame} holds NaN or infinity")
         return rows
-
-
-class _Stage:
-    def __init__(self, stage: Any) -> None:
-        pairs = [(layer.conv_dilated, layer.conv_in) for layer in stage.layers]
-        self.layers = StackStream(
-            [(first.weight, first.bias, last.weight, last.bias) for first, last in pairs],
-            [first.dilation[0] for first, _ in pairs],
-        )
-        self.w_in, self.b_in, self.w_out, self.b_out = (
-            tensor.detach().to("cpu", copy=True)
-            for projection in (stage.conv_in, stage.conv_out)
-            for tensor in (projection.weight[..., 0].T, projection.bias)
-        )
-
-    def push(self, x: Tensor) -> Tensor:
-        features = self.layers.push(torch.addmm(self.b_in, x, self.w_in))
-        return torch.addmm(self.b_out, features, self.w_out)

@@ -56,7 +56,7 @@ def dilated_stack(
     checks.check_input(x)
     lengths, mask = checks.checked_lengths(lengths, x), checks.checked_mask(mask, x)
     rate = checks.dropout_rate(dropout, training)
-    check_layers(x, layers, dilations, causal)
+    _check_layers(x, layers, dilations, causal)
 
     backend = dispatch.select(x)
     if backend == "reference":
@@ -79,7 +79,7 @@ def dilated_stack(
     return y
 
 
-def check_layers(
+def _check_layers(
     x: Tensor, layers: Sequence[Layer], dilations: Sequence[int], causal: bool
 ) -> None:
     if len(layers) == 0 or len(layers) != len(dilations):

@@ -3,7 +3,6 @@ import torch
 
 import dass_kernels as dk
 from dass_kernels import cpu
-from tests.support import tensors
 from tests.support.compare import assert_close
 
 
@@ -14,17 +13,30 @@ def way(request):
         yield
 
 
-@pytest.mark.parametrize(("channels", "kernel_size"), [(1, 2), (24, 3), (70, 5)])
-def test_pieces_of_any_size_give_the_causal_stack(way, channels, kernel_size):
-    dilations, x = [1, 70, 8], torch.randn(400, channels)
-    parameters = tensors.layers(3, channels, kernel_size)
-    doubles = [parameter.double() for parameter in parameters]
-    parameters[1] = doubles[1] = None
-    stream = dk.StackStream(tensors.in_fours(parameters), dilations)
+@pytest.mark.parametrize(
+    ("channels", "classes", "kernel_size"), [(1, 70, 2), (24, 5, 3), (70, 19, 5), (16, 2, 1)]
+)
+def test_pieces_of_any_size_give_what_the_stages_give(way, channels, classes, kernel_size):
+    stages = [
+        dk.nn.SingleStageTCN(inputs, channels, classes, depth, kernel_size=kernel_size, causal=True)
+        for inputs, depth in ((300, 7), (classes, 2))
+    ]
+    stages[0].layers[1].conv_in.bias = None
+    stages[1].conv_in.weight.data *= 10
+    stream, x = dk.CausalStream(stages), torch.randn(300, 400).T
     parts = [stream.push(part) for part in x.split([1, 0, 2, 47, 49, 1, 200, 100])]
-    expected = dk.dilated_stack(
-        x.T[None].double(), tensors.in_fours(doubles), dilations, causal=True
-    )
+    expected = x.T[None].double()
+    for stage in stages:
+        expected = stage.double().eval()(expected).softmax(1)
     assert_close(torch.cat(parts), expected[0].T)
-    with pytest.raises(ValueError, match="expected"):
-        stream.push(torch.zeros(3, channels + 1))
+    assert stream.push(x[:1] * torch.nan).isnan().all()
+
+
+def test_what_cannot_stream_is_refused():
+    stage = dk.nn.SingleStageTCN(5, 8, 3, 2, causal=True)
+    with pytest.raises(ValueError, match="causal layers"):
+        dk.CausalStream([dk.nn.SingleStageTCN(5, 8, 3, 2)])
+    with pytest.raises(ValueError, match="for 3 channels"):
+        dk.CausalStream([stage, stage])
+    with pytest.raises(ValueError, match=r"expected \(frames, 5\)"):
+        dk.CausalStream([stage]).push(torch.zeros(3, 6))
