@@ -87,7 +87,7 @@ TRAINING = {
 
 
 def with_flags(*groups: dict[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Adds them to a command, which gets those that were given as its argument `settings`."""
+    """Adds them to a command, which gets those that were given as its first argument."""
     flags = {name: kind for group in groups for name, kind in group.items()}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

@@ -43,7 +43,7 @@ def read_events(
 
     offsets = [(row, row[1]) for row in above if tables.words(row[0]) == ("time", "offset", "s")]
     for row, offset in offsets + [(row, cell(row, "time offset s")) for row in rows[:1]]:
-        if _number(offset):
+        if tables.as_number(offset):
             raise DassError(
                 f"{path}, line {row.line}: has a time offset of {offset} s, so its times may not "
                 "count from the first frame; export it with an offset of 0"
@@ -83,10 +83,10 @@ def read_events(
     fps, seconds = None, None
     if rows:
         # Several media files give several numbers in one cell, and a live observation gives NA.
-        fps = _number(cell(rows[0], "fps", "fps frame s"))
-        seconds = _number(cell(rows[0], "media duration s"))
+        fps = tables.as_number(cell(rows[0], "fps", "fps frame s"))
+        seconds = tables.as_number(cell(rows[0], "media duration s"))
         if fps and header.find("media duration s") is None:
-            seconds = _number(cell(rows[0], "total length"))
+            seconds = tables.as_number(cell(rows[0], "total length"))
     if rows and options.fps is None and not (fps and seconds):
         raise DassError(
             f"{path}, line {rows[0].line}: does not give one frame rate and one duration; pass "
@@ -95,7 +95,3 @@ def read_events(
     spans = choose_tracks(path, subjects, options, "subject")
     notes = ["BORIS's point events have no duration, and are left out."] if points else []
     return Annotation(path, spans, SECONDS, fps=fps, seconds=seconds, notes=notes)
-
-
-def _number(cell: str) -> float | None:
-    return float(cell.replace(",", ".").replace("−", "-")) if tables.is_number(cell) else None

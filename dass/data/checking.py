@@ -8,6 +8,7 @@ import numpy as np
 
 from dass.data.dataset import DataSet, OnProgress
 from dass.data.options import ReadOptions
+from dass.metrics.segments import segments
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,8 @@ def check(root: Path | str, *, on_progress: OnProgress | None = None, **options:
     durations: list[list[int]] = [[] for _ in names]
     holders: list[set[str]] = [set() for _ in names]
     for video in data.videos.values():
-        starts = np.flatnonzero(np.diff(video.labels, prepend=-1))
-        lengths = np.diff(starts, append=len(video.labels))
-        for label, length in zip(video.labels[starts].tolist(), lengths.tolist(), strict=True):
-            durations[label].append(length)
+        for label, start, end in segments(video.labels.tolist()):
+            durations[label].append(end - start)
             holders[label].add(video.name)
     classes = [
         ClassSummary(name, len(videos), len(own), sum(own), float(np.median(own or [0])))

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from dass.errors import DassError
@@ -35,6 +35,10 @@ class ReadOptions:
             raise DassError(f"fps must be positive, not {self.fps}")
         if self.folds is not None and self.folds < 2:
             raise DassError(f"folds must be 2 or more, not {self.folds}")
+
+    def overridden(self, given: dict[str, Any]) -> "ReadOptions":
+        """By those that are not None."""
+        return replace(self, **{name: value for name, value in given.items() if value is not None})
 
     @staticmethod
     def among(settings: Any) -> "ReadOptions":

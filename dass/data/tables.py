@@ -59,7 +59,6 @@ def words(heading: str) -> tuple[str, ...]:
 
 class Header:
     def __init__(self, row: Row) -> None:
-        self.row = row
         self.headings = [" ".join(words(cell)) for cell in row.cells]
 
     def find(self, *names: str) -> int | None:
@@ -67,11 +66,16 @@ class Header:
         return next((self.headings.index(name) for name in names if name in self.headings), None)
 
 
-def is_number(cell: str) -> bool:
+def as_number(cell: str) -> float | None:
     try:
-        return not math.isnan(float(cell.replace(",", ".").replace("−", "-")))
+        number = float(cell.replace(",", ".").replace("−", "-"))
     except ValueError:
-        return False
+        return None
+    return None if math.isnan(number) else number
+
+
+def is_number(cell: str) -> bool:
+    return as_number(cell) is not None
 
 
 def has_decimal_commas(cells: Sequence[str], delimiter: str) -> bool:

@@ -1,15 +1,17 @@
 import itertools
 from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
+
+Label = TypeVar("Label", bound=Hashable)
 
 
-class Segment(NamedTuple):
-    label: Hashable
+class Segment(NamedTuple, Generic[Label]):
+    label: Label
     start: int
     end: int  # exclusive
 
 
-def segments(labels: Iterable[Hashable]) -> list[Segment]:
+def segments(labels: Iterable[Label]) -> list[Segment[Label]]:
     """The maximal runs of one label."""
     runs, start = [], 0
     for label, run in itertools.groupby(labels):

@@ -21,6 +21,7 @@ from dass.models.segmenter import Segmenter
 from dass.models.stages import FirstStage, position_table
 from dass.models.tapes import Tape, chunks, in_memory, record, sweep
 from dass_kernels.nn import DilatedConv1d
+from dass_kernels.ops.ltam import score_factor
 from dass_kernels.reference.ltam import Spectrum
 
 # Its time grows with the square: about a minute on one core at this length.
@@ -116,15 +117,15 @@ def _before_ltam(stage: FirstStage, x: Tape) -> Tape:
 
 def _ltam_weights(stage: FirstStage, both: Tape) -> Tensor:
     assert stage.attention is not None
-    window, scale = stage.attention.win_size, stage.attention.scale
+    window = stage.attention.win_size
     sums: Any = 0
     for _, (part,), own in chunks([both], window // 2):
         u = part[0].chunk(2)[1].double()
         size = (u.shape[1] + window + 255) // 256 * 256
         spectra = torch.fft.rfft(u[:, own], size).conj() * torch.fft.rfft(u[:, own.start :], size)
         sums = sums + torch.fft.irfft(spectra.sum(0), size)[: window // 2 + 1]
-    if not isinstance(scale, int | float):
-        scale = 1 / (64 * window if scale is None else len(u) * both.frames)
+    factor, per_frame = score_factor(stage.attention.scale, window, len(u))
+    scale = factor / both.frames if per_frame else factor
     return (scale * torch.cat([sums[1:].flip(0), sums])).softmax(0)
 
 

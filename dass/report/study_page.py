@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dass.metrics.classes import class_scores
 from dass.metrics.scores import HEADLINE
+from dass.metrics.segments import segments
 from dass.report.timeline import class_colours
 
 if TYPE_CHECKING:
@@ -117,6 +118,5 @@ def _bars(labels: NDArray[np.int64]) -> list[tuple[int, int, int]]:
     step = 1
     if np.count_nonzero(np.diff(labels)) > _TIMELINE_COLUMNS:
         step = -(-len(labels) // _TIMELINE_COLUMNS)
-    starts = step * np.flatnonzero(np.diff(labels[::step], prepend=-1))
-    ends = np.append(starts[1:], len(labels))
-    return list(zip(labels[starts].tolist(), starts.tolist(), ends.tolist(), strict=True))
+    runs = segments(labels[::step].tolist())
+    return [(label, step * start, min(step * end, len(labels))) for label, start, end in runs]

@@ -13,7 +13,8 @@ from dass.errors import DassError
 from dass.files import read_text
 from dass.metrics.scores import HEADLINE, PROTOCOLS, evaluate
 from dass.study.pool import Job
-from dass.training.config import LAST, VALIDATION
+from dass.training.config import LAST, TEST, VALIDATION
+from dass.training.evaluation import CHOSEN_ON
 from dass.training.run_folder import RunFolder
 
 Labels = dict[str, NDArray[np.int64]]
@@ -76,7 +77,7 @@ class Protocol:
         share = (
             f"all {count}" if len(self.splits) == count else f"ONLY {len(self.splits)} of {count}"
         )
-        epoch = "CHOSEN ON THE TEST VIDEOS, which inflates the scores"
+        epoch = CHOSEN_ON[TEST]
         if self.epoch_choice == LAST:
             epoch = "the last"
         elif self.epoch_choice == VALIDATION:

@@ -76,7 +76,7 @@ def evaluate_run(
         own = dataclasses.replace(own, layout=None)
     elif not Path(data := config.data).is_dir():
         raise DassError(f"{data}: the run's data set is no longer there; pass --data")
-    given = dataclasses.replace(own, **{k: v for k, v in options.items() if v is not None})
+    given = own.overridden(options)
     number = config.split if split is None else split
     videos = DataSet(data, given, [number], test_only=True, columns=record.columns).split(number)
     for video in videos.test:

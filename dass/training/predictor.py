@@ -1,6 +1,5 @@
 """A trained run, ready to label new videos."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from torch import Tensor
 from dass.data.features import Features, Scratch, open_features, wrap_features
 from dass.data.options import CHANNELS_FIRST, ReadOptions
 from dass.errors import DassError
+from dass.metrics.segments import segments
 from dass.models import Segmenter, build, long_videos, tapes
 from dass.report.predictions import TimedSegment
 from dass.training.batches import Normalization, model_input
@@ -61,18 +61,12 @@ class Predictor:
         """With times if `fps` is given, or the run has one."""
         fps = ReadOptions(fps=self.record.config.fps if fps is None else fps).fps
         labels, confidence = self._decode(self.open(features, **options))
-        starts = np.flatnonzero(np.diff(labels, prepend=-1))
-        ends = np.append(starts[1:], len(labels))
-        means = np.add.reduceat(confidence, starts, dtype=np.float64) / (ends - starts)
-        rows = zip(
-            *(array.tolist() for array in (labels[starts], starts, ends, means)), strict=True
-        )
-        return [
-            TimedSegment(
-                self.classes[label], start, end, fps and start / fps, fps and end / fps, mean
-            )
-            for label, start, end, mean in rows
-        ]
+        timed = []
+        for label, start, end in segments(labels.tolist()):
+            times = fps and start / fps, fps and end / fps
+            mean = float(confidence[start:end].mean(dtype=np.float64))
+            timed.append(TimedSegment(self.classes[label], start, end, *times, mean))
+        return timed
 
     def probabilities(self, features: Source, **options: Any) -> NDArray[np.float32]:
         """(classes, frames), in the order of `classes`, before any post-processing."""
@@ -100,8 +94,7 @@ class Predictor:
         if isinstance(source, Features):
             return source
         config = self.record.config
-        own = ReadOptions(key=config.key, fill_gaps=config.fill_gaps)
-        given = dataclasses.replace(own, **{k: v for k, v in options.items() if v is not None})
+        given = ReadOptions(key=config.key, fill_gaps=config.fill_gaps).overridden(options)
         if isinstance(source, Tensor):
             source = source.detach().float().cpu().numpy()
         scratch, is_path = Scratch(), isinstance(source, Path | str)

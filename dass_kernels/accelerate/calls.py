@@ -82,8 +82,14 @@ class Signature:
         return function(*values[: self.positional], **keywords)
 
 
-def make(call: Call, videos: int, frames: int) -> list[Any]:
-    return [v.make(videos, frames) if isinstance(v, Input) else v for v in call.values()]
+def make(
+    call: Call, videos: int, frames: int, width: int | None = None, rows: int | None = None
+) -> list[Any]:
+    """`width` replaces that of the features, and `rows` that of the masks."""
+    return [
+        v.make(videos, frames, rows if v.is_mask else width) if isinstance(v, Input) else v
+        for v in call.values()
+    ]
 
 
 def guesses(signature: Signature, widths: list[int], strings: Collection[str]) -> Iterator[Call]:

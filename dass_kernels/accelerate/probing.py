@@ -10,7 +10,7 @@ from torch import nn
 
 from dass_kernels.accelerate import calls
 from dass_kernels.accelerate.attention import ATTENTION
-from dass_kernels.accelerate.calls import Call, Input, Signature
+from dass_kernels.accelerate.calls import Call, Signature
 from dass_kernels.accelerate.confirming import HostFails, confirm
 from dass_kernels.accelerate.errors import NeedsFrames, Refusal, first_line
 from dass_kernels.accelerate.graphs import kind, shape, value
@@ -161,12 +161,7 @@ class Prober:
         knows_sizes = recording.reads_sizes or bool(program.regions)
 
         def check(videos: int, frames: int, training: bool, **widths: int) -> None:
-            values = [
-                given.make(videos, frames, widths.get("rows" if given.is_mask else "width"))
-                if isinstance(given, Input)
-                else given
-                for given in plan.call.values()
-            ]
+            values = calls.make(plan.call, videos, frames, **widths)
             if plan.takes(values) and program.run is not None:
                 self._set_mode(training)
                 drops = program.has_dropout and self.twin.training

@@ -22,21 +22,24 @@ def ltam(
     checks.check_input(x)
     lengths = checks.checked_lengths(lengths, x)
     checks.check_centred_window(window)
-    per_frame = scale == "mean"
-    if scale is None:
-        factor = 1 / (64 * window)
-    elif per_frame:
-        factor = 1 / x.shape[1]
-    elif isinstance(scale, int | float) and -math.inf < scale < math.inf:
-        factor = float(scale)
-    else:
-        raise ValueError(f'scale must be None, "mean" or a finite number, not {scale!r}')
+    factor, per_frame = score_factor(scale, window, x.shape[1])
 
     backend = dispatch.select(x)
     if backend == "reference":
         return layout.arrange_like(reference.ltam(x, window // 2, factor, per_frame, lengths), x)
     y: Tensor = _Ltam.apply(backend, x, lengths, window // 2, factor, per_frame)
     return y
+
+
+def score_factor(scale: Scale, window: int, channels: int) -> tuple[float, bool]:
+    """What multiplies the scores, and whether the video's number of frames then divides them."""
+    if scale is None:
+        return 1 / (64 * window), False
+    if scale == "mean":
+        return 1 / channels, True
+    if isinstance(scale, int | float) and -math.inf < scale < math.inf:
+        return float(scale), False
+    raise ValueError(f'scale must be None, "mean" or a finite number, not {scale!r}')
 
 
 def _fake_forward(
