@@ -25,8 +25,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# Rewrites the tables and the plot in docs/performance.md.
 benchmark: .venv/.dev
-	$(BIN)/python -m pytest benchmarks/ --benchmark
+	mkdir -p build
+	$(BIN)/python -m pytest benchmarks/ --benchmark --benchmark-json=build/benchmark.json
+	$(BIN)/python -m benchmarks.page build/benchmark.json
 
 # Uses the Python that has the GPU's torch, and no network. REHEARSE=1 tries it without a GPU.
 gpu-check:

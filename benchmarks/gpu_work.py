@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 import dass_kernels as dk
 from benchmarks import plain
-from benchmarks.work import CLASSES, Work, loss_and_gradient
+from benchmarks.work import CLASSES, Work, evaluated, in_float64
 from dass.models import MultiStageTCN, build
+from dass.training.adam import FlatAdam
 from dass.training.batches import Example
 from dass.training.buckets import choose_buckets
 from dass.training.steps import CudaRecorder, ReplayedStep, Step
@@ -125,7 +126,8 @@ def _training(model: nn.Module, sizes: Sizes) -> tuple[list[Example], Any, Any]:
         )
         for n in sizes.lengths
     ]
-    optimizer = torch.optim.Adam(model.parameters(), 5e-4, fused=True, capturable=on_gpu)
+    optimizer = FlatAdam([model.parameters()], 5e-4)
+    optimizer.join_stacks(model)
     return examples, optimizer, CudaRecorder() if on_gpu else ReplayByCalling()
 
 
@@ -133,11 +135,9 @@ def _check_model(model: Any, ours: Any, example: Example) -> None:
     """`ours` has the weights of `model`, and may be it."""
     x, labels = (tensor[None] for tensor in example)
     with tf32(False):
-        actual = loss_and_gradient(model.eval(), model.loss(model(x), labels))
+        actual = evaluated(model, x, labels)
     with dk.backend("reference"):
-        expected = loss_and_gradient(ours.double().eval(), ours.loss(ours(x.double()), labels))
-    ours.float()
-    model.train()
+        expected = evaluated(in_float64(ours), x.double(), labels)
     assert_all_close(actual, expected, GOLDEN_GRADIENT)
 
 

@@ -17,11 +17,11 @@ Maker = Callable[..., Work]
 
 
 def fma_peak() -> float:
-    """The best FLOP/s of ten short bursts of multiply-adds, on torch's current threads."""
+    """The best FLOP/s of three short bursts of multiply-adds, on torch's current threads."""
     rates = []
-    for _ in range(10):
+    for _ in range(3):
         start = time.perf_counter()
-        flops = cpu.native.fma_loop(2_000_000, torch.get_num_threads())
+        flops = cpu.native.fma_loop(500_000, torch.get_num_threads())
         rates.append(flops / (time.perf_counter() - start))
     return max(rates)
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 import dass_kernels as dk
 from benchmarks import plain
-from benchmarks.work import CLASSES, FUSED, INPUTS, Work, loss_and_gradient, random_video
+from benchmarks.work import CLASSES, FUSED, INPUTS, Work, evaluated, in_float64, random_video
 from dass.models import build
+from dass.training.adam import FlatAdam
 from tests.support import tensors
 from tests.support.compare import (
     GOLDEN_GRADIENT,
@@ -87,7 +88,9 @@ def peer_step(form: str, frames: int, name: str) -> Work:
     """Forward, loss, backward and Adam."""
     torch.manual_seed(0)
     model, (x, labels) = build(name, INPUTS, CLASSES), random_video(frames)
-    optimizer = torch.optim.Adam(model.parameters(), 5e-4, fused=True)
+    optimizer = FlatAdam([model.parameters()], 5e-4)
+    if form == FUSED:
+        optimizer.join_stacks(model)
 
     def run() -> None:
         optimizer.zero_grad()
@@ -95,10 +98,9 @@ def peer_step(form: str, frames: int, name: str) -> Work:
         optimizer.step()
 
     def check() -> None:
-        value, gradient = loss_and_gradient(model.eval(), model.loss(model(x), labels))
+        value, gradient = evaluated(model, x, labels)
         with dk.backend(REFERENCE):
-            expected = loss_and_gradient(model.double(), model.loss(model(x.double()), labels))
-        model.float().train()
+            expected = evaluated(in_float64(model), x.double(), labels)
         assert_close(value, expected[0], TOLERANCES[torch.float32], "loss")
         assert_close(gradient, expected[1], GOLDEN_GRADIENT, "gradient")
 

@@ -1,5 +1,6 @@
 """The pieces of work that are timed. Each form of one piece has the same weights and inputs."""
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 import dass_kernels as dk
 from benchmarks import plain
 from dass.models import MultiStageTCN, build
+from dass.training.adam import FlatAdam
+from dass_kernels import layout
 from tests.support import tensors
 from tests.support.compare import (
     GOLDEN_GRADIENT,
@@ -51,13 +54,13 @@ def ltam(form: str, frames: int) -> Work:
     return Work(lambda: torch.autograd.grad(function(x), x, grad_y), check, flops)
 
 
-def layer(form: str, frames: int, channels: int = 64) -> Work:
+def layer(form: str, frames: int, channels: int = 64, channels_last: bool = False) -> Work:
     torch.manual_seed(0)
     dilation = 16
     module: nn.Module = plain.Layer(dilation, channels)
     if form == FUSED:
         module = dk.nn.DilatedResidualLayer(dilation, channels, channels)
-    x, grad_y = torch.randn(2, 1, channels, frames)
+    x, grad_y = (layout.arrange(u, channels_last) for u in torch.randn(2, 1, channels, frames))
     with torch.no_grad():
         tensors.steer_clear_of_zero(x, list(module.parameters()), [dilation])
     leaves = [x.requires_grad_(), *module.parameters()]
@@ -90,8 +93,27 @@ def random_video(frames: int) -> tuple[Tensor, Tensor]:
 
 
 def loss_and_gradient(model: Any, loss: Tensor) -> tuple[Tensor, Tensor]:
-    gradients = torch.autograd.grad(loss, list(model.parameters()))
+    # A joined stack's flat leaf gets the gradient of its parameters.
+    owners: dict[Tensor, Tensor] = {parameter: parameter for parameter in model.parameters()}
+    for stack in model.modules():
+        if getattr(stack, "joined", None) is not None:
+            owners |= dict.fromkeys(stack.parameters(), stack.joined)
+    gradients = torch.autograd.grad(loss, list(dict.fromkeys(owners.values())))
     return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def evaluated(model: Any, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss and the gradient, with dropout off."""
+    result = loss_and_gradient(model, model.eval().loss(model(x), labels))
+    model.train()
+    return result
+
+
+def in_float64(model: Any) -> Any:
+    twin = copy.deepcopy(model).double()
+    for stack in twin.modules():
+        vars(stack).pop("joined", None)
+    return twin
 
 
 def _step_inputs(name: str, lengths: tuple[int, ...]) -> tuple[MultiStageTCN, list[Any]]:
@@ -102,8 +124,7 @@ def _step_inputs(name: str, lengths: tuple[int, ...]) -> tuple[MultiStageTCN, li
 @functools.cache
 def _expected_step(name: str, lengths: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     model, [(x, labels), *_] = _step_inputs(name, lengths)
-    model.double().eval()
-    return loss_and_gradient(model, model.loss(model(x.double()), labels))
+    return evaluated(model.double(), x.double(), labels)
 
 
 def step(form: str, lengths: tuple[int, ...], name: str = "dass") -> Work:
@@ -114,7 +135,10 @@ def step(form: str, lengths: tuple[int, ...], name: str = "dass") -> Work:
         attention = plain.LTAM_FORMS.get(form, plain.ltam_fft) if name == "dass" else None
         state, model = model.state_dict(), plain.Model(INPUTS, CLASSES, attention)
         model.load_state_dict(state)
-    optimizer = torch.optim.Adam(model.parameters(), 5e-4, fused=True)
+        optimizer: Any = torch.optim.Adam(model.parameters(), 5e-4, fused=True)
+    else:
+        optimizer = FlatAdam([model.parameters()], 5e-4)
+        optimizer.join_stacks(model)
 
     def eager_loss(x: Tensor, labels: Tensor) -> Tensor:
         return model.loss(model(x), labels)
@@ -128,8 +152,7 @@ def step(form: str, lengths: tuple[int, ...], name: str = "dass") -> Work:
             optimizer.step()
 
     def check() -> None:
-        value, gradient = loss_and_gradient(model.eval(), eager_loss(*videos[0]))
-        model.train()
+        value, gradient = evaluated(model, *videos[0])
         expected_value, expected_gradient = _expected_step(name, lengths)
         assert_close(value, expected_value, TOLERANCES[torch.float32], "loss")
         assert_close(gradient, expected_gradient, GOLDEN_GRADIENT, "gradient")

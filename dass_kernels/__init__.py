@@ -9,6 +9,7 @@ from dass_kernels import nn
 from dass_kernels.accelerate import AccelerateWarning, accelerate
 from dass_kernels.cpu import empty_cache
 from dass_kernels.dispatch import BackendError, SlowBackendWarning, backend, explain
+from dass_kernels.ops.attention_residual import attention_residual
 from dass_kernels.ops.barrier_pool import barrier_pool
 from dass_kernels.ops.dilated_conv1d import dilated_conv1d, projection
 from dass_kernels.ops.dilated_stack import dilated_residual, dilated_stack
@@ -25,6 +26,7 @@ __all__ = [
     "CausalStream",
     "SlowBackendWarning",
     "accelerate",
+    "attention_residual",
     "backend",
     "barrier_pool",
     "dilated_conv1d",

@@ -26,6 +26,8 @@ def empty_like(x: Tensor, channels: int | None = None, dtype: torch.dtype | None
 
 
 def arrange_like(y: Tensor, x: Tensor) -> Tensor:
-    if is_channels_last(x):
-        return y.transpose(1, 2).contiguous().transpose(1, 2)
-    return y.contiguous()
+    return arrange(y, is_channels_last(x))
+
+
+def arrange(y: Tensor, channels_last: bool) -> Tensor:
+    return y.transpose(1, 2).contiguous().transpose(1, 2) if channels_last else y.contiguous()

@@ -58,6 +58,14 @@ std::vector<Taps> taps(const std::vector<TapsArg>& args) {
   return result;
 }
 
+// Two addresses each: the weight and the bias.
+std::vector<Parameters> convolutions(const std::vector<Address>& addresses) {
+  std::vector<Parameters> result;
+  for (std::size_t i = 0; i + 2 <= addresses.size(); i += 2)
+    result.push_back({pointer(addresses[i]), pointer(addresses[i + 1])});
+  return result;
+}
+
 // Four addresses a layer: w1, b1, w2, b2.
 std::vector<Layer> layers(const std::vector<Address>& addresses) {
   std::vector<Layer> result;
@@ -231,6 +239,29 @@ void bind_window_attention(py::module_& module) {
       });
 }
 
+void bind_attention_residual(py::module_& module) {
+  py::class_<AttentionResidual>(module, "AttentionResidual")
+      .def(py::init([](BatchArg videos, Index channels, Index key_channels, Index value_channels,
+                       TapsArg reach, WindowArg blocks, float scale, float alpha, float epsilon,
+                       DropoutArg drop, Address saved, ViewArg x, ViewArg memory) {
+        return AttentionResidual{batch(videos), channels,       key_channels,   value_channels,
+                                 taps(reach),   window(blocks), scale,          alpha,
+                                 epsilon,       dropout(drop),  pointer(saved), view(x),
+                                 view(memory)};
+      }))
+      .def("forward",
+           [](const AttentionResidual& call, std::vector<Address> parameters, ViewArg y) {
+             launch(AttentionResidualForward{call, convolutions(parameters).data(), view(y)});
+           })
+      .def("backward",
+           [](const AttentionResidual& call, std::vector<Address> parameters, ViewArg grad_y,
+              ViewArg grad_x, ViewArg grad_memory, std::vector<Address> grads) {
+             launch(AttentionResidualBackward{call, convolutions(parameters).data(),
+                                              convolutions(grads).data(), view(grad_y),
+                                              view(grad_x), view(grad_memory)});
+           });
+}
+
 void bind_segmentation_loss(py::module_& module) {
   module.def("segmentation_loss", [](BatchArg videos, Index stages, Index classes, float cap,
                                      Address logits, Address labels, Address entropy_weights,
@@ -251,5 +282,6 @@ PYBIND11_MODULE(_cpu, module) {
   dass::bind_dilated_stack(module);
   dass::bind_dropout_add(module);
   dass::bind_window_attention(module);
+  dass::bind_attention_residual(module);
   dass::bind_segmentation_loss(module);
 }

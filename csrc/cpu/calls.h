@@ -140,6 +140,26 @@ struct AttentionBackward : Attention {
   View grad_y, grad_q, grad_k, grad_v;
 };
 
+// Every view is channels last.
+struct AttentionResidual {
+  Batch batch;
+  Index channels, key_channels, value_channels;
+  Taps taps;
+  Window window;
+  float scale, alpha, epsilon;
+  Dropout dropout;
+  float* saved;
+  View x, memory;  // memory.data may be null
+};
+struct AttentionResidualForward : AttentionResidual {
+  const Parameters* parameters;  // (6)
+  View y;
+};
+struct AttentionResidualBackward : AttentionResidual {
+  const Parameters *parameters, *grads;
+  View grad_y, grad_x, grad_memory;
+};
+
 // All contiguous.
 struct Loss {
   Batch batch;

@@ -1,178 +1,228 @@
-// A convolution over time, with optional dropout on its input:
+// A convolution over time, with optional dropout on the input of a projection:
 //
 //   y[:, t] = bias + Σ_tap weight[:, :, tap] · dropout(x)[:, t + offset(tap)]
 //
-// With one tap it is the input projection. The input passes through the cache in blocks of
-// channels by frames, in its own layout, and takes its dropout on the way. Backward reads x
-// again and recomputes the mask.
+// Most run on channels-last frames, where they lie. A projection's input may instead be wide, in
+// another layout or under dropout. Then it passes through the cache in blocks of channels by
+// frames, and takes its dropout on the way. Backward reads x again and recomputes the mask.
 
+#include "convolver.h"
 #include "dropout.h"
-#include "taps.h"
-#include "weights.h"
 
 namespace dass::DASS_ISA {
 namespace {
 
-constexpr Index kTileFrames = 192;
-constexpr Index kBlockChannels = 64;
+constexpr Index kBlockFrames = 192, kBlockChannels = 64;
+
+bool reads_blocks(const View& x, Index channels, const Conv& call) {
+  return call.taps.count == 1 &&
+         (call.input_dropout.rate > 0 || x.channel_stride != 1 || channels > 256);
+}
 
 // One block of a tensor after dropout.
 class InputBlock {
  public:
-  static constexpr Index kFrameRow = kTileFrames + 16;  // an odd number of cache lines
+  static constexpr Index kFrameRow = kBlockFrames + 16;  // an odd number of cache lines
   static constexpr Index kSize = kBlockChannels * kFrameRow;
 
   InputBlock(const View& view, const DropoutMask& mask, float* memory)
       : view_(view), mask_(mask), memory_(memory) {}
 
-  // The result has one row per frame.
-  Matrix read(const Tile& frames, Index channel, Index channels) const {
-    std::uint32_t frame_keys[kTileFrames], channel_keys[kBlockChannels];
-    if (mask_.active()) {
-      mask_.frame_keys(frames.video, frames.first, frames.count, frame_keys);
-      mask_.channel_keys(channel, channels, channel_keys);
-    }
-    Matrix from = frames_of(view_, frames, channel);
-    if (from.row_stride == 1) {
-      drop_rows(mask_, from.data, from.column_stride, memory_, kFrameRow, channels, frames.count,
-                channel_keys, frame_keys);
-      return {memory_, 1, kFrameRow};
-    }
-    const Matrix block{memory_, kBlockChannels, 1};
-    if (from.column_stride != 1) {
-      copy(from, block, frames.count, channels);
-      from = block;
-    }
-    drop_rows(mask_, from.data, from.row_stride, memory_, kBlockChannels, frames.count, channels,
-              frame_keys, channel_keys);
-    return block;
-  }
-
-  // Calls visit(block, run, weight_row, channels, lookahead) for each block that `tile` reads.
+  // Calls visit(block, first_channel, channels, lookahead). A block has one row per frame.
   template <class Visit>
-  void for_each(const Tile& tile, const Taps& taps, Index length, Index channels,
-                Visit visit) const {
-    for (Index tap = 0; tap < taps.count; ++tap) {
-      const Tile run = reaching_real_frames(tile, taps.offset(tap), length);
-      if (run.count == 0) continue;
-      const Tile source{run.video, run.first + taps.offset(tap), run.count};
-      for (Index channel = 0; channel < channels; channel += kBlockChannels) {
-        const Index count = min(kBlockChannels, channels - channel);
-        Lookahead lookahead;
-        const Index next = channel + count < channels ? channel + count : 0;
-        const Tile frames = next > 0 ? source : following(source, length);
-        lookahead.add(frames_of(view_, frames, next), frames.count,
-                      min(kBlockChannels, channels - next));
-        visit(read(source, channel, count), run, tap * channels + channel, count, lookahead);
-      }
+  void for_each(const Tile& tile, Index length, Index channels, Visit visit) const {
+    std::uint32_t frame_keys[kBlockFrames];
+    mask_.frame_keys(tile.video, tile.first, tile.count, frame_keys);
+    for (Index channel = 0; channel < channels; channel += kBlockChannels) {
+      const Index count = min(kBlockChannels, channels - channel);
+      const Index next = channel + count < channels ? channel + count : 0;
+      const Tile frames = next > 0 ? tile : following(tile, length);
+      Lookahead lookahead;
+      lookahead.add(frames_of(view_, frames, next), frames.count,
+                    min(kBlockChannels, channels - next));
+      visit(read(tile, channel, count, frame_keys), channel, count, lookahead);
     }
   }
 
  private:
+  Matrix read(const Tile& tile, Index channel, Index channels,
+              const std::uint32_t* frame_keys) const {
+    std::uint32_t channel_keys[kBlockChannels];
+    mask_.channel_keys(channel, channels, channel_keys);
+    Matrix from = frames_of(view_, tile, channel);
+    if (from.row_stride == 1) {
+      drop_rows(mask_, from.transposed(), memory_, kFrameRow, channels, tile.count, channel_keys,
+                frame_keys);
+      return {memory_, 1, kFrameRow};
+    }
+    const Matrix block{memory_, kBlockChannels, 1};
+    if (from.column_stride != 1) {
+      copy(from, block, tile.count, channels);
+      from = block;
+    }
+    drop_rows(mask_, from, memory_, kBlockChannels, tile.count, channels, frame_keys, channel_keys);
+    return block;
+  }
+
   View view_;
   DropoutMask mask_;
   float* memory_;
 };
 
+// A tensor as channels-last frames: itself if it is so, or else room for a copy.
+class ChannelsLast {
+ public:
+  ChannelsLast(const View& view, const Batch& batch, Index channels)
+      : memory_(view.channel_stride != 1, batch.videos * batch.frames * channels),
+        frames(view.channel_stride == 1 ? Frames::of(view)
+                                        : Frames{memory_[0], batch.frames * channels, channels}) {}
+
+ private:
+  const Buffers memory_;
+
+ public:
+  const Frames frames;
+};
+
 // Serves the forward pass and, with mirrored taps and weights, the input's gradient.
 struct Convolution {
+  const Batch& batch;
+  const FrameParts& parts;
+  PackedParameters packed;
   View from, to;
-  Index from_channels, to_channels;
-  Taps taps;
-  Panels weight;
-  const float* bias;  // may be null
-  Dropout from_dropout, to_dropout;
 
-  void run(const Batch& batch) const {
-    const FrameParts parts(batch);
-    const Index row = padded_row(to_channels);
-    const Buffers blocks(parts.count(), InputBlock::kSize), sums(parts.count(), kTileFrames * row);
+  void over_frames(const Taps& taps) const {
+    const WeightShape& shape = packed.shape;
+    const ChannelsLast source(from, batch, shape.in), target(to, batch, shape.out);
+    const Convolver convolver(shape, parts.count());
+    copy_frames(parts, from, source.frames.view(), shape.in);
+    for_each_slot_tile(parts, taps, [&](Index part, const SlotTile& tile) {
+      Lookahead lookahead;
+      tile.look_at_next_sources(lookahead, source.frames, shape.in);
+      tile.pairing.look_at(lookahead, target.frames, shape.out, tile.next());
+      convolver.convolve(
+          part, tile, source.frames, packed.weight.data, lookahead,
+          [y = tile.rows_of(target.frames)](Index row, Index column, Vec value, Index lanes)
+              DASS_INLINE { store(y[row] + column, value, lanes); });
+    });
+    copy_frames(parts, target.frames.view(), to, shape.out);
+    zero_padding(to, batch, shape.out);
+  }
+
+  void over_blocks(const Dropout& from_dropout, const Dropout& to_dropout) const {
+    const Index columns = packed.shape.out, row = padded_row(columns);
+    const Buffers blocks(parts.count(), InputBlock::kSize), sums(parts.count(), kBlockFrames * row);
     const DropoutMask from_mask(from_dropout, 0), to_mask(to_dropout, 0);
     const Block channel_keys(row * sizeof(std::uint32_t));
-    to_mask.channel_keys(0, to_channels, channel_keys.as<std::uint32_t>());
+    to_mask.channel_keys(0, columns, channel_keys.as<std::uint32_t>());
 
-    parts.for_each_tile(kTileFrames, [&](Index part, const Tile& tile) {
-      float* sum = sums[part];
-      for (Index frame = 0; frame < tile.count; ++frame)
-        for (Index column = 0; column < to_channels; column += kLanes)
-          store(sum + frame * row + column, bias ? load(bias + column) : Vec{});
+    parts.for_each_tile(kBlockFrames, [&](Index part, const Tile& tile) {
+      const Matrix sum{sums[part], row, 1};
+      copy({packed.bias, 0, 1}, sum, tile.count, round_up(columns, kLanes));
       InputBlock(from, from_mask, blocks[part])
-          .for_each(tile, taps, batch.length(tile.video), from_channels,
-                    [&](const Matrix& block, const Tile& run, Index weight_row, Index channels,
-                        Lookahead& lookahead) {
+          .for_each(tile, batch.length(tile.video), packed.shape.in,
+                    [&](const Matrix& block, Index first, Index channels, Lookahead& lookahead) {
                       accumulate(
-                          {block, weight.from_row(weight_row), run.count, channels, to_channels},
-                          lookahead, Panels::row_major(sum + (run.first - tile.first) * row, row));
+                          {block, packed.weight.from_row(first), tile.count, channels, columns},
+                          lookahead, Panels::row_major(sum.data, row));
                     });
       if (to_mask.active()) {
-        std::uint32_t frame_keys[kTileFrames];
+        std::uint32_t frame_keys[kBlockFrames];
         to_mask.frame_keys(tile.video, tile.first, tile.count, frame_keys);
-        drop_rows(to_mask, sum, row, sum, row, tile.count, to_channels, frame_keys,
+        drop_rows(to_mask, sum, sum.data, row, tile.count, columns, frame_keys,
                   channel_keys.as<std::uint32_t>());
       }
-      copy({sum, row, 1}, frames_of(to, tile), tile.count, to_channels);
+      copy(sum, frames_of(to, tile), tile.count, columns);
     });
-    zero_padding(to, batch, to_channels);
+    zero_padding(to, batch, columns);
   }
 };
 
 WeightShape shape_of(const Conv& call) {
-  return {call.out_channels, call.in_channels, call.taps.count};
+  return {call.out_channels, call.in_channels, call.taps.count,
+          takes_pairs(call.taps, call.batch.frames)};
 }
 
 void forward(const ConvForward& call) {
   const WeightShape shape = shape_of(call);
-  const Buffers memory(1, shape.size());
-  pack(shape, call.parameters, memory[0]);
-  const PackedParameters packed(shape, memory[0]);
-  Convolution{call.x,        call.y,      shape.in,           shape.out, call.taps,
-              packed.weight, packed.bias, call.input_dropout, Dropout{}}
-      .run(call.batch);
-}
-
-void input_grad(const ConvBackward& call) {
-  const WeightShape shape = shape_of(call);
-  const Buffers memory(1, shape.mirrored_size());
-  pack_mirrored(shape, call.parameters.weight, memory[0]);
-  Convolution{call.grad_y,
-              call.grad_x,
-              shape.out,
-              shape.in,
-              call.taps.mirrored(),
-              mirrored_panels(shape, memory[0]),
-              nullptr,
-              Dropout{},
-              call.input_dropout}
-      .run(call.batch);
-}
-
-void parameter_grads(const ConvBackward& call) {
-  const WeightShape shape = shape_of(call);
   const FrameParts parts(call.batch);
-  const Index row = padded_row(shape.out);
-  const Buffers blocks(parts.count(), InputBlock::kSize), grads(parts.count(), kTileFrames * row);
-  const Buffers sums(parts.count(), shape.size());
-  const DropoutMask mask(call.input_dropout, 0);
+  const Buffers weights(1, shape.size());
+  parallel(call.batch.threads, output_vectors(shape),
+           [&](Index vector) { pack(shape, call.parameters, weights[0], vector); });
+  const Convolution convolution{call.batch, parts, {shape, weights[0]}, call.x, call.y};
+  if (reads_blocks(call.x, shape.in, call))
+    convolution.over_blocks(call.input_dropout, Dropout{});
+  else
+    convolution.over_frames(call.taps);
+}
 
-  parallel(call.batch.threads, parts.count(),
-           [&](Index part) { fill_zero(sums[part], sums.stride()); });
-  parts.for_each_tile(kTileFrames, [&](Index part, const Tile& tile) {
+void input_grad(const ConvBackward& call, const FrameParts& parts, const Frames& grad_y) {
+  const WeightShape shape = shape_of(call);
+  const Buffers weights(1, shape.mirrored().size());
+  parallel(call.batch.threads, output_vectors(shape),
+           [&](Index vector) { pack_mirrored(shape, call.parameters.weight, weights[0], vector); });
+  const Convolution convolution{
+      call.batch, parts, {shape.mirrored(), weights[0]}, grad_y.view(), call.grad_x};
+  if (reads_blocks(call.grad_x, shape.out, call))
+    convolution.over_blocks(Dropout{}, call.input_dropout);
+  else
+    convolution.over_frames(call.taps.mirrored());
+}
+
+void sum_over_frames(const ConvBackward& call, const FrameParts& parts, const Frames& grad_y,
+                     const Buffers& sums) {
+  const WeightShape shape = shape_of(call);
+  const Index row = padded_row(shape.out);
+  const ChannelsLast x(call.x, call.batch, shape.in);
+  const Convolver convolver(shape, parts.count());
+  const Buffers grads(parts.count(), kTileSlots * row);
+  copy_frames(parts, call.x, x.frames.view(), shape.in);
+  for_each_slot_tile(parts, call.taps, [&](Index part, const SlotTile& tile) {
+    Lookahead lookahead;
+    tile.look_at_next_sources(lookahead, x.frames, shape.in);
+    tile.pairing.look_at(lookahead, grad_y, shape.out, tile.next());
+    drop_rows(DropoutMask(Dropout{}, 0), tile.rows_of(grad_y), grads[part], row, tile.count,
+              shape.out, nullptr, nullptr);
+    convolver.add_weight_grads(part, tile, x.frames, grads[part], sums[part], lookahead);
+  });
+}
+
+void sum_over_blocks(const ConvBackward& call, const FrameParts& parts, const Frames& grad_y,
+                     const Buffers& sums) {
+  const WeightShape shape = shape_of(call);
+  const Index row = padded_row(shape.out);
+  const Buffers blocks(parts.count(), InputBlock::kSize), grads(parts.count(), kBlockFrames * row);
+  const DropoutMask mask(call.input_dropout, 0);
+  parts.for_each_tile(kBlockFrames, [&](Index part, const Tile& tile) {
     const PackedParameters sum(shape, sums[part]);
     float* grad = grads[part];
-    copy_padded(frames_of(call.grad_y, tile), grad, row, tile.count, shape.out);
+    copy_padded(frames_of(grad_y.view(), tile), grad, row, tile.count, shape.out);
     accumulate_rows(grad, row, tile.count, shape.out, sum.bias);
     InputBlock(call.x, mask, blocks[part])
-        .for_each(tile, call.taps, call.batch.length(tile.video), shape.in,
-                  [&](const Matrix& block, const Tile& run, Index weight_row, Index channels,
-                      Lookahead& lookahead) {
-                    accumulate({block.transposed(),
-                                Panels::row_major(grad + (run.first - tile.first) * row, row),
-                                channels, run.count, shape.out},
-                               lookahead, sum.weight.from_row(weight_row));
+        .for_each(tile, call.batch.length(tile.video), shape.in,
+                  [&](const Matrix& block, Index first, Index channels, Lookahead& lookahead) {
+                    accumulate({block.transposed(), Panels::row_major(grad, row), channels,
+                                tile.count, shape.out},
+                               lookahead, sum.weight.from_row(first));
                   });
   });
-  sum_parts(sums, parts.count(), call.batch.threads);
-  unpack(shape, sums[0], call.grads);
+}
+
+void backward(const ConvBackward& call) {
+  const WeightShape shape = shape_of(call);
+  const FrameParts parts(call.batch);
+  const ChannelsLast grad_y(call.grad_y, call.batch, shape.out);
+  copy_frames(parts, call.grad_y, grad_y.frames.view(), shape.out);
+  if (call.grad_x.data) input_grad(call, parts, grad_y.frames);
+  if (!call.grads.weight) return;
+
+  const Buffers sums(parts.count(), shape.size());
+  clear(sums, parts.count(), call.batch.threads);
+  (reads_blocks(call.x, shape.in, call) ? sum_over_blocks : sum_over_frames)(call, parts,
+                                                                             grad_y.frames, sums);
+  parallel(call.batch.threads, output_vectors(shape), [&](Index vector) {
+    take_grads(shape, sums[0], parts.count(), sums.stride(), call.grads, vector);
+  });
 }
 
 }  // namespace
@@ -185,6 +235,5 @@ void dass::run<dass::Isa::DASS_ISA>(const ConvForward& call) {
 
 template <>
 void dass::run<dass::Isa::DASS_ISA>(const ConvBackward& call) {
-  if (call.grad_x.data) DASS_ISA::input_grad(call);
-  if (call.grads.weight) DASS_ISA::parameter_grads(call);
+  DASS_ISA::backward(call);
 }

@@ -2,61 +2,40 @@
 //
 //   hidden = relu(dilated_conv(x) + b1)        y = (x + dropout(w2 · hidden + b2)) · mask
 //
-// in one pass over tiles of frames, with channels last from the first layer to the last.
-// Backward reads each layer's x and hidden from `saved`, and recomputes the dropout mask.
+// in one pass over tiles of slots, with channels last from the first layer to the last.
+// Backward reads each layer's x by frame and its hidden by slot from `saved`, and recomputes the
+// dropout mask.
 
+#include "convolver.h"
 #include "dropout.h"
-#include "taps.h"
-#include "weights.h"
 
 namespace dass::DASS_ISA {
 namespace {
-
-constexpr Index kTileFrames = 96;
-
-// Channels-last frames of a whole batch.
-struct Frames {
-  float* data;
-  Index stride, frames;
-
-  float* at(Index video, Index frame) const { return data + (video * frames + frame) * stride; }
-  Matrix rows(const Tile& tile, Index offset = 0) const {
-    return {at(tile.video, tile.first + offset), stride, 1};
-  }
-};
-
-Product tap_product(const Frames& source, const Panels& weight, Index channels, const Taps& taps,
-                    const Tile& run, Index first_tap, Index tap_count) {
-  return {source.rows(run, taps.offset(first_tap)),
-          weight.from_row(first_tap * channels),
-          run.count,
-          channels,
-          channels,
-          tap_count,
-          taps.step * source.stride};
-}
 
 // What the two directions share.
 class StackPass {
  protected:
   explicit StackPass(const Stack& stack)
       : stack_(stack),
+        batch_(stack.batch),
         channels_(stack.channels),
         row_(padded_row(channels_)),
-        all_frames_(stack.batch.videos * stack.batch.frames),
-        dilated_{channels_, channels_, stack.taps[0].count},
+        plane_(batch_.videos * batch_.frames * channels_),
+        dilated_{channels_, channels_, stack.taps[0].count,
+                 takes_pairs(stack.taps[0], batch_.frames)},
         pointwise_{channels_, channels_, 1},
-        parts_(stack.batch),
-        tiles_(parts_.count(), kTileFrames * row_),
+        parts_(batch_),
+        convolver_(dilated_, parts_.count()),
+        weights_(stack.depth, dilated_.size() + pointwise_.size()),
+        tiles_(2 * parts_.count(), kTileSlots * row_),
         channel_keys_(row_ * sizeof(std::uint32_t)) {}
 
-  Frames dense(float* data) const { return {data, channels_, stack_.batch.frames}; }
-  Frames saved_input(Index layer) const {
-    return dense(stack_.saved + 2 * layer * all_frames_ * channels_);
+  Frames dense(float* data) const { return {data, batch_.frames * channels_, channels_}; }
+  Frames saved_input(Index layer) const { return dense(stack_.saved + 2 * layer * plane_); }
+  Matrix saved_hidden(Index layer, const Tile& slots) const {
+    return frames_of(dense(stack_.saved + (2 * layer + 1) * plane_).view(), slots);
   }
-  Frames saved_hidden(Index layer) const {
-    return dense(stack_.saved + (2 * layer + 1) * all_frames_ * channels_);
-  }
+  float* pointwise_weights(Index layer) const { return weights_[layer] + dilated_.size(); }
 
   DropoutMask start_dropout(Index layer) const {
     const DropoutMask mask(stack_.dropout, layer);
@@ -64,117 +43,103 @@ class StackPass {
     return mask;
   }
 
-  // The frames that the last tap reads are new to the cache; the other taps come to them later.
-  void look_at_last_tap(Lookahead& lookahead, const Frames& source, const Taps& taps,
-                        const Tile& tile) const {
-    const Index offset = taps.offset(taps.count - 1);
-    const Tile run = reaching_real_frames(tile, offset, stack_.batch.length(tile.video));
-    lookahead.add(source.rows(run, offset), run.count, channels_);
+  // Calls visit(layer, vector) for each vector of each layer's outputs.
+  template <class Visit>
+  void for_each_weight_vector(Visit visit) const {
+    const Index vectors = output_vectors(dilated_);
+    parallel(batch_.threads, stack_.depth * vectors,
+             [&](Index index) { visit(index / vectors, index % vectors); });
   }
+
   // Most masks are one on most frames.
-  void apply_mask(const Tile& tile, const Matrix& rows) const {
+  void apply_mask(const SlotTile& tile, const Frames& frames) const {
     if (!stack_.mask) return;
-    const float* factors = stack_.mask + tile.video * stack_.batch.frames + tile.first;
     for (Index row = 0; row < tile.count; ++row) {
-      if (factors[row] == 1) continue;
+      const float factor = stack_.mask[tile.video * batch_.frames + tile.frames[row]];
+      if (factor == 1) continue;
       for (Index column = 0; column < channels_; column += kLanes) {
-        float* at = rows.at(row, column);
-        store(at, load(at, channels_ - column) * factors[row], channels_ - column);
+        float* at = frames.at(tile.video, tile.frames[row]) + column;
+        store(at, load(at, channels_ - column) * factor, channels_ - column);
       }
     }
   }
-  Tile next(const Tile& tile) const { return following(tile, stack_.batch.length(tile.video)); }
 
   const Stack& stack_;
-  const Index channels_, row_, all_frames_;
+  const Batch& batch_;
+  const Index channels_, row_, plane_;
   const WeightShape dilated_, pointwise_;
   const FrameParts parts_;
-  const Buffers tiles_;
+  const Convolver convolver_;
+  const Buffers weights_, tiles_;
   const Block channel_keys_;
 };
 
 class Forward : StackPass {
  public:
   explicit Forward(const StackForward& call)
-      : StackPass(call),
-        call_(call),
-        weights_(call.depth, dilated_.size() + pointwise_.size()),
-        hidden_tiles_(call.saved ? 0 : parts_.count(), kTileFrames * row_),
-        unsaved_inputs_(call.saved ? 0 : min(2, call.depth), all_frames_ * channels_) {}
+      : StackPass(call), call_(call), spare_(spare_planes(call), plane_) {}
 
   void run() const {
-    parallel(call_.batch.threads, call_.depth, [&](Index layer) {
-      pack(dilated_, call_.layers[layer].dilated, weights_[layer]);
-      pack(pointwise_, call_.layers[layer].pointwise, weights_[layer] + dilated_.size());
+    for_each_weight_vector([&](Index layer, Index vector) {
+      pack(dilated_, call_.layers[layer].dilated, weights_[layer], vector);
+      pack(pointwise_, call_.layers[layer].pointwise, pointwise_weights(layer), vector);
     });
-    parts_.for_each_tile(4 * kTileFrames, [&](Index, const Tile& tile) {
-      copy(frames_of(call_.x, tile), input(0).rows(tile), tile.count, channels_);
-    });
+    copy_frames(parts_, call_.x, input(0).view(), channels_);
     for (Index layer = 0; layer < call_.depth; ++layer) {
       const DropoutMask mask = start_dropout(layer);
-      parts_.for_each_tile(
-          kTileFrames, [&](Index part, const Tile& tile) { run_tile(layer, mask, part, tile); });
+      for_each_slot_tile(parts_, call_.taps[layer], [&](Index part, const SlotTile& tile) {
+        run_tile(layer, mask, part, tile);
+      });
     }
-    zero_padding(call_.y, call_.batch, channels_);
+    copy_frames(parts_, input(call_.depth).view(), call_.y, channels_);
+    zero_padding(call_.y, batch_, channels_);
   }
 
  private:
+  static Index spare_planes(const StackForward& call) {
+    return call.saved ? call.y.channel_stride != 1 : 2;
+  }
+
+  // That of layer `depth` is the result.
   Frames input(Index layer) const {
-    return call_.saved ? saved_input(layer) : dense(unsaved_inputs_[layer % 2]);
+    if (layer == call_.depth && call_.y.channel_stride == 1) return Frames::of(call_.y);
+    if (call_.saved) return layer < call_.depth ? saved_input(layer) : dense(spare_[0]);
+    if (layer == 0 && call_.x.channel_stride == 1) return Frames::of(call_.x);
+    return dense(spare_[layer % 2]);
   }
 
-  void run_tile(Index layer, const DropoutMask& mask, Index part, const Tile& tile) const {
+  void run_tile(Index layer, const DropoutMask& mask, Index part, const SlotTile& tile) const {
     const Matrix hidden =
-        call_.saved ? saved_hidden(layer).rows(tile) : Matrix{hidden_tiles_[part], row_, 1};
-    const Matrix y =
-        layer + 1 < call_.depth ? input(layer + 1).rows(tile) : frames_of(call_.y, tile);
+        call_.saved ? saved_hidden(layer, tile) : Matrix{tiles_[2 * part], row_, 1};
+    const Frames x = input(layer), y = input(layer + 1);
     Lookahead lookahead;
-    lookahead.add(y, tile.count, channels_);
-    look_at_last_tap(lookahead, input(layer), call_.taps[layer], next(tile));
-    if (call_.saved)
-      lookahead.add(saved_hidden(layer).rows(next(tile)), next(tile).count, channels_);
+    tile.pairing.look_at(lookahead, y, channels_, tile);
+    tile.look_at_next_sources(lookahead, x, channels_);
+    if (call_.saved) lookahead.add(saved_hidden(layer, tile.next()), tile.next().count, channels_);
 
-    convolve(layer, tile, hidden, lookahead);
-    const Matrix rows = y.column_stride == 1 ? y : Matrix{tiles_[part], row_, 1};
-    add_branch(layer, mask, tile, hidden, rows, lookahead);
-    apply_mask(tile, rows);
-    if (rows.data != y.data) copy(rows, y, tile.count, channels_);
+    convolver_.convolve(part, tile, x, weights_[layer], lookahead,
+                        [to = hidden.data, stride = hidden.row_stride](Index row, Index column,
+                                                                       Vec value, Index lanes)
+                            DASS_INLINE { store(to + row * stride + column, relu(value), lanes); });
+    add_branch(layer, mask, tile, hidden, lookahead);
+    apply_mask(tile, y);
   }
 
-  void convolve(Index layer, const Tile& tile, const Matrix& hidden, Lookahead& lookahead) const {
-    const PackedParameters packed(dilated_, weights_[layer]);
-    const Taps& taps = call_.taps[layer];
-    for_each_run(
-        tile, taps, call_.batch.length(tile.video),
-        [&](const Tile& run, Index first_tap, Index tap_count) {
-          multiply(
-              tap_product(input(layer), packed.weight, channels_, taps, run, first_tap, tap_count),
-              lookahead,
-              [to = hidden.at(run.first - tile.first, 0), stride = hidden.row_stride,
-               bias = packed.bias](Index row, Index column, Vec sum, Index lanes) DASS_INLINE {
-                store(to + row * stride + column, relu(sum + load(bias + column)), lanes);
-              });
-        });
-  }
-
-  void add_branch(Index layer, const DropoutMask& mask, const Tile& tile, const Matrix& hidden,
-                  const Matrix& y, Lookahead& lookahead) const {
-    const PackedParameters packed(pointwise_, weights_[layer] + dilated_.size());
-    const Product product{hidden, packed.weight, tile.count, channels_, channels_};
+  void add_branch(Index layer, const DropoutMask& mask, const SlotTile& tile, const Matrix& hidden,
+                  Lookahead& lookahead) const {
+    const PackedParameters packed(pointwise_, pointwise_weights(layer));
     const auto with_dropout = [&](auto drop) {
-      multiply(product, lookahead,
-               [drop, x = input(layer).at(tile.video, tile.first), x_stride = channels_, y = y.data,
-                y_stride = y.row_stride,
+      multiply({hidden, packed.weight, tile.count, channels_, channels_}, lookahead,
+               [drop, x = tile.rows_of(input(layer)), y = tile.rows_of(input(layer + 1)),
                 bias = packed.bias](Index row, Index column, Vec sum, Index lanes) DASS_INLINE {
                  const Vec branch = drop(row, column, sum + load(bias + column));
-                 store(y + row * y_stride + column,
-                       load(x + row * x_stride + column, lanes) + branch, lanes);
+                 store(y[row] + column, load(x[row] + column, lanes) + branch, lanes);
                });
     };
     if (!mask.active())
       return with_dropout([](Index, Index, Vec value) DASS_INLINE { return value; });
-    std::uint32_t frame_keys[kTileFrames];
-    mask.frame_keys(tile.video, tile.first, tile.count, frame_keys);
+    std::uint32_t frame_keys[kTileSlots];
+    mask.frame_keys(tile.video, tile.frames, tile.count, frame_keys);
     with_dropout([mask, frame_keys = +frame_keys, channel_keys = channel_keys_.as<std::uint32_t>()](
                      Index row, Index column, Vec value) DASS_INLINE {
       return mask.apply(value, load(channel_keys + column), frame_keys[row]);
@@ -182,130 +147,95 @@ class Forward : StackPass {
   }
 
   const StackForward& call_;
-  const Buffers weights_, hidden_tiles_, unsaved_inputs_;
+  const Buffers spare_;
 };
 
-// A layer's input gradient needs the hidden gradient of frames in other tiles. So each sweep
-// finishes the input gradient of the layer above, then starts its own layer on the same tile.
+// A layer's input gradient needs the hidden gradient of frames in other tiles, so it has a sweep
+// of its own.
 class Backward : StackPass {
  public:
   explicit Backward(const StackBackward& call)
       : StackPass(call),
         call_(call),
-        weights_(call.depth, dilated_.mirrored_size() + pointwise_.mirrored_size()),
-        grad_frames_(1 + min(2, call.depth), all_frames_ * row_),
+        planes_(1 + (call.grad_x.channel_stride != 1), plane_),
         sums_(parts_.count(), dilated_.size() + pointwise_.size()) {}
 
   void run() const {
-    const int threads = call_.batch.threads;
-    parallel(threads, call_.depth, [&](Index layer) {
-      pack_mirrored(dilated_, call_.layers[layer].dilated.weight, weights_[layer]);
-      pack_mirrored(pointwise_, call_.layers[layer].pointwise.weight, pointwise_weight(layer));
+    for_each_weight_vector([&](Index layer, Index vector) {
+      pack_mirrored(dilated_, call_.layers[layer].dilated.weight, weights_[layer], vector);
+      pack_mirrored(pointwise_, call_.layers[layer].pointwise.weight, pointwise_weights(layer),
+                    vector);
     });
-    for (Index layer = call_.depth - 1; layer >= 0; --layer) {
+    clear(sums_, parts_.count(), batch_.threads);
+    const Frames grad =
+        call_.grad_x.channel_stride == 1 ? Frames::of(call_.grad_x) : dense(planes_[1]);
+    const bool readable = call_.grad_y.channel_stride == 1 && !call_.mask;
+    Frames upstream = readable ? Frames::of(call_.grad_y) : grad;
+    copy_frames(parts_, call_.grad_y, upstream.view(), channels_);
+
+    for (Index layer = call_.depth - 1; layer >= 0; --layer, upstream = grad) {
       const DropoutMask mask = start_dropout(layer);
-      parallel(threads, parts_.count(),
-               [&](Index part) { fill_zero(sums_[part], sums_.stride()); });
-      parts_.for_each_tile(kTileFrames, [&](Index part, const Tile& tile) {
-        Lookahead lookahead = look_ahead(layer, next(tile));
-        if (layer + 1 < call_.depth)
-          add_input_grad(layer + 1, tile, lookahead);
-        else
-          copy(frames_of(call_.grad_y, tile), grad().rows(tile), tile.count, channels_);
-        apply_mask(tile, grad().rows(tile));
-        through_pointwise(layer, mask, part, tile, lookahead);
-        sum_dilated_grads(layer, part, tile, lookahead);
+      for_each_slot_tile(parts_, call_.taps[layer], [&](Index part, const SlotTile& tile) {
+        through_layer(layer, mask, part, tile, upstream);
       });
-      sum_parts(sums_, parts_.count(), threads);
-      unpack(dilated_, sums_[0], call_.grads[layer].dilated);
-      unpack(pointwise_, sums_[0] + dilated_.size(), call_.grads[layer].pointwise);
+      parallel(batch_.threads, output_vectors(dilated_), [&](Index vector) {
+        const Layer& grads = call_.grads[layer];
+        take_grads(dilated_, sums_[0], parts_.count(), sums_.stride(), grads.dilated, vector);
+        take_grads(pointwise_, sums_[0] + dilated_.size(), parts_.count(), sums_.stride(),
+                   grads.pointwise, vector);
+      });
+      for_each_slot_tile(
+          parts_, call_.taps[layer].mirrored(), [&](Index part, const SlotTile& tile) {
+            convolver_.add_to(part, tile, hidden_grad(), weights_[layer], upstream, grad);
+          });
     }
-    parts_.for_each_tile(kTileFrames, [&](Index, const Tile& tile) {
-      Lookahead lookahead;
-      lookahead.add(frames_of(call_.grad_x, tile), tile.count, channels_);
-      look_at_last_tap(lookahead, hidden_grad(0), call_.taps[0].mirrored(), next(tile));
-      add_input_grad(0, tile, lookahead);
-      copy(grad().rows(tile), frames_of(call_.grad_x, tile), tile.count, channels_);
-    });
-    zero_padding(call_.grad_x, call_.batch, channels_);
+    copy_frames(parts_, grad.view(), call_.grad_x, channels_);
+    zero_padding(call_.grad_x, batch_, channels_);
   }
 
  private:
-  Frames grad() const { return {grad_frames_[0], row_, call_.batch.frames}; }
-  Frames hidden_grad(Index layer) const {
-    return {grad_frames_[1 + layer % 2], row_, call_.batch.frames};
-  }
-  float* pointwise_weight(Index layer) const { return weights_[layer] + dilated_.mirrored_size(); }
+  Frames hidden_grad() const { return dense(planes_[0]); }
 
-  Lookahead look_ahead(Index layer, const Tile& tile) const {
+  void through_layer(Index layer, const DropoutMask& mask, Index part, const SlotTile& tile,
+                     const Frames& upstream) const {
     Lookahead lookahead;
-    lookahead.add(saved_hidden(layer).rows(tile), tile.count, channels_);
-    look_at_last_tap(lookahead, saved_input(layer), call_.taps[layer], tile);
-    lookahead.add(grad().rows(tile), tile.count, channels_);
-    if (layer + 1 < call_.depth)
-      look_at_last_tap(lookahead, hidden_grad(layer + 1), call_.taps[layer + 1].mirrored(), tile);
-    else
-      lookahead.add(frames_of(call_.grad_y, tile), tile.count, channels_);
-    return lookahead;
-  }
+    tile.pairing.look_at(lookahead, hidden_grad(), channels_, tile);
+    lookahead.add(saved_hidden(layer, tile.next()), tile.next().count, channels_);
+    tile.look_at_next_sources(lookahead, saved_input(layer), channels_);
+    tile.pairing.look_at(lookahead, upstream, channels_, tile.next());
 
-  void add_input_grad(Index layer, const Tile& tile, Lookahead& lookahead) const {
-    const Taps taps = call_.taps[layer].mirrored();
-    const Panels weight = mirrored_panels(dilated_, weights_[layer]);
-    for_each_run(tile, taps, call_.batch.length(tile.video),
-                 [&](const Tile& run, Index first_tap, Index tap_count) {
-                   accumulate(tap_product(hidden_grad(layer), weight, channels_, taps, run,
-                                          first_tap, tap_count),
-                              lookahead, Panels::row_major(grad().at(run.video, run.first), row_));
-                 });
-  }
+    apply_mask(tile, upstream);
+    float *branch_grad = tiles_[2 * part], *own_hidden_grad = tiles_[2 * part + 1];
+    std::uint32_t frame_keys[kTileSlots];
+    mask.frame_keys(tile.video, tile.frames, tile.count, frame_keys);
+    drop_rows(mask, tile.rows_of(upstream), branch_grad, row_, tile.count, channels_, frame_keys,
+              channel_keys_.as<std::uint32_t>());
 
-  void through_pointwise(Index layer, const DropoutMask& mask, Index part, const Tile& tile,
-                         Lookahead& lookahead) const {
-    float* branch_grad = tiles_[part];
-    std::uint32_t frame_keys[kTileFrames];
-    mask.frame_keys(tile.video, tile.first, tile.count, frame_keys);
-    drop_rows(mask, grad().at(tile.video, tile.first), row_, branch_grad, row_, tile.count,
-              channels_, frame_keys, channel_keys_.as<std::uint32_t>());
-
-    const Matrix hidden = saved_hidden(layer).rows(tile);
+    const Matrix hidden = saved_hidden(layer, tile);
+    const PackedParameters sums(pointwise_, sums_[part] + dilated_.size());
+    accumulate_rows(branch_grad, row_, tile.count, channels_, sums.bias);
+    accumulate({hidden.transposed(), Panels::row_major(branch_grad, row_), channels_, tile.count,
+                channels_},
+               lookahead, sums.weight);
     multiply({{branch_grad, row_, 1},
-              mirrored_panels(pointwise_, pointwise_weight(layer)),
+              PackedParameters(pointwise_, pointwise_weights(layer)).weight,
               tile.count,
               channels_,
               channels_},
              lookahead,
-             [hidden = hidden.data, stride = channels_, to_stride = row_,
-              to = hidden_grad(layer).at(tile.video, tile.first)](Index row, Index column, Vec sum,
-                                                                  Index lanes) DASS_INLINE {
-               store(to + row * to_stride + column,
-                     relu_grad(load(hidden + row * stride + column, lanes), sum));
-             });
-
-    const PackedParameters sums(pointwise_, sums_[part] + dilated_.size());
-    accumulate({hidden.transposed(), Panels::row_major(branch_grad, row_), channels_, tile.count,
-                channels_},
-               lookahead, sums.weight);
-    accumulate_rows(branch_grad, row_, tile.count, channels_, sums.bias);
-  }
-
-  void sum_dilated_grads(Index layer, Index part, const Tile& tile, Lookahead& lookahead) const {
-    const PackedParameters sums(dilated_, sums_[part]);
-    const Taps& taps = call_.taps[layer];
-    const Frames grad = hidden_grad(layer);
-    for (Index tap = 0; tap < taps.count; ++tap) {
-      const Tile run = reaching_real_frames(tile, taps.offset(tap), call_.batch.length(tile.video));
-      if (run.count == 0) continue;
-      accumulate(
-          {saved_input(layer).rows(run, taps.offset(tap)).transposed(),
-           Panels::row_major(grad.at(run.video, run.first), row_), channels_, run.count, channels_},
-          lookahead, sums.weight.from_row(tap * channels_));
-    }
-    accumulate_rows(grad.at(tile.video, tile.first), row_, tile.count, channels_, sums.bias);
+             [hidden = hidden.data, stride = channels_, own = own_hidden_grad, own_stride = row_,
+              shared = tile.rows_of(hidden_grad())](Index row, Index column, Vec sum, Index lanes)
+                 DASS_INLINE {
+                   const Vec grad = relu_grad(load(hidden + row * stride + column, lanes), sum);
+                   store(own + row * own_stride + column, grad);
+                   store(shared[row] + column, grad, lanes);
+                 });
+    convolver_.add_weight_grads(part, tile, saved_input(layer), own_hidden_grad, sums_[part],
+                                lookahead);
   }
 
   const StackBackward& call_;
-  const Buffers weights_, grad_frames_, sums_;
+  const Buffers planes_, sums_;
 };
 
 }  // namespace

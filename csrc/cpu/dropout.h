@@ -18,12 +18,18 @@ class DropoutMask {
 
   bool active() const { return active_; }
 
-  // Both write whole vectors.
+  // All three write whole vectors.
   void channel_keys(Index first, Index count, std::uint32_t* keys) const {
     fill_keys(stream_, first, count, keys);
   }
   void frame_keys(Index video, Index first, Index count, std::uint32_t* keys) const {
-    fill_keys(mix64(stream_ + kGolden * (video + 1)), first, count, keys);
+    fill_keys(video_stream(video), first, count, keys);
+  }
+  void frame_keys(Index video, const Index* frames, Index count, std::uint32_t* keys) const {
+    for (Index i = 0; i < count; ++i) keys[i] = std::uint32_t(frames[i]);
+    for (Index i = count; i % kLanes != 0; ++i) keys[i] = 0;
+    const std::uint64_t key = video_stream(video);
+    for (Index i = 0; i < count; i += kLanes) store_keys(key, load(keys + i), keys + i);
   }
 
   // Multiplies, where a select would do, so that a dropped NaN stays NaN as in PyTorch.
@@ -47,11 +53,17 @@ class DropoutMask {
 
   static void fill_keys(std::uint64_t key, Index first, Index count, std::uint32_t* keys) {
     Bits counters;
-    for (int lane = 0; lane < kLanes; ++lane) counters[lane] = std::uint32_t(first + lane + key);
+    for (int lane = 0; lane < kLanes; ++lane) counters[lane] = std::uint32_t(first + lane);
     for (Index i = 0; i < count; i += kLanes, counters += kLanes)
-      *reinterpret_cast<UnalignedBits*>(keys + i) =
-          mix32(mix32(counters) ^ std::uint32_t(key >> 32));
+      store_keys(key, counters, keys + i);
   }
+
+  static DASS_INLINE void store_keys(std::uint64_t key, Bits counters, std::uint32_t* keys) {
+    *reinterpret_cast<UnalignedBits*>(keys) =
+        mix32(mix32(counters + std::uint32_t(key)) ^ std::uint32_t(key >> 32));
+  }
+
+  std::uint64_t video_stream(Index video) const { return mix64(stream_ + kGolden * (video + 1)); }
 
   std::uint64_t stream_;
   std::uint32_t threshold_;
@@ -59,17 +71,27 @@ class DropoutMask {
   bool active_;
 };
 
-// to = dropout(from) on `rows` contiguous rows. `to` and `column_keys` hold whole vectors.
-inline void drop_rows(const DropoutMask mask, const float* from, Index from_stride, float* to,
-                      Index to_stride, Index rows, Index columns, const std::uint32_t* row_keys,
-                      const std::uint32_t* column_keys) {
-  for (Index row = 0; row < rows; ++row, from += from_stride, to += to_stride) {
-    for (Index column = 0; column < columns; column += kLanes) {
-      const Vec value = load(from + column, columns - column);
-      store(to + column,
-            mask.active() ? mask.apply(value, load(column_keys + column), row_keys[row]) : value);
+// to = dropout(from) on the contiguous rows from[row]. `to` and `column_keys` hold whole vectors.
+template <class Rows>
+__attribute__((noinline)) void drop_rows(const DropoutMask mask, const Rows from, float* to,
+                                         Index to_stride, Index rows, Index columns,
+                                         const std::uint32_t* row_keys,
+                                         const std::uint32_t* column_keys) {
+  const auto each_vector = [=](auto change) DASS_INLINE {
+    for (Index row = 0; row < rows; ++row) {
+      const float* source = from[row];
+      float* target = to + row * to_stride;
+      Index column = 0;
+      for (; column + kLanes <= columns; column += kLanes)
+        store(target + column, change(load(source + column), row, column));
+      if (column < columns)
+        store(target + column, change(load(source + column, columns - column), row, column));
     }
-  }
+  };
+  if (!mask.active()) return each_vector([](Vec value, Index, Index) DASS_INLINE { return value; });
+  each_vector([=](Vec value, Index row, Index column) DASS_INLINE {
+    return mask.apply(value, load(column_keys + column), row_keys[row]);
+  });
 }
 
 }  // namespace dass::DASS_ISA

@@ -24,9 +24,15 @@ inline DASS_INLINE Vec exp2(Vec x) {
 
 inline DASS_INLINE Vec exp(Vec x) { return exp2(x * kLog2E); }
 
-inline Vec log2(Vec x) {
-  for (int lane = 0; lane < kLanes; ++lane) x[lane] = std::log2(x[lane]);
-  return x;
+// To two units in the last place, for positive normal x. It keeps NaN.
+inline DASS_INLINE Vec log2(Vec x) {
+  // x = 2^exponent · m, with m between √½ and √2; then ln m = 2 atanh(s).
+  const Integers exponent = (Integers)((Bits)x - 0x3f3504f3) >> 23;
+  const Vec m = (Vec)((Bits)x - ((Bits)exponent << 23)), s = (m - 1) / (m + 1);
+  Vec series = splat(1 / 9.f);
+  DASS_UNROLL
+  for (float term : {1 / 7.f, 1 / 5.f, 1 / 3.f, 1.f}) series = series * (s * s) + term;
+  return x == x ? __builtin_convertvector(exponent, Vec) + 2 * kLog2E * s * series : x;
 }
 
 // Skips NaN in `value`, which then shows in the exponentials.

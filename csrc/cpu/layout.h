@@ -14,6 +14,11 @@ inline float* address(const View& view, Index video, Index channel, Index frame)
 
 inline void fill_zero(float* to, Index count) { std::memset(to, 0, count * sizeof(float)); }
 
+// Each on the thread that will use it.
+inline void clear(const Buffers& buffers, Index parts, int threads) {
+  parallel(threads, parts, [&](Index part) { fill_zero(buffers[part], buffers.stride()); });
+}
+
 struct Matrix {
   float* data;
   Index row_stride, column_stride;
@@ -21,6 +26,7 @@ struct Matrix {
   float* at(Index row, Index column) const {
     return data + row * row_stride + column * column_stride;
   }
+  DASS_INLINE float* operator[](Index row) const { return data + row * row_stride; }
   Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
@@ -81,6 +87,14 @@ inline void copy_padded(const Matrix from, float* to, Index stride, Index rows, 
     for (Index row = 0; row < rows; ++row)
       store(to + row * stride + columns / kLanes * kLanes, Vec{});
   copy(from, {to, stride, 1}, rows, columns);
+}
+
+// The real frames of a batch. A tensor is not copied onto itself.
+inline void copy_frames(const FrameParts& parts, const View& from, const View& to, Index channels) {
+  if (from.data == to.data) return;
+  parts.for_each_tile(384, [&](Index, const Tile& tile) {
+    copy(frames_of(from, tile), frames_of(to, tile), tile.count, channels);
+  });
 }
 
 // Whole vectors, and never a large power of two, whose rows would share a few cache sets.

@@ -1,4 +1,4 @@
-// Fetches the next tile's memory a few cache lines at a time, between a product's register tiles.
+// Fetches the next tile's memory from inside a product's innermost loop, a line at a time.
 //
 // Hardware prefetchers miss a tile's many short rows, and a burst of fetches would stall as long
 // as the loads themselves.
@@ -7,6 +7,16 @@
 #include "layout.h"
 
 namespace dass::DASS_ISA {
+
+// Evenly spaced addresses. It stays on its last one, so the loop that it is in needs no branch.
+struct Trail {
+  std::uintptr_t at, step, last;
+
+  DASS_INLINE void fetch() {
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+    at = at + step < last ? at + step : last;
+  }
+};
 
 class Lookahead {
  public:
@@ -21,33 +31,51 @@ class Lookahead {
       rows = 1;
     }
     // One line more, since a row need not start on a line.
-    regions_[count_++] = {matrix.data, matrix.row_stride, rows, (columns + 2 * kLine - 2) / kLine};
+    const Index lines = (4 * columns + 2 * kLine - 8) / kLine, stride = 4 * matrix.row_stride;
+    const auto start = reinterpret_cast<std::uintptr_t>(matrix.data);
+    regions_[count_++] = lines >= rows ? Region{start, rows, stride, lines, kLine}
+                                       : Region{start, lines, kLine, rows, stride};
   }
 
-  __attribute__((noinline)) void advance(Index lines) {
+  // Up to `lines` lines, for a loop of `steps` fetches.
+  DASS_INLINE Trail take(Index lines, Index steps) {
+    if (current_ == count_ || steps == 0)
+      return {reinterpret_cast<std::uintptr_t>(this), 0, reinterpret_cast<std::uintptr_t>(this)};
+    Region& region = regions_[current_];
+    const bool contiguous = region.step == kLine;
+    const Index count = min(region.length - done_, contiguous ? min(lines, steps) : steps);
+    const std::uintptr_t first = region.start + done_ * region.step;
+    const Trail trail{first,
+                      std::uintptr_t(contiguous && 2 * count <= steps ? kLine / 2 : region.step),
+                      first + (count - 1) * region.step};
+    if ((done_ += count) == region.length) {
+      done_ = 0;
+      region.start += region.trail_stride;
+      if (--region.trails == 0) ++current_;
+    }
+    return trail;
+  }
+
+  // All at once, where the products are too short.
+  void advance(Index lines) {
     while (lines > 0 && current_ < count_) {
-      Region& region = regions_[current_];
-      const Index stop = min(region.lines, line_ + lines);
-      lines -= stop - line_;
-      for (; line_ < stop; ++line_) __builtin_prefetch(region.row + line_ * kLine, 0, 2);
-      if (line_ < region.lines) return;
-      line_ = 0;
-      region.row += region.stride;
-      if (--region.rows == 0) ++current_;
+      Trail trail = take(lines, lines);
+      for (bool more = true; more; --lines) more = trail.at < trail.last, trail.fetch();
     }
   }
 
  private:
-  static constexpr Index kLine = 16;  // floats
-  static constexpr int kMostRegions = 6;
+  static constexpr Index kLine = 64;  // bytes
+  static constexpr int kMostRegions = 13;
+  // Trails run along the longer axis.
   struct Region {
-    const float* row;
-    Index stride, rows, lines;
+    std::uintptr_t start;
+    Index trails, trail_stride, length, step;
   };
 
   Region regions_[kMostRegions];
   int count_ = 0, current_ = 0;
-  Index line_ = 0;
+  Index done_ = 0;
 };
 
 }  // namespace dass::DASS_ISA

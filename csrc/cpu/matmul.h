@@ -13,7 +13,7 @@ namespace dass::DASS_ISA {
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
 constexpr Index kPanel = kPanelVectors * kLanes;
 // Multiply-adds for each line fetched ahead: often enough to keep up with the input projection.
-constexpr Index kWorkPerLine = 896;
+constexpr Index kWorkPerLine = 768;
 
 // A matrix whose columns come in panels of kPanel floats.
 struct Panels {
@@ -41,20 +41,24 @@ struct Product {
   Matrix left;
   Panels right;
   Index rows, depth, columns;
-  Index taps = 1;
-  Index left_tap_stride = 0;  // `right` holds the taps one below the other
+  // Each tap reads `left` that many rows on, and `right` holds the taps one below the other.
+  Taps taps = {1, 0, 0, 0};
+  Index first_tap = 0, tap_count = 1;
 };
 
 template <int kRows, int kVectors, class Finish>
 inline DASS_INLINE void multiply_tile(const Product& product, Index row, Index column,
-                                      const Finish& finish) {
+                                      Lookahead& lookahead, const Finish& finish) {
+  const Index steps = product.depth * product.tap_count;
+  Trail ahead = lookahead.take(ceil_div(kRows * kVectors * kLanes * steps, kWorkPerLine), steps);
   Vec sums[kRows][kVectors] = {};
   const Index row_stride = product.left.row_stride, depth_stride = product.left.column_stride;
   const Index right_stride = product.right.row_stride;
   const float* right = product.right.at(0, column);
-  for (Index tap = 0; tap < product.taps; ++tap) {
-    const float* left = product.left.at(row, 0) + tap * product.left_tap_stride;
+  for (Index tap = 0; tap < product.tap_count; ++tap) {
+    const float* left = product.left.at(row + product.taps.offset(product.first_tap + tap), 0);
     for (Index k = product.depth; k > 0; --k, left += depth_stride, right += right_stride) {
+      ahead.fetch();
       Vec weights[kVectors];
       DASS_UNROLL
       for (int v = 0; v < kVectors; ++v) weights[v] = load(right + v * kLanes);
@@ -86,21 +90,17 @@ __attribute__((noinline)) void multiply_panel(const Product product, Index panel
   // Eight or more independent sums hide the multiply-add's latency.
   constexpr int kRows = kVectors <= kPanelVectors / 2 ? 8 : 6;
   Index row = 0;
-  const Index lines =
-      ceil_div(kRows * kVectors * kLanes * product.depth * product.taps, kWorkPerLine);
-  for (; row + kRows <= product.rows; row += kRows) {
-    lookahead.advance(lines);
-    multiply_tile<kRows, kVectors>(product, row, column, finish);
-  }
+  for (; row + kRows <= product.rows; row += kRows)
+    multiply_tile<kRows, kVectors>(product, row, column, lookahead, finish);
   if (row + 4 <= product.rows) {
-    multiply_tile<4, kVectors>(product, row, column, finish);
+    multiply_tile<4, kVectors>(product, row, column, lookahead, finish);
     row += 4;
   }
   if (row + 2 <= product.rows) {
-    multiply_tile<2, kVectors>(product, row, column, finish);
+    multiply_tile<2, kVectors>(product, row, column, lookahead, finish);
     row += 2;
   }
-  if (row < product.rows) multiply_tile<1, kVectors>(product, row, column, finish);
+  if (row < product.rows) multiply_tile<1, kVectors>(product, row, column, lookahead, finish);
 }
 
 // Calls finish(row, column, sum, lanes) for each vector. With `lanes` below kLanes, only that
@@ -123,9 +123,15 @@ inline void accumulate(const Product& product, Lookahead& lookahead, const Panel
 inline void accumulate_rows(const float* from, Index stride, Index rows, Index columns,
                             float* total) {
   for (Index column = 0; column < columns; column += kLanes) {
-    Vec sum{};
-    for (Index row = 0; row < rows; ++row) sum += load(from + row * stride + column);
-    store(total + column, load(total + column) + sum);
+    // Four sums, since one would wait on itself.
+    Vec sums[4] = {};
+    Index row = 0;
+    for (; row + 4 <= rows; row += 4) {
+      DASS_UNROLL
+      for (int i = 0; i < 4; ++i) sums[i] += load(from + (row + i) * stride + column);
+    }
+    for (; row < rows; ++row) sums[0] += load(from + row * stride + column);
+    store(total + column, load(total + column) + ((sums[0] + sums[1]) + (sums[2] + sums[3])));
   }
 }
 

@@ -44,6 +44,13 @@ class Buffers {
   Block block_;
 };
 
+struct Range {
+  Index begin, end;
+
+  Index size() const { return end - begin; }
+  Range within(const Range& other) const { return {max(begin, other.begin), min(end, other.end)}; }
+};
+
 // Consecutive frames of one video.
 struct Tile {
   Index video, first, count;
@@ -59,6 +66,7 @@ class FrameParts {
     share_ = ceil_div(frames, count_);
   }
 
+  const Batch& batch() const { return batch_; }
   Index count() const { return count_; }
 
   // Calls visit(part, tile) for tiles of at most `size` frames that cover the batch.
@@ -82,23 +90,5 @@ class FrameParts {
   Batch batch_;
   Index count_, share_;
 };
-
-// Adds floats [begin, end) of every part to the first part's, in order.
-inline void sum_parts(const Buffers& sums, Index parts, Index begin, Index end) {
-  float* total = sums[0];
-  for (Index part = 1; part < parts; ++part) {
-    const float* addend = sums[part];
-    for (Index i = begin; i < end; ++i) total[i] += addend[i];
-  }
-}
-
-// The same over whole buffers, on all threads.
-inline void sum_parts(const Buffers& sums, Index parts, int threads) {
-  if (parts == 1) return;
-  const Index size = sums.stride(), share = round_up(ceil_div(size, parts), 16);
-  parallel(threads, parts, [&](Index part) {
-    sum_parts(sums, parts, part * share, min(size, (part + 1) * share));
-  });
-}
 
 }  // namespace dass::DASS_ISA

@@ -5,12 +5,29 @@
 #include <mutex>
 #include <new>
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 namespace dass {
 namespace {
 
-constexpr std::align_val_t kAlignment{64};
+constexpr std::size_t kHugePage = 2 << 20;
 // malloc reuses smaller blocks well enough.
 constexpr std::size_t kSmallestPooled = 128 << 10;
+
+std::align_val_t alignment(std::size_t bytes) {
+  return std::align_val_t{bytes < kHugePage ? 64 : kHugePage};
+}
+
+void* allocate(std::size_t bytes) {
+  void* memory = ::operator new(bytes, alignment(bytes));
+#if defined(MADV_HUGEPAGE)
+  // With small pages, fetching ahead waits for the page tables. A refusal costs only speed.
+  if (bytes >= kHugePage) madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+  return memory;
+}
 
 struct Pool {
   std::mutex mutex;
@@ -22,7 +39,7 @@ struct Pool {
     while (freed < bytes && !idle.empty()) {
       const auto largest = std::prev(idle.end());
       freed += largest->first;
-      ::operator delete(largest->second, kAlignment);
+      ::operator delete(largest->second, alignment(largest->first));
       idle.erase(largest);
     }
     return freed;
@@ -47,12 +64,12 @@ Block::Block(std::size_t bytes) : capacity_(bytes) {
     // The new block replaces ones that were too small, so growing lengths do not pile up.
     pool.release(bytes);
   }
-  memory_ = ::operator new(bytes, kAlignment);
+  memory_ = allocate(bytes);
 }
 
 Block::~Block() {
   if (capacity_ < kSmallestPooled) {
-    ::operator delete(memory_, kAlignment);
+    ::operator delete(memory_, alignment(capacity_));
     return;
   }
   const std::lock_guard<std::mutex> lock(pool.mutex);

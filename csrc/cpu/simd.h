@@ -25,6 +25,7 @@ constexpr int kRegisters = kIsa == Isa::avx512 ? 32 : 16;
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Integers __attribute__((vector_size(4 * kLanes)));
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 typedef std::uint32_t UnalignedBits __attribute__((vector_size(4 * kLanes), aligned(4)));
 

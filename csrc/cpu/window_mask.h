@@ -8,17 +8,8 @@
 
 namespace dass::DASS_ISA {
 
-typedef std::int32_t Integers __attribute__((vector_size(4 * kLanes)));
-
 // What a soft mask adds to a hidden key's score: log2(1e-6 / (1 + 1e-6)).
 constexpr float kSoftLog2 = -19.93157001f;
-
-struct Range {
-  Index begin, end;
-
-  Index size() const { return end - begin; }
-  Range within(const Range& other) const { return {max(begin, other.begin), min(end, other.end)}; }
-};
 
 // The real frames that are candidates for any query of a tile.
 inline Range keys_of(const Window& window, const Tile& tile, Index length) {

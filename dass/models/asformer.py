@@ -10,23 +10,10 @@ from torch import Tensor, nn
 import dass_kernels as dk
 from dass.models.output import Output
 from dass.models.segmenter import Segmenter
+from dass_kernels.layout import is_channels_last
 from dass_kernels.nn import DilatedConv1d, Projection
+from dass_kernels.ops.attention_residual import Convolution, is_one_op
 from dass_kernels.ops.window_attention import Blocks
-from dass_kernels.reference.padding import zero_padding
-
-EPSILON = 1e-5
-
-
-def instance_norm(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """Over each video's own frames. The padding of `x` must be zero."""
-    if lengths is None:
-        # Unlike torch's instance norm, this takes a single frame.
-        return torch.group_norm(x, x.shape[1], eps=EPSILON)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    counts = lengths.to(x.device).clamp(min=1)[:, None, None]
-    centred = zero_padding(wide - wide.sum(2, keepdim=True) / counts, lengths)
-    variance = centred.square().sum(2, keepdim=True) / counts
-    return (centred * (variance + EPSILON).rsqrt()).to(x.dtype)
 
 
 class AttentionLayer(nn.Module):
@@ -44,6 +31,7 @@ class AttentionLayer(nn.Module):
     ) -> None:
         super().__init__()
         self.block, self.alpha, self.window, self.dropout = block, alpha, window, dropout
+        # In the order in which the op takes them.
         self.conv_dilated = DilatedConv1d(n_features, n_features, 3, block)
         self.query_conv = Projection(n_features, key_features)
         self.key_conv = Projection(n_features, key_features)
@@ -53,36 +41,21 @@ class AttentionLayer(nn.Module):
 
     def forward(self, x: Tensor, memory: Tensor | None, lengths: Tensor | None) -> Tensor:
         """A decoder takes its values from `memory`, the features of the stage before."""
-        gated = self.conv_dilated(x, lengths=lengths).relu_()
-        return self.finish(x, gated, instance_norm(gated, lengths), memory, lengths)
+        return dk.attention_residual(
+            x,
+            self.convolutions(),
+            self.block,
+            memory=memory,
+            alpha=self.alpha,
+            blocks=self.window,
+            dropout=self.dropout,
+            training=self.training,
+            lengths=lengths,
+        )
 
-    def finish(
-        self,
-        x: Tensor,
-        gated: Tensor,
-        normed: Tensor,
-        memory: Tensor | None,
-        lengths: Tensor | None,
-    ) -> Tensor:
-        if memory is None:
-            q, k, v = _project(normed, [self.query_conv, self.key_conv, self.value_conv], lengths)
-        else:
-            q, k = _project(normed, [self.query_conv, self.key_conv], lengths)
-            v = self.value_conv(memory, lengths=lengths)
-        attended = dk.window_attention(q, k, v, self.block, blocks=self.window, lengths=lengths)
-        assert self.conv_out.bias is not None
-        weight, bias = self.alpha * self.conv_out.weight, self.alpha * self.conv_out.bias
-        attended = dk.projection(attended.relu(), weight, bias, lengths=lengths)
-        branch = self.conv_in(attended.add_(gated), lengths=lengths)
-        return dk.dropout_add(branch, x, dropout=self.dropout, training=self.training)
-
-
-def _project(x: Tensor, projections: list[Any], lengths: Tensor | None) -> tuple[Tensor, ...]:
-    """In one pass over `x`."""
-    weight = torch.cat([projection.weight for projection in projections])
-    bias = torch.cat([projection.bias for projection in projections])
-    widths = [projection.out_channels for projection in projections]
-    return tuple(dk.projection(x, weight, bias, lengths=lengths).split(widths, 1))
+    def convolutions(self) -> list[Convolution]:
+        parts: Any = self.children()
+        return [(part.weight, part.bias) for part in parts]
 
 
 class AttentionStage(nn.Module):
@@ -106,10 +79,11 @@ class AttentionStage(nn.Module):
             weight = weight * F.dropout(torch.ones_like(weight[:1]), channel_dropout, self.training)
         else:
             x = F.dropout1d(x, channel_dropout, self.training)
-        features = dk.projection(x, weight, self.conv_in.bias, lengths=lengths)
+        bias, inner = self.conv_in.bias, is_one_op(x) or None
+        features = dk.projection(x, weight, bias, lengths=lengths, channels_last=inner)
         for layer in self.layers:
             features = layer(features, memory, lengths)
-        return self.conv_out(features, lengths=lengths), features
+        return self.conv_out(features, lengths=lengths, channels_last=is_channels_last(x)), features
 
 
 class ASFormer(Segmenter):

@@ -46,8 +46,8 @@ class ASRF(Segmenter):
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Output:
         features = self.stage1.features(x, lengths)
-        stages = refine(self.stages, self.stage1.conv_out(features, lengths=lengths), lengths)
-        boundaries = [self.conv_bound(features, lengths=lengths)]
+        stages = refine(self.stages, self.stage1.classify(features, x, lengths), lengths)
+        boundaries = [self.conv_bound(features, lengths=lengths, channels_last=False)]
         for stage in self.boundary_stages:
             boundaries.append(stage(boundaries[-1].sigmoid(), lengths=lengths))
         return Output(stages, lengths, tuple(boundaries), x)

@@ -13,15 +13,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dass.errors import DassError
-from dass.models.asformer import EPSILON, ASFormer, AttentionLayer
+from dass.models.asformer import ASFormer, AttentionLayer
 from dass.models.asrf import ASRF, refine_with_boundaries
 from dass.models.bcn import BCN, clamped_softmax
 from dass.models.edtcn import EncoderDecoder, nearest_frames
+from dass.models.positions import position_table
 from dass.models.segmenter import Segmenter
-from dass.models.stages import FirstStage, position_table
+from dass.models.stages import FirstStage
 from dass.models.tapes import Tape, chunks, in_memory, record, sweep
 from dass_kernels.nn import DilatedConv1d
+from dass_kernels.ops.attention_residual import composed
 from dass_kernels.ops.ltam import score_factor
+from dass_kernels.reference.instance_norm import EPSILON
 from dass_kernels.reference.ltam import Spectrum
 
 # Its time grows with the square: about a minute on one core at this length.
@@ -189,8 +192,10 @@ def _attention_layer(layer: AttentionLayer, x: Tape, memory: list[Tape]) -> Tape
     mean, factor = mean.float(), (square - mean.square() + EPSILON).rsqrt().float()
 
     def finish(part: Tensor, values: Tensor | None = None) -> Tensor:
-        gated = layer.conv_dilated(part).relu()
-        return layer.finish(part, gated, (gated - mean) * factor, values, None)
+        options = (layer.block, layer.window, layer.alpha, 0.0, None)
+        return composed(
+            part, values, layer.convolutions(), *options, lambda g, _: (g - mean) * factor
+        )
 
     return record(sweep(finish, [x, *memory], 2 * layer.block))
 

@@ -1,30 +1,18 @@
 """The convolutional stage, with the changes that DASS makes to a network's first one."""
 
-import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 import dass_kernels as dk
+from dass.models.positions import position_table
 from dass_kernels.nn import DualDilatedLayer, SelfLocalAttention, SingleStageTCN
+from dass_kernels.ops.dilated_conv1d import inner_layout
 from dass_kernels.ops.ltam import Scale
 
 ATTENTIONS = ("none", "local", "global", "both")
 # As published, whatever the width.
 _GLOBAL_SCALE = 1 / 64
-
-
-def position_table(like: Tensor, first: int = 0) -> Tensor:
-    """Sines on the even channels and cosines on the odd ones, from the frame `first`."""
-    channels, frames = like.shape[1:]
-    options: dict[str, Any] = {
-        "dtype": torch.promote_types(like.dtype, torch.float32),
-        "device": like.device,
-    }
-    rates = torch.exp(torch.arange(0, channels, 2, **options) * (-math.log(10000) / channels))
-    angles = rates[:, None] * torch.arange(first, first + frames, **options)
-    return torch.stack([angles.sin(), angles.cos()], 1).flatten(0, 1)[:channels].to(like.dtype)
 
 
 class DualLayers(nn.ModuleList):
@@ -71,20 +59,20 @@ class FirstStage(SingleStageTCN):
             self.attention = SelfLocalAttention(n_features, window, scale=scale)
 
     def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        logits: Tensor = self.conv_out(self.features(x, lengths), lengths=lengths)
-        return logits
+        return self.classify(self.features(x, lengths), x, lengths)
 
     def features(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         added = []
+        options: Any = {"lengths": lengths, "channels_last": inner_layout(x)}
         if self.attends_globally:
             # Both projections must see the same dropped input.
             weight, bias, rate = self.conv_in.weight, self.conv_in.bias, self.conv_in.dropout
             x = dk.dropout_add(x, dropout=rate, training=self.training, lengths=lengths)
-            projected = dk.projection(x, weight, bias, lengths=lengths)
-            q = dk.projection(self._add_positioned(x, x, lengths), weight, bias, lengths=lengths)
+            projected = dk.projection(x, weight, bias, **options)
+            q = dk.projection(self._add_positioned(x, x, lengths), weight, bias, **options)
             added.append(dk.window_attention(q, q, q, scale=_GLOBAL_SCALE, lengths=lengths))
         else:
-            projected = self.conv_in(x, lengths=lengths)
+            projected = self.conv_in(x, **options)
         features: Tensor = self.layers(projected, lengths=lengths)
         if self.attention is not None:
             positioned = self._add_positioned(features, projected, lengths)

@@ -47,7 +47,7 @@ def export_run(run: Path | str, out: Path | str, *, overwrite: bool = False) -> 
     refuse_existing(out, overwrite)
     predictor = load(run, "cpu")
     record, model = predictor.record, predictor.model
-    document = _convert(predictor)
+    document = convert(predictor)
     details = {"classes": record.classes, "columns": record.columns, "fps": record.config.fps}
     for key, value in details.items():
         document.metadata_props.add(key=key, value=json.dumps(value))
@@ -66,7 +66,7 @@ def export_run(run: Path | str, out: Path | str, *, overwrite: bool = False) -> 
     return predictor.notes
 
 
-def _convert(predictor: Predictor) -> Any:
+def convert(predictor: Predictor) -> Any:
     example = torch.zeros(1, predictor.record.channels, 1021 * predictor.record.config.subsample)
     # It logs each optional package that is missing, such as torchvision.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

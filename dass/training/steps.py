@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dass.models import Segmenter
+from dass.training.adam import FlatAdam
 from dass.training.batches import Batch, Example, Examples, empty_batch, fill_batch, make_batch
 from dass.training.buckets import GRANULE, bucket_for
 from dass.training.team import Team
@@ -29,9 +30,7 @@ class _Objective(nn.Module):
 
 
 class Step:
-    def __init__(
-        self, model: Segmenter, optimizer: torch.optim.Optimizer, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, model: Segmenter, optimizer: FlatAdam, dtype: torch.dtype) -> None:
         self.model, self.optimizer, self.objective = model, optimizer, _Objective(model, dtype)
         self.device = next(model.parameters()).device
 
@@ -132,13 +131,7 @@ class ReplayedStep:
 @contextmanager
 def _undone(step: Step) -> Iterator[None]:
     """Puts weights and moments back in place, since a graph holds their addresses."""
-
-    def tensors() -> list[Tensor]:
-        moments = [value for state in step.optimizer.state.values() for value in state.values()]
-        return [*step.model.parameters(), *moments]
-
-    before = {tensor: tensor.detach().clone() for tensor in tensors()}
+    before = [(tensor, tensor.clone()) for tensor in step.optimizer.tensors()]
     yield
-    for tensor in tensors():
-        # Adam makes its moments on its first step, and starts them from zero.
-        tensor.detach().copy_(before.get(tensor, torch.zeros(())))
+    for tensor, value in before:
+        tensor.copy_(value)

@@ -10,6 +10,7 @@ from torch import Tensor
 from dass.errors import DassError
 from dass.models import Segmenter
 from dass.models.bcn import BCN
+from dass.training.adam import FlatAdam
 from dass.training.batches import Examples, Normalization, group_by_length, measure_normalization
 from dass.training.buckets import choose_buckets
 from dass.training.evaluation import score_videos
@@ -37,12 +38,13 @@ class Trainer:
         self._seed(epoch=0)
         self.model = checked_model(record, videos, self.device)
         self.model.fit_loss_weights([torch.from_numpy(video.labels) for video in self.videos])
-        self.optimizer = torch.optim.Adam(
-            [{"params": group} for group in _parameter_groups(self.model)],
-            weight_decay=self.recipe.weight_decay,
-            fused=True,
-            capturable=self.device.type == "cuda",
+        self.names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
+        self.optimizer = FlatAdam(
+            _parameter_groups(self.model), self.recipe.learning_rate, self.recipe.weight_decay
         )
+        # DDP and BCN's pretraining each look for the parameters' own gradients.
+        if team.size == 1 and not isinstance(self.model, BCN):
+            self.optimizer.join_stacks(self.model)
         self.normalization: Normalization = (
             measure_normalization(self.videos) if self.config.standardize else {}
         )
@@ -66,10 +68,7 @@ class Trainer:
     def _make_step(self) -> None:
         """A graph holds the learning rates, so each change of them records anew."""
         self.rates = self.recipe.rates(self.losses)
-        for group, rate in zip(self.optimizer.param_groups, self.rates, strict=False):
-            group["lr"] = rate
-            for parameter in group["params"]:
-                parameter.requires_grad_(rate > 0)
+        self.optimizer.set_rates(self.rates)
         step = Step(self.model.train(), self.optimizer, getattr(torch, self.config.precision))
         self.step: Step | ReplayedStep | SharedStep = step
         if self.record.videos_per_step > self.config.batch_size:
@@ -122,7 +121,7 @@ class Trainer:
                     f"{paths(batch)}: the loss became {loss} in epoch {epoch}; {_ADVICE}"
                 )
         # The last step's gradient shows in no loss, and must not reach the checkpoint.
-        if not torch.nn.utils.get_total_norm(list(self.model.parameters()), math.inf).isfinite():
+        if not all(group.weights.abs().max().isfinite() for group in self.optimizer.groups):
             last = [
                 index for number, batch, _ in results if number == results[-1][0] for index in batch
             ]
@@ -153,12 +152,7 @@ class Trainer:
         return Predictor(self.model, self.record, self.normalization, epochs, epoch)
 
     def checkpoint(self) -> Checkpoint:
-        moments = {
-            f"{name}/{key}": value
-            for name, parameter in self.model.named_parameters()
-            for key, value in self.optimizer.state.get(parameter, {}).items()
-        }
-        weights = self.model.state_dict()
+        weights, moments = self.model.state_dict(), self.optimizer.state(self.names)
         return Checkpoint(
             self.losses, weights, moments, self.normalization, self.chosen, self.scores
         )
@@ -170,14 +164,7 @@ class Trainer:
                 f"{self.recipe.epochs} asked for"
             )
         restore_weights(self.model, checkpoint.model, folder)
-        names = {parameter: name for name, parameter in self.model.named_parameters()}
-        ordered = [p for group in self.optimizer.param_groups for p in group["params"]]
-        position = {names[parameter]: index for index, parameter in enumerate(ordered)}
-        state: dict[int, dict[str, Tensor]] = {}
-        for path, value in checkpoint.optimizer.items():
-            name, _, key = path.partition("/")
-            state.setdefault(position[name], {})[key] = value
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        self.optimizer.restore(checkpoint.optimizer, self.names)
         self.losses, self.normalization = checkpoint.losses, checkpoint.normalization
         self.scores, self.chosen = checkpoint.scores, checkpoint.chosen
 

@@ -18,10 +18,11 @@ def forward(
     causal: bool,
     rate: float,
     dtype: torch.dtype,
+    channels_last: bool,
 ) -> Tensor:
     out_channels, in_channels, kernel_size = weight.shape
     x32, weight32, bias32 = x.float(), dense_float(weight), dense_float(bias)
-    y = layout.empty_like(x, out_channels, torch.float32)
+    y = layout.empty(x, channels_last, out_channels, torch.float32)
     native.conv_forward(
         batch(x, lengths),
         in_channels,

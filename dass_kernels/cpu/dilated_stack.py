@@ -3,7 +3,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from dass_kernels import layout
+from dass_kernels import joined, layout
 from dass_kernels.cpu import native
 from dass_kernels.cpu.arguments import address, batch, dense_float, dropout, pooled, view
 from dass_kernels.taps import Taps
@@ -22,14 +22,15 @@ def forward(
     save: bool,
 ) -> tuple[Tensor, Tensor]:
     videos, channels, frames = x.shape
+    kernel_size = joined.kernel_size_of(parameters, channels, len(dilations))
     x32, dense = x.float(), [dense_float(parameter) for parameter in parameters]
     y = layout.empty_like(x, dtype=torch.float32)
     saved = pooled((len(dilations) if save else 0, 2, videos, frames, channels))
     native.stack_forward(
         batch(x, lengths),
         channels,
-        [address(parameter) for parameter in dense],
-        [Taps.of(parameters[0].shape[2], dilation, causal) for dilation in dilations],
+        _addresses(dense, joined.sizes(channels, kernel_size, len(dilations))),
+        [Taps.of(kernel_size, dilation, causal) for dilation in dilations],
         dropout(rate, seed),
         address(mask),
         address(saved if save else None),
@@ -53,21 +54,29 @@ def backward(
     channels_last: bool,
 ) -> tuple[Tensor, Tensor]:
     channels = grad_y.shape[1]
+    kernel_size = joined.kernel_size_of(parameters, channels, len(dilations))
     grad_y32, dense = grad_y.float(), [dense_float(parameter) for parameter in parameters]
     saved = saved.contiguous()
     grad_x = layout.empty(grad_y32, channels_last)
-    sizes = [size for weight in parameters[::2] for size in (weight.numel(), channels)]
+    sizes = joined.sizes(channels, kernel_size, len(dilations))
     flat = grad_x.new_empty(sum(sizes))
     native.stack_backward(
         batch(grad_y, lengths),
         channels,
-        [address(parameter) for parameter in dense],
-        [Taps.of(parameters[0].shape[2], dilation, causal) for dilation in dilations],
+        _addresses(dense, sizes),
+        [Taps.of(kernel_size, dilation, causal) for dilation in dilations],
         dropout(rate, seed),
         address(mask),
         address(saved),
         view(grad_y32),
         view(grad_x),
-        [address(flat) + 4 * start for start in itertools.accumulate(sizes[:-1], initial=0)],
+        _addresses([flat], sizes),
     )
     return grad_x.to(grad_y.dtype), flat
+
+
+def _addresses(parameters: list[Tensor | None], sizes: list[int]) -> list[int]:
+    if len(parameters) > 1:
+        return [address(parameter) for parameter in parameters]
+    first = address(parameters[0])
+    return [first + 4 * start for start in itertools.accumulate(sizes[:-1], initial=0)]

@@ -21,9 +21,10 @@ def forward(
     causal: bool,
     rate: float,
     dtype: torch.dtype,
+    channels_last: bool,
 ) -> Tensor:
     out_channels, _, kernel_size = weight.shape
-    y = layout.empty_like(x, out_channels, dtype)
+    y = layout.empty(x, channels_last, out_channels, dtype)
     if y.numel() > 0:
         with on_device_of(x):
             kernels.convolve(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dass_kernels import layout
+from dass_kernels import joined, layout
 from dass_kernels.gpu.arguments import TILE, Dropout, Precision, on_device_of
 from dass_kernels.gpu.parameters import empty_partials, pack_biases, pack_weights
 from dass_kernels.taps import Taps
@@ -48,6 +48,7 @@ def forward(
     save: bool,
 ) -> tuple[Tensor, Tensor]:
     videos, channels, frames = x.shape
+    parameters = joined.apart(parameters, channels, len(dilations))
     depth, kernel_size = len(dilations), parameters[0].shape[2]
     y = layout.empty_like(x)
     saved = x.new_empty((depth if save else 0, 2, videos, frames, channels))
@@ -103,6 +104,7 @@ def backward(
     channels_last: bool,
 ) -> tuple[Tensor, Tensor]:
     channels = grad_y.shape[1]
+    parameters = joined.apart(parameters, channels, len(dilations))
     depth, kernel_size = len(dilations), parameters[0].shape[2]
     size = depth * channels * (channels * (kernel_size + 1) + 2)
     grad_x = layout.empty(grad_y, channels_last)

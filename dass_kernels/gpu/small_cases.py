@@ -66,7 +66,7 @@ class SmallCases:
         def fused(x: Tensor, parameters: list[Tensor], lengths: Tensor, seed: Tensor) -> Any:
             # A dilation of 3 whose outer taps lie 2 further out.
             options = (lengths, seed, 3, 2, False, _RATE, self.dtype)
-            y = self.forward(x, *parameters, *options)
+            y = self.forward(x, *parameters, *options, True)
             return y, *self.backward(self.grad_y.to(y), x, parameters[0], *options, True, True)
 
         return self._convolution(3), reference, fused

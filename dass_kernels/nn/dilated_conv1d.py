@@ -34,7 +34,9 @@ class Projection(nn.Conv1d):
         super().__init__(in_channels, out_channels, 1, bias=bias)
         self.dropout = dropout
 
-    def forward(self, input: Tensor, *, lengths: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, *, lengths: Tensor | None = None, channels_last: bool | None = None
+    ) -> Tensor:
         return projection(
             input,
             self.weight,
@@ -42,4 +44,5 @@ class Projection(nn.Conv1d):
             dropout=self.dropout,
             training=self.training,
             lengths=lengths,
+            channels_last=channels_last,
         )

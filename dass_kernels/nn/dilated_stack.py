@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dass_kernels.layout import is_channels_last
 from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
 from dass_kernels.ops.checks import times_mask
-from dass_kernels.ops.dilated_stack import dilated_stack
+from dass_kernels.ops.dilated_conv1d import inner_layout
+from dass_kernels.ops.dilated_stack import dilated_stack, joined_stack
 
 
 class _EitherSpelling(nn.Module):
@@ -57,10 +59,24 @@ class DilatedResidualLayer(_EitherSpelling):
 class DilatedStack(nn.ModuleList):
     """`DilatedResidualLayer`s that run as one op, without calling each layer's `forward`."""
 
+    # An optimiser may set this to a flat leaf on the memory of the parameters, if `can_join`.
+    # It then gets the gradient in their place.
+    joined: Tensor | None = None
+
+    def can_join(self) -> bool:
+        layers: list[Any] = list(self)
+        trained = sum(parameter.requires_grad for parameter in self.parameters())
+        return trained == 4 * len(layers) and len(set(map(_settings, layers))) == 1
+
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, lengths: Tensor | None = None
     ) -> Tensor:
-        return _run_layers(list(self), x, mask, lengths)
+        layers: list[Any] = list(self)
+        if self.joined is None:
+            return _run_layers(layers, x, mask, lengths)
+        rate, causal, kernel_size = _settings(layers[0])
+        dilations = [layer.conv_dilated.dilation[0] for layer in layers]
+        return joined_stack(x, self.joined, kernel_size, dilations, rate, causal, lengths, mask)
 
 
 class SingleStageTCN(_EitherSpelling):
@@ -103,8 +119,14 @@ class SingleStageTCN(_EitherSpelling):
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, lengths: Tensor | None = None
     ) -> Tensor:
-        features = self.layers(self.conv_in(x, lengths=lengths), mask, lengths=lengths)
-        return times_mask(self.conv_out(features, lengths=lengths), mask)
+        projected = self.conv_in(x, lengths=lengths, channels_last=inner_layout(x))
+        features = self.layers(projected, mask, lengths=lengths)
+        return times_mask(self.classify(features, x, lengths), mask)
+
+    def classify(self, features: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
+        """The logits, in the layout of the stage's input `x`."""
+        logits: Tensor = self.conv_out(features, lengths=lengths, channels_last=is_channels_last(x))
+        return logits
 
 
 class SingleStageModel(SingleStageTCN):

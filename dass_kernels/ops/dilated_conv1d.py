@@ -19,7 +19,7 @@ def dilated_conv1d(
     lengths: Tensor | None = None,
 ) -> Tensor:
     """A convolution over frames, zero-padded so that it keeps their number."""
-    return _convolve(x, weight, bias, dilation, causal, 0.0, lengths)
+    return _convolve(x, weight, bias, dilation, causal, 0.0, lengths, None)
 
 
 def projection(
@@ -30,11 +30,21 @@ def projection(
     dropout: float = 0.0,
     training: bool = False,
     lengths: Tensor | None = None,
+    channels_last: bool | None = None,
 ) -> Tensor:
-    """A 1×1 convolution of dropout(x), which stores neither the dropped input nor its mask."""
+    """A 1×1 convolution of dropout(x), which stores neither the dropped input nor its mask.
+
+    `channels_last` chooses the result's memory layout, which is by default that of `x`.
+    """
     if weight.dim() != 3 or weight.shape[2] != 1:
         raise ValueError(f"weight must be (out, in, 1), not {tuple(weight.shape)}")
-    return _convolve(x, weight, bias, 1, False, checks.dropout_rate(dropout, training), lengths)
+    rate = checks.dropout_rate(dropout, training)
+    return _convolve(x, weight, bias, 1, False, rate, lengths, channels_last)
+
+
+def inner_layout(x: Tensor) -> bool | None:
+    """The `channels_last` for a stage's first projection: that in which its ops are fastest."""
+    return None if dispatch.select(x) == "reference" else True
 
 
 def _convolve(
@@ -45,6 +55,7 @@ def _convolve(
     causal: bool,
     rate: float,
     lengths: Tensor | None,
+    channels_last: bool | None,
 ) -> Tensor:
     checks.check_input(x)
     lengths = checks.checked_lengths(lengths, x)
@@ -56,12 +67,13 @@ def _convolve(
     checks.check_taps(kernel_size, dilation, causal)
 
     backend = dispatch.select(x)
+    last = layout.is_channels_last(x) if channels_last is None else channels_last
     if backend == "reference":
         y: Tensor = reference.dilated_conv1d(
             x, weight, bias, dilation, causal, torch_dropout(rate), lengths
         )
-        return layout.arrange_like(y, x)
-    return fused_convolution(backend, x, weight, bias, lengths, dilation, 0, causal, rate)
+        return layout.arrange(y, last)
+    return fused_convolution(backend, x, weight, bias, lengths, dilation, 0, last, causal, rate)
 
 
 def fused_convolution(
@@ -72,18 +84,19 @@ def fused_convolution(
     lengths: Tensor | None,
     dilation: int,
     spread: int,
+    channels_last: bool,
     causal: bool = False,
     rate: float = 0.0,
 ) -> Tensor:
     """On checked arguments. The first and the last tap lie `spread` further out."""
     seed, dtype = library.draw_seed(x, rate), checks.product_dtype(x)
     options = (dilation, spread, causal, rate, dtype)
-    y: Tensor = _Conv.apply(backend, x, weight, bias, lengths, seed, *options)
+    y: Tensor = _Conv.apply(backend, x, weight, bias, lengths, seed, options, channels_last)
     return y
 
 
 def _fake_forward(backend: str, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return layout.empty_like(x, weight.shape[0], dtype=rest[-1])
+    return layout.empty(x, rest[-1], weight.shape[0], dtype=rest[-2])
 
 
 def _fake_backward(
@@ -103,7 +116,8 @@ _OPTIONS = (
 _forward = library.register(
     "dilated_conv1d",
     "forward",
-    f"(str backend, Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor",
+    f"(str backend, Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}, bool channels_last)"
+    " -> Tensor",
     _fake_forward,
 )
 # Returns the input's gradient if asked, then the parameters', flat and in float32, if asked.
@@ -126,11 +140,12 @@ class _Conv(torch.autograd.Function):
         bias: Tensor | None,
         lengths: Tensor | None,
         seed: Tensor | None,
-        *options: Any,
+        options: tuple[Any, ...],
+        channels_last: bool,
     ) -> Any:
         ctx.save_for_backward(x, weight, lengths, seed)
         ctx.backend, ctx.options = backend, options
-        return _forward(backend, x, weight, bias, lengths, seed, *options)
+        return _forward(backend, x, weight, bias, lengths, seed, *options, channels_last)
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Any:
@@ -146,5 +161,5 @@ class _Conv(torch.autograd.Function):
             grads[0] if for_input else None,
             grads[-2] if for_weight else None,
             grads[-1] if for_bias else None,
-            *[None] * (2 + len(ctx.options)),
+            *[None] * 4,
         )

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dass_kernels import dispatch, layout
+from dass_kernels import dispatch, joined, layout
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import dilated_stack as reference
 from dass_kernels.reference.dilated_stack import Layer
@@ -57,14 +57,47 @@ def dilated_stack(
     lengths, mask = checks.checked_lengths(lengths, x), checks.checked_mask(mask, x)
     rate = checks.dropout_rate(dropout, training)
     _check_layers(x, layers, dilations, causal)
+    parameters = [parameter for layer in layers for parameter in layer]
+    return _run(x, parameters, dilations, rate, causal, lengths, mask)
 
+
+def joined_stack(
+    x: Tensor,
+    flat: Tensor,
+    kernel_size: int,
+    dilations: Sequence[int],
+    rate: float,
+    causal: bool,
+    lengths: Tensor | None,
+    mask: Tensor | None,
+) -> Tensor:
+    """`dilated_stack` on the parameters in the form of `dass_kernels.joined`."""
+    checks.check_input(x)
+    lengths, mask = checks.checked_lengths(lengths, x), checks.checked_mask(mask, x)
+    size = sum(joined.sizes(x.shape[1], kernel_size, len(dilations)))
+    checks.check_parameter("the joined parameters", flat, (size,), x)
+    for dilation in dilations:
+        checks.check_taps(kernel_size, dilation, causal)
+    return _run(x, [flat], dilations, checks.dropout_rate(rate, True), causal, lengths, mask)
+
+
+def _run(
+    x: Tensor,
+    parameters: list[Any],
+    dilations: Sequence[int],
+    rate: float,
+    causal: bool,
+    lengths: Tensor | None,
+    mask: Tensor | None,
+) -> Tensor:
     backend = dispatch.select(x)
     if backend == "reference":
+        apart = joined.apart(parameters, x.shape[1], len(dilations))
+        layers: Any = [apart[first : first + 4] for first in range(0, len(apart), 4)]
         y: Tensor = reference.dilated_stack(
             x, layers, dilations, causal, torch_dropout(rate), lengths, mask
         )
         return layout.arrange_like(y, x)
-    parameters = [parameter for layer in layers for parameter in layer]
     save = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in (x, *parameters)
     )
@@ -102,7 +135,7 @@ def _fake_forward(
     backend: str, x: Tensor, parameters: list[Tensor], *rest: Any
 ) -> tuple[Tensor, Tensor]:
     videos, channels, frames = x.shape
-    depth = len(parameters) // 4 if rest[-1] else 0
+    depth = len(rest[3]) if rest[-1] else 0
     dtype = torch.float32 if backend == "cpu" else x.dtype
     saved = x.new_empty((depth, 2, videos, frames, channels), dtype=dtype)
     return layout.empty_like(x), saved
@@ -111,7 +144,8 @@ def _fake_forward(
 def _fake_backward(
     backend: str, grad_y: Tensor, saved: Tensor, parameters: list[Tensor], *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    size = sum(weight.numel() + weight.shape[0] for weight in parameters[::2])
+    channels, depth = grad_y.shape[1], len(rest[3])
+    size = sum(joined.sizes(channels, joined.kernel_size_of(parameters, channels, depth), depth))
     return layout.empty(grad_y, channels_last=rest[-1]), grad_y.new_empty(size, dtype=torch.float32)
 
 
@@ -161,6 +195,6 @@ class _Stack(torch.autograd.Function):
         grad_x, flat = _backward(
             ctx.backend, grad_y, saved, parameters, lengths, mask, seed, *ctx.options
         )
-        pieces = library.split_gradients(flat, parameters[::2])
+        pieces = [flat] if len(parameters) == 1 else library.split_gradients(flat, parameters[::2])
         grads = [None if p is None else grad for p, grad in zip(parameters, pieces, strict=True)]
         return None, None, None, None, None, None, grad_x, *grads

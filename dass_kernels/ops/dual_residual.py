@@ -53,7 +53,8 @@ def dual_residual(
         weight, bias = _fold(branches, fusion, dilations)
     narrow, wide = min(dilations), max(dilations)
     spread = 0 if wide == narrow else wide - 2 * narrow
-    branch = fused_convolution(backend, x, weight, bias, lengths, narrow, spread)
+    last = layout.is_channels_last(x)
+    branch = fused_convolution(backend, x, weight, bias, lengths, narrow, spread, last)
     return dropout_add(branch, x, dropout=rate, training=True, relu=True, lengths=lengths)
 
 

@@ -43,9 +43,10 @@ def register(op: str, direction: str, schema: str, fake: Callable[..., Any]) -> 
 
 def split_gradients(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     """A weight's gradient, then its bias's, for each weight in turn."""
-    pieces = flat.split([size for weight in weights for size in (weight.numel(), weight.shape[0])])
+    sizes = [size for weight in weights for size in (weight.numel(), weight.shape[0])]
+    pieces = flat.split_with_sizes(sizes)
     return [
-        piece if index % 2 else piece.view(weights[index // 2].shape)
+        piece if index % 2 else piece.view_as(weights[index // 2])
         for index, piece in enumerate(pieces)
     ]
 

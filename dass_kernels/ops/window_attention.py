@@ -36,7 +36,7 @@ def window_attention(
     lengths, mask = checks.checked_lengths(lengths, q), checks.checked_mask(mask, q)
     if mask is not None and blocks is None:
         raise ValueError("a mask is ASFormer's, and needs blocks; otherwise pass lengths")
-    reach = _window(window, causal, blocks)
+    reach = checked_window(window, causal, blocks)
     if scale is not None and not (isinstance(scale, int | float) and abs(scale) < math.inf):
         raise ValueError(f"scale must be None or a finite number, not {scale!r}")
     scale = q.shape[1] ** -0.5 if scale is None else float(scale)
@@ -74,7 +74,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def _window(size: int | None, causal: bool, blocks: Blocks | None) -> Window:
+def checked_window(size: int | None, causal: bool, blocks: Blocks | None) -> Window:
     if size is not None and not (isinstance(size, int) and 1 <= size <= LARGEST_WINDOW):
         raise ValueError(f"window must be None or an integer in 1 to {LARGEST_WINDOW}, not {size}")
     if blocks is not None:

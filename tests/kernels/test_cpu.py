@@ -1,5 +1,6 @@
 """What is particular to the CPU backend."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -70,3 +71,29 @@ def test_kept_memory_stays_near_one_steps_need_and_can_be_freed():
     saved = 4 * 2 * 64 * 4000 * 4
     assert saved <= dk.empty_cache() <= 3 * saved
     assert dk.empty_cache() == 0
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_frames_pair_up_at_every_dilation_and_length(threads, causal):
+    torch.set_num_threads(threads)
+    lengths = torch.tensor([301, 63, 64, 193, 0, 256])
+    x, grad_y = torch.randn(2, 6, 5, 301)
+    inputs = [tensors.nan_padded(x, lengths), *tensors.convolution(5, 5, 3)]
+    for dilation in [*range(1, 9), 31, 47, 48, 49, 63, 64, 96, 100, 128, 150, 151, 300, 301]:
+        convolve = functools.partial(
+            dk.dilated_conv1d, dilation=dilation, causal=causal, lengths=lengths
+        )
+        assert_all_close(
+            outputs_and_gradients(convolve, inputs, grad_y),
+            outputs_and_gradients(convolve, [tensor.double() for tensor in inputs], grad_y),
+        )
+
+
+@pytest.mark.parametrize(("frames", "tap"), [(slice(0, 8), 0), (slice(-8, None), 2)])
+def test_a_tap_that_reads_only_padding_gets_exactly_no_gradient(frames, tap):
+    x, grad_y = torch.randn(1, 16, 203), torch.zeros(1, 16, 203)
+    grad_y[..., frames] = torch.randn(16, 8)
+    inputs = [x, *tensors.convolution(16, 16, 3)]
+    grad = outputs_and_gradients(lambda *t: dk.dilated_conv1d(*t, 8), inputs, grad_y)[2]
+    assert grad[:, :, 1].all() and not grad[:, :, tap].any()

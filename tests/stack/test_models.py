@@ -7,7 +7,7 @@ import dass_kernels as dk
 from dass import DassError
 from dass.models import MultiStageTCN, build, import_state_dict
 from dass.models.asrf import refine_with_boundaries
-from dass.models.stages import position_table
+from dass.models.positions import position_table
 from tests.support import tensors
 from tests.support.compare import assert_all_close, assert_close
 from tests.support.models import SMALL, SMALL_MODELS, VARIANTS, without_dropout
@@ -47,6 +47,8 @@ def test_a_batch_gives_each_video_what_it_gives_alone(backend, name, options):
 
 @pytest.mark.parametrize("name", SMALL_MODELS)
 def test_fused_and_reference_follow_the_same_loss_curve(name):
+    # On seed 0's videos ED-TCN meets a tie, and float32 parts from float64 on any backend.
+    torch.manual_seed(2)
     labels = torch.arange(4).repeat(2).repeat_interleave(25).expand(3, -1)
     videos = torch.randn(4, 12)[labels].mT + tensors.smooth(3, 12, 200, span=3)
     curves = []

@@ -1,0 +1,340 @@
+// ASFormer's layer, on channels-last frames:
+//
+//   gated = relu(dilated_conv(x))                 n = instance_norm(gated)
+//   attended = attention(query(n), key(n), value(memory or n))
+//   mixed = gated + alpha · out(relu(attended))   y = x + dropout(pointwise(mixed))
+//
+// The norm and the attention each need other tiles, and between them a tile stays in the cache.
+// Backward reads x, memory and `saved`, and recomputes n and the dropout mask.
+
+#include "convolver.h"
+#include "dropout.h"
+#include "instance_norm.h"
+
+namespace dass::DASS_ISA {
+namespace {
+
+// The convolutions, in the order of their parameters.
+enum Part { kDilated, kQuery, kKey, kValue, kOut, kPointwise, kParts };
+
+// Hands out consecutive channels-last batches.
+struct Planes {
+  float* next;
+  const Batch& batch;
+
+  View take(Index row) {
+    const View view{next, batch.frames * row, 1, row};
+    next += batch.videos * view.video_stride;
+    return view;
+  }
+};
+
+// What the two directions share.
+class LayerPass {
+ protected:
+  explicit LayerPass(const AttentionResidual& call)
+      : layer_(call),
+        batch_(call.batch),
+        channels_(call.channels),
+        row_(padded_row(max(channels_, call.value_channels))),
+        shapes_{{channels_, channels_, 3, true},     {call.key_channels, channels_, 1},
+                {call.key_channels, channels_, 1},   {call.value_channels, channels_, 1},
+                {channels_, call.value_channels, 1}, {channels_, channels_, 1}},
+        saved_{call.saved, batch_},
+        gated_(saved_.take(channels_)),
+        mixed_(saved_.take(channels_)),
+        qkv_{saved_.take(call.key_channels), saved_.take(call.key_channels),
+             saved_.take(call.value_channels)},
+        attended_(saved_.take(call.value_channels)),
+        log_sums_(saved_.take(1).data),
+        parts_(batch_),
+        tiles_(parts_, kTileSlots),
+        norm_(batch_, tiles_, channels_, saved_.next),
+        convolver_(shapes_[kDilated], parts_.count()),
+        weights_(1, offset(kParts)),
+        scratch_(2 * parts_.count(), kTileSlots * row_),
+        zeros_(1, padded_row(max(row_, call.key_channels))),
+        mask_(call.dropout, 0),
+        channel_keys_(row_ * sizeof(std::uint32_t)) {
+    fill_zero(zeros_[0], zeros_.stride());
+    mask_.channel_keys(0, channels_, channel_keys_.as<std::uint32_t>());
+  }
+
+  // Of a convolution's weights in either form, or of their gradients.
+  Index offset(Index part) const {
+    Index floats = 0;
+    for (const WeightShape* shape = shapes_; shape < shapes_ + part; ++shape)
+      floats += round_up(max(shape->size(), shape->mirrored().size()), 16);
+    return floats;
+  }
+  float* weights(Index part) const { return weights_[0] + offset(part); }
+  Matrix scratch(Index part, Index which) const { return {scratch_[2 * part + which], row_, 1}; }
+  Matrix zeros() const { return {zeros_[0], 0, 1}; }
+  bool values_are_own() const { return !layer_.memory.data; }
+
+  // Calls visit(part, vector) for each vector of each convolution's outputs.
+  template <class Visit>
+  void for_each_weight_vector(Visit visit) const {
+    parallel(batch_.threads, parts_.count(), [&](Index thread) {
+      for (Index part = 0; part < kParts; ++part)
+        for (Index v = thread; v < output_vectors(shapes_[part]); v += parts_.count())
+          visit(part, v);
+    });
+  }
+
+  // to = addend + scale · (from · weight + bias)
+  static void project(const Matrix& from, const PackedParameters& packed, Index rows,
+                      const Matrix addend, const Matrix to, Lookahead& lookahead, float scale = 1) {
+    multiply({from, packed.weight, rows, packed.shape.in, packed.shape.out}, lookahead,
+             [=, bias = packed.bias](Index row, Index column, Vec sum, Index lanes) DASS_INLINE {
+               const Vec value = scale * (sum + load(bias + column));
+               store(to[row] + column, load(addend[row] + column, lanes) + value, lanes);
+             });
+  }
+
+  void rectify_attended(const Tile& tile, const Matrix to) const {
+    for_each_vector(
+        tile.count, layer_.value_channels,
+        [=, from = frames_of(attended_, tile)](Index row, Index column, Index lanes)
+            DASS_INLINE { store(to[row] + column, relu(load(from[row] + column, lanes))); });
+  }
+
+  Attention attention() const {
+    return {batch_,
+            layer_.key_channels,
+            layer_.value_channels,
+            layer_.window,
+            layer_.scale,
+            nullptr,
+            log_sums_,
+            qkv_[0],
+            qkv_[1],
+            qkv_[2],
+            attended_};
+  }
+
+  // The whole of each row, for the tile after this one.
+  Lookahead look_ahead(Index index, std::initializer_list<View> views) const {
+    const Tile next = tiles_[index + 1];
+    Lookahead lookahead;
+    for (const View& view : views)
+      if (view.data) lookahead.add(frames_of(view, next), next.count, view.frame_stride);
+    return lookahead;
+  }
+
+  const AttentionResidual& layer_;
+  const Batch& batch_;
+  const Index channels_, row_;
+  const WeightShape shapes_[kParts];
+  Planes saved_;
+  const View gated_, mixed_, qkv_[3], attended_;
+  float* const log_sums_;
+  const FrameParts parts_;
+  const FixedTiles tiles_;
+  const InstanceNorm norm_;
+  const Convolver convolver_;
+  const Buffers weights_, scratch_, zeros_;
+  const DropoutMask mask_;
+  const Block channel_keys_;
+};
+
+class Forward : LayerPass {
+ public:
+  explicit Forward(const AttentionResidualForward& call) : LayerPass(call), call_(call) {}
+
+  void run() const {
+    for_each_weight_vector([&](Index part, Index vector) {
+      pack(shapes_[part], call_.parameters[part], weights(part), vector);
+    });
+    for_each_slot_tile(parts_, call_.taps,
+                       [&](Index part, const SlotTile& tile) { gate(part, tile); });
+    norm_.measure(gated_, call_.epsilon);
+    tiles_.for_each([&](Index part, Index index) { before_attention(part, index); });
+    dass::run<kIsa>(AttentionForward{attention()});
+    tiles_.for_each([&](Index part, Index index) { after_attention(part, index); });
+    zero_padding(call_.y, batch_, channels_);
+  }
+
+ private:
+  PackedParameters packed(Index part) const { return {shapes_[part], weights(part)}; }
+
+  void gate(Index part, const SlotTile& tile) const {
+    const Frames x = Frames::of(call_.x), gated = Frames::of(gated_);
+    Lookahead lookahead;
+    tile.look_at_next_sources(lookahead, x, channels_);
+    tile.pairing.look_at(lookahead, gated, channels_, tile.next());
+    convolver_.convolve(part, tile, x, weights(kDilated), lookahead,
+                        [to = tile.rows_of(gated)](Index row, Index column, Vec value, Index lanes)
+                            DASS_INLINE { store(to[row] + column, relu(value), lanes); });
+  }
+
+  void before_attention(Index part, Index index) const {
+    const Tile tile = tiles_[index];
+    Lookahead lookahead = look_ahead(index, {qkv_[0], qkv_[1], qkv_[2], gated_, call_.memory});
+    const Matrix n = scratch(part, 0);
+    norm_.apply(tile, frames_of(gated_, tile), n);
+    for (const Index which : {kQuery, kKey, kValue})
+      project(which != kValue || values_are_own() ? n : frames_of(call_.memory, tile),
+              packed(which), tile.count, zeros(), frames_of(qkv_[which - kQuery], tile), lookahead);
+  }
+
+  void after_attention(Index part, Index index) const {
+    const Tile tile = tiles_[index];
+    Lookahead lookahead = look_ahead(index, {mixed_, call_.y, call_.x, gated_, attended_});
+    const Matrix mixed = frames_of(mixed_, tile), branch = scratch(part, 1);
+    rectify_attended(tile, scratch(part, 0));
+    project(scratch(part, 0), packed(kOut), tile.count, frames_of(gated_, tile), mixed, lookahead,
+            call_.alpha);
+    project(mixed, packed(kPointwise), tile.count, zeros(), branch, lookahead);
+    std::uint32_t frame_keys[kTileSlots];
+    mask_.frame_keys(tile.video, tile.first, tile.count, frame_keys);
+    for_each_vector(tile.count, channels_,
+                    [=, mask = mask_, x = frames_of(call_.x, tile), y = frames_of(call_.y, tile),
+                     frame_keys = +frame_keys, keys = channel_keys_.as<std::uint32_t>()](
+                        Index row, Index column, Index lanes) DASS_INLINE {
+                      Vec value = load(branch[row] + column, lanes);
+                      if (mask.active())
+                        value = mask.apply(value, load(keys + column), frame_keys[row]);
+                      store(y[row] + column, load(x[row] + column, lanes) + value, lanes);
+                    });
+  }
+
+  const AttentionResidualForward& call_;
+};
+
+class Backward : LayerPass {
+ public:
+  explicit Backward(const AttentionResidualBackward& call)
+      : LayerPass(call),
+        call_(call),
+        key_row_(padded_row(call.key_channels)),
+        value_row_(padded_row(call.value_channels)),
+        memory_(1, batch_.videos * batch_.frames * 2 * (row_ + key_row_ + value_row_)),
+        planes_{memory_[0], batch_},
+        grad_gated_(planes_.take(row_)),
+        grad_n_(planes_.take(row_)),
+        grad_qkv_{planes_.take(key_row_), planes_.take(key_row_), planes_.take(value_row_)},
+        grad_attended_(planes_.take(value_row_)),
+        sums_(parts_.count(), offset(kParts)) {}
+
+  void run() const {
+    for_each_weight_vector([&](Index part, Index vector) {
+      pack_mirrored(shapes_[part], call_.parameters[part].weight, weights(part), vector);
+    });
+    clear(sums_, parts_.count(), batch_.threads);
+    tiles_.for_each([&](Index part, Index index) { after_attention(part, index); });
+    dass::run<kIsa>(
+        AttentionBackward{attention(), grad_attended_, grad_qkv_[0], grad_qkv_[1], grad_qkv_[2]});
+    tiles_.for_each([&](Index part, Index index) { before_attention(part, index); });
+    norm_.finish_grad_sums();
+    for_each_slot_tile(parts_, call_.taps,
+                       [&](Index part, const SlotTile& tile) { through_gate(part, tile); });
+    for_each_slot_tile(parts_, call_.taps.mirrored(), [&](Index part, const SlotTile& tile) {
+      convolver_.add_to(part, tile, Frames::of(grad_gated_), weights(kDilated),
+                        Frames::of(call_.grad_y), Frames::of(call_.grad_x));
+    });
+    for_each_weight_vector([&](Index part, Index vector) {
+      take_grads(shapes_[part], sums_[0] + offset(part), parts_.count(), sums_.stride(),
+                 call_.grads[part], vector);
+    });
+    const Parameters& out = call_.grads[kOut];
+    for (Index i = 0; i < channels_ * call_.value_channels; ++i) out.weight[i] *= call_.alpha;
+    for (Index i = 0; i < channels_; ++i) out.bias[i] *= call_.alpha;
+    zero_padding(call_.grad_x, batch_, channels_);
+    if (!values_are_own()) zero_padding(call_.grad_memory, batch_, channels_);
+  }
+
+ private:
+  // Sums the weights' gradient, and sets to = addend + the input's. `grad` holds whole vectors.
+  void through(Index which, Index part, const Matrix& input, const Matrix& grad, Index rows,
+               const Matrix& addend, const Matrix& to, Lookahead& lookahead) const {
+    const WeightShape& shape = shapes_[which];
+    const PackedParameters sums(shape, sums_[part] + offset(which));
+    accumulate_rows(grad.data, grad.row_stride, rows, shape.out, sums.bias);
+    accumulate({input.transposed(), Panels::row_major(grad.data, grad.row_stride), shape.in, rows,
+                shape.out},
+               lookahead, sums.weight);
+    project(grad, {shape.mirrored(), weights(which)}, rows, addend, to, lookahead,
+            which == kOut ? call_.alpha : 1);
+  }
+
+  void after_attention(Index part, Index index) const {
+    const Tile tile = tiles_[index];
+    Lookahead lookahead =
+        look_ahead(index, {mixed_, attended_, call_.grad_y, grad_gated_, grad_attended_});
+    const Matrix branch = scratch(part, 0), rectified = scratch(part, 1);
+    const Matrix grad_mixed = frames_of(grad_gated_, tile), grad = frames_of(grad_attended_, tile);
+    std::uint32_t frame_keys[kTileSlots];
+    mask_.frame_keys(tile.video, tile.first, tile.count, frame_keys);
+    drop_rows(mask_, frames_of(call_.grad_y, tile), branch.data, row_, tile.count, channels_,
+              frame_keys, channel_keys_.as<std::uint32_t>());
+    through(kPointwise, part, frames_of(mixed_, tile), branch, tile.count, zeros(), grad_mixed,
+            lookahead);
+    rectify_attended(tile, rectified);
+    through(kOut, part, rectified, grad_mixed, tile.count, zeros(), grad, lookahead);
+    for_each_vector(tile.count, call_.value_channels,
+                    [=](Index row, Index column, Index) DASS_INLINE {
+                      store(grad[row] + column,
+                            relu_grad(load(rectified[row] + column), load(grad[row] + column)));
+                    });
+  }
+
+  void before_attention(Index part, Index index) const {
+    const Tile tile = tiles_[index];
+    Lookahead lookahead = look_ahead(index, {gated_, grad_qkv_[0], grad_qkv_[1], grad_qkv_[2],
+                                             grad_n_, call_.memory, call_.grad_memory});
+    const Matrix n = scratch(part, 0), grad_n = frames_of(grad_n_, tile);
+    const auto grad = [&](Index which) { return frames_of(grad_qkv_[which - kQuery], tile); };
+    norm_.apply(tile, frames_of(gated_, tile), n);
+    through(kQuery, part, n, grad(kQuery), tile.count, zeros(), grad_n, lookahead);
+    through(kKey, part, n, grad(kKey), tile.count, grad_n, grad_n, lookahead);
+    if (values_are_own())
+      through(kValue, part, n, grad(kValue), tile.count, grad_n, grad_n, lookahead);
+    else
+      through(kValue, part, frames_of(call_.memory, tile), grad(kValue), tile.count, zeros(),
+              frames_of(call_.grad_memory, tile), lookahead);
+    norm_.add_grad_sums(index, n, grad_n);
+  }
+
+  // Leaves the convolution's own gradient in grad_gated_.
+  void through_gate(Index part, const SlotTile& tile) const {
+    const Frames x = Frames::of(call_.x);
+    Lookahead lookahead;
+    tile.look_at_next_sources(lookahead, x, channels_);
+    for (const View& view : {gated_, grad_gated_, grad_n_})
+      tile.pairing.look_at(lookahead, Frames::of(view), channels_, tile.next());
+    const Matrix own{scratch(part, 0).data, padded_row(channels_), 1};
+    for_each_vector(
+        tile.count, channels_,
+        [own, through_norm = norm_.input_grad(tile.video), gated = tile.rows_of(Frames::of(gated_)),
+         grad = tile.rows_of(Frames::of(grad_gated_)), grad_n = tile.rows_of(Frames::of(grad_n_))](
+            Index row, Index column, Index lanes) DASS_INLINE {
+          const Vec value = load(gated[row] + column, lanes);
+          const Vec sum = load(grad[row] + column) +
+                          through_norm(value, load(grad_n[row] + column), column, lanes);
+          store(own[row] + column, relu_grad(value, sum));
+          store(grad[row] + column, relu_grad(value, sum));
+        });
+    convolver_.add_weight_grads(part, tile, x, own.data, sums_[part], lookahead);
+  }
+
+  const AttentionResidualBackward& call_;
+  const Index key_row_, value_row_;
+  const Buffers memory_;
+  Planes planes_;
+  const View grad_gated_, grad_n_, grad_qkv_[3], grad_attended_;
+  const Buffers sums_;
+};
+
+}  // namespace
+}  // namespace dass::DASS_ISA
+
+template <>
+void dass::run<dass::Isa::DASS_ISA>(const AttentionResidualForward& call) {
+  DASS_ISA::Forward(call).run();
+}
+
+template <>
+void dass::run<dass::Isa::DASS_ISA>(const AttentionResidualBackward& call) {
+  DASS_ISA::Backward(call).run();
+}

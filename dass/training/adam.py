@@ -1,0 +1,132 @@
+"""Adam with each group of parameters in one flat buffer, so that its step is one kernel.
+
+It calls torch's functional form: torch's optimiser classes take over a second to import.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from dass_kernels.nn import DilatedStack
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class _Group:
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.parameters = list(parameters)
+        self.weights = torch.cat([parameter.detach().flatten() for parameter in self.parameters])
+        self.grad = torch.zeros_like(self.weights)
+        self.moments = {name: torch.zeros_like(self.weights) for name in _MOMENTS}
+        self.steps = self.weights.new_zeros((), dtype=torch.float32)
+        # What autograd gives gradients to, and where each then goes.
+        self.leaves, self.grads = list(self.parameters), self.pieces(self.grad)
+        for parameter, piece in zip(self.parameters, self.pieces(self.weights), strict=True):
+            parameter.data = piece
+
+    def pieces(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split([parameter.numel() for parameter in self.parameters])
+        return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
+
+    def join(self, members: list[Tensor]) -> Tensor | None:
+        """One leaf in place of these, if they lie in a row here."""
+        leaves, wanted = list(map(id, self.leaves)), list(map(id, members))
+        first = leaves.index(wanted[0]) if wanted[0] in leaves else 0
+        place = slice(first, first + len(members))
+        if leaves[place] != wanted:
+            return None
+        start = members[0].storage_offset()
+        flat = slice(start, start + sum(member.numel() for member in members))
+        leaf = self.weights[flat].data.requires_grad_()
+        self.leaves[place], self.grads[place] = [leaf], [self.grad[flat]]
+        return leaf
+
+    def step(self, rate: float, weight_decay: float) -> None:
+        grads = [leaf.grad for leaf in self.leaves]
+        if all(grad is None for grad in grads):
+            return
+        sources = [
+            torch.zeros_like(piece) if grad is None else grad
+            for grad, piece in zip(grads, self.grads, strict=True)
+        ]
+        torch._foreach_copy_(self.grads, sources)
+        adam(
+            [self.weights],
+            [self.grad],
+            [self.moments["exp_avg"]],
+            [self.moments["exp_avg_sq"]],
+            [],
+            [self.steps],
+            fused=True,
+            capturable=self.weights.is_cuda,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=rate,
+            weight_decay=weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+
+class FlatAdam:
+    """The parameters become views of its buffers, so make it after the model is on its device.
+
+    A group without any gradient takes no step. Within a group, a missing gradient is zero.
+    """
+
+    def __init__(
+        self, groups: Sequence[Iterable[Tensor]], rate: float, weight_decay: float = 0.0
+    ) -> None:
+        self.groups = [_Group(parameters) for parameters in groups]
+        self.rates, self.weight_decay = [rate] * len(groups), weight_decay
+
+    def join_stacks(self, model: nn.Module) -> None:
+        """Their parameters then get no `.grad`, so this does not go with DDP."""
+        for stack in model.modules():
+            if isinstance(stack, DilatedStack) and stack.can_join():
+                for group in self.groups:
+                    if (leaf := group.join(list(stack.parameters()))) is not None:
+                        stack.joined = leaf
+
+    def set_rates(self, rates: Sequence[float]) -> None:
+        """One for each group. A rate of zero freezes it."""
+        self.rates = list(rates[: len(self.groups)])
+        for group, rate in zip(self.groups, self.rates, strict=True):
+            for leaf in group.leaves:
+                leaf.requires_grad_(rate > 0)
+
+    def zero_grad(self) -> None:
+        for group in self.groups:
+            for leaf in group.leaves:
+                leaf.grad = None
+
+    def step(self) -> None:
+        for group, rate in zip(self.groups, self.rates, strict=True):
+            group.step(rate, self.weight_decay)
+
+    def tensors(self) -> list[Tensor]:
+        """All that a step changes."""
+        return [t for g in self.groups for t in (g.weights, g.steps, *g.moments.values())]
+
+    def state(self, names: Mapping[Tensor, str]) -> dict[str, Tensor]:
+        """As torch's Adam has it, under `name/key`. The moments are views."""
+        state = {}
+        for group in self.groups:
+            steps = group.steps.expand(len(group.parameters)).cpu().clone().unbind()
+            moments = {key: group.pieces(flat) for key, flat in group.moments.items()}
+            for key, values in {"step": steps, **moments}.items():
+                for parameter, value in zip(group.parameters, values, strict=True):
+                    state[f"{names[parameter]}/{key}"] = value
+        return state
+
+    def restore(self, state: Mapping[str, Tensor], names: Mapping[Tensor, str]) -> None:
+        """A parameter that has taken no step need not be in `state`."""
+        for path, piece in self.state(names).items():
+            if path in state:
+                piece.copy_(state[path])
+        for group in self.groups:
+            paths = [f"{names[parameter]}/step" for parameter in group.parameters]
+            group.steps.fill_(max(float(state.get(path, 0)) for path in paths))

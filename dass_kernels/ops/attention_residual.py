@@ -1,0 +1,170 @@
+"""ASFormer's layer. The `cpu` backend has it as one op in float32. Elsewhere it is `composed` of
+the other ops, which is also its definition.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dass_kernels import dispatch, layout
+from dass_kernels.cpu.attention_residual import saved_size
+from dass_kernels.ops import checks, library
+from dass_kernels.ops.dilated_conv1d import dilated_conv1d, projection
+from dass_kernels.ops.dropout_add import dropout_add
+from dass_kernels.ops.window_attention import Blocks, checked_window, window_attention
+from dass_kernels.reference.instance_norm import instance_norm
+
+Convolution = tuple[Tensor, Tensor]
+_NAMES = ("dilated", "query", "key", "value", "out", "pointwise")
+
+
+def attention_residual(
+    x: Tensor,
+    convolutions: Sequence[Convolution],
+    block: int,
+    *,
+    memory: Tensor | None = None,
+    alpha: float = 1.0,
+    blocks: Blocks = "released",
+    dropout: float = 0.0,
+    training: bool = False,
+    lengths: Tensor | None = None,
+) -> Tensor:
+    """g = relu(dilated(x));  x + dropout(pointwise(g + alpha · out(relu(attention(norm(g)))))).
+
+    `convolutions` are the (weight, bias) of dilated, query, key, value, out and pointwise. `block`
+    is both the dilation and the attention's block size. The values come from `memory` if given.
+    """
+    checks.check_input(x)
+    lengths, rate = checks.checked_lengths(lengths, x), checks.dropout_rate(dropout, training)
+    _check(x, memory, convolutions)
+    checks.check_taps(3, block, causal=False)
+    window = checked_window(block, False, blocks)
+    if not is_one_op(x):
+        y = composed(x, memory, convolutions, block, blocks, alpha, rate, lengths)
+        return layout.arrange_like(y, x)
+    y = _Layer.apply(
+        (block, tuple(window), float(alpha), rate),
+        lengths,
+        library.draw_seed(x, rate),
+        layout.arrange(x, channels_last=True),
+        # torch.compile refuses one tensor as two arguments of an autograd function.
+        None if memory is None else layout.arrange(memory, channels_last=True).view_as(x),
+        *(parameter for convolution in convolutions for parameter in convolution),
+    )
+    return layout.arrange_like(y, x)
+
+
+def is_one_op(x: Tensor) -> bool:
+    return x.dtype == checks.product_dtype(x) == torch.float32 and dispatch.select(x) == "cpu"
+
+
+def composed(
+    x: Tensor,
+    memory: Tensor | None,
+    convolutions: Sequence[Convolution],
+    block: int,
+    blocks: Blocks,
+    alpha: float,
+    rate: float,
+    lengths: Tensor | None,
+    norm: Callable[[Tensor, Tensor | None], Tensor] = instance_norm,
+) -> Tensor:
+    dilated, query, key, value, (out_weight, out_bias), pointwise = convolutions
+    gated = dilated_conv1d(x, *dilated, block, lengths=lengths).relu_()
+    if memory is None:
+        q, k, v = _project(norm(gated, lengths), [query, key, value], lengths)
+    else:
+        q, k = _project(norm(gated, lengths), [query, key], lengths)
+        v = projection(memory, *value, lengths=lengths)
+    attended = window_attention(q, k, v, block, blocks=blocks, lengths=lengths)
+    mixed = projection(attended.relu(), alpha * out_weight, alpha * out_bias, lengths=lengths)
+    branch = projection(mixed.add_(gated), *pointwise, lengths=lengths)
+    return dropout_add(branch, x, dropout=rate, training=True, lengths=lengths)
+
+
+def _project(x: Tensor, parts: list[Convolution], lengths: Tensor | None) -> Sequence[Tensor]:
+    """In one pass over `x`."""
+    weights, biases = [weight for weight, _ in parts], [bias for _, bias in parts]
+    joined = projection(x, torch.cat(weights), torch.cat(biases), lengths=lengths)
+    return joined.split_with_sizes([weight.shape[0] for weight in weights], 1)
+
+
+def _check(x: Tensor, memory: Tensor | None, convolutions: Sequence[Convolution]) -> None:
+    if len(convolutions) != len(_NAMES) or any(p is None for pair in convolutions for p in pair):
+        raise ValueError(
+            f"convolutions must be a weight and a bias for each of {', '.join(_NAMES)}"
+        )
+    width, keys, values = x.shape[1], convolutions[1][0].shape[0], convolutions[3][0].shape[0]
+    if keys == 0 or values == 0:
+        raise ValueError("the keys and the values need one channel or more")
+    sizes = [(width, width), (keys, width), (keys, width), (values, width), (width, values)]
+    for name, (weight, bias), size in zip(_NAMES, convolutions, [*sizes, sizes[0]], strict=True):
+        checks.check_parameter(
+            f"{name}'s weight", weight, (*size, 3 if name == "dilated" else 1), x
+        )
+        checks.check_parameter(f"{name}'s bias", bias, size[:1], x)
+    checks.check_parameter("memory", memory, x.shape, x)
+
+
+def _fake_forward(
+    backend: str, x: Tensor, memory: Tensor | None, parameters: list[Tensor], *_: Any
+) -> tuple[Tensor, Tensor]:
+    return layout.empty(x, channels_last=True), x.new_empty(saved_size(x, parameters))
+
+
+def _fake_backward(
+    backend: str,
+    grad_y: Tensor,
+    saved: Tensor,
+    x: Tensor,
+    memory: Tensor | None,
+    parameters: list[Tensor],
+    *_: Any,
+) -> list[Tensor]:
+    flat = x.new_empty(sum(parameter.numel() for parameter in parameters))
+    return [flat, *(layout.empty(x, True) for _ in range(1 if memory is None else 2))]
+
+
+# x and memory are dense and channels last.
+_INPUTS = (
+    "Tensor x, Tensor? memory, Tensor[] parameters, Tensor? lengths, Tensor? seed, int dilation,"
+    " int[] window, float alpha, float rate"
+)
+_forward = library.register(
+    "attention_residual", "forward", f"(str backend, {_INPUTS}) -> (Tensor, Tensor)", _fake_forward
+)
+# Returns the parameters' gradients, flat, then that of x and of any memory.
+_backward = library.register(
+    "attention_residual",
+    "backward",
+    f"(str backend, Tensor grad_y, Tensor saved, {_INPUTS}) -> Tensor[]",
+    _fake_backward,
+)
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        options: tuple[Any, ...],
+        lengths: Tensor | None,
+        seed: Tensor | None,
+        x: Tensor,
+        memory: Tensor | None,
+        *parameters: Tensor,
+    ) -> Any:
+        y, saved = _forward("cpu", x, memory, list(parameters), lengths, seed, *options)
+        ctx.save_for_backward(saved, lengths, seed, x, memory, *parameters)
+        ctx.options = options
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Any:
+        library.refuse_second_derivative("attention layer")
+        saved, lengths, seed, x, memory, *parameters = ctx.saved_tensors
+        grads = _backward("cpu", grad_y, saved, x, memory, parameters, lengths, seed, *ctx.options)
+        pieces = library.split_gradients(grads[0], parameters[::2])
+        return None, None, None, grads[1], None if memory is None else grads[2], *pieces

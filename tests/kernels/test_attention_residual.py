@@ -1,0 +1,104 @@
+"""ASFormer's layer as one op, against its definition from the other ops."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import dass_kernels as dk
+from tests.support import tensors
+from tests.support.compare import assert_all_close, assert_all_equal
+from tests.support.targets import TARGETS
+
+
+def inputs_for(videos=2, channels=24, frames=230, keys=12, values=12, memory=False):
+    """Small integers before the first ReLU, so that it never falls on the other side."""
+    x = tensors.small_integers(torch.randn(videos, channels, frames))
+    weight, bias = tensors.convolution(channels, channels, 3)
+    parameters = [tensors.small_integers(weight, 6 / channels), tensors.small_integers(bias) + 0.5]
+    for outputs, width in [(keys, channels)] * 2 + [(values, channels), (channels, values)]:
+        parameters += [torch.randn(outputs, width, 1) / width**0.5, torch.randn(outputs)]
+    parameters += tensors.convolution(channels, channels, 1)
+    return [x, torch.randn_like(x) if memory else None, *parameters]
+
+
+def layer(block=4, **options):
+    def call(x, memory, *parameters):
+        # The keys' bias moves no softmax, so its gradient is rounding. This gives it a size.
+        nudge = parameters[5].sum() * (x.detach() == 1)
+        convolutions = list(zip(parameters[::2], parameters[1::2], strict=True))
+        return dk.attention_residual(x, convolutions, block, memory=memory, **options) + nudge
+
+    return call
+
+
+@pytest.fixture(params=[target for target in TARGETS if target.backend == "cpu"], ids=str)
+def target(request):
+    with request.param.active():
+        yield request.param
+
+
+@pytest.mark.parametrize("memory", [False, True])
+@pytest.mark.parametrize(
+    ("block", "blocks"), [(1, "released"), (2, "released"), (16, "corrected"), (128, "released")]
+)
+def test_it_is_its_definition(target, block, blocks, memory):
+    torch.set_num_threads(3)
+    inputs = inputs_for(memory=memory)
+    call = layer(block, blocks=blocks, alpha=0.3)
+    actual = target.run(call, inputs, inputs[0])
+    expected = target.reference(call, inputs, inputs[0])
+    # A frame that sees only itself gives its query and key no gradient but rounding.
+    kept = [i for i in range(len(actual)) if block > 1 or not 4 + memory <= i < 7 + memory]
+    assert_all_close([actual[i] for i in kept], [expected[i] for i in kept])
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (64, 32, 32), (33, 150, 5), (20, 3, 140)])
+def test_widths_with_dropout(target, sizes):
+    inputs = inputs_for(1, sizes[0], 100, *sizes[1:])
+    target.check(layer(dropout=0.5, training=True), inputs, torch.randn_like(inputs[0]))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_the_output_keeps_the_layout(target, layout):
+    x, _, *parameters = inputs_for()
+    x = tensors.arranged(x, layout)
+    convolutions = list(zip(parameters[::2], parameters[1::2], strict=True))
+    assert dk.attention_residual(x, convolutions, 4, memory=x).stride() == x.stride()
+
+
+def test_a_padded_video_gives_exactly_what_it_gives_alone(target):
+    torch.set_num_threads(2)
+    lengths = torch.tensor([137, 0, 230, 1])
+    x, memory, *parameters = inputs_for(4, memory=True)
+    grad_y = torch.randn_like(x)
+    padded = [tensors.nan_padded(tensor, lengths) for tensor in (x, memory, grad_y)]
+    together = target.run(layer(lengths=lengths), [*padded[:2], *parameters], padded[2])
+    for video, length in enumerate(lengths.tolist()):
+        own = (slice(video, video + 1), slice(None), slice(length))
+        alone = target.run(layer(), [x[own], memory[own], *parameters], grad_y[own])
+        assert_all_equal(
+            [result[video, None] for result in together[:3]],
+            [F.pad(result, (0, 230 - length)) for result in alone[:3]],
+        )
+
+
+def test_it_compiles_in_one_graph_for_every_length():
+    compiled = torch.compile(layer(), fullgraph=True, dynamic=True, backend="aot_eager")
+    for frames in (50, 77):
+        x, _, *parameters = inputs_for(frames=frames)
+        x.requires_grad_()
+        results = [call(x, x, *parameters) for call in (compiled, layer())]
+        assert_all_close(*([y, *torch.autograd.grad(y.square().sum(), x)] for y in results))
+
+
+def test_bad_arguments_are_refused():
+    x, _, *parameters = inputs_for()
+    convolutions = list(zip(parameters[::2], parameters[1::2], strict=True))
+    with pytest.raises(ValueError, match="a weight and a bias for each"):
+        dk.attention_residual(x, convolutions[:5], 4)
+    with pytest.raises(ValueError, match="out's weight must have shape"):
+        dk.attention_residual(x, [*convolutions[:4], *convolutions[5:] * 2], 4)
+    with pytest.raises(ValueError, match="memory must have shape"):
+        dk.attention_residual(x, convolutions, 4, memory=x[..., :9])
+    with pytest.raises(ValueError, match="1 or even"):
+        dk.attention_residual(x, convolutions, 3)
