@@ -1,11 +1,15 @@
-import cpuinfo
+import dataclasses
+import time
+
 import pytest
 import torch
 
 from benchmarks import machine, summary, work
+from benchmarks.timing import Turns
 from dass_kernels import cpu
 
 ROWS = pytest.StashKey[list]()
+ALL_THREADS = sorted({1, torch.get_num_threads()})
 
 
 def pytest_addoption(parser):
@@ -15,48 +19,48 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.stash[ROWS] = []
+    # Its own table would hold the times of whole rounds.
+    config.option.benchmark_quiet = True
     if name := config.getoption("--instruction-set"):
         cpu.native.set_instruction_set(name)
 
 
-@pytest.fixture(
-    scope="session", params=sorted({1, torch.get_num_threads()}), ids="{}-threads".format
-)
-def threads(request):
-    torch.set_num_threads(request.param)
-    return request.param
+def pytest_benchmark_update_machine_info(machine_info):
+    machine_info.update(torch=torch.__version__, instruction_set=cpu.native.instruction_set())
 
 
 @pytest.fixture
-def measure(request, benchmark, threads):
-    """Checks the result of `maker(form, *arguments)`, then times it."""
+def report(request, benchmark):
     if not request.config.getoption("--benchmark"):
         pytest.skip("pass --benchmark")
 
-    def run(title, maker, form, *arguments, memory=False, once=False):
+    def add(rows):
+        benchmark.extra_info["rows"] = [dataclasses.asdict(row) for row in rows]
+        request.config.stash[ROWS] += rows
+
+    return add
+
+
+@pytest.fixture
+def measure(benchmark, report):
+    """Checks the result of `maker(form, *arguments)` for each form, then times them in turns."""
+
+    def run(title, maker, forms, *arguments, threads=ALL_THREADS, memory=False, seconds=3, least=5):
         torch.compiler.reset()
-        piece = maker(form, *arguments)
-        piece.check()
-        if not once:
-            piece.run()
-        peak_flops = machine.fma_peak()
-        benchmark.group = f"{title}, {threads} threads"
-        if once:
-            benchmark.pedantic(piece.run)
-        else:
-            benchmark(piece.run)
-        measured = memory and threads == 1 and form != work.COMPILED
-        row = summary.Row(
-            title,
-            threads,
-            form,
-            benchmark.stats["median"],
-            piece.flops,
-            peak_flops,
-            machine.peak_memory(maker, form, *arguments) if measured else None,
-        )
-        benchmark.extra_info.update(vars(row), torch=torch.__version__)
-        request.config.stash[ROWS].append(row)
+        torch.set_num_threads(1)
+        works = {form: maker(form, *arguments) for form in (work.FUSED, *forms)}
+        for piece in works.values():
+            piece.check()
+        turns, start = Turns(works, threads), time.perf_counter()
+        turns.round()
+        rounds = max(least, int(seconds / (time.perf_counter() - start)))
+        turns.forget()
+        benchmark.pedantic(turns.round, rounds=rounds)
+        rows = turns.rows(title)
+        for row in rows:
+            if memory and row.threads == 1 and row.form != work.COMPILED:
+                row.memory = machine.peak_memory(maker, row.form, *arguments)
+        report(rows)
 
     return run
 
@@ -64,11 +68,5 @@ def measure(request, benchmark, threads):
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
     if rows := config.stash[ROWS]:
-        terminalreporter.section("fused against plain PyTorch: medians, forward and backward")
-        terminalreporter.line(
-            f"{cpuinfo.get_cpu_info().get('brand_raw')}, {cpu.native.instruction_set()}, "
-            f"torch {torch.__version__}, float32"
-        )
-        for threads, peak in summary.peaks(rows).items():
-            terminalreporter.line(f"FMA peak on {threads} thread(s): {peak / 1e9:.0f} GFLOP/s")
+        terminalreporter.section(f"float32, {cpu.native.instruction_set()}, medians")
         terminalreporter.line("\n".join(summary.table(rows)))

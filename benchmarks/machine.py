@@ -36,8 +36,12 @@ def peak_memory(make: Maker, form: str, size: int | tuple[int, ...], *rest: obje
     call = f"_measure({make.__name__}, {form!r}, {size!r}, *{rest!r})"
     script = f"from {make.__module__} import {make.__name__}; "
     script += f"from benchmarks.machine import _measure; print({call})"
+    return int(in_a_new_process(script))
+
+
+def in_a_new_process(script: str) -> str:
     root = Path(__file__).resolve().parents[1]
-    return int(subprocess.check_output([sys.executable, "-c", script], cwd=root))
+    return subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
 
 
 def _measure(make: Maker, form: str, size: int | tuple[int, ...], *rest: object) -> int:
@@ -47,11 +51,11 @@ def _measure(make: Maker, form: str, size: int | tuple[int, ...], *rest: object)
     cpu.empty_cache()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _high_water_mark()
+    before = high_water_mark()
     run()
     run()
-    return _high_water_mark() - before
+    return high_water_mark() - before
 
 
-def _high_water_mark() -> int:
+def high_water_mark() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -1,52 +1,61 @@
-"""Sets each baseline beside the fused form of the same work."""
+"""A measurement, and tables of them in Markdown."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from benchmarks.work import FUSED
 
 
-@dataclass(frozen=True)
+@dataclass
 class Row:
     work: str
-    threads: int
     form: str
+    threads: int
     seconds: float
-    flops: float
-    peak_flops: float
-    memory: int | None
+    # Each ratio is the median over the rounds, of times taken next to each other.
+    against_fused: float = 1.0
+    against_one_thread: float | None = None
+    share: float | None = None
+    peak_flops: float | None = None
+    memory: int | None = None
 
 
-def peaks(rows: list[Row]) -> dict[int, float]:
-    """By thread count, the best FMA rate measured at any time in the run."""
-    return {row.threads: row.peak_flops for row in sorted(rows, key=lambda row: row.peak_flops)}
-
-
-def _milliseconds(seconds: float) -> str:
+def duration(seconds: float) -> str:
+    if seconds >= 10:
+        return f"{seconds:.1f} s"
     decimals = 2 if seconds < 0.01 else 1 if seconds < 0.1 else 0
-    return f"{seconds * 1e3:.{decimals}f}"
+    return f"{seconds * 1e3:.{decimals}f} ms"
 
 
-def table(rows: list[Row]) -> list[str]:
-    """Markdown, ready for docs/performance.md."""
-    fused = {(row.work, row.threads): row for row in rows if row.form == FUSED}
-    cells = [["Work", "Threads", "Form", "ms", "Fused is", "Share of peak", "Peak MB"]]
-    for row in sorted(rows, key=lambda row: row.threads):
-        ours = fused.get((row.work, row.threads))
-        cells.append(
-            [
-                row.work,
-                str(row.threads),
-                row.form,
-                _milliseconds(row.seconds),
-                f"{row.seconds / ours.seconds:.1f}×" if ours and ours is not row else "",
-                f"{row.flops / row.seconds / peaks(rows)[row.threads]:.0%}" if row.flops else "",
-                "" if row.memory is None else f"{row.memory / 1e6:.0f}",
-            ]
-        )
-    return markdown(cells)
+def times(ratio: float) -> str:
+    return f"{ratio:.2f}×" if ratio < 2 else f"{ratio:.1f}×"
 
 
-def markdown(cells: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells]
+def table(rows: Sequence[Row]) -> list[str]:
+    """A line for each form of each work. Columns that nothing fills are left out."""
+    counts = sorted({row.threads for row in rows})
+    heading = ["Work", "Form"]
+    for count in counts:
+        heading += [f"{count} thread{'s' * (count > 1)}", "Fused is", "Share of peak"]
+    cells = [[*heading, "Peak MB"]]
+    for work, form in dict.fromkeys((row.work, row.form) for row in rows):
+        own = {row.threads: row for row in rows if (row.work, row.form) == (work, form)}
+        memory = [f"{row.memory / 1e6:.0f}" for row in own.values() if row.memory is not None]
+        figures = [cell for count in counts for cell in _figures(own.get(count))]
+        cells.append([work if form == FUSED else "", form, *figures, "".join(memory)])
+    columns = (column for column in zip(*cells, strict=True) if any(column[1:]))
+    return markdown(zip(*columns, strict=True))
+
+
+def _figures(row: Row | None) -> list[str]:
+    if row is None:
+        return ["", "", ""]
+    ratio = "" if row.form == FUSED else times(row.against_fused)
+    return [duration(row.seconds), ratio, "" if row.share is None else f"{row.share:.0%}"]
+
+
+def markdown(cells: Iterable[Sequence[str]]) -> list[str]:
+    lines = [list(line) for line in cells]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines]

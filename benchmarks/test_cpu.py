@@ -1,98 +1,125 @@
-"""pytest benchmarks/ --benchmark"""
+"""pytest benchmarks/ --benchmark. A test's name is that of its table in docs/performance.md."""
 
 import pytest
 
-from benchmarks import host_work, peer_work, prediction_work, work
+from benchmarks import host_work, peer_work, prediction_work, processes, work
 from benchmarks.peer_work import REFERENCE
-from benchmarks.work import COMPILED, FUSED
+from benchmarks.work import COMPILED
 from tests.support.shared import shared
 
-pytestmark = pytest.mark.benchmark(min_rounds=5, max_time=2, disable_gc=True)
+pytestmark = pytest.mark.benchmark(disable_gc=True)
 
 
-@pytest.mark.parametrize("form", [FUSED, "FFT", "conv1d", "unfold"])
 @pytest.mark.parametrize("frames", [1000, 6000])
-def test_ltam(measure, frames, form):
-    measure(f"LTAM, T={frames}", work.ltam, form, frames, memory=frames == 6000)
+def test_ops_ltam(measure, frames):
+    forms = ["FFT", "conv1d", "unfold"]
+    measure(f"LTAM, T={frames}", work.ltam, forms, frames, memory=frames == 6000, least=9)
 
 
-@pytest.mark.parametrize("form", [FUSED, "eager", COMPILED])
-@pytest.mark.parametrize("frames", [1000, 6000])
-def test_layer(measure, frames, form):
-    measure(f"Layer, T={frames}", work.layer, form, frames, memory=frames == 6000)
+@pytest.mark.parametrize("channels", [32, 64, 128, 256, 512])
+def test_ops_layer(measure, channels):
+    forms = ["eager", COMPILED] if channels == 64 else ["eager"]
+    measure(f"Layer, C={channels}", work.layer, forms, 6000, channels, memory=channels == 64)
 
 
-@pytest.mark.parametrize("form", [FUSED, "eager"])
-@pytest.mark.parametrize("channels", [32, 128, 256, 512])
-def test_layer_width(measure, channels, form):
-    measure(f"Layer, T=6000, C={channels}", work.layer, form, 6000, channels)
+@pytest.mark.parametrize("block", [4, 16, 64, 512])
+def test_ops_block_attention(measure, block):
+    title = f"ASFormer's attention, b={block}"
+    measure(title, peer_work.block_attention, ["bmm", "SDPA"], 6000, block)
 
 
-@pytest.mark.parametrize(
-    ("frames", "form"),
-    [(1000, form) for form in (FUSED, "FFT")]
-    + [(6000, form) for form in (FUSED, "FFT", COMPILED, "conv1d", "unfold")],
-)
-def test_dass_step(measure, frames, form):
-    measure(f"DASS step, T={frames}", work.step, form, (frames,), memory=frames == 6000)
+def test_ops_gtam(measure):
+    measure("GTAM", peer_work.gtam, [REFERENCE], 6000, memory=True)
 
 
-@pytest.mark.parametrize("form", [FUSED, "FFT"])
-def test_dass_steps_at_real_lengths(measure, form):
+def test_ops_dual_layer(measure):
+    measure("Dual layer", peer_work.dual_layer, [REFERENCE], 6000)
+
+
+def test_ops_loss(measure):
+    measure("Loss of four stages", peer_work.loss, [REFERENCE], 6000)
+
+
+def test_steps_dass(measure):
+    measure("DASS", work.step, ["FFT", COMPILED], (6000,), least=15)
+
+
+def test_steps_dass_short(measure):
+    measure("DASS, T=1000", work.step, ["FFT"], (1000,), seconds=10)
+
+
+def test_steps_dass_real_lengths(measure):
     files = shared("data/labels_50salads/groundTruth").iterdir()
     # The published recipe reads every second frame.
     lengths = sorted(len(file.read_text().splitlines()) // 2 for file in files)
-    measure("DASS, five 50 Salads lengths", work.step, form, tuple(lengths[4::10]))
+    measure("DASS, five 50 Salads lengths", work.step, ["FFT"], tuple(lengths[4::10]), least=3)
 
 
-@pytest.mark.parametrize("form", [FUSED, "eager"])
-def test_mstcn_step(measure, form):
-    measure("MS-TCN step, T=6000", work.step, form, (6000,), "mstcn")
+def test_steps_mstcn(measure):
+    measure("MS-TCN", work.step, ["eager"], (6000,), "mstcn")
 
 
-@pytest.mark.parametrize("form", [FUSED, "bmm", "SDPA"])
-@pytest.mark.parametrize("block", [4, 8, 16, 32, 64, 128, 256, 512])
-def test_block_attention(measure, block, form):
-    measure(f"ASFormer's attention, b={block}", peer_work.block_attention, form, 6000, block)
+@pytest.mark.parametrize("name", ["MS-TCN++", "ASRF", "ASFormer"])
+def test_steps_peer(measure, name):
+    model = name.lower().replace("-", "").replace("++", "2")
+    measure(name, peer_work.peer_step, [REFERENCE], 6000, model, least=7)
 
 
-@pytest.mark.parametrize("form", [FUSED, REFERENCE])
-@pytest.mark.parametrize("frames", [6000, 60_000])
-def test_gtam(measure, threads, frames, form):
-    if frames > 6000 and (form != FUSED or threads > 1):
-        pytest.skip("it takes minutes, and is here for the fused form's memory")
-    measure(f"GTAM, T={frames}", peer_work.gtam, form, frames, memory=True, once=frames > 6000)
+@pytest.mark.parametrize("frames", [1000, 6000, 20_000, 60_000])
+def test_lengths_dass(measure, frames):
+    # As listed, the longest takes 11 GB.
+    forms = ["FFT", "unfold"] if frames < 60_000 else ["FFT"]
+    least = 3 if frames < 60_000 else 1
+    measure(f"T={frames}", work.step, forms, (frames,), threads=[1], memory=True, least=least)
 
 
-@pytest.mark.parametrize("form", [FUSED, REFERENCE])
-def test_dual_layer(measure, form):
-    measure("Dual layer", peer_work.dual_layer, form, 6000)
+def test_scaling_dass(measure):
+    def step(form):
+        return work.step(work.FUSED, (6000 if form == work.FUSED else 60_000,))
 
-
-@pytest.mark.parametrize("form", [FUSED, REFERENCE])
-def test_loss(measure, form):
-    measure("Loss of four stages", peer_work.loss, form, 6000)
-
-
-@pytest.mark.parametrize("form", [FUSED, REFERENCE])
-@pytest.mark.parametrize("name", ["mstcn2", "asrf", "asformer"])
-def test_peer_step(measure, name, form):
-    measure(f"{name} step", peer_work.peer_step, form, 6000, name)
-
-
-@pytest.mark.parametrize("form", [FUSED, "host"])
-@pytest.mark.parametrize("name", host_work.HOSTS)
-def test_accelerated_step(measure, name, form):
-    measure(f"Accelerated {name}", host_work.step, form, 6000, name)
+    measure("Ten times the length", step, ["T=60000"], threads=[1], least=9)
 
 
 @pytest.mark.parametrize("name", host_work.HOSTS)
-def test_accelerate_itself(measure, name):
-    measure(f"accelerate({name})", host_work.patching, FUSED, name)
+def test_hosts_step(measure, name):
+    measure(name, host_work.step, ["host"], 6000, name, least=3)
+
+
+@pytest.mark.parametrize("name", host_work.HOSTS)
+def test_hosts_accelerate(measure, name):
+    measure(
+        f"`accelerate` on {name}", host_work.patching, [], name, threads=[1], least=3, seconds=0
+    )
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("frames", [1, 10, 100, 1000])
+@pytest.mark.parametrize("channels", [1, 8, 32, 64, 256, 512])
+def test_sweep_layer(measure, channels, frames, layout):
+    title = f"Layer, C={channels}, T={frames}, channels {layout}"
+    measure(title, work.layer, ["eager"], frames, channels, layout == "last", seconds=0)
+
+
+@pytest.mark.parametrize("name", ["dass", "mstcn"])
+def test_prediction_whole(measure, name):
+    measure(f"`{name}`, T=6000", prediction_work.inference, ["ONNX Runtime"], 6000, name, seconds=8)
 
 
 @pytest.mark.parametrize("size", [1, 100])
-def test_stream(measure, threads, size):
-    if threads > 1:
-        pytest.skip("a stream uses one core")
-    measure(f"Stream of 1000 frames, {size} at a time", prediction_work.stream, FUSED, size)
+def test_prediction_stream(measure, size):
+    title = f"Stream of 1000 frames, {size} at a time"
+    measure(title, prediction_work.stream, [], size, threads=[1])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [("dass", 64, 10**5), ("dass", 64, 10**6), ("dass", 2048, 200_000), ("asformer", 64, 10**6)],
+    ids=str,
+)
+def test_prediction_long_video(benchmark, report, tmp_path, case):
+    report(benchmark.pedantic(processes.long_video, (*case, tmp_path)))
+
+
+def test_training_gtea(benchmark, report, tmp_path):
+    data = shared("data/gtea_spatialcnn_split1")
+    report(benchmark.pedantic(processes.training, ("50 epochs on GTEA split 1", data, tmp_path)))

@@ -146,8 +146,8 @@ class Forward : LayerPass {
     for_each_weight_vector([&](Index part, Index vector) {
       pack(shapes_[part], call_.parameters[part], weights(part), vector);
     });
-    for_each_slot_tile(parts_, call_.taps,
-                       [&](Index part, const SlotTile& tile) { gate(part, tile); });
+    share_slot_tiles(parts_, call_.taps,
+                     [&](Index part, const SlotTile& tile) { gate(part, tile); });
     norm_.measure(gated_, call_.epsilon);
     tiles_.for_each([&](Index part, Index index) { before_attention(part, index); });
     dass::run<kIsa>(AttentionForward{attention()});
@@ -229,7 +229,7 @@ class Backward : LayerPass {
     norm_.finish_grad_sums();
     for_each_slot_tile(parts_, call_.taps,
                        [&](Index part, const SlotTile& tile) { through_gate(part, tile); });
-    for_each_slot_tile(parts_, call_.taps.mirrored(), [&](Index part, const SlotTile& tile) {
+    share_slot_tiles(parts_, call_.taps.mirrored(), [&](Index part, const SlotTile& tile) {
       convolver_.add_to(part, tile, Frames::of(grad_gated_), weights(kDilated),
                         Frames::of(call_.grad_y), Frames::of(call_.grad_x));
     });

@@ -96,7 +96,7 @@ struct Convolution {
     const ChannelsLast source(from, batch, shape.in), target(to, batch, shape.out);
     const Convolver convolver(shape, parts.count());
     copy_frames(parts, from, source.frames.view(), shape.in);
-    for_each_slot_tile(parts, taps, [&](Index part, const SlotTile& tile) {
+    share_slot_tiles(parts, taps, [&](Index part, const SlotTile& tile) {
       Lookahead lookahead;
       tile.look_at_next_sources(lookahead, source.frames, shape.in);
       tile.pairing.look_at(lookahead, target.frames, shape.out, tile.next());
@@ -116,7 +116,7 @@ struct Convolution {
     const Block channel_keys(row * sizeof(std::uint32_t));
     to_mask.channel_keys(0, columns, channel_keys.as<std::uint32_t>());
 
-    parts.for_each_tile(kBlockFrames, [&](Index part, const Tile& tile) {
+    parts.share_tiles(kBlockFrames, [&](Index part, const Tile& tile) {
       const Matrix sum{sums[part], row, 1};
       copy({packed.bias, 0, 1}, sum, tile.count, round_up(columns, kLanes));
       InputBlock(from, from_mask, blocks[part])

@@ -87,7 +87,7 @@ class Forward : StackPass {
     copy_frames(parts_, call_.x, input(0).view(), channels_);
     for (Index layer = 0; layer < call_.depth; ++layer) {
       const DropoutMask mask = start_dropout(layer);
-      for_each_slot_tile(parts_, call_.taps[layer], [&](Index part, const SlotTile& tile) {
+      share_slot_tiles(parts_, call_.taps[layer], [&](Index part, const SlotTile& tile) {
         run_tile(layer, mask, part, tile);
       });
     }
@@ -184,10 +184,9 @@ class Backward : StackPass {
         take_grads(pointwise_, sums_[0] + dilated_.size(), parts_.count(), sums_.stride(),
                    grads.pointwise, vector);
       });
-      for_each_slot_tile(
-          parts_, call_.taps[layer].mirrored(), [&](Index part, const SlotTile& tile) {
-            convolver_.add_to(part, tile, hidden_grad(), weights_[layer], upstream, grad);
-          });
+      share_slot_tiles(parts_, call_.taps[layer].mirrored(), [&](Index part, const SlotTile& tile) {
+        convolver_.add_to(part, tile, hidden_grad(), weights_[layer], upstream, grad);
+      });
     }
     copy_frames(parts_, grad.view(), call_.grad_x, channels_);
     zero_padding(call_.grad_x, batch_, channels_);

@@ -133,5 +133,11 @@ void for_each_slot_tile(const FrameParts& parts, const Taps& taps, Visit visit) 
     visit(part, SlotTile(slots, taps, parts.batch().length(slots.video)));
   });
 }
+template <class Visit>
+void share_slot_tiles(const FrameParts& parts, const Taps& taps, Visit visit) {
+  parts.share_tiles(kTileSlots, [&](Index part, const Tile& slots) {
+    visit(part, SlotTile(slots, taps, parts.batch().length(slots.video)));
+  });
+}
 
 }  // namespace dass::DASS_ISA

@@ -1,6 +1,9 @@
 // Work is divided the same way on every call, so sums are too, and results repeat to the bit.
 #pragma once
 
+#include <atomic>
+#include <vector>
+
 #include "pool.h"
 #include "simd.h"
 
@@ -72,19 +75,42 @@ class FrameParts {
   // Calls visit(part, tile) for tiles of at most `size` frames that cover the batch.
   template <class Visit>
   void for_each_tile(Index size, Visit visit) const {
+    parallel(batch_.threads, count_,
+             [&](Index part) { walk(part, size, [&](const Tile& tile) { visit(part, tile); }); });
+  }
+
+  // The same for work that sums nothing by part, so that a faster core may take another's tiles.
+  template <class Visit>
+  void share_tiles(Index size, Visit visit) const {
+    struct alignas(64) Counter {
+      std::atomic<Index> next{0};
+    };
+    std::vector<Counter> counters(count_);
     parallel(batch_.threads, count_, [&](Index part) {
-      Index begin = part * share_, end = begin + share_;
-      for (Index video = 0; video < batch_.videos && end > 0; ++video) {
-        const Index length = batch_.length(video), stop = min(end, length);
-        for (Index first = max(begin, 0); first < stop; first += size)
-          visit(part, Tile{video, first, min(size, stop - first)});
-        begin -= length;
-        end -= length;
+      for (Index turn = 0; turn < min(count_, kMostHelped + 1); ++turn) {
+        const Index owner = (part + turn) % count_;
+        Index index = 0, claimed = counters[owner].next++;
+        walk(owner, size, [&](const Tile& tile) {
+          if (index++ == claimed) visit(part, tile), claimed = counters[owner].next++;
+        });
       }
     });
   }
 
  private:
+  template <class Visit>
+  void walk(Index part, Index size, Visit visit) const {
+    Index begin = part * share_, end = begin + share_;
+    for (Index video = 0; video < batch_.videos && end > 0; ++video) {
+      const Index length = batch_.length(video), stop = min(end, length);
+      for (Index first = max(begin, 0); first < stop; first += size)
+        visit(Tile{video, first, min(size, stop - first)});
+      begin -= length;
+      end -= length;
+    }
+  }
+
+  static constexpr Index kMostHelped = 3;
   // With fewer, a thread would spend longer on its partial sums than on its frames.
   static constexpr Index kFewestFrames = 48;
   Batch batch_;

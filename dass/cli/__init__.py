@@ -3,6 +3,8 @@
 Commands import torch inside their bodies, so that `--help` and `score` start at once.
 """
 
+import atexit
+import gc
 import io
 import sys
 import warnings
@@ -37,6 +39,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Python would spend a second of its exit on collecting torch's modules.
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A class name that the terminal cannot show must not cost the user their scores.
         sys.stdout.reconfigure(errors="backslashreplace")

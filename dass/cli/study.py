@@ -22,9 +22,12 @@ def study(
     seeds: Annotated[int, typer.Option(min=1, help="How many, counted up from --seed.")] = 3,
     splits: Annotated[str | None, typer.Option(help="With commas between. By default all.")] = None,
     jobs: Annotated[
-        int | None, typer.Option(min=1, help="Runs at a time. By default one for each GPU or core.")
+        int | None, typer.Option(min=1, help="Processes. By default one for each GPU or core.")
     ] = None,
     threads: Annotated[int, typer.Option(min=1, help="CPU threads of each run.")] = 1,
+    streams: Annotated[
+        int, typer.Option(min=1, help="Runs at a time in each process, to fill a GPU.")
+    ] = 1,
     device: common.Device = None,
     graphs: common.Graphs = True,
     backend: common.Backend = None,
@@ -56,6 +59,7 @@ def study(
                 splits=numbers,
                 jobs=jobs,
                 threads=threads,
+                streams=streams,
                 device=device,
                 backend=backend,
                 graphs=graphs,

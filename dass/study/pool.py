@@ -1,6 +1,7 @@
-"""Hands runs to worker processes, one at a time each."""
+"""Hands runs to worker processes, one at a time for each of their lanes."""
 
 import dataclasses
+import itertools
 import json
 import os
 import queue
@@ -28,14 +29,23 @@ class Job(NamedTuple):
 class _Worker:
     """A new interpreter, since multiprocessing would run the user's script again."""
 
-    def __init__(self, device: str, threads: int, events: queue.Queue[Any]) -> None:
-        self.device = device
+    def __init__(self, device: str, options: dict[str, Any], events: queue.Queue[Any]) -> None:
+        self.device, self.graphs = device, options["graphs"]
+        self.jobs: dict[int, Job] = {}
+        # After a failure its GPU context may be of no further use.
+        self.has_failed = False
         variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "dass.study.worker"],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "dass.study.worker",
+                *filter(None, [device, options["backend"]]),
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | variables | {"OMP_NUM_THREADS": str(threads)},
+            env=os.environ | variables | {"OMP_NUM_THREADS": str(options["threads"])},
             text=True,
         )
         threading.Thread(target=self._listen, args=(events,), daemon=True).start()
@@ -47,13 +57,14 @@ class _Worker:
                 events.put((self, json.loads(line)))
         events.put((self, {"error": f"its process ended with status {self.process.wait()}"}))
 
-    def start(self, job: Job, options: dict[str, Any]) -> None:
+    def start(self, lane: int, job: Job) -> None:
         assert self.process.stdin is not None
+        self.jobs[lane] = job
         request = {"config": dataclasses.asdict(job.config), "out": str(job.folder)}
         # If it has died, the listener says so.
         with suppress(OSError):
             print(
-                json.dumps(request | options | {"device": self.device}),
+                json.dumps(request | {"lane": lane, "graphs": self.graphs}),
                 file=self.process.stdin,
                 flush=True,
             )
@@ -76,32 +87,37 @@ def run_jobs(
     """Returns those that failed, and why. The others go on."""
     waiting, failures = deque(jobs), []
     events: queue.Queue[Any] = queue.Queue()
-    busy: dict[_Worker, Job] = {}
+    workers: list[_Worker] = []
 
-    def assign(worker: _Worker) -> None:
-        busy[worker] = waiting.popleft()
-        worker.start(busy[worker], options)
+    def launch(devices: Sequence[str]) -> None:
+        started = [_Worker(device, options, events) for device in devices]
+        workers.extend(started)
+        for lane, worker in itertools.product(range(options["streams"]), started):
+            if waiting:
+                worker.start(lane, waiting.popleft())
 
     try:
-        for device in devices:
-            assign(_Worker(device, options["threads"], events))
-        while busy:
+        launch(devices)
+        while workers:
             worker, event = events.get()
-            if worker not in busy:
+            if worker not in workers:
                 continue
             if "epoch" in event:
-                on_epoch(busy[worker], event["epoch"])
+                on_epoch(worker.jobs[event["lane"]], event["epoch"])
                 continue
-            job, error = busy[worker], event["error"]
-            failures += [(job, error)] if error else []
-            on_finish(job, error)
-            # After a failure its GPU context may be of no further use.
-            if error or not waiting:
+            error = event["error"]
+            for lane in [event["lane"]] if "lane" in event else list(worker.jobs):
+                job = worker.jobs.pop(lane)
+                failures += [(job, error)] if error else []
+                worker.has_failed |= error is not None
+                on_finish(job, error)
+                if waiting and not worker.has_failed:
+                    worker.start(lane, waiting.popleft())
+            if not worker.jobs:
                 worker.stop()
-            del busy[worker]
-            if waiting:
-                assign(_Worker(worker.device, options["threads"], events) if error else worker)
+                workers.remove(worker)
+                launch([worker.device] if waiting else [])
     finally:
-        for worker in busy:
+        for worker in workers:
             worker.stop()
     return failures

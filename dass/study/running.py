@@ -14,6 +14,7 @@ from dass.errors import DassError
 from dass.files import locked, write_atomically, write_json
 from dass.report import study_tables
 from dass.report.study_page import as_html
+from dass.study.lanes import MOST_LANES
 from dass.study.pool import Job, run_jobs
 from dass.study.summary import Summary, summarise
 from dass.training.config import TrainConfig
@@ -62,6 +63,7 @@ def run_study(
     splits: Sequence[int] | None = None,
     jobs: int | None = None,
     threads: int = 1,
+    streams: int = 1,
     device: str | None = None,
     backend: str | None = None,
     graphs: bool = True,
@@ -76,6 +78,8 @@ def run_study(
     out, monitor = Path(out), monitor or StudyMonitor()
     models = {name: with_absolute_paths(config) for name, config in models.items()}
     first = _check_request(models, out, seeds)
+    if not 1 <= streams <= MOST_LANES:
+        raise DassError(f"streams must lie in 1 to {MOST_LANES}, not {streams}")
     devices = _devices(device, jobs, threads)
     splits = sorted(set(splits)) if splits else None
     data = DataSet(first.data, ReadOptions.among(first), splits, on_progress=monitor.checked_file)
@@ -103,8 +107,10 @@ def run_study(
                 RunFolder(job.folder).start(record, keep_checkpoint=False)
 
         devices = devices[: len(pending)]
-        monitor.started(pending, len(records) - len(pending), len(devices))
-        options = {"threads": threads, "backend": backend, "graphs": graphs}
+        monitor.started(
+            pending, len(records) - len(pending), min(len(pending), streams * len(devices))
+        )
+        options = {"threads": threads, "streams": streams, "backend": backend, "graphs": graphs}
         failures = run_jobs(pending, devices, options, monitor.finished_epoch, monitor.finished_run)
         summary = summarise([job for job, _ in records], data, failures)
         for name, render in _OUTPUTS.items() if summary.models else ():

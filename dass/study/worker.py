@@ -1,4 +1,7 @@
-"""Trains the runs that arrive on standard input as lines of JSON, and answers in kind."""
+"""Trains the runs that arrive on standard input as lines of JSON, and answers in kind.
+
+Its arguments are the device and any backend. Each request names a lane, and lanes run together.
+"""
 
 import json
 import os
@@ -6,49 +9,67 @@ import queue
 import signal
 import sys
 import threading
+import traceback
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TextIO
+
+import torch
 
 import dass_kernels
 from dass.errors import DassError
+from dass.study.lanes import Lane, Turns
 from dass.training import Monitor, TrainConfig, train
 
 
-class _Reporter(Monitor):
-    def __init__(self) -> None:
-        self.parent = os.fdopen(os.dup(1), "w")
-        # Whatever a library prints must not be taken for an answer.
-        os.dup2(2, 1)
+class _Runner(Monitor):
+    def __init__(self, number: int, device: str, turns: Turns, parent: TextIO) -> None:
+        self.number, self.device, self.parent = number, device, parent
+        self.lane = Lane(turns, torch.device(device))
+        self.requests: queue.Queue[Any] = queue.Queue()
+        threading.Thread(target=self._serve, daemon=True).start()
 
-    def send(self, **event: Any) -> None:
-        print(json.dumps(event), file=self.parent, flush=True)
+    def _serve(self) -> None:
+        while request := self.requests.get():
+            with self.lane.running():
+                self._send(error=self._train(request))
+
+    def _train(self, request: dict[str, Any]) -> str | None:
+        options = {"device": self.device, "graphs": request["graphs"], "monitor": self}
+        try:
+            train(TrainConfig(**request["config"]), request["out"], resume=True, **options)
+        except (DassError, OSError, dass_kernels.BackendError) as error:
+            return str(error)
+        except Exception as error:
+            traceback.print_exc()
+            return repr(error)
+        return None
+
+    def _send(self, **event: Any) -> None:
+        print(json.dumps({"lane": self.number, **event}), file=self.parent, flush=True)
+
+    def finished_step(self) -> None:
+        self.lane.give_way()
 
     def finished_epoch(self, epoch: int, loss: float) -> None:
-        self.send(epoch=epoch)
+        self._send(epoch=epoch)
 
 
-def _listen(requests: queue.Queue[Any]) -> None:
-    for line in sys.stdin:
-        requests.put(json.loads(line))
-    # The study is gone, perhaps killed. The last checkpoint is whole at any moment.
-    os._exit(1)
-
-
-def main() -> None:
+def main(device: str, backend: str | None = None) -> None:
     # The study hears Ctrl-C too, and stops its workers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    requests: queue.Queue[Any] = queue.Queue()
-    reporter = _Reporter()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
-    while request := requests.get():
-        options = {name: request[name] for name in ("out", "device", "graphs")}
-        try:
-            with dass_kernels.backend(request["backend"]) if request["backend"] else nullcontext():
-                train(TrainConfig(**request["config"]), resume=True, monitor=reporter, **options)
-            reporter.send(error=None)
-        except (DassError, OSError, dass_kernels.BackendError) as error:
-            reporter.send(error=str(error))
+    parent = os.fdopen(os.dup(1), "w")
+    # Whatever a library prints must not be taken for an answer.
+    os.dup2(2, 1)
+    turns, runners = Turns(), {}
+    with dass_kernels.backend(backend) if backend else nullcontext():
+        for line in sys.stdin:
+            request = json.loads(line)
+            if (number := request["lane"]) not in runners:
+                runners[number] = _Runner(number, device, turns, parent)
+            runners[number].requests.put(request)
+        # The study is gone, perhaps killed. The last checkpoint is whole at any moment.
+        os._exit(1)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -3,7 +3,7 @@
 It calls torch's functional form: torch's optimiser classes take over a second to import.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -107,9 +107,15 @@ class FlatAdam:
         for group, rate in zip(self.groups, self.rates, strict=True):
             group.step(rate, self.weight_decay)
 
-    def tensors(self) -> list[Tensor]:
-        """All that a step changes."""
-        return [t for g in self.groups for t in (g.weights, g.steps, *g.moments.values())]
+    def way_back(self) -> Callable[[], None]:
+        """A function that undoes all steps from now on, in place."""
+        tensors = [t for g in self.groups for t in (g.weights, g.steps, *g.moments.values())]
+        values = [tensor.clone() for tensor in tensors]
+
+        def go_back() -> None:
+            torch._foreach_copy_(tensors, values)
+
+        return go_back
 
     def state(self, names: Mapping[Tensor, str]) -> dict[str, Tensor]:
         """As torch's Adam has it, under `name/key`. The moments are views."""

@@ -14,6 +14,7 @@ from dass.metrics.segments import segments
 
 Normalization = dict[str, Tensor]
 _MOST_STEPS_IN_A_POOL = 16
+_MOST_RESIDENT_BYTES_ON_A_CPU = 256 * 2**20
 
 
 class Example(NamedTuple):
@@ -43,11 +44,11 @@ def model_input(features: NDArray[np.float32], normalization: Normalization) -> 
     if not features.flags.writeable or min(features.strides) < 0:
         features = features.copy()
     x = torch.from_numpy(features)[None]
-    return (x - normalization["mean"]) / normalization["deviation"] if normalization else x
+    return (x - normalization["mean"]).div_(normalization["deviation"]) if normalization else x
 
 
 class Examples:
-    """The training videos. They stay on a GPU if they take at most half of its free memory."""
+    """The training videos. They stay in memory if small, or on a GPU in half of its free memory."""
 
     def __init__(
         self,
@@ -59,9 +60,12 @@ class Examples:
         self.videos, self.normalization = videos, normalization
         size = sum(len(video.labels) for video in videos) * (4 * channels + 8)
         self.resident: list[Example] = []
-        if device.type == "cuda" and size <= torch.cuda.mem_get_info(device)[0] / 2:
+        on_gpu = device.type == "cuda"
+        room = torch.cuda.mem_get_info(device)[0] / 2 if on_gpu else _MOST_RESIDENT_BYTES_ON_A_CPU
+        if size <= room:
             self.resident = [
-                Example(*(tensor.to(device) for tensor in self._read(video))) for video in videos
+                Example(*(tensor.to(device, copy=True) for tensor in self._read(video)))
+                for video in videos
             ]
 
     def __getitem__(self, index: int) -> Example:

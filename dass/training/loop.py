@@ -17,6 +17,7 @@ from dass.errors import DassError
 from dass.files import locked, write_json
 from dass.report.predictions import write_labels
 from dass.report.timeline import write_timeline
+from dass.training.checkpoints import checkpointing
 from dass.training.config import TrainConfig
 from dass.training.evaluation import Evaluation, evaluate_split
 from dass.training.logs import Logs
@@ -140,13 +141,14 @@ def _run_epochs(trainer: Trainer, data: DataSet, folder: RunFolder, monitor: Mon
     trainer.pretrain(
         [data.classes.names.index(n) for n in names], monitor.finished_pretraining_epoch
     )
-    for epoch in range(len(trainer.losses) + 1, trainer.recipe.epochs + 1):
-        trainer.run_epoch(monitor.finished_step)
-        if trainer.team.leads:
-            folder.write_checkpoint(trainer.checkpoint())
-        if logs:
-            logs.add(epoch, trainer.curves(epoch))
-        monitor.finished_epoch(epoch, trainer.losses[-1])
+    with checkpointing(trainer, folder) as after_epoch:
+        for epoch in range(len(trainer.losses) + 1, trainer.recipe.epochs + 1):
+            trainer.run_epoch(monitor.finished_step)
+            if trainer.team.leads:
+                after_epoch()
+            if logs:
+                logs.add(epoch, trainer.curves(epoch))
+            monitor.finished_epoch(epoch, trainer.losses[-1])
     return time.perf_counter() - start
 
 

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from dass.data import features
+from dass.data.folder import Files
 from dass.errors import DassError
-from dass.files import refuse_existing, visible_files
+from dass.files import refuse_existing
 from dass.report import predictions
 from dass.report.timeline import MOST_VIDEOS, check_picture, write_timeline
 from dass.training.predictor import Predictor
@@ -50,12 +51,10 @@ def predict_files(
 
 def _targets(source: Path, out: Path, file_format: str) -> dict[Path, Path]:
     ending = "" if file_format == "mstcn" else f".{file_format}"
-    inputs: dict[str, Path] = {}
-    for path in visible_files(source):
-        if path.suffix.lower() in features.SUFFIXES:
-            other = inputs.setdefault(features.video_name(path), path)
-            if other != path:
-                raise DassError(f"{other}: {path.name} is for the same video; keep one of them")
+    inputs = Files(source, features.SUFFIXES, features.video_name).paths
+    for first, *others in inputs.values():
+        if others:
+            raise DassError(f"{first}: {others[0].name} is for the same video; keep one of them")
     if not inputs:
         raise DassError(f"{source}: holds no file that ends in {', '.join(features.SUFFIXES)}")
-    return {path: out / f"{name}{ending}" for name, path in inputs.items()}
+    return {path: out / f"{name}{ending}" for name, (path,) in inputs.items()}

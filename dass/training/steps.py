@@ -1,7 +1,7 @@
 """One optimiser step on some videos: as it comes, shared out, or replayed from a CUDA graph."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Protocol
 
 import torch
@@ -82,7 +82,10 @@ class CudaRecorder:
     """Records graphs on the current device, all in one pool of memory."""
 
     def __init__(self) -> None:
-        self.stream, self.pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        # Libraries keep a workspace for each stream, so runs that share a card stay on their own.
+        current = torch.cuda.current_stream()
+        self.stream = torch.cuda.Stream() if current == torch.cuda.default_stream() else current
+        self.pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, work: Callable[[], Tensor]) -> None:
         self.stream.wait_stream(torch.cuda.current_stream())
@@ -112,26 +115,18 @@ class ReplayedStep:
         self.buckets = buckets
         self.batches = {size: empty_batch(videos, channels, size, step.device) for size in buckets}
         self.replays = {}
-        with _undone(step):
-            # Longest first, so that the others fit in the memory that it leaves.
-            for size in reversed(buckets):
+        go_back = step.optimizer.way_back()
+        # Longest first, so that the others fit in the memory that it leaves.
+        for size in reversed(buckets):
 
-                def work(batch: Batch = self.batches[size]) -> Tensor:
-                    return step.run(batch)
+            def work(batch: Batch = self.batches[size]) -> Tensor:
+                return step.run(batch)
 
-                recorder.warm_up(work)
-                self.replays[size] = recorder.record(work)
+            recorder.warm_up(work)
+            self.replays[size] = recorder.record(work)
+        go_back()
 
     def __call__(self, examples: Sequence[Example]) -> Tensor:
         size = bucket_for(max(len(example.labels) for example in examples), self.buckets)
         fill_batch(self.batches[size], examples)
         return self.replays[size]()
-
-
-@contextmanager
-def _undone(step: Step) -> Iterator[None]:
-    """Puts weights and moments back in place, since a graph holds their addresses."""
-    before = [(tensor, tensor.clone()) for tensor in step.optimizer.tensors()]
-    yield
-    for tensor, value in before:
-        tensor.copy_(value)

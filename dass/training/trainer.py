@@ -151,6 +151,20 @@ class Trainer:
         epoch = best_epoch(self.scores) or epochs
         return Predictor(self.model, self.record, self.normalization, epochs, epoch)
 
+    def way_back(self) -> Callable[[], None]:
+        """A function that undoes all training from now on."""
+        undo_steps, epochs, chosen = self.optimizer.way_back(), len(self.losses), self.chosen
+
+        def go_back() -> None:
+            undo_steps()
+            self.losses, self.scores, self.chosen = (
+                self.losses[:epochs],
+                self.scores[:epochs],
+                chosen,
+            )
+
+        return go_back
+
     def checkpoint(self) -> Checkpoint:
         weights, moments = self.model.state_dict(), self.optimizer.state(self.names)
         return Checkpoint(

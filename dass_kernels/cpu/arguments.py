@@ -28,7 +28,10 @@ def dropout(rate: float, seed: Tensor | None) -> tuple[float, int]:
 
 
 def dense_float(parameter: Tensor | None) -> Tensor | None:
-    return None if parameter is None else parameter.float().contiguous()
+    # Asking is several times quicker than a conversion that changes nothing.
+    if parameter is None or (parameter.dtype is torch.float32 and parameter.is_contiguous()):
+        return parameter
+    return parameter.float().contiguous()
 
 
 def pooled(shape: tuple[int, ...]) -> Tensor:

@@ -28,9 +28,11 @@ def pack_weights(weights: Sequence[Tensor], dtype: torch.dtype, *, out_first: bo
 
 def pack_biases(biases: Sequence[Tensor | None], channels: int, like: Tensor) -> Tensor:
     """(biases, padded channels) in float32. A missing bias is zero."""
-    rows = torch.stack([like.new_zeros(channels) if bias is None else bias for bias in biases])
-    rows = rows.float()
-    return rows if channels % TILE == 0 else F.pad(rows, (0, padded(channels) - channels))
+    rows = [like.new_zeros(channels) if bias is None else bias for bias in biases]
+    if channels % TILE == 0:
+        return torch.stack(rows).float()
+    joined = torch.stack(rows) if len(rows) > 1 else rows[0][None]
+    return F.pad(joined.float(), (0, padded(channels) - channels))
 
 
 def empty_partials(x: Tensor, out_channels: int, taps: int, size: int) -> Tensor:

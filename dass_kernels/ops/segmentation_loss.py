@@ -41,12 +41,14 @@ def segmentation_loss(
         )
 
     dtype = torch.promote_types(stages[0].dtype, torch.float32)
-    shares = torch.where(labelled, 1 if weights is None else weights.detach(), 0).to(dtype)
-    per_video = 1 / (counts > 0).sum().clamp(min=1).to(dtype)
+    shares = (labelled if weights is None else torch.where(labelled, weights.detach(), 0)).to(dtype)
     totals = shares.sum(1, keepdim=True).clamp(min=torch.finfo(dtype).tiny)
     # Where the labels cannot be read without waiting, a bad one makes the loss NaN.
-    entropy_weights = torch.where(unknown, torch.nan, shares / totals * per_video)
-    jump_weights = smoothing * per_video / (classes * (counts - 1)).clamp(min=1)
+    entropy_weights = (shares / totals).masked_fill_(unknown, torch.nan)
+    jump_weights = smoothing / classes / (counts - 1).clamp(min=1).to(dtype)
+    if labels.shape[0] != 1:
+        videos = (counts > 0).sum().clamp(min=1)
+        entropy_weights, jump_weights = entropy_weights / videos, jump_weights / videos
     rest = (known.contiguous(), lengths, entropy_weights.contiguous(), jump_weights, float(cap))
 
     backend = dispatch.select(stages[0])

@@ -73,3 +73,18 @@ def test_bad_arguments_are_named(weight, bias, dilation, message):
 def test_mixed_dtypes_are_refused_as_torch_refuses_them():
     with pytest.raises(TypeError, match=r"weight is torch\.float64"):
         dk.dilated_conv1d(torch.zeros(1, 2, 9), torch.zeros(2, 2, 3).double(), None, 1)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_a_projection_can_choose_its_layout(target, layout, channels_last):
+    def project(*inputs):
+        return dk.projection(*inputs, channels_last=channels_last)
+
+    inputs = [tensors.arranged(torch.randn(2, 7, 30), layout), *tensors.convolution(5, 7, 1)]
+    grad_y = torch.randn(2, 5, 30)
+    for y in (
+        target.check(project, inputs, grad_y)[0],
+        target.reference(project, inputs, grad_y)[0],
+    ):
+        assert y.stride() == ((150, 1, 5) if channels_last else (150, 30, 1))

@@ -100,3 +100,19 @@ def test_copies_compute_the_same():
     stage, x = dk.nn.SingleStageTCN(5, 12, 3, 4).eval(), torch.randn(1, 5, 30)
     for other in (copy.deepcopy(stage), pickle.loads(pickle.dumps(stage)), nn.DataParallel(stage)):
         assert_close(other(x), stage(x))
+
+
+@pytest.mark.parametrize("kernel_size", [1, 3])
+def test_a_joined_stack_gives_its_gradients_flat(target, kernel_size):
+    stack = dk.nn.SingleStageTCN(4, 8, 4, 3, kernel_size=kernel_size).layers.to(target.device)
+    x = torch.randn(2, 8, 70, device=target.device)
+    results = []
+    for leaves in (list(stack.parameters()), None):
+        if leaves is None:
+            flat = torch.nn.utils.parameters_to_vector(stack.parameters())
+            leaves = [flat.detach().requires_grad_()]
+            stack.joined = leaves[0]
+        torch.manual_seed(0)
+        grads = torch.autograd.grad(stack(x), leaves, x)
+        results.append(torch.cat([grad.flatten() for grad in grads]))
+    assert torch.equal(*results)

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dass
+from benchmarks import launches
 from dass.training import train, trainer
 from dass.training.buckets import GRANULE, bucket_for, choose_buckets
 from tests.support.models import without_dropout
@@ -75,3 +76,11 @@ def test_bfloat16_trains_float32_weights(config, run, tmp_path):
     half, full = weights(tmp_path / "half"), weights(run)
     torch.testing.assert_close(half, full, rtol=0, atol=5e-3)
     assert not torch.equal(half["stage1.conv_in.weight"], full["stage1.conv_in.weight"])
+
+
+@pytest.mark.without_gpu
+def test_a_step_on_a_gpu_never_waits_and_has_few_launches():
+    counts = launches.count_step()
+    assert counts["dass layer_forward"] == 38 and counts["_fused_adam_"] == 1
+    assert not any(counts[name] for name in launches.WAITS)
+    assert counts.total() <= 232

@@ -174,3 +174,27 @@ def test_per_class_scores():
     np.testing.assert_allclose(scores.precision, [80, 100, 0, np.nan])
     np.testing.assert_allclose(scores.recall, [400 / 6, 75, np.nan, np.nan])
     np.testing.assert_allclose(scores.segment_f1, [200 / 3, 100, 0, np.nan])
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_runs_that_share_a_process_take_turns_and_are_what_they_are_alone(config, tmp_path, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    epochs = []
+
+    class Listening(StudyMonitor):
+        def finished_epoch(self, job, epoch):
+            epochs.append((job.name, job.config.seed))
+
+    config = replace(config, epochs=6)
+    models = {"wild": replace(config, learning_rate=1e30), "tame": config}
+    options = {"seeds": 2, "splits": [1], "jobs": 1, "streams": 4, "device": device}
+    summary = run_study(models, tmp_path / "out", **options, monitor=Listening())
+    assert len(summary.failures) == 2 and len(summary.models) == 1
+    assert len(epochs) == 12 and len(set(epochs[:6])) == 2
+    torch.set_num_threads(1)
+    for seed in (0, 1):
+        train(replace(config, seed=seed), tmp_path / f"alone{seed}", device=device)
+        assert_same_weights(
+            tmp_path / f"out/runs/tame/split1/seed{seed}", tmp_path / f"alone{seed}"
+        )

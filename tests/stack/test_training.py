@@ -10,7 +10,8 @@ import torch
 import dass
 from dass import DassError
 from dass.files import locked
-from dass.training import Monitor, TrainConfig, evaluate_run, train
+from dass.training import Monitor, TrainConfig, checkpoints, evaluate_run, train
+from dass.training.run_folder import RunFolder
 from tests.stack.conftest import assert_same_weights, snapshot
 from tests.support.shared import shared
 
@@ -167,3 +168,20 @@ def test_dass_learns_real_video(tmp_path):
     config = TrainConfig(str(shared("data/gtea_spatialcnn_split1")), epochs=8)
     # The commonest class alone scores below 30.
     assert train(config, tmp_path / "run").scores.acc > 50
+
+
+def test_quick_epochs_are_not_each_written_but_a_stop_keeps_the_last(
+    config, run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(checkpoints, "INTERVAL_SECONDS", 1e9)
+    folder, on_disk = RunFolder(tmp_path / "stopped"), []
+
+    class Watching(StopAtStep):
+        def finished_epoch(self, epoch, loss):
+            on_disk.append(folder.epochs_trained())
+
+    with pytest.raises(KeyboardInterrupt):
+        train(config, folder.path, monitor=Watching(13))
+    assert on_disk == [1, 1] and folder.epochs_trained() == 2
+    train(config, folder.path, resume=True)
+    assert_same_weights(run, folder.path)

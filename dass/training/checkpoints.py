@@ -1,0 +1,34 @@
+"""When checkpoints are written. An epoch of short videos can be quicker than writing one."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from dass.training.run_folder import RunFolder
+from dass.training.trainer import Trainer
+
+INTERVAL_SECONDS = 5.0
+
+
+@contextmanager
+def checkpointing(trainer: Trainer, folder: RunFolder) -> Iterator[Callable[[], None]]:
+    """Gives a function to call after each epoch, which writes if the last write was a while ago.
+
+    However the block ends, the last finished epoch is on disk afterwards.
+    """
+    due = time.monotonic()
+    go_back: Callable[[], None] | None = None
+
+    def after_epoch() -> None:
+        nonlocal due, go_back
+        go_back = trainer.way_back()
+        if time.monotonic() >= due:
+            folder.write_checkpoint(trainer.checkpoint())
+            due, go_back = time.monotonic() + INTERVAL_SECONDS, None
+
+    try:
+        yield after_epoch
+    finally:
+        if go_back:
+            go_back()
+            folder.write_checkpoint(trainer.checkpoint())

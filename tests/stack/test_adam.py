@@ -1,0 +1,58 @@
+"""The flat optimiser, and stacks that train as one leaf."""
+
+import copy
+
+import pytest
+import torch
+
+import dass_kernels as dk
+from dass.models import build
+from dass.training.adam import FlatAdam
+from tests.support.models import without_dropout
+
+
+def take_steps(model, optimizer, steps):
+    for step in steps:
+        random = torch.Generator().manual_seed(step)
+        x = torch.randn(1, 6, 90, generator=random)
+        optimizer.zero_grad()
+        model.loss(model(x), x[:, :4].argmax(1)).backward()
+        optimizer.step()
+
+
+def names(model):
+    return {parameter: name for name, parameter in model.named_parameters()}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_it_trains_as_torchs_adam_does(backend):
+    model = build("dass", 6, 4, **without_dropout("dass"))
+    twin = copy.deepcopy(model)
+    ours = FlatAdam([model.parameters()], 1e-3, weight_decay=0.01)
+    ours.join_stacks(model)
+    theirs = torch.optim.Adam(twin.parameters(), 1e-3, weight_decay=0.01)
+    with dk.backend(backend):
+        take_steps(model, ours, range(5))
+        take_steps(twin, theirs, range(5))
+    assert model.stage1.layers.joined.grad is not None
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    state = {f"{n}/{k}": v for p, n in names(twin).items() for k, v in theirs.state[p].items()}
+    torch.testing.assert_close(ours.state(names(model)), state)
+
+
+def test_a_frozen_group_takes_no_step_and_counts_none():
+    model = build("mstcn", 6, 4, **without_dropout("mstcn"))
+    optimizer = FlatAdam([model.stage1.parameters(), model.stages.parameters()], 1e-3, 0.1)
+    optimizer.join_stacks(model)
+    optimizer.set_rates([1e-3, 0])
+    before = copy.deepcopy(model.stages.state_dict())
+    take_steps(model, optimizer, range(2))
+    torch.testing.assert_close(model.stages.state_dict(), before, rtol=0, atol=0)
+    assert [float(group.steps) for group in optimizer.groups] == [2, 0]
+
+
+def test_layers_that_differ_are_not_joined():
+    model = build("mstcn", 6, 4, **without_dropout("mstcn"))
+    model.stage1.layers[1].dropout.p = 0.3
+    FlatAdam([model.parameters()], 1e-3).join_stacks(model)
+    assert model.stage1.layers.joined is None and model.stages[0].layers.joined is not None
