@@ -35,12 +35,6 @@ class Pairing {
                    ? length / (2 * step_) * step_ + max(0, length % (2 * step_) - step_)
                    : 0) {}
 
-  // Moves each end that parts a pair. Neighbouring tiles move their shared end alike.
-  Tile whole_pairs(const Tile& slots) const {
-    const auto even = [this](Index slot) { return slot < 2 * pairs_ ? slot & ~1 : slot; };
-    const Index first = even(slots.first);
-    return {slots.video, first, even(slots.first + slots.count) - first};
-  }
   Index pairs_in(const Tile& slots) const {
     return clamp(2 * pairs_ - slots.first, 0, slots.count) / 2;
   }
@@ -79,13 +73,16 @@ class Pairing {
   Index step_, length_, pairs_;
 };
 
-// The frames in some slots. Rows 2i and 2i + 1 are pair i, and the singles follow.
+// The frames in some slots, of which the first is even. Rows 2i and 2i + 1 are pair i, and the
+// singles follow.
 struct SlotTile : Tile {
   SlotTile(const Tile& tile, const Taps& taps, Index length)
-      : taps(taps), length(length), pairing(taps, length) {
-    static_cast<Tile&>(*this) = pairing.whole_pairs(tile);
-    pairs = pairing.pairs_in(*this);
-    singles = pairing.singles_in(*this);
+      : Tile(tile),
+        taps(taps),
+        length(length),
+        pairing(taps, length),
+        pairs(pairing.pairs_in(tile)),
+        singles(pairing.singles_in(tile)) {
     Index frame = pairing.earlier_frame(first / 2), left = taps.step - frame % taps.step;
     for (Index pair = 0; pair < pairs; ++pair, ++frame) {
       if (left-- == 0) frame += taps.step, left = taps.step - 1;

@@ -102,8 +102,10 @@ class FrameParts {
   void walk(Index part, Index size, Visit visit) const {
     Index begin = part * share_, end = begin + share_;
     for (Index video = 0; video < batch_.videos && end > 0; ++video) {
-      const Index length = batch_.length(video), stop = min(end, length);
-      for (Index first = max(begin, 0); first < stop; first += size)
+      // Parts meet at even frames, so that no tile parts a pair of slots.
+      const Index length = batch_.length(video);
+      const auto cut = [length](Index at) { return at < length ? max(at, 0) / 2 * 2 : length; };
+      for (Index first = cut(begin), stop = cut(end); first < stop; first += size)
         visit(Tile{video, first, min(size, stop - first)});
       begin -= length;
       end -= length;

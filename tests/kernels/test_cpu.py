@@ -97,3 +97,21 @@ def test_a_tap_that_reads_only_padding_gets_exactly_no_gradient(frames, tap):
     inputs = [x, *tensors.convolution(16, 16, 3)]
     grad = outputs_and_gradients(lambda *t: dk.dilated_conv1d(*t, 8), inputs, grad_y)[2]
     assert grad[:, :, 1].all() and not grad[:, :, tap].any()
+
+
+@pytest.mark.parametrize("threads", [2, 3, 5])
+def test_threads_may_part_a_batch_at_any_frame(threads):
+    def stack(x, *parameters):
+        layers, options = tensors.in_fours(parameters), {"dropout": 0.5, "training": True}
+        torch.manual_seed(0)
+        return dk.dilated_stack(x, layers, [3, 50, 128], lengths=lengths, **options)
+
+    parameters = tensors.layers(3, 16)
+    for frames in range(380, 780, 7):
+        x, lengths = torch.randn(2, 16, frames), torch.tensor([frames // 9, frames])
+        results = []
+        for count in (1, threads):
+            torch.set_num_threads(count)
+            results.append(outputs_and_gradients(stack, [x, *parameters], x))
+        assert_all_equal(results[0][:2], results[1][:2])
+        assert_all_close(*results)
