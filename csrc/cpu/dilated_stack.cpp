@@ -26,7 +26,7 @@ class StackPass {
         pointwise_{channels_, channels_, 1},
         parts_(batch_),
         convolver_(dilated_, parts_.count()),
-        weights_(stack.depth, dilated_.size() + pointwise_.size()),
+        weights_(1, dilated_.size() + pointwise_.size()),
         tiles_(2 * parts_.count(), kTileSlots * row_),
         channel_keys_(row_ * sizeof(std::uint32_t)) {}
 
@@ -35,7 +35,8 @@ class StackPass {
   Matrix saved_hidden(Index layer, const Tile& slots) const {
     return frames_of(dense(stack_.saved + (2 * layer + 1) * plane_).view(), slots);
   }
-  float* pointwise_weights(Index layer) const { return weights_[layer] + dilated_.size(); }
+  // One layer's at a time, which then stay in the cache.
+  float* pointwise_weights() const { return weights_[0] + dilated_.size(); }
 
   DropoutMask start_dropout(Index layer) const {
     const DropoutMask mask(stack_.dropout, layer);
@@ -43,12 +44,13 @@ class StackPass {
     return mask;
   }
 
-  // Calls visit(layer, vector) for each vector of each layer's outputs.
-  template <class Visit>
-  void for_each_weight_vector(Visit visit) const {
-    const Index vectors = output_vectors(dilated_);
-    parallel(batch_.threads, stack_.depth * vectors,
-             [&](Index index) { visit(index / vectors, index % vectors); });
+  // On a short video, waiting for each layer's weights would be a tenth of the time.
+  void look_at_weights(Lookahead& lookahead, const SlotTile& tile, const Layer* layers,
+                       Index layer) const {
+    const Index left = tile.length - tile.first - tile.count;
+    if (layer < 0 || layer >= stack_.depth || left == 0 || left > kTileSlots) return;
+    lookahead.add({layers[layer].dilated.weight, 0, 1}, 1, dilated_.taps * channels_ * channels_);
+    lookahead.add({layers[layer].pointwise.weight, 0, 1}, 1, channels_ * channels_);
   }
 
   // Most masks are one on most frames.
@@ -80,12 +82,12 @@ class Forward : StackPass {
       : StackPass(call), call_(call), spare_(spare_planes(call), plane_) {}
 
   void run() const {
-    for_each_weight_vector([&](Index layer, Index vector) {
-      pack(dilated_, call_.layers[layer].dilated, weights_[layer], vector);
-      pack(pointwise_, call_.layers[layer].pointwise, pointwise_weights(layer), vector);
-    });
     copy_frames(parts_, call_.x, input(0).view(), channels_);
     for (Index layer = 0; layer < call_.depth; ++layer) {
+      parallel(batch_.threads, output_vectors(dilated_), [&](Index vector) {
+        pack(dilated_, call_.layers[layer].dilated, weights_[0], vector);
+        pack(pointwise_, call_.layers[layer].pointwise, pointwise_weights(), vector);
+      });
       const DropoutMask mask = start_dropout(layer);
       share_slot_tiles(parts_, call_.taps[layer], [&](Index part, const SlotTile& tile) {
         run_tile(layer, mask, part, tile);
@@ -116,8 +118,9 @@ class Forward : StackPass {
     tile.pairing.look_at(lookahead, y, channels_, tile);
     tile.look_at_next_sources(lookahead, x, channels_);
     if (call_.saved) lookahead.add(saved_hidden(layer, tile.next()), tile.next().count, channels_);
+    look_at_weights(lookahead, tile, call_.layers, layer + 1);
 
-    convolver_.convolve(part, tile, x, weights_[layer], lookahead,
+    convolver_.convolve(part, tile, x, weights_[0], lookahead,
                         [to = hidden.data, stride = hidden.row_stride](Index row, Index column,
                                                                        Vec value, Index lanes)
                             DASS_INLINE { store(to + row * stride + column, relu(value), lanes); });
@@ -127,7 +130,7 @@ class Forward : StackPass {
 
   void add_branch(Index layer, const DropoutMask& mask, const SlotTile& tile, const Matrix& hidden,
                   Lookahead& lookahead) const {
-    const PackedParameters packed(pointwise_, pointwise_weights(layer));
+    const PackedParameters packed(pointwise_, pointwise_weights());
     const auto with_dropout = [&](auto drop) {
       multiply({hidden, packed.weight, tile.count, channels_, channels_}, lookahead,
                [drop, x = tile.rows_of(input(layer)), y = tile.rows_of(input(layer + 1)),
@@ -161,11 +164,6 @@ class Backward : StackPass {
         sums_(parts_.count(), dilated_.size() + pointwise_.size()) {}
 
   void run() const {
-    for_each_weight_vector([&](Index layer, Index vector) {
-      pack_mirrored(dilated_, call_.layers[layer].dilated.weight, weights_[layer], vector);
-      pack_mirrored(pointwise_, call_.layers[layer].pointwise.weight, pointwise_weights(layer),
-                    vector);
-    });
     clear(sums_, parts_.count(), batch_.threads);
     const Frames grad =
         call_.grad_x.channel_stride == 1 ? Frames::of(call_.grad_x) : dense(planes_[1]);
@@ -174,6 +172,11 @@ class Backward : StackPass {
     copy_frames(parts_, call_.grad_y, upstream.view(), channels_);
 
     for (Index layer = call_.depth - 1; layer >= 0; --layer, upstream = grad) {
+      parallel(batch_.threads, output_vectors(dilated_), [&](Index vector) {
+        pack_mirrored(dilated_, call_.layers[layer].dilated.weight, weights_[0], vector);
+        pack_mirrored(pointwise_, call_.layers[layer].pointwise.weight, pointwise_weights(),
+                      vector);
+      });
       const DropoutMask mask = start_dropout(layer);
       for_each_slot_tile(parts_, call_.taps[layer], [&](Index part, const SlotTile& tile) {
         through_layer(layer, mask, part, tile, upstream);
@@ -185,7 +188,7 @@ class Backward : StackPass {
                    grads.pointwise, vector);
       });
       share_slot_tiles(parts_, call_.taps[layer].mirrored(), [&](Index part, const SlotTile& tile) {
-        convolver_.add_to(part, tile, hidden_grad(), weights_[layer], upstream, grad);
+        convolver_.add_to(part, tile, hidden_grad(), weights_[0], upstream, grad);
       });
     }
     copy_frames(parts_, grad.view(), call_.grad_x, channels_);
@@ -202,6 +205,8 @@ class Backward : StackPass {
     lookahead.add(saved_hidden(layer, tile.next()), tile.next().count, channels_);
     tile.look_at_next_sources(lookahead, saved_input(layer), channels_);
     tile.pairing.look_at(lookahead, upstream, channels_, tile.next());
+    look_at_weights(lookahead, tile, call_.grads, layer);
+    look_at_weights(lookahead, tile, call_.layers, layer - 1);
 
     apply_mask(tile, upstream);
     float *branch_grad = tiles_[2 * part], *own_hidden_grad = tiles_[2 * part + 1];
@@ -217,7 +222,7 @@ class Backward : StackPass {
                 channels_},
                lookahead, sums.weight);
     multiply({{branch_grad, row_, 1},
-              PackedParameters(pointwise_, pointwise_weights(layer)).weight,
+              PackedParameters(pointwise_, pointwise_weights()).weight,
               tile.count,
               channels_,
               channels_},

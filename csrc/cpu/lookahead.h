@@ -37,17 +37,14 @@ class Lookahead {
                                        : Region{start, lines, kLine, rows, stride};
   }
 
-  // Up to `lines` lines, for a loop of `steps` fetches.
-  DASS_INLINE Trail take(Index lines, Index steps) {
-    if (current_ == count_ || steps == 0)
-      return {reinterpret_cast<std::uintptr_t>(this), 0, reinterpret_cast<std::uintptr_t>(this)};
+  // Up to `lines` lines. When none is left, one that is in the cache.
+  DASS_INLINE Trail take(Index lines) {
+    const auto self = reinterpret_cast<std::uintptr_t>(this);
+    if (current_ == count_ || lines == 0) return {self, 0, self};
     Region& region = regions_[current_];
-    const bool contiguous = region.step == kLine;
-    const Index count = min(region.length - done_, contiguous ? min(lines, steps) : steps);
+    const Index count = min(region.length - done_, lines);
     const std::uintptr_t first = region.start + done_ * region.step;
-    const Trail trail{first,
-                      std::uintptr_t(contiguous && 2 * count <= steps ? kLine / 2 : region.step),
-                      first + (count - 1) * region.step};
+    const Trail trail{first, std::uintptr_t(region.step), first + (count - 1) * region.step};
     if ((done_ += count) == region.length) {
       done_ = 0;
       region.start += region.trail_stride;
@@ -59,14 +56,14 @@ class Lookahead {
   // All at once, where the products are too short.
   void advance(Index lines) {
     while (lines > 0 && current_ < count_) {
-      Trail trail = take(lines, lines);
+      Trail trail = take(lines);
       for (bool more = true; more; --lines) more = trail.at < trail.last, trail.fetch();
     }
   }
 
  private:
   static constexpr Index kLine = 64;  // bytes
-  static constexpr int kMostRegions = 13;
+  static constexpr int kMostRegions = 14;
   // Trails run along the longer axis.
   struct Region {
     std::uintptr_t start;

@@ -12,8 +12,6 @@ namespace dass::DASS_ISA {
 
 constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
 constexpr Index kPanel = kPanelVectors * kLanes;
-// Multiply-adds for each line fetched ahead: often enough to keep up with the input projection.
-constexpr Index kWorkPerLine = 768;
 
 // A matrix whose columns come in panels of kPanel floats.
 struct Panels {
@@ -49,16 +47,14 @@ struct Product {
 template <int kRows, int kVectors, class Finish>
 inline DASS_INLINE void multiply_tile(const Product& product, Index row, Index column,
                                       Lookahead& lookahead, const Finish& finish) {
-  const Index steps = product.depth * product.tap_count;
-  Trail ahead = lookahead.take(ceil_div(kRows * kVectors * kLanes * steps, kWorkPerLine), steps);
+  Trail ahead = lookahead.take(product.depth / 2 * product.tap_count);
   Vec sums[kRows][kVectors] = {};
   const Index row_stride = product.left.row_stride, depth_stride = product.left.column_stride;
   const Index right_stride = product.right.row_stride;
   const float* right = product.right.at(0, column);
   for (Index tap = 0; tap < product.tap_count; ++tap) {
     const float* left = product.left.at(row + product.taps.offset(product.first_tap + tap), 0);
-    for (Index k = product.depth; k > 0; --k, left += depth_stride, right += right_stride) {
-      ahead.fetch();
+    const auto step = [&]() DASS_INLINE {
       Vec weights[kVectors];
       DASS_UNROLL
       for (int v = 0; v < kVectors; ++v) weights[v] = load(right + v * kLanes);
@@ -68,7 +64,11 @@ inline DASS_INLINE void multiply_tile(const Product& product, Index row, Index c
         DASS_UNROLL
         for (int v = 0; v < kVectors; ++v) sums[r][v] += value * weights[v];
       }
-    }
+      left += depth_stride, right += right_stride;
+    };
+    // A line for every two steps is often enough to keep up with the input projection.
+    for (Index k = product.depth / 2; k > 0; --k) ahead.fetch(), step(), step();
+    if (product.depth % 2) step();
   }
   const Index last_lanes = product.columns - column - (kVectors - 1) * kLanes;
   DASS_UNROLL
