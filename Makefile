@@ -25,7 +25,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-# Rewrites the tables and the plot in docs/performance.md.
+# Rewrites this instruction set's tables in docs/performance.md.
 benchmark: .venv/.dev
 	mkdir -p build
 	$(BIN)/python -m pytest benchmarks/ --benchmark --benchmark-json=build/benchmark.json

@@ -8,7 +8,7 @@ from benchmarks import machine, summary, work
 from benchmarks.timing import Turns
 from dass_kernels import cpu
 
-ROWS = pytest.StashKey[list]()
+TABLES = pytest.StashKey[dict]()
 ALL_THREADS = sorted({1, torch.get_num_threads()})
 
 
@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.stash[ROWS] = []
+    config.stash[TABLES] = {}
     # Its own table would hold the times of whole rounds.
     config.option.benchmark_quiet = True
     if name := config.getoption("--instruction-set"):
@@ -36,7 +36,7 @@ def report(request, benchmark):
 
     def add(rows):
         benchmark.extra_info["rows"] = [dataclasses.asdict(row) for row in rows]
-        request.config.stash[ROWS] += rows
+        request.config.stash[TABLES].setdefault(summary.topic(request.node.name), []).extend(rows)
 
     return add
 
@@ -67,6 +67,6 @@ def measure(benchmark, report):
 
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    if rows := config.stash[ROWS]:
-        terminalreporter.section(f"float32, {cpu.native.instruction_set()}, medians")
+    for topic, rows in config.stash[TABLES].items():
+        terminalreporter.section(f"{topic}: float32, {cpu.native.instruction_set()}, medians")
         terminalreporter.line("\n".join(summary.table(rows)))

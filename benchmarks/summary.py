@@ -20,6 +20,11 @@ class Row:
     memory: int | None = None
 
 
+def topic(test: str) -> str:
+    """The table that a benchmark's rows go in."""
+    return test.split("_")[1]
+
+
 def duration(seconds: float) -> str:
     if seconds >= 10:
         return f"{seconds:.1f} s"

@@ -69,7 +69,7 @@ def test_steps_peer(measure, name):
 def test_lengths_dass(measure, frames):
     # As listed, the longest takes 11 GB.
     forms = ["FFT", "unfold"] if frames < 60_000 else ["FFT"]
-    least = 3 if frames < 60_000 else 1
+    least = 3 if frames < 20_000 else 1
     measure(f"T={frames}", work.step, forms, (frames,), threads=[1], memory=True, least=least)
 
 

@@ -31,6 +31,7 @@ def test_train_eval_predict_and_score_agree(dass, data, tmp_path, model):
 
     (tmp_path / "new").mkdir()
     shutil.copy(data / "features/synthetic-06.npy", tmp_path / "new")
+    (tmp_path / "new/~$open-in-excel.csv").write_bytes(b"\x05owner")
     assert dass("predict", run, tmp_path / "new", "--out", tmp_path / "predicted").code == 0
     recognised = ["--out", tmp_path / "recognised", "--format", "mstcn"]
     assert dass("predict", run, tmp_path / "new", *recognised).code == 0
