@@ -40,7 +40,7 @@ class _Counting(TorchDispatchMode):
 
 def count_step(name: str = "dass") -> Counter[str]:
     """Of one padded video, as a graph replays it. Each of torch's ops counts as one launch."""
-    model = build(name, 128, 19)
+    model = build(name, 128, 19, n_stages=4)
     optimizer = FlatAdam([model.parameters()], 5e-4)
     optimizer.join_stacks(model)
     step, counting = Step(model, optimizer, torch.float32), _Counting()

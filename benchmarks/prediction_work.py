@@ -16,6 +16,7 @@ from dass.training.run_folder import RunRecord
 
 def untrained(name: str, channels: int = INPUTS, **options: Any) -> Predictor:
     torch.manual_seed(0)
+    options["n_stages"] = 4
     record = RunRecord(TrainConfig(""), [str(n) for n in range(CLASSES)], channels, {})
     return Predictor(build(name, channels, CLASSES, **options).eval(), record, {}, 0, 0)
 

@@ -14,7 +14,7 @@ import torch
 from benchmarks import machine
 from benchmarks.prediction_work import untrained
 from benchmarks.summary import Row
-from benchmarks.work import FUSED
+from benchmarks.work import FOUR_STAGES, FUSED
 
 _PIECE_FRAMES = 10_000
 
@@ -24,6 +24,8 @@ def training(title: str, data: Path, folder: Path) -> list[Row]:
 
     def train(backend: str) -> float:
         options = ["--threads", "1", "--backend", backend, "--out", folder / backend, "--overwrite"]
+        options += ["--model", "mstcn"]
+        options += [f"--option={name}={json.dumps(value)}" for name, value in FOUR_STAGES.items()]
         start = time.perf_counter()
         subprocess.run(
             [sys.executable, "-m", "dass", "train", data, "--device", "cpu", *map(str, options)],

@@ -81,6 +81,10 @@ def layer(form: str, frames: int, channels: int = 64, channels_last: bool = Fals
     return Work(lambda: torch.autograd.grad(call(x), leaves, grad_y), check, flops)
 
 
+# The options that make `mstcn` a DASS of the standard size, with MS-TCN's recipe and no priors.
+FOUR_STAGES = {"input_dropout": 0.5, "sparse": True, "attention": "local"}
+
+
 def _our_model(name: str) -> MultiStageTCN:
     if name == "mstcn":
         return build("mstcn", INPUTS, CLASSES)

@@ -37,7 +37,7 @@ Background = Annotated[
 Fps = Annotated[
     float | None, typer.Option(help="Feature frames per second, for times in predictions.")
 ]
-MODEL_NAMES = "dass, mstcn, mstcn2, asformer, asrf, bcn or edtcn"
+MODEL_NAMES = "dass, dass-source, mstcn, mstcn2, asformer, asrf, bcn or edtcn"
 PROTOCOL_HELP = "mstcn ends the last segment at T; legacy (MS-TCN++, ASFormer, ASRF) at T-1."
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
 Timeline = Annotated[

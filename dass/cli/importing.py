@@ -14,7 +14,7 @@ def import_checkpoint(
     mapping: Annotated[Path, typer.Option(help="The mapping.txt that it was trained with.")],
     out: Annotated[Path, typer.Option(help="The run folder to write.")],
     model: Annotated[
-        str | None, typer.Option(help=f"{common.MODEL_NAMES}. By default what the keys show.")
+        str | None, typer.Option(help="Such as mstcn or asrf. By default what the keys show.")
     ] = None,
     option: Annotated[
         list[str] | None,

@@ -11,7 +11,7 @@ import typer
 from dass.cli import common
 from dass.errors import DassError
 
-_PUBLISHED = "By default as published for the model."
+_RECIPE = "By default as the model's recipe has it."
 
 
 def _flag(kind: type, panel: str, text: str, *names: str, **options: Any) -> Any:
@@ -60,10 +60,15 @@ TRAINING = {
     "causal": _model(
         bool, text="See no later frame, so that the model can stream. It has no attention."
     ),
-    "epochs": _training(int, text=f"Passes over the training videos. {_PUBLISHED}"),
+    "epochs": _training(int, text=f"Passes over the training videos. {_RECIPE}"),
     "seed": _training(int, text="Decides the weights, order and dropout. By default 0."),
-    "learning_rate": _training(float, text=f"Adam's first step size. {_PUBLISHED}"),
-    "weight_decay": _training(float, text=f"Adam's. {_PUBLISHED}"),
+    "learning_rate": _training(float, text=f"Adam's first step size. {_RECIPE}"),
+    "weight_decay": _training(float, text=f"Adam's. {_RECIPE}"),
+    "warmup_epochs": _training(int, text="First epochs at a quarter of the rate. 1 for dass."),
+    "average": _training(bool, text="Predict with a running average of the weights. On for dass."),
+    "swap": _training(float, text="Chance that a segment is replaced by a like one. 0.5 for dass."),
+    "warp": _training(float, text="The pace varies by a factor of up to exp(this). 0.5 for dass."),
+    "class_noise": _training(float, text="Most confusion added between classes. 1.5 for dass."),
     "pretrain_epochs": _training(
         int, text="For bcn's barriers. By default as published, or fewer with --epochs."
     ),
@@ -75,7 +80,9 @@ TRAINING = {
     "precision": _training(
         str, text="float32, or bfloat16 products with float32 weights, for GPUs."
     ),
-    "standardize": _training(bool, text="Scale each channel by its training mean and spread."),
+    "standardize": _training(
+        bool, text="Scale each channel by its training mean and spread. On for dass."
+    ),
     "choose_epoch": _scoring(
         str, text="last (the default), validation, or test, which tables then say."
     ),

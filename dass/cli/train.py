@@ -66,7 +66,7 @@ def demo(
         raise DassError(f"{out}: already exists; choose a new or empty folder")
     write_synthetic_data(out / "data")
     say(f"Made a synthetic data set in {out / 'data'}. Its scores say nothing about real video.")
-    config = TrainConfig(str(out / "data"), epochs=_DEMO_EPOCHS, learning_rate=1e-3)
+    config = TrainConfig(str(out / "data"), epochs=_DEMO_EPOCHS)
     # Videos this short gain little from more threads, and on a busy machine lose much.
     with computing(backend=None, threads=1):
         _train_and_report(config, out / "run", heading="Synthetic data: ")

@@ -64,12 +64,17 @@ class Features:
     step: int = 1
     order: list[int] | None = None
 
-    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
-        """Without a copy where the file is float32 already. Writing would not change the file."""
+    def read(
+        self, start: int = 0, stop: int | None = None, *, frugal: bool = True
+    ) -> NDArray[np.float32]:
+        """Without a copy where the file is float32 already. Writing would not change the file.
+
+        `frugal` spends time to keep the rest of the file out of memory.
+        """
         stop = self.frames if stop is None else min(stop, self.frames)
         frames, stored = slice(start * self.step, stop * self.step, self.step), self._stored()
         part = stored[:, frames]
-        if stop - start < self.frames and stored.strides[0] > stored.strides[1]:
+        if frugal and stop - start < self.frames and stored.strides[0] > stored.strides[1]:
             # Touching a row may map megabytes of it, so only a few are mapped at a time.
             part = np.empty(part.shape, stored.dtype)
             for first in range(0, self.channels, _ROWS_AT_ONCE):

@@ -131,6 +131,7 @@ def _dass(
         "first_stage": first_stage,
         "first_dilation": first_dilation,
         "scale": None,
+        "priors": "priors.typical_length" in state,
         "n_stages": len(stages),
         "later_stages": ["ed" if f"{s}.enc1.weight" in state else "dilated" for s in stages[1:]],
     }
@@ -165,3 +166,4 @@ _READERS: dict[str, tuple[Callable[..., Options], tuple[str, ...]]] = {
     "bcn": (_bcn, ("dataset", "num_soft_lbp", "use_lbp", "post_processor")),
     "edtcn": (_edtcn, ()),
 }
+KINDS = tuple(_READERS)

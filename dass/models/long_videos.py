@@ -17,6 +17,7 @@ from dass.models.asformer import ASFormer, AttentionLayer
 from dass.models.asrf import ASRF, refine_with_boundaries
 from dass.models.bcn import BCN, clamped_softmax
 from dass.models.edtcn import EncoderDecoder, nearest_frames
+from dass.models.multi_stage import MultiStageTCN
 from dass.models.positions import position_table
 from dass.models.segmenter import Segmenter
 from dass.models.stages import FirstStage
@@ -53,7 +54,10 @@ def run_in_chunks(model: Segmenter, x: Tape) -> tuple[Tape, Tensor]:
         logits = _asformer(model, x)
     else:
         logits = _refine(getattr(model, "stages", ()), _stage(model.stage1, x))
-    return logits, _argmax(sweep(lambda part: part, [logits]))
+    labels = _argmax(sweep(lambda part: part, [logits]))
+    if isinstance(model, MultiStageTCN):
+        labels = model.with_priors(sweep(lambda part: part[0], [logits]), labels)
+    return logits, labels
 
 
 def _argmax(parts: Iterator[Tensor]) -> Tensor:

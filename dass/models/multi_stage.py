@@ -1,9 +1,10 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
 from dass.models.edtcn import MID_CHANNELS, EncoderDecoder
 from dass.models.output import Output
+from dass.models.priors import SegmentPriors
 from dass.models.segmenter import Segmenter
 from dass.models.stages import FirstStage, refine
 from dass_kernels.nn import SingleStageTCN
@@ -40,6 +41,7 @@ class MultiStageTCN(Segmenter):
         input_dropout: float = 0.5,
         mid_channels: Sequence[int] = MID_CHANNELS,
         causal: bool = False,
+        priors: bool = False,
     ) -> None:
         super().__init__()
         if not stages or stages[0] not in FIRST_DILATIONS or set(stages[1:]) - {"dilated", "ed"}:
@@ -59,7 +61,11 @@ class MultiStageTCN(Segmenter):
                     "attention, since LTAM and GTAM both see the whole video"
                 )
             attention = "none"
-        self.causal = causal
+        if not isinstance(priors, bool) or (priors and causal):
+            raise ValueError(
+                "priors is true or false, and they see later frames, so are not causal"
+            )
+        self.causal, self.priors = causal, SegmentPriors(n_classes) if priors else None
         if first_layers is None:
             first_layers = _DUAL_LAYERS if first == "dual" else dilated_n_layers
         self.stage1: nn.Module
@@ -95,3 +101,16 @@ class MultiStageTCN(Segmenter):
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Output:
         return Output(refine(self.stages, self.stage1(x, lengths=lengths), lengths), lengths)
+
+    def fit_loss_weights(self, videos: Sequence[Tensor]) -> None:
+        if self.priors is not None:
+            self.priors.fit(videos)
+
+    def with_priors(self, logits: Iterable[Tensor], likeliest: Tensor) -> Tensor:
+        """`logits` is (classes, frames) in consecutive parts, and `likeliest` their argmax."""
+        if self.priors is None or not self.priors.is_fitted:
+            return likeliest
+        return self.priors.decode(logits, likeliest)
+
+    def _decode_video(self, output: Output) -> Tensor:
+        return self.with_priors([output.logits[0]], output.logits[0].argmax(0))

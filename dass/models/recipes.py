@@ -21,22 +21,32 @@ _FIRST_STAGE = {
     "window": 151,
     "scale": "mean",
 }
+_SOURCE = {
+    **_SIZES,
+    **_FIRST_STAGE,
+    "first_stage": "local",
+    "first_dilation": None,
+    "input_dropout": 0.5,
+    "attention": None,
+    "scale": None,
+    "first_layers": None,
+    "later_stages": "dilated",
+    "kernel_size": 15,
+    "mid_channels": list(MID_CHANNELS),
+    "causal": False,
+    "priors": False,
+}
 MODELS: dict[str, dict[str, Any]] = {
     "dass": {
-        **_SIZES,
-        **_FIRST_STAGE,
-        "first_stage": "local",
+        **_SOURCE,
+        "n_stages": 2,
         "first_dilation": _SPARSE_DILATION,
-        "input_dropout": 0.5,
-        "attention": None,
-        "first_layers": None,
-        "later_stages": "dilated",
-        "kernel_size": 15,
-        "mid_channels": list(MID_CHANNELS),
-        "causal": False,
+        "scale": "mean",
+        "priors": True,
     },
-    "mstcn": {**_SIZES, **_FIRST_STAGE, "causal": False},
-    "mstcn2": {**_SIZES, **_FIRST_STAGE, "first_layers": 11},
+    "dass-source": _SOURCE,
+    "mstcn": {**_SIZES, **_FIRST_STAGE, "causal": False, "priors": False},
+    "mstcn2": {**_SIZES, **_FIRST_STAGE, "first_layers": 11, "priors": False},
     "asformer": {
         **_SIZES,
         "key_features": None,
@@ -81,6 +91,8 @@ def resolve_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
             raise DassError(f"{option} must be a positive integer, not {value!r}")
         # As they will come back from a run's JSON.
         options[option] = list(value) if isinstance(value, tuple) else value
+    if options.get("causal"):
+        options.setdefault("priors", False)
     return defaults | options
 
 

@@ -19,7 +19,7 @@ class Segmenter(nn.Module):
         return dk.segmentation_loss(output.stages, labels, lengths=output.lengths)
 
     def fit_loss_weights(self, videos: Sequence[Tensor]) -> None:
-        """Takes the training videos' labels, for the losses that weight by frequency."""
+        """Takes the training videos' labels, for losses that weight by frequency, and priors."""
 
     @torch.no_grad()
     def decode(self, output: Output) -> Tensor:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,12 @@ _MOST_RESIDENT_BYTES_ON_A_CPU = 256 * 2**20
 class Example(NamedTuple):
     features: Tensor  # (channels, frames)
     labels: Tensor
+
+
+class Span(NamedTuple):
+    video: int
+    start: int
+    stop: int
 
 
 class Batch(NamedTuple):
@@ -68,8 +74,31 @@ class Examples:
                 for video in videos
             ]
 
+    def length(self, index: int) -> int:
+        return len(self.videos[index].labels)
+
     def __getitem__(self, index: int) -> Example:
         return self.resident[index] if self.resident else self._read(self.videos[index])
+
+    def join(self, spans: Sequence[Span], frames: NDArray[np.int64]) -> Example:
+        """A new example: these frames of the spans, laid end to end."""
+        labels = np.concatenate([self.videos[v].labels[start:stop] for v, start, stop in spans])
+        if self.resident:
+            parts = [self.resident[v].features[:, start:stop] for v, start, stop in spans]
+            features = torch.cat(parts, 1).index_select(1, self.beside(frames))
+        else:
+            arrays = [self.videos[v].stored.read(a, b, frugal=False) for v, a, b in spans]
+            features = torch.from_numpy(np.concatenate(arrays, 1).take(frames, 1))
+            if self.normalization:
+                features.sub_(self.normalization["mean"]).div_(self.normalization["deviation"])
+        return Example(features, self.beside(labels[frames]))
+
+    def beside(self, array: NDArray[Any]) -> Tensor:
+        """On the examples' device, without waiting for it."""
+        tensor = torch.from_numpy(array)
+        if self.resident and self.resident[0].features.is_cuda:
+            return tensor.pin_memory().to(self.resident[0].features.device, non_blocking=True)
+        return tensor
 
     def _read(self, video: Video) -> Example:
         features = model_input(video.features(), self.normalization)

@@ -10,6 +10,7 @@ from dass.data.splits import names_a_table
 from dass.errors import DassError
 from dass.files import read_text
 from dass.metrics.scores import check_protocol
+from dass.training.migrations import migrated
 
 LAST, VALIDATION, TEST = EPOCH_CHOICES = ("last", "validation", "test")
 
@@ -27,7 +28,7 @@ class TrainConfig:
     learning_rate: float | None = None
     batch_size: int = 1
     precision: str = "float32"
-    standardize: bool = False
+    standardize: bool | None = None
     layout: str | None = None
     fps: float | None = None
     background: list[str] | None = None
@@ -45,6 +46,12 @@ class TrainConfig:
     tracks: list[str] | None = None
     folds: int | None = None
     group_by: str | None = None
+    # The rest of the recipe.
+    warmup_epochs: int | None = None
+    average: bool | None = None
+    swap: float | None = None
+    warp: float | None = None
+    class_noise: float | None = None
 
     def __post_init__(self) -> None:
         check_protocol(self.protocol)
@@ -55,10 +62,13 @@ class TrainConfig:
                 raise DassError(f"{name} must be positive, not {value}")
         if self.precision not in ("float32", "bfloat16"):
             raise DassError(f"precision must be float32 or bfloat16, not {self.precision!r}")
-        for name in ("seed", "weight_decay", "pretrain_epochs"):
+        for name in ("seed", "weight_decay", "pretrain_epochs", "warmup_epochs", "class_noise"):
             value = getattr(self, name)
             if value is not None and not 0 <= value < math.inf:
                 raise DassError(f"{name} must be zero or more, not {value}")
+        for name, most in (("swap", 1), ("warp", 2)):
+            if not 0 <= (value := getattr(self, name) or 0) <= most:
+                raise DassError(f"{name} must lie in 0 to {most}, not {value}")
         if self.pretrain_epochs and self.model != "bcn":
             raise DassError(f"only bcn is pretrained, not {self.model}")
         if self.choose_epoch not in EPOCH_CHOICES:
@@ -82,7 +92,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise DassError(f"{path}: {error}") from error
     if isinstance(content, dict) and "format_version" in content:
-        content = content.get("config")
+        version, content = content["format_version"], _table(content.get("config"), path, "config")
+        content = migrated(content, version, path)
     variants = _table(content, path, "the file").pop("variants", None)
     settings = _checked(content, path, "")
     if variants is not None:

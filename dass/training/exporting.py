@@ -14,6 +14,7 @@ from dass.errors import DassError
 from dass.files import refuse_existing, write_atomically
 from dass.models.asrf import ASRF
 from dass.models.bcn import BCN
+from dass.models.multi_stage import MultiStageTCN
 from dass.training.predictor import Predictor, load
 
 _TOLERANCE = 1e-3
@@ -57,7 +58,11 @@ def export_run(run: Path | str, out: Path | str, *, overwrite: bool = False) -> 
     content = document.SerializeToString()
     _check(content, predictor, out)
     write_atomically(out, content)
-    if isinstance(model, ASRF) or (isinstance(model, BCN) and model.post_processor is not None):
+    if (
+        isinstance(model, ASRF)
+        or (isinstance(model, BCN) and model.post_processor is not None)
+        or (isinstance(model, MultiStageTCN) and model.priors is not None)
+    ):
         note = (
             f"It gives {record.config.model}'s probabilities before post-processing, so its most "
             "likely classes differ from those of dass predict."

@@ -1,5 +1,6 @@
 """Makes a run folder from a checkpoint that other code wrote."""
 
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,7 @@ from torch import Tensor
 from dass.data.classes import read_mapping
 from dass.errors import DassError
 from dass.files import locked
-from dass.models import MODELS
-from dass.models.importing import import_model
+from dass.models.importing import KINDS, import_model
 from dass.models.peer_keys import recognise
 from dass.training.config import TrainConfig
 from dass.training.recipes import resolve_config
@@ -37,9 +37,7 @@ def import_run(
     model = model or recognise(list(state))
     if model is None:
         first = next(iter(state))
-        raise DassError(
-            f"{checkpoint}: holds none of {', '.join(MODELS)}; it starts with {first!r}"
-        )
+        raise DassError(f"{checkpoint}: holds none of {', '.join(KINDS)}; it starts with {first!r}")
     if post_processor is not None:
         options["post_processor"] = read_state_dict(Path(post_processor))
     try:
@@ -52,9 +50,8 @@ def import_run(
             f"{mapping}: has {len(classes)} classes, but {checkpoint} has {imported.classes}"
         )
 
-    config = resolve_config(
-        TrainConfig("", model=model, options=imported.options, fps=fps, subsample=subsample)
-    )
+    config = TrainConfig("", model=model, options=imported.options, fps=fps, subsample=subsample)
+    config = dataclasses.replace(resolve_config(config), standardize=False, average=False)
     record = RunRecord(config, classes, imported.channels, {}, checkpoint.name)
     with locked(folder.path):
         folder.check_available(reuse=overwrite)

@@ -21,11 +21,13 @@ from dass.training.checkpoints import checkpointing
 from dass.training.config import TrainConfig
 from dass.training.evaluation import Evaluation, evaluate_split
 from dass.training.logs import Logs
-from dass.training.recipes import resolve_config
+from dass.training.recipes import CONFIGURABLE, resolve_config
 from dass.training.records import check_same_run, plan_run, with_absolute_paths
 from dass.training.run_folder import RunFolder
 from dass.training.team import Team, joined
 from dass.training.trainer import Trainer
+
+_INHERITED = ("options", *(name for name in CONFIGURABLE if name != "epochs"))
 
 
 class Monitor:
@@ -78,9 +80,8 @@ def train(
         if team.leads:
             folder.check_available(reuse=reuse)
             config = as_resumed(config, folder) if resume else config
-        pretrain_epochs = team.gather(config.pretrain_epochs)[0]
-        config = resolve_config(dataclasses.replace(config, pretrain_epochs=pretrain_epochs))
-        config = with_absolute_paths(config)
+        inherited = team.gather({name: getattr(config, name) for name in _INHERITED})[0]
+        config = with_absolute_paths(resolve_config(dataclasses.replace(config, **inherited)))
         options, on_progress = ReadOptions.among(config), monitor.checked_file
         data = DataSet(config.data, options, [config.split], on_progress=on_progress)
         record, videos = plan_run(config, data, team.size)
@@ -117,12 +118,17 @@ def train(
 
 
 def as_resumed(config: TrainConfig, folder: RunFolder) -> TrainConfig:
-    """The default of `pretrain_epochs` follows the epochs, which may since have grown."""
-    if config.pretrain_epochs is None and folder.checkpoint.exists():
-        stored = folder.read_record().config
-        if stored.model == config.model:
-            return dataclasses.replace(config, pretrain_epochs=stored.pretrain_epochs)
-    return config
+    """What `config` leaves to the model's defaults stays as the run began with it."""
+    if not folder.checkpoint.exists():
+        return config
+    stored = folder.read_record().config
+    if stored.model != config.model:
+        return config
+    left = {name: getattr(stored, name) for name in _INHERITED if getattr(config, name) is None}
+    options = dict(stored.options)
+    if "sparse" in config.options:
+        options.pop("first_dilation", None)
+    return dataclasses.replace(config, **left, options=options | config.options)
 
 
 def _check_same_data(trainer: Trainer) -> None:

@@ -169,7 +169,7 @@ def load(run: Path | str, device: str | torch.device | None = None) -> Predictor
     record, checkpoint = folder.read_record(), folder.read_checkpoint()
     with torch.random.fork_rng(devices=[]):
         model = build_model(record)
-    restore_weights(model, checkpoint.chosen or checkpoint.model, folder)
+    restore_weights(model, checkpoint.chosen or checkpoint.average or checkpoint.model, folder)
     model.to(choose_device(device))
     epochs = len(checkpoint.losses)
     epoch = best_epoch(checkpoint.scores) or epochs

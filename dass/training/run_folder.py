@@ -14,9 +14,7 @@ from dass.errors import DassError
 from dass.files import read_text, write_atomically, write_json
 from dass.training.config import TrainConfig
 from dass.training.logs import LOG_FILE
-
-# Version 1 lacks only fields that have defaults.
-FORMAT_VERSION = 2
+from dass.training.migrations import FORMAT_VERSION, migrated
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,7 @@ class Checkpoint:
     # Where scores choose the epoch: the best one's weights, and each one's five scores.
     chosen: dict[str, Tensor] = field(default_factory=dict)
     scores: list[dict[str, float]] = field(default_factory=list)
+    average: dict[str, Tensor] = field(default_factory=dict)  # of the weights, if one is kept
 
 
 def best_epoch(scores: list[dict[str, float]]) -> int | None:
@@ -53,7 +52,7 @@ def best_epoch(scores: list[dict[str, float]]) -> int | None:
     return sums.index(max(sums)) + 1 if sums else None
 
 
-_GROUPS = ("model", "optimizer", "normalization", "chosen")
+_GROUPS = ("model", "optimizer", "normalization", "chosen", "average")
 
 
 class RunFolder:
@@ -104,14 +103,10 @@ class RunFolder:
         try:
             content = json.loads(read_text(self.record))
             version = content.pop("format_version")
-            if version in range(1, FORMAT_VERSION + 1):
-                return RunRecord(TrainConfig(**content.pop("config")), **content)
+            config = migrated(content.pop("config", None), version, self.record)
+            return RunRecord(TrainConfig(**config), **content)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DassError(f"{self.record}: damaged or not ours: {error!r}") from error
-        raise DassError(
-            f"{self.record}: has format version {version}, and this release reads 1 to "
-            f"{FORMAT_VERSION}; upgrade dass"
-        )
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         tensors = {

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dass.models import Segmenter
 from dass.training.adam import FlatAdam
+from dass.training.augmentation import Versions
 from dass.training.batches import Batch, Example, Examples, empty_batch, fill_batch, make_batch
 from dass.training.buckets import GRANULE, bucket_for
 from dass.training.team import Team
@@ -53,7 +54,9 @@ class SharedStep:
         self.step, self.idle = step, empty_batch(1, channels, GRANULE, step.device)
         self.wrapped = team.summing_gradients(step.objective) if team.size > 1 else None
 
-    def __call__(self, examples: Examples, batches: list[list[int]], videos: int) -> list[Tensor]:
+    def __call__(
+        self, examples: Examples | Versions, batches: list[list[int]], videos: int
+    ) -> list[Tensor]:
         """`batches` are this process's part of the step's `videos`. Returns their losses."""
         self.step.optimizer.zero_grad()
         losses = []

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from dass.errors import DassError
 from dass.models import Segmenter
 from dass.models.bcn import BCN
 from dass.training.adam import FlatAdam
+from dass.training.augmentation import Augmenter
+from dass.training.averaging import WeightAverage
 from dass.training.batches import Examples, Normalization, group_by_length, measure_normalization
 from dass.training.buckets import choose_buckets
 from dass.training.evaluation import score_videos
@@ -45,8 +48,9 @@ class Trainer:
         # DDP and BCN's pretraining each look for the parameters' own gradients.
         if team.size == 1 and not isinstance(self.model, BCN):
             self.optimizer.join_stacks(self.model)
+        self.average = WeightAverage(self.optimizer) if self.recipe.average else None
         self.normalization: Normalization = (
-            measure_normalization(self.videos) if self.config.standardize else {}
+            measure_normalization(self.videos) if self.recipe.standardize else {}
         )
 
     def _seed(self, epoch: int) -> np.random.Generator:
@@ -62,7 +66,9 @@ class Trainer:
     def prepare(self, graphs: bool) -> None:
         """Call after any `restore`, and before the first epoch."""
         self.examples = Examples(self.videos, self.record.channels, self.normalization, self.device)
-        self.graphs = graphs
+        self.graphs, self.augmenter = graphs, None
+        if self.recipe.swap or self.recipe.warp or self.recipe.class_noise:
+            self.augmenter = Augmenter(self.examples, len(self.record.classes), self.recipe)
         self._make_step()
 
     def _make_step(self) -> None:
@@ -74,7 +80,10 @@ class Trainer:
         if self.record.videos_per_step > self.config.batch_size:
             self.step = SharedStep(step, self.record.channels, self.team)
         elif self.graphs and (recorder := recorder_for(self.device)):
-            buckets = choose_buckets(len(video.labels) for video in self.videos)
+            lengths = [len(video.labels) for video in self.videos]
+            buckets = choose_buckets(
+                lengths + ([self.augmenter.most_frames] if self.augmenter else [])
+            )
             videos = min(self.config.batch_size, len(self.videos))
             self.step = ReplayedStep(step, videos, self.record.channels, buckets, recorder)
 
@@ -90,7 +99,9 @@ class Trainer:
         if self.recipe.rates(self.losses) != self.rates:
             self._make_step()
         self.model.train()
-        epoch, lengths = len(self.losses) + 1, [len(video.labels) for video in self.videos]
+        epoch, augmenter = len(self.losses) + 1, self.augmenter
+        examples = augmenter.versions([self.config.seed, epoch]) if augmenter else self.examples
+        lengths = [examples.length(index) for index in range(len(self.videos))]
         groups = group_by_length(lengths, self.record.videos_per_step, self._seed(epoch))
         batches, losses = [], []
         for number, group in enumerate(groups):
@@ -98,9 +109,11 @@ class Trainer:
             parts = [own[first : first + size] for first in range(0, len(own), size)]
             batches += [(number, part) for part in parts]
             if isinstance(self.step, SharedStep):
-                losses += self.step(self.examples, parts, len(group))
+                losses += self.step(examples, parts, len(group))
             else:
-                losses.append(self.step([self.examples[index] for index in group]))
+                losses.append(self.step([examples[index] for index in group]))
+            if self.average:
+                self.average.add((epoch - 1) * len(groups) + number + 1)
             after_step()
         # Read once an epoch, because reading waits for the GPU.
         values = torch.stack(losses).tolist() if losses else []
@@ -130,10 +143,18 @@ class Trainer:
     def _judge(self) -> None:
         epoch = len(self.losses)
         predictor = Predictor(self.model, self.record, self.normalization, epoch, epoch)
-        scores = score_videos(predictor, self.judging, self.record.classes).scores
+        with self._predicting():
+            scores = score_videos(predictor, self.judging, self.record.classes).scores
         self.scores.append(scores.headline())
         if best_epoch(self.scores) == epoch:
-            self.chosen = {name: value.clone() for name, value in self.model.state_dict().items()}
+            self.chosen = self._predicting_weights()
+
+    def _predicting(self) -> AbstractContextManager[None]:
+        return self.average.in_the_model() if self.average else nullcontext()
+
+    def _predicting_weights(self) -> dict[str, Tensor]:
+        with self._predicting():
+            return {name: value.clone() for name, value in self.model.state_dict().items()}
 
     def curves(self, epoch: int) -> dict[str, float]:
         scores = self.scores[epoch - 1] if self.scores else {}
@@ -144,9 +165,8 @@ class Trainer:
         }
 
     def finished(self) -> Predictor:
-        """With the chosen epoch's weights, which replace the last one's."""
-        if self.chosen:
-            self.model.load_state_dict(self.chosen)
+        """With the chosen or averaged weights, which replace the last step's."""
+        self.model.load_state_dict(self.chosen or self._predicting_weights())
         epochs = len(self.losses)
         epoch = best_epoch(self.scores) or epochs
         return Predictor(self.model, self.record, self.normalization, epochs, epoch)
@@ -154,9 +174,11 @@ class Trainer:
     def way_back(self) -> Callable[[], None]:
         """A function that undoes all training from now on."""
         undo_steps, epochs, chosen = self.optimizer.way_back(), len(self.losses), self.chosen
+        undo_average = self.average.way_back() if self.average else lambda: None
 
         def go_back() -> None:
             undo_steps()
+            undo_average()
             self.losses, self.scores, self.chosen = (
                 self.losses[:epochs],
                 self.scores[:epochs],
@@ -167,8 +189,9 @@ class Trainer:
 
     def checkpoint(self) -> Checkpoint:
         weights, moments = self.model.state_dict(), self.optimizer.state(self.names)
+        average = self._predicting_weights() if self.average else {}
         return Checkpoint(
-            self.losses, weights, moments, self.normalization, self.chosen, self.scores
+            self.losses, weights, moments, self.normalization, self.chosen, self.scores, average
         )
 
     def restore(self, checkpoint: Checkpoint, folder: RunFolder) -> None:
@@ -178,6 +201,9 @@ class Trainer:
                 f"{self.recipe.epochs} asked for"
             )
         restore_weights(self.model, checkpoint.model, folder)
+        if self.average:
+            with self.average.in_the_model():
+                restore_weights(self.model, checkpoint.average, folder)
         self.optimizer.restore(checkpoint.optimizer, self.names)
         self.losses, self.normalization = checkpoint.losses, checkpoint.normalization
         self.scores, self.chosen = checkpoint.scores, checkpoint.chosen

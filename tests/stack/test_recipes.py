@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import dass
+from dass.models import MultiStageTCN, build
 from dass.models.barriers import barrier_loss, barrier_targets
 from dass.training import TrainConfig, recipes, train
 from dass.training.recipes import recipe_for
@@ -19,6 +20,7 @@ def weights(run):
 @pytest.mark.parametrize(
     ("name", "options", "epochs", "rate", "decay", "pretraining"),
     [
+        ("dass-source", {}, 50, 5e-4, 0, 0),
         ("mstcn", {}, 50, 5e-4, 0, 0),
         ("mstcn2", {}, 100, 5e-4, 0, 0),
         ("asformer", {}, 120, 5e-4, 1e-5, 0),
@@ -30,6 +32,20 @@ def test_the_published_defaults(name, options, epochs, rate, decay, pretraining)
     config = recipes.resolve_config(TrainConfig("", model=name, options=options))
     assert (config.epochs, config.learning_rate) == (epochs, rate)
     assert (config.weight_decay, config.pretrain_epochs) == (decay, pretraining)
+    assert not (config.standardize or config.average or config.warmup_epochs)
+    assert not (config.swap or config.warp or config.class_noise or config.options.get("priors"))
+
+
+def test_the_sources_configuration_has_a_name():
+    torch.manual_seed(0)
+    named = build("dass-source", 6, 4)
+    torch.manual_seed(0)
+    listed = MultiStageTCN(6, 4, ["local", "dilated", "dilated", "dilated"])
+    x, outputs = torch.randn(1, 6, 200), []
+    for model in (named, listed):
+        torch.manual_seed(1)
+        outputs.append(model(x).stages)
+    torch.testing.assert_close(*outputs, rtol=0, atol=0)
 
 
 def test_asformers_rate_halves_after_four_epochs_without_progress():

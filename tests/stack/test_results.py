@@ -135,6 +135,16 @@ def test_a_video_in_chunks_gives_what_it_gives_whole(name, options, monkeypatch)
     assert predictor.predict(x) == whole[1]
 
 
+def test_priors_decode_a_video_in_chunks_as_they_do_a_whole_one(monkeypatch):
+    predictor, x = untrained("dass", {}), video(3000)
+    without = predictor.predict(x)
+    predictor.model.fit_loss_weights([torch.arange(len(CLASSES)).repeat_interleave(30).repeat(3)])
+    whole = predictor.predict(x)
+    monkeypatch.setattr(tapes, "CHUNK_FRAMES", 128)
+    monkeypatch.setattr(predictor.model, "forward", None)
+    assert predictor.predict(x) == whole != without
+
+
 def test_the_reported_ltam_weights_are_those_that_the_op_uses():
     predictor, x = untrained("dass", {"window": 21}), video(300)
     seen = []
@@ -236,7 +246,7 @@ TINY = {"n_stages": 1, "n_layers": 3}
 def test_an_export_runs_at_any_length_without_this_package(tmp_path, name, options, subsample):
     predictor, x = untrained(name, options, subsample=subsample), video(700)
     notes = export_run(saved(predictor, tmp_path / "run"), tmp_path / "model.onnx")
-    assert any("post-processing" in note for note in notes) == (name == "bcn")
+    assert any("post-processing" in note for note in notes) == (name in ("bcn", "dass"))
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
     np.save(tmp_path / "x.npy", x)
     lengths = [1, 2, 3, 75, 699]

@@ -10,7 +10,7 @@ import pytest
 
 import dass
 from dass.files import write_atomically
-from dass.training import train
+from dass.training import TrainConfig, read_settings, train
 
 FEATURES = np.sin(np.arange(36.0)).reshape(3, 12)
 
@@ -26,7 +26,9 @@ def write_data(root, training_videos):
     return root
 
 
-@pytest.mark.parametrize(("version", "videos"), [(1, ["train"]), (2, ["train", "other"])])
+@pytest.mark.parametrize(
+    ("version", "videos"), [(1, ["train"]), (2, ["train", "other"]), (3, ["train", "other"])]
+)
 def test_a_stored_run_predicts_and_resumes(tmp_path, version, videos):
     run = shutil.copytree(Path(__file__).parent / f"stored_runs/format_{version}", tmp_path / "run")
     expected = json.loads((run / "expected.json").read_text())
@@ -37,4 +39,16 @@ def test_a_stored_run_predicts_and_resumes(tmp_path, version, videos):
     )
     train(config, run, resume=True)
     losses = json.loads((run / "results.json").read_text())["losses"]
+    np.testing.assert_allclose(losses, expected["losses_when_resumed"], 1e-4)
+
+
+def test_an_earlier_run_goes_on_with_its_own_recipe_whatever_the_defaults_are_now(tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "stored_runs/format_2", tmp_path / "run")
+    stored = TrainConfig(**read_settings(run / "run.json"))
+    assert (stored.swap, stored.average, stored.options["priors"]) == (0, False, False)
+    data = str(write_data(tmp_path / "data", ["train", "other"]))
+    config = TrainConfig(data, epochs=4, fps=15, subsample=2, choose_epoch="validation")
+    train(config, run, resume=True)
+    losses = json.loads((run / "results.json").read_text())["losses"]
+    expected = json.loads((run / "expected.json").read_text())
     np.testing.assert_allclose(losses, expected["losses_when_resumed"], 1e-4)

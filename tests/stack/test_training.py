@@ -112,7 +112,7 @@ def test_a_loss_that_is_not_finite_names_the_video(config, data, tmp_path):
     path = data / "features/synthetic-03.npy"
     np.save(path, np.sign(np.load(path)) * 3e38)
     with pytest.raises(DassError, match=r"synthetic-03\.npy: the loss became"):
-        train(config, tmp_path / "run")
+        train(replace(config, standardize=False, swap=0, class_noise=0), tmp_path / "run")
 
 
 def test_a_run_predicts_without_its_data_set(config, data, tmp_path):
@@ -151,7 +151,7 @@ def test_evaluation_goes_by_class_names_and_refuses_training_videos(data, run):
         ("run.json", lambda content: content[:-9], "damaged"),
         (
             "run.json",
-            lambda c: c.replace(b'"format_version": 2', b'"format_version": 9'),
+            lambda c: c.replace(b'"format_version": 3', b'"format_version": 9'),
             "upgrade",
         ),
         ("run.json", lambda c: c.replace(b'"channels": 10', b'"channels": 9'), "does not fit"),

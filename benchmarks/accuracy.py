@@ -1,0 +1,117 @@
+"""Trains the runs behind docs/accuracy.md, and writes that page. Repeat it to go on."""
+
+import argparse
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import accuracy_page
+from dass.cli.progress import TerminalStudyMonitor
+from dass.study import run_study
+from dass.training import TrainConfig
+from dass.training.run_folder import RunFolder
+
+SCORES = Path(__file__).with_name("accuracy.csv")
+
+_SPARSE = {"input_dropout": 0.5, "sparse": True}
+_BEST = _SPARSE | {"attention": "local"}
+# Each row's model and options. Every one is trained by its model's own recipe.
+ROWS: dict[str, tuple[str, dict[str, Any]]] = {
+    **{name: (name, {}) for name in ("dass", "mstcn", "mstcn2", "asrf", "asformer", "edtcn")},
+    "bcn": ("bcn", {"dataset": "gtea"}),
+    "dropout": ("mstcn", {"input_dropout": 0.5}),
+    "sparse": ("mstcn", _SPARSE),
+    "ltam-source": ("mstcn", _SPARSE | {"attention": "local", "scale": None}),
+    "ltam-mean": ("mstcn", _SPARSE | {"attention": "local"}),
+    "gtam": ("mstcn", _SPARSE | {"attention": "global"}),
+    "both": ("mstcn", _SPARSE | {"attention": "both"}),
+    "mstcn2-best": ("mstcn2", _BEST),
+    "asrf-best": ("asrf", _BEST),
+}
+
+
+class Study(NamedTuple):
+    data: str
+    splits: list[int]
+    rows: list[str]
+    seeds: int = 3
+    subsample: int = 1
+
+
+_GTEA, _ACCELEROMETERS = "gtea_spatialcnn_split{}", "50salads_mid_accel"
+_CHOOSING = [(_GTEA.format(1), [1]), (_GTEA.format(2), [2]), (_ACCELEROMETERS, [1])]
+_UNTOUCHED_GTEA = [(_GTEA.format(3), [3]), (_GTEA.format(4), [4])]
+_ABLATED = ["mstcn", "dropout", "sparse", "ltam-source", "ltam-mean", "gtam", "both"]
+STUDIES = [
+    *(Study(*on, ["dass", "mstcn"]) for on in [*_UNTOUCHED_GTEA, (_ACCELEROMETERS, [2, 3, 4, 5])]),
+    Study("hapt", [1], ["dass", "mstcn"], subsample=5),
+    *(Study(*on, ["mstcn2", "asrf", "edtcn", "asformer", "bcn"], 1) for on in _UNTOUCHED_GTEA),
+    *(Study(*on, ["dass", *_ABLATED, "mstcn2-best", "asrf-best"]) for on in _CHOOSING),
+    *(Study(*on, ["mstcn2", "asrf"]) for on in _CHOOSING),
+]
+
+
+def train(study: Study, data: Path, out: Path, jobs: int | None = None) -> None:
+    configs = {
+        name: TrainConfig(
+            str(data / study.data), model=model, options=options, subsample=study.subsample
+        )
+        for name in study.rows
+        for model, options in [ROWS[name]]
+    }
+    monitor = TerminalStudyMonitor()
+    with monitor.bars:
+        summary = run_study(
+            configs,
+            out / study.data,
+            seeds=study.seeds,
+            splits=study.splits,
+            jobs=jobs,
+            monitor=monitor,
+        )
+    if summary.failures:
+        raise SystemExit("\n".join(summary.failures))
+
+
+def finished_runs(out: Path) -> Iterator[dict[str, str]]:
+    for path in out.glob("*/runs/*/split*/seed*/results.json"):
+        results = RunFolder(path.parent).read_results() or {}
+        lags = results["ltam_weights"]
+        scores = [*results["f1"], results["edit"], results["acc"]]
+        yield {
+            "data": path.parts[-6],
+            "split": str(results["split"]),
+            "row": path.parts[-4],
+            "seed": str(results["seed"]),
+            **{key: f"{value:.2f}" for key, value in zip(accuracy_page.KEYS, scores, strict=True)},
+            "ltam_centre": f"{lags[len(lags) // 2]:.4f}" if lags else "",
+        }
+
+
+def record(out: Path) -> None:
+    """Runs in `out` replace the recorded ones of the same data, split, row and seed."""
+    with SCORES.open(newline="", encoding="utf-8") as file:
+        reader = csv.DictReader(file)
+        runs = {tuple(run.values())[:4]: run for run in (*reader, *finished_runs(out))}
+    with SCORES.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, reader.fieldnames or (), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(run for _, run in sorted(runs.items()))
+    accuracy_page.write(list(runs.values()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that holds the data sets")
+    parser.add_argument("--out", type=Path, default=Path("build/accuracy"))
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    arguments = parser.parse_args()
+    for study in STUDIES:
+        if rows := [name for name in study.rows if name in arguments.rows]:
+            train(study._replace(rows=rows), arguments.data, arguments.out)
+            record(arguments.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Decoding with what the training labels show: which class follows which, and for how long."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
+
+# Frames are far from independent, so a segment of typical length counts as this many of them.
+_OBSERVATIONS = 10
+_CELLS_IN_A_SEGMENT = 4
+_FEWEST_SEGMENTS = 4
+_UNSEEN_COUNT = 0.1
+_LEAST_SPREAD = 0.2
+# A class may follow itself at this cost, so an action of any length needs no false break.
+_LOG_REPEAT = -3.0
+_MOST_PIECES_IN_A_SEGMENT = 256
+
+
+def typical_length(videos: Iterable[Tensor]) -> float:
+    """The median of the labelled segments' lengths."""
+    lengths = torch.cat([_runs(labels)[1] for labels in videos])
+    return float(lengths.median()) if len(lengths) else 0.0
+
+
+def _runs(labels: Tensor) -> tuple[Tensor, Tensor]:
+    classes, lengths = labels.cpu().unique_consecutive(return_counts=True)
+    return classes[classes != IGNORED_LABEL], lengths[classes != IGNORED_LABEL]
+
+
+class SegmentPriors(nn.Module):
+    """A semi-Markov model with log-normal lengths. Until it is fitted, it changes nothing."""
+
+    def __init__(self, n_classes: int) -> None:
+        super().__init__()
+        # The last row is for a video's start, and the last column for its end.
+        self.log_transitions = nn.Buffer(torch.zeros(n_classes + 1, n_classes + 1))
+        self.log_length = nn.Buffer(torch.zeros(n_classes))
+        self.log_length_spread = nn.Buffer(torch.ones(n_classes))
+        self.typical_length = nn.Buffer(torch.zeros(()))
+
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self.typical_length > 0)
+
+    def fit(self, videos: Sequence[Tensor]) -> None:
+        edge, runs = len(self.log_length), [_runs(labels) for labels in videos]
+        counts = torch.full((edge + 1, edge + 1), _UNSEEN_COUNT)
+        for classes, _ in runs:
+            order = nn.functional.pad(classes, (1, 1), value=edge)
+            counts.index_put_((order[:-1], order[1:]), torch.ones(()), accumulate=True)
+        self.log_transitions.copy_((counts / counts.sum(1, keepdim=True)).log())
+
+        classes, lengths = (torch.cat(parts) for parts in zip(*runs, strict=True))
+        logs = lengths.double().log()
+
+        def class_means(values: Tensor, overall: Tensor) -> Tensor:
+            """With one more segment that is like all classes together, for the rare ones."""
+            totals = classes.bincount(values, edge) + overall
+            return totals / (classes.bincount(minlength=edge) + 1)
+
+        means = class_means(logs, logs.mean())
+        variances = class_means((logs - means[classes]).square(), logs.var(correction=0))
+        self.log_length.copy_(means)
+        self.log_length_spread.copy_(variances.sqrt().clamp(min=_LEAST_SPREAD))
+        self.typical_length.fill_(typical_length(videos))
+
+    def decode(self, logits: Iterable[Tensor], likeliest: Tensor) -> Tensor:
+        """The best labelling of a video. `logits` is (classes, frames) in consecutive parts, and
+        `likeliest` their argmax."""
+        # In a clip that is short against the training's segments, the network must still count.
+        typical = min(float(self.typical_length), len(likeliest) / _FEWEST_SEGMENTS)
+        cuts = _cuts(likeliest.cpu().numpy(), max(1, int(typical / _CELLS_IN_A_SEGMENT)))
+        sizes = torch.from_numpy(np.diff(cuts))
+        pieces, done = torch.arange(len(sizes)).repeat_interleave(sizes), 0
+        evidence = torch.zeros(len(sizes), len(self.log_length))
+        for part in logits:
+            rows = part.float().log_softmax(0).T.cpu()
+            evidence.index_add_(0, pieces[done : done + len(rows)], rows)
+            done += len(rows)
+        classes = self.best_classes(cuts, evidence.mul_(_OBSERVATIONS / typical).numpy())
+        return torch.from_numpy(classes)[pieces].to(likeliest.device)
+
+    def best_classes(
+        self, cuts: NDArray[np.int64], evidence: NDArray[np.float32]
+    ) -> NDArray[np.int64]:
+        """Viterbi's, for the pieces between `cuts`. `evidence` is (pieces, classes)."""
+        transitions, mean, spread = (
+            buffer.cpu().double().numpy().copy()
+            for buffer in (self.log_transitions, self.log_length, self.log_length_spread)
+        )
+        first, last, between = transitions[-1, :-1], transitions[:-1, -1], transitions[:-1, :-1]
+        np.fill_diagonal(between, np.maximum(between.diagonal(), _LOG_REPEAT))
+        every, window = np.arange(len(mean)), _MOST_PIECES_IN_A_SEGMENT
+        # The recent cuts, in a ring: each one's frame, and the best score of starting each class
+        # there, less the evidence before it.
+        frames, entries = np.zeros(window), np.zeros((len(mean), window))
+        mean, factor = mean[:, None], 0.5**0.5 / spread[:, None]
+        spans = np.empty(evidence.shape, np.min_scalar_type(window))
+        previous = np.empty(evidence.shape, np.min_scalar_type(len(mean)))
+        total, entering = np.zeros(len(mean)), first
+        for piece, own in enumerate(evidence):
+            frames[piece % window], entries[:, piece % window] = cuts[piece], entering - total
+            total += own
+            known = min(piece + 1, window)
+            log_lengths = np.log(cuts[piece + 1] - frames[:known])
+            scores = entries[:, :known] - np.square((log_lengths - mean) * factor)
+            starts = scores.argmax(1)
+            ending = scores[every, starts] + total
+            onward = ending[:, None] + between
+            spans[piece], previous[piece] = (piece - starts) % window + 1, onward.argmax(0)
+            entering = onward[previous[piece], every]
+
+        classes = np.empty(len(evidence), np.int64)
+        stop, label = len(evidence), (ending + last).argmax()
+        while stop:
+            start = stop - int(spans[stop - 1, label])
+            classes[start:stop] = label
+            stop, label = start, previous[start - 1, label]
+        return classes
+
+
+def _cuts(likeliest: NDArray[np.int64], cell: int) -> NDArray[np.int64]:
+    """Where a segment may start or end: on a grid, and at each cell's first and last change."""
+    changes = np.flatnonzero(np.diff(likeliest)) + 1
+    is_new_cell = np.diff(changes // cell, prepend=-1, append=-1) != 0
+    outer = changes[is_new_cell[:-1] | is_new_cell[1:]]
+    return np.unique(np.concatenate([np.arange(0, len(likeliest), cell), outer, [len(likeliest)]]))

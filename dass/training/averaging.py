@@ -1,0 +1,44 @@
+"""A running average of the weights, which predicts in their place."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from dass.training.adam import FlatAdam
+
+# Step n weighs about n⁷, so the last tenth of the steps has over half of the weight. That holds
+# wherever training stops, so a run can go on without a schedule to undo.
+_POWER = 7
+
+
+class WeightAverage:
+    def __init__(self, optimizer: FlatAdam) -> None:
+        self.weights = [group.weights for group in optimizer.groups]
+        self.means = [weights.clone() for weights in self.weights]
+
+    def add(self, step: int) -> None:
+        """After that step of the run, counted from 1."""
+        torch._foreach_lerp_(self.means, self.weights, (_POWER + 1) / (_POWER + step))
+
+    @contextmanager
+    def in_the_model(self) -> Iterator[None]:
+        """Within the block, the model's parameters are the average, to read or to write."""
+        self._exchange()
+        try:
+            yield
+        finally:
+            self._exchange()
+
+    def _exchange(self) -> None:
+        means = [weights.clone() for weights in self.weights]
+        torch._foreach_copy_(self.weights, self.means)
+        self.means = means
+
+    def way_back(self) -> Callable[[], None]:
+        means = [mean.clone() for mean in self.means]
+
+        def go_back() -> None:
+            self.means = means
+
+        return go_back
