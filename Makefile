@@ -8,7 +8,7 @@ OLDEST_TESTS ?= golden or first_use or half_precision or opcheck or once_in_one_
 SHARED_CORES := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-oldest lint benchmark gpu-check
+.PHONY: demo test test-oldest lint benchmark accuracy gpu-check
 
 demo: .venv/.installed
 	$(BIN)/dass demo
@@ -30,6 +30,10 @@ benchmark: .venv/.dev
 	mkdir -p build
 	$(BIN)/python -m pytest benchmarks/ --benchmark --benchmark-json=build/benchmark.json
 	$(BIN)/python -m benchmarks.page build/benchmark.json
+
+# Trains the runs of docs/accuracy.md in build/accuracy, and rewrites its tables.
+accuracy: .venv/.dev
+	$(BIN)/python -m benchmarks.accuracy '$(DATA)'
 
 # Uses the Python that has the GPU's torch, and no network. REHEARSE=1 tries it without a GPU.
 gpu-check:

@@ -25,7 +25,7 @@ from dass.training.run_folder import Checkpoint, RunFolder, RunRecord, best_epoc
 from dass.training.steps import CudaRecorder, Recorder, ReplayedStep, SharedStep, Step
 from dass.training.team import Team
 
-_ADVICE = "try --standardize or a lower --learning-rate"
+_ADVICE = "try a lower --learning-rate, or --standardize if it is off"
 
 
 class Trainer:
