@@ -49,11 +49,6 @@ def _spread(seeds: Sequence[Sequence[Run]], key: str) -> Spread:
     return Spread.of([statistics.fmean(float(run[key]) for run in own) for own in seeds])
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    lines = ["| " + " | ".join(map(str, cells)) + " |" for cells in (header, *rows)]
-    return [lines[0], "|---" * len(header) + "|", *lines[1:]]
-
-
 def _untouched(runs: Sequence[Run]) -> list[str]:
     rows = [
         [title, f"`{model}`", len(seeds), *(_spread(seeds, key) for key in KEYS)]
@@ -61,7 +56,7 @@ def _untouched(runs: Sequence[Run]) -> list[str]:
         for model in _MODELS
         if (seeds := by_seed(runs, model, *where))
     ]
-    return _table(["Splits", "Model", "Seeds", *(HEADLINE[key] for key in KEYS)], rows)
+    return docs.table(["Splits", "Model", "Seeds", *(HEADLINE[key] for key in KEYS)], rows)
 
 
 def _ablation(runs: Sequence[Run]) -> list[str]:
@@ -78,7 +73,7 @@ def _ablation(runs: Sequence[Run]) -> list[str]:
             counts = dict.fromkeys(str(len(seeds)) for seeds in sets)
             rows.append([title, ", ".join(counts), *scores, ", ".join(centres)])
     columns = [f"{name} {HEADLINE[key]}" for name in _CHOOSING for key in _MAIN]
-    return _table(["Model", "Seeds", *columns, "LTAM's centre"], rows)
+    return docs.table(["Model", "Seeds", *columns, "LTAM's centre"], rows)
 
 
 def blocks(runs: Sequence[Run]) -> dict[str, list[str]]:

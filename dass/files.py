@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 import filelock
 
@@ -40,13 +40,15 @@ def read_text(path: Path) -> str:
         return file.read()
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that gets its name only if the block ends well."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                file.write(content.encode() if isinstance(content, str) else content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
@@ -56,18 +58,23 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         raise DassError(f"{path}: cannot be written: {error.strerror}") from error
 
 
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with replacing(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
 def write_json(path: Path, content: Any) -> None:
     write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Makes the folder, and keeps other trainings out of it."""
+def locked(folder: Path, work: str = "training") -> Iterator[None]:
+    """Makes the folder, and keeps other processes out of it."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
     except filelock.Timeout as error:
-        raise DassError(f"{folder}: another process is training into it") from error
+        raise DassError(f"{folder}: another process is {work} into it") from error
     with lock:
         yield
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import typer
 
-from dass.cli import check, importing, info, predict, score, study, train
+from dass.cli import check, importing, info, predict, score, study, train, two_stream, video
 from dass.cli.common import say
 from dass.errors import DassError
 
@@ -22,25 +22,33 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command("extract")(video.extract)
 app.command("check")(check.check)
 app.command("train")(train.train)
 app.command("study")(study.study)
 app.command("eval")(score.evaluate)
 app.command("predict")(predict.predict)
+app.command("render")(video.render)
 app.command("score")(score.score)
 app.command("export")(predict.export)
 app.command("import")(importing.import_checkpoint)
 app.command("info")(info.info)
 app.command("demo")(train.demo)
+app.add_typer(two_stream.app, name="two-stream")
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     say(f"warning: {message}", "yellow")
 
 
+def _skip_collection() -> None:
+    """Python would spend a second of its exit on torch's modules. Triton would report a leak."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main(arguments: list[str] | None = None) -> None:
-    # Python would spend a second of its exit on collecting torch's modules.
-    atexit.register(gc.freeze)
+    atexit.register(_skip_collection)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A class name that the terminal cannot show must not cost the user their scores.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -43,6 +43,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the
 Timeline = Annotated[
     Path | None, typer.Option(help="Also draw truth against prediction in this .png file.")
 ]
+MovedWeights = Annotated[
+    list[Path] | None,
+    typer.Option(help="For a video: the backbone's files or folder, if they have moved."),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output that exists.")]
 
 

@@ -12,7 +12,8 @@ def predict(
     flags: dict[str, Any],
     run: common.Run,
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="A file of features, or a folder of them.")
+        Path,
+        typer.Argument(metavar="INPUT", help="A video or a file of features, or a folder of them."),
     ],
     out: Annotated[
         Path,
@@ -32,29 +33,41 @@ def predict(
     timeline: Annotated[
         Path | None, typer.Option(help="Also draw the segments in this .png file.")
     ] = None,
+    weights: common.MovedWeights = None,
     overwrite: common.Overwrite = False,
     device: common.Device = None,
     backend: common.Backend = None,
     threads: common.Threads = None,
 ) -> None:
     """Find the named, timed segments of new videos."""
+    from dass.data import features, video_files
     from dass.training import load
     from dass.training.prediction_files import predict_files
 
+    outputs: dict[str, Any] = {
+        "file_format": file_format,
+        "timeline": timeline,
+        "overwrite": overwrite,
+    }
     with computing(backend, threads):
         predictor = load(run, device)
-        written = predict_files(
-            predictor,
-            source,
-            out,
-            file_format=file_format,
-            timeline=timeline,
-            overwrite=overwrite,
-            **flags,
-        )
+        suffixes = (".npy",) if predictor.record.extraction else features.SUFFIXES
+        if video_files.names_videos(source, suffixes):
+            from dass.cli.video_progress import TerminalVideoMonitor
+            from dass.video import VideoPredictor
+
+            with TerminalVideoMonitor() as monitor:
+                reader = VideoPredictor(predictor, weights=weights or (), monitor=monitor)
+                written, failures = reader.predict_files(
+                    source, out, fps=flags.get("fps"), **outputs
+                )
+        else:
+            written, failures = predict_files(predictor, source, out, **outputs, **flags), []
     for note in predictor.notes:
         say(note, "yellow")
     say(f"Wrote {written[0]}." if len(written) == 1 else f"Wrote {len(written)} files to {out}.")
+    if failures:
+        raise typer.Exit(1)
 
 
 def export(

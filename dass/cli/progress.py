@@ -10,10 +10,10 @@ from dass.study.pool import Job
 from dass.training import Monitor
 
 
-class _Bars:
+class Bars:
     def __init__(self) -> None:
         self.bars = progress.Progress(
-            progress.TextColumn("{task.description}"),
+            progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
             progress.TaskProgressColumn(),
             progress.TimeElapsedColumn(),
@@ -32,7 +32,7 @@ class _Bars:
         say(message, "yellow")
 
 
-class TerminalMonitor(_Bars, Monitor):
+class TerminalMonitor(Bars, Monitor):
     """Progress bars on a terminal, and a line per epoch in a log file."""
 
     def __init__(self, epochs: int) -> None:
@@ -69,7 +69,7 @@ class TerminalMonitor(_Bars, Monitor):
             say(line)
 
 
-class TerminalStudyMonitor(_Bars, StudyMonitor):
+class TerminalStudyMonitor(Bars, StudyMonitor):
     """One bar over all the epochs, and a line for each run."""
 
     def started(self, pending: Sequence[Job], finished: int, workers: int) -> None:

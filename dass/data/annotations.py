@@ -1,10 +1,13 @@
 """One video's labels as spans, whatever file they came from, and how they fall on its frames."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dass.data.lines import loosen
 from dass.data.options import FRAMES, FROM_ONE, INCLUSIVE, SECONDS, ReadOptions
@@ -53,8 +56,17 @@ def by_frame(path: Path, labels: Iterable[tuple[int, str]]) -> Annotation:
     return Annotation(path, spans, FRAMES, start)
 
 
-def on_frames(annotation: Annotation, frames: int, options: ReadOptions, source: str) -> list[Span]:
-    """In order, in whole frames, and with the gaps as background. `source` names the features."""
+def on_frames(
+    annotation: Annotation,
+    frames: int,
+    options: ReadOptions,
+    source: str,
+    times: NDArray[np.float64] | None = None,
+) -> list[Span]:
+    """In order, in whole frames, and with the gaps as background. `source` names the features.
+
+    `times` has each frame's start and the last one's end, where they are known.
+    """
     path, spans = annotation.path, sorted(annotation.spans, key=lambda span: span[1:3])
     if annotation.count is not None:
         if abs(annotation.count - frames) > FRAME_TOLERANCE:
@@ -66,13 +78,14 @@ def on_frames(annotation: Annotation, frames: int, options: ReadOptions, source:
 
     units = _units(annotation, spans, frames, options)
     rate, slack = 1.0, float(FRAME_TOLERANCE)
+    position: Callable[[float], float] = float
     if units == SECONDS:
-        rate = _rate(annotation, frames, options, source)
+        rate, position = _clock(annotation, frames, options, source, times)
         slack = max(slack, _SLACK_SECONDS * rate)
     shift = -1 if units == FROM_ONE else 0
     placed: list[Span] = []
     for span in spans:
-        start, end = span.start * rate + shift, span.end * rate + (units == INCLUSIVE)
+        start, end = position(span.start) + shift, position(span.end) + (units == INCLUSIVE)
         at = f"{path}, {span.where}"
         if end < start or start < 0 or (end == start and units != SECONDS):
             raise DassError(
@@ -120,19 +133,35 @@ def _units(annotation: Annotation, spans: list[Span], frames: int, options: Read
     return FRAMES
 
 
-def _rate(annotation: Annotation, frames: int, options: ReadOptions, source: str) -> float:
-    rate = annotation.rate(options)
+def _clock(
+    annotation: Annotation,
+    frames: int,
+    options: ReadOptions,
+    source: str,
+    times: NDArray[np.float64] | None,
+) -> tuple[float, Callable[[float], float]]:
+    """The mean frame rate, and where among the frames a time falls."""
+    rate = annotation.rate(options) if times is None else frames / float(times[-1])
     if rate is None:
         raise DassError(f"{annotation.path}: is in seconds; pass --fps, the features' frame rate")
     if annotation.seconds is not None:
         slack = _SLACK_SECONDS + FRAME_TOLERANCE / rate + _SLACK_SHARE * annotation.seconds
         if abs(frames / rate - annotation.seconds) > slack:
+            advice = "; pass --fps, the features' frame rate" if times is None else ""
             raise DassError(
                 f"{annotation.path}: its recording lasts {annotation.seconds:g} s, which at "
                 f"{rate:g} frames a second is {annotation.seconds * rate:.0f} frames, but "
-                f"{source}; pass --fps, the features' frame rate"
+                f"{source}{advice}"
             )
-    return rate
+    if times is None:
+        return rate, lambda time: time * rate
+    numbers = np.arange(frames + 1.0)
+
+    def position(time: float) -> float:
+        outside = min(time, 0) + max(time - times[-1], 0)
+        return float(np.interp(time, times, numbers) + outside * rate)
+
+    return rate, position
 
 
 def _filled(spans: list[Span], frames: int, options: ReadOptions) -> list[Span]:

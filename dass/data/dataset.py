@@ -15,6 +15,7 @@ from dass.data.folder import DataFolder, Problems
 from dass.data.labels import class_of, resolve_labels
 from dass.data.options import ReadOptions
 from dass.data.orientation import Consensus, Reading, Recording, pair_up
+from dass.data.origins import Extraction
 from dass.data.splits import Fold
 from dass.errors import DassError
 
@@ -101,6 +102,7 @@ class DataSet:
         self.groups: dict[str, str] = {}
         self.classes, self.channels, self.fps = ClassNames([], ""), 0, options.fps
         self.columns = columns
+        self.extraction: Extraction | None = None
         self.mapping = self.root / "mapping.txt"
         self.makes_mapping = not self.mapping.exists()
         self.makes_splits = not any((self.root / "splits").glob("*"))
@@ -214,6 +216,9 @@ class DataSet:
     def _settle(
         self, recordings: dict[str, Recording], scratch: Scratch, on_progress: OnProgress | None
     ) -> None:
+        with self.problems.noted():
+            origins = {r.file.source: r.file.origin for r in recordings.values()}
+            self.extraction = Extraction.shared_by(origins)
         consensus, readings = Consensus(list(recordings.values())), {}
         self.channels, self.columns = consensus.channels, self.columns or consensus.columns
         for name, recording in recordings.items():
@@ -246,9 +251,9 @@ class DataSet:
 
     def _take_notes(self, recordings: dict[str, Recording], readings: dict[str, Reading]) -> None:
         trimmed = [
-            f"{name} has {reading.features.frames} frames and {count} labels"
+            f"{name} has {reading.frames} frames and {count} labels"
             for name, reading in readings.items()
-            if (count := recordings[name].annotation.count) not in (None, reading.features.frames)
+            if (count := recordings[name].annotation.count) not in (None, reading.frames)
         ]
         if trimmed:
             self.notes.append(
@@ -266,12 +271,19 @@ class DataSet:
                 self.notes.append(f"Left out for lack of labels: {', '.join(unlabelled[:12])}.")
         rates = {r.annotation.rate(self.options) for r in recordings.values()} - {None}
         self.fps = rates.pop() if len(rates) == 1 else None
+        if made := self.extraction:
+            self.fps = made.fps
+            if made.fps is None:
+                self.notes.append(
+                    f"The videos have {made.lowest_fps:g} to {made.highest_fps:g} frames a "
+                    "second; dass extract --fps gives them one rate."
+                )
 
 
 def _refuse_title(recording: Recording, reading: Reading) -> None:
     """Without a mapping, nothing else would keep a title from becoming a class."""
     annotation, (first, *others) = recording.annotation, reading.spans
-    is_surplus = (annotation.count or 0) > reading.features.frames
+    is_surplus = (annotation.count or 0) > reading.frames
     if is_surplus and first.end == 1 and all(span.label != first.label for span in others):
         raise DassError(
             f"{annotation.path}, {first.where}: {first.label[:60]!r} looks like a title; start the "

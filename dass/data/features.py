@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from dass.data import containers, limits, tables
 from dass.data.feature_tables import read_feature_table
 from dass.data.options import CHANNELS_FIRST, FRAMES_FIRST, LAYOUTS, ReadOptions
+from dass.data.origins import Origin, origin_path, read_origin
 from dass.errors import DassError
 
 SUFFIXES = (".npy", *containers.READERS, *tables.SUFFIXES)
@@ -63,6 +64,7 @@ class Features:
     frames: int
     step: int = 1
     order: list[int] | None = None
+    origin: Origin | None = None
 
     def read(
         self, start: int = 0, stop: int | None = None, *, frugal: bool = True
@@ -116,7 +118,7 @@ class Features:
                 raise DassError(f"{self.source}: channel {channel} is NaN in every frame")
             values[channel] = np.interp(np.arange(self.frames), known, values[channel, known])
         opener = scratch.store(values, self.source)
-        return Features(self.source, opener, CHANNELS_FIRST, self.channels, self.frames)
+        return replace(self, opener=opener, layout=CHANNELS_FIRST, step=1, order=None)
 
 
 @dataclass(frozen=True)
@@ -125,13 +127,18 @@ class FeatureFile:
 
     source: str
     opener: Opener
-    shape: tuple[int, ...]
+    shape: tuple[int, int]
     columns: list[str] | None = None
     left_out: list[str] = field(default_factory=list)
+    origin: Origin | None = None
 
     def orientations(self, layout: str | None) -> list[Features]:
         """A table that names its columns has a row for each frame."""
         layouts = [FRAMES_FIRST] if self.columns else LAYOUTS if layout is None else [layout]
+        if self.origin:
+            return [
+                Features(self.source, self.opener, CHANNELS_FIRST, *self.shape, origin=self.origin)
+            ]
         rows, columns = self.shape
         sizes = {CHANNELS_FIRST: (rows, columns), FRAMES_FIRST: (columns, rows)}
         return [Features(self.source, self.opener, each, *sizes[each]) for each in layouts]
@@ -174,7 +181,13 @@ def open_features(path: Path, options: ReadOptions, scratch: Scratch) -> Feature
     if suffix not in SUFFIXES:
         raise DassError(f"{path}: features must be a file that ends in {', '.join(SUFFIXES)}")
     if suffix == ".npy":
-        return FeatureFile(source, lambda: _map(path), _checked_shape(_map(path), source))
+        shape, origin = _checked_shape(_map(path), source), read_origin(path)
+        if origin and shape != (origin.channels, len(origin.picked)):
+            raise DassError(
+                f"{path}: has shape {shape}, unlike the features that {origin_path(path).name} "
+                "describes; remove that file if you changed them"
+            )
+        return FeatureFile(source, lambda: _map(path), shape, origin=origin)
     if suffix in tables.SUFFIXES:
         array, columns, left_out = read_feature_table(path, options.fill_gaps)
     else:
@@ -196,13 +209,13 @@ def _map(path: Path) -> NDArray[Any]:
         raise DassError(f"{path}: not a complete .npy file of numbers") from error
 
 
-def _checked_shape(array: NDArray[Any], source: str) -> tuple[int, ...]:
+def _checked_shape(array: NDArray[Any], source: str) -> tuple[int, int]:
     if array.dtype.kind not in "fiub":
         raise DassError(f"{source}: holds {array.dtype}, not real numbers")
     if array.ndim != 2 or array.size == 0:
         raise DassError(f"{source}: has shape {array.shape}; expected (channels, frames)")
     limits.check_extent(array.shape, source)
-    return array.shape
+    return array.shape[0], array.shape[1]
 
 
 def _as_float32(array: NDArray[Any]) -> NDArray[np.float32]:

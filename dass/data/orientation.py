@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from dass.data.annotations import Annotation, Span, on_frames
 from dass.data.features import ASK_FOR_LAYOUT, FeatureFile, Features
-from dass.data.options import ReadOptions
+from dass.data.options import SECONDS, ReadOptions
 from dass.errors import DassError
+from dass.metrics.scores import FRAME_TOLERANCE
 
 
 class Reading(NamedTuple):
     features: Features
     spans: list[Span]
+    # How many the labels were matched against: the video's, or the features'.
+    frames: int
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,7 @@ def pair_up(file: FeatureFile, annotation: Annotation, options: ReadOptions) -> 
         colon = ":" if annotation.count is not None else ""
         source = f"{file.source}{colon} has shape {file.shape}"
         try:
-            readings.append(
-                Reading(features, on_frames(annotation, features.frames, options, source))
-            )
+            readings.append(_reading(features, annotation, options, source))
         except DassError as error:
             errors.append(error)
             # Segments that are at fault on the longer axis must not turn the video on its side.
@@ -41,6 +42,26 @@ def pair_up(file: FeatureFile, annotation: Annotation, options: ReadOptions) -> 
     if not readings:
         raise errors[0]
     return Recording(file, annotation, readings)
+
+
+def _reading(
+    features: Features, annotation: Annotation, options: ReadOptions, source: str
+) -> Reading:
+    """Labels count the video's frames, unless they fit only the resampled features'."""
+    origin, frames = features.origin, features.frames
+    if origin is None:
+        return Reading(features, on_frames(annotation, frames, options, source), frames)
+    if origin.resampled_to:
+        source += f" from a video of {origin.video_frames} frames"
+        last = annotation.count or max((span.end for span in annotation.spans), default=0)
+        fits = abs(last - frames) <= FRAME_TOLERANCE < abs(last - origin.video_frames)
+        if fits and SECONDS not in (annotation.units, options.units):
+            return Reading(features, on_frames(annotation, frames, options, source), frames)
+    spans = []
+    for span in on_frames(annotation, origin.video_frames, options, source, origin.times):
+        start, end = origin.picked.searchsorted([span.start, span.end]).tolist()
+        spans += [span._replace(start=start, end=end)] if start < end else []
+    return Reading(features, spans, origin.video_frames)
 
 
 class Consensus:

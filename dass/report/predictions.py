@@ -25,13 +25,13 @@ class TimedSegment(NamedTuple):
     confidence: float
 
 
-def check_format(path: Path, file_format: str, classes: Sequence[str], fps: float | None) -> None:
+def check_format(path: Path, file_format: str, classes: Sequence[str], has_times: bool) -> None:
     if file_format not in FORMATS:
         endings = ", ".join(f".{name}" for name in FORMATS[:-1])
         raise DassError(
             f"{path}: the name must end in {endings}, or --format be one of those or mstcn"
         )
-    if file_format in ("eaf", "vtt") and fps is None:
+    if file_format in ("eaf", "vtt") and not has_times:
         raise DassError(f"{path}: this format holds times; pass --fps, the features' frame rate")
     for name in classes:
         if file_format == "mstcn" and len(name.split()) != 1:

@@ -103,6 +103,9 @@ def evaluate_split(
     protocol: str | None = None,
 ) -> Evaluation:
     record, config = predictor.record, predictor.record.config
+    if record.extraction:
+        for video in videos.test:
+            record.extraction.check(video.stored.origin, video.stored.source)
     if videos.channels != record.channels:
         raise DassError(
             f"{videos.test[0].path}: has {videos.channels} channels, but the model takes "

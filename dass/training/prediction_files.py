@@ -1,15 +1,61 @@
 """Feature files in, prediction files out."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from dass.data import features
 from dass.data.folder import Files
+from dass.data.origins import origin_path
 from dass.errors import DassError
 from dass.files import refuse_existing
 from dass.report import predictions
+from dass.report.predictions import TimedSegment
 from dass.report.timeline import MOST_VIDEOS, check_picture, write_timeline
 from dass.training.predictor import Predictor
+
+
+class Outputs:
+    """Where each input's segments go. Making it checks that they can go there."""
+
+    def __init__(
+        self,
+        inputs: Mapping[str, Path],
+        out: Path,
+        classes: list[str],
+        *,
+        is_folder: bool,
+        has_times: bool,
+        file_format: str | None,
+        timeline: Path | None,
+        overwrite: bool,
+    ) -> None:
+        ending = out.suffix.lower().removeprefix(".")
+        if is_folder and ending in predictions.FORMATS and not out.is_dir():
+            raise DassError(f"{out}: a folder of inputs needs a folder here, and --format {ending}")
+        self.format, self.timeline = file_format or ("txt" if is_folder else ending), timeline
+        predictions.check_format(out, self.format, classes, has_times)
+        ending = "" if self.format == "mstcn" else f".{self.format}"
+        self.targets = {name: out / f"{name}{ending}" if is_folder else out for name in inputs}
+        for name, target in self.targets.items():
+            if target.exists() and inputs[name].exists() and target.samefile(inputs[name]):
+                raise DassError(f"{target}: is the input itself; choose another --out")
+            refuse_existing(target, overwrite)
+        check_picture(timeline, overwrite)
+        self.written: list[Path] = []
+        self._shown: dict[str, list[str]] = {}
+
+    def write(self, name: str, segments: list[TimedSegment], fps: float | None) -> None:
+        predictions.write_segments(self.targets[name], self.format, segments, name, fps)
+        self.written.append(self.targets[name])
+        if self.timeline and len(self._shown) < MOST_VIDEOS:
+            self._shown[name] = predictions.by_frame(segments)
+
+    def draw(self) -> None:
+        if self.timeline and self._shown:
+            shown, found = len(self._shown), len(self.written)
+            title = f"The first {shown} of {found} videos" if shown < found else ""
+            write_timeline(self.timeline, self._shown, title=title)
 
 
 def predict_files(
@@ -24,37 +70,35 @@ def predict_files(
     **options: Any,
 ) -> list[Path]:
     """One file to `out`, whose ending gives the format, or a folder to the folder `out`."""
-    is_folder, ending = source.is_dir(), out.suffix.lower().removeprefix(".")
-    if is_folder and ending in predictions.FORMATS and not out.is_dir():
-        raise DassError(f"{out}: a folder of inputs needs a folder here, and --format {ending}")
-    file_format = file_format or ("txt" if is_folder else ending)
     fps = predictor.record.config.fps if fps is None else fps
-    predictions.check_format(out, file_format, predictor.classes, fps)
-    targets = _targets(source, out, file_format) if is_folder else {source: out}
-    for path, target in targets.items():
-        if target.exists() and path.exists() and target.samefile(path):
-            raise DassError(f"{target}: is the input itself; choose another --out")
-        refuse_existing(target, overwrite)
-    check_picture(timeline, overwrite)
-
+    inputs = _inputs(source) if source.is_dir() else {features.video_name(source): source}
+    outputs = Outputs(
+        inputs,
+        out,
+        predictor.classes,
+        is_folder=source.is_dir(),
+        has_times=fps is not None or all(origin_path(path).exists() for path in inputs.values()),
+        file_format=file_format,
+        timeline=timeline,
+        overwrite=overwrite,
+    )
     # All before any is written, so that one bad file leaves no half-filled folder.
-    found = {path: predictor.segments(path, fps=fps, **options) for path in targets}
-    for path, target in targets.items():
-        predictions.write_segments(target, file_format, found[path], features.video_name(path), fps)
-    if timeline:
-        shown = list(found.items())[:MOST_VIDEOS]
-        title = f"The first {len(shown)} of {len(found)} videos" if len(shown) < len(found) else ""
-        labels = {features.video_name(path): predictions.by_frame(own) for path, own in shown}
-        write_timeline(timeline, labels, title=title)
-    return list(targets.values())
+    found = []
+    for name, path in inputs.items():
+        opened = predictor.open(path, **options)
+        rate = opened.origin.video_fps if opened.origin else fps
+        found.append((name, predictor.segments(opened, fps=fps), rate))
+    for each in found:
+        outputs.write(*each)
+    outputs.draw()
+    return outputs.written
 
 
-def _targets(source: Path, out: Path, file_format: str) -> dict[Path, Path]:
-    ending = "" if file_format == "mstcn" else f".{file_format}"
+def _inputs(source: Path) -> dict[str, Path]:
     inputs = Files(source, features.SUFFIXES, features.video_name).paths
     for first, *others in inputs.values():
         if others:
             raise DassError(f"{first}: {others[0].name} is for the same video; keep one of them")
     if not inputs:
         raise DassError(f"{source}: holds no file that ends in {', '.join(features.SUFFIXES)}")
-    return {path: out / f"{name}{ending}" for name, (path,) in inputs.items()}
+    return {name: path for name, (path,) in inputs.items()}

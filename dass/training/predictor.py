@@ -58,12 +58,21 @@ class Predictor:
     def segments(
         self, features: Source, *, fps: float | None = None, **options: Any
     ) -> list[TimedSegment]:
-        """With times if `fps` is given, or the run has one."""
+        """With times if `fps` is given, or the run has one.
+
+        Features that `dass extract` made get their video's own frame numbers and times.
+        """
         fps = ReadOptions(fps=self.record.config.fps if fps is None else fps).fps
-        labels, confidence = self._decode(self.open(features, **options))
+        opened = self.open(features, **options)
+        labels, confidence = self._decode(opened)
+        if origin := opened.origin:
+            vectors = origin.vector_of_each_frame()
+            labels, confidence = labels[vectors], confidence[vectors]
         timed = []
         for label, start, end in segments(labels.tolist()):
             times = fps and start / fps, fps and end / fps
+            if origin:
+                times = float(origin.times[start]), float(origin.times[end])
             mean = float(confidence[start:end].mean(dtype=np.float64))
             timed.append(TimedSegment(self.classes[label], start, end, *times, mean))
         return timed
@@ -103,6 +112,8 @@ class Predictor:
             if is_path
             else wrap_features(np.asarray(source))
         )
+        if is_path and self.record.extraction:
+            self.record.extraction.check(file.origin, file.source)
         features = file.for_width(self.record.channels, given.layout)
         long_videos.check_length(self.model, features.every(config.subsample).frames, file.source)
         return file.checked(features, self.record.columns, given.fill_gaps, scratch)

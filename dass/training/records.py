@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from dass.data.dataset import DataSet, Video
+from dass.data.origins import difference
 from dass.data.splits import deal, names_a_table
 from dass.errors import DassError
 from dass.models import Segmenter
@@ -55,6 +56,7 @@ def plan_run(config: TrainConfig, data: DataSet, processes: int = 1) -> tuple[Ru
         validation_videos=digests(held_out),
         columns=data.columns,
         processes=processes,
+        extraction=data.extraction,
     )
     return record, Videos(
         train, split.test if config.choose_epoch == TEST else held_out, split.test
@@ -105,6 +107,9 @@ def check_same_run(folder: RunFolder, record: RunRecord) -> None:
     for name in ("classes", "channels", *(["columns"] if stored.columns else [])):
         if getattr(stored, name) != getattr(record, name):
             raise DassError(f"{folder.record}: cannot resume; the data set's {name} have changed")
+    extractors = [r.extraction.extractor if r.extraction else {} for r in (record, stored)]
+    if difference(*extractors):
+        raise DassError(f"{folder.record}: cannot resume; the features were made another way")
     for name in ("training_videos", "validation_videos"):
         if list(getattr(stored, name).items()) != list(getattr(record, name).items()):
             raise DassError(

@@ -10,6 +10,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from dass.data.origins import Extraction
 from dass.errors import DassError
 from dass.files import read_text, write_atomically, write_json
 from dass.training.config import TrainConfig
@@ -28,6 +29,7 @@ class RunRecord:
     validation_videos: dict[str, str] = field(default_factory=dict)
     columns: list[str] | None = None  # of features that came as tables
     processes: int = 1
+    extraction: Extraction | None = None  # of features that `dass extract` made
 
     @property
     def videos_per_step(self) -> int:
@@ -104,6 +106,8 @@ class RunFolder:
             content = json.loads(read_text(self.record))
             version = content.pop("format_version")
             config = migrated(content.pop("config", None), version, self.record)
+            if made := content.get("extraction"):
+                content["extraction"] = Extraction(**made)
             return RunRecord(TrainConfig(**config), **content)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DassError(f"{self.record}: damaged or not ours: {error!r}") from error

@@ -1,0 +1,138 @@
+"""How `dass extract` made a file of features. docs/video.md describes the format."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dass.errors import DassError
+from dass.files import read_text, write_atomically
+
+ENDING = ".dass.json"
+_FORMAT_VERSION = 1
+# 29.97 frames a second pass for 30, and 24 do not for 25.
+_RATE_TOLERANCE = 1.02
+# These say where the weights are. The digest says what they are.
+_LOCATIONS = ("backbone", "revision", "weights")
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    extractor: dict[str, Any]
+    video_digest: str
+    channels: int
+    # In seconds: the start of each of the video's frames, and the end of the last.
+    times: NDArray[np.float64]
+    # The video's frame behind each vector.
+    picked: NDArray[np.int64]
+    resampled_to: float | None
+
+    @property
+    def video_frames(self) -> int:
+        return len(self.times) - 1
+
+    @property
+    def video_fps(self) -> float:
+        return round(self.video_frames / float(self.times[-1] - self.times[0]), 3)
+
+    @property
+    def fps(self) -> float:
+        return self.resampled_to or self.video_fps
+
+    def vector_of_each_frame(self) -> NDArray[np.intp]:
+        return self.picked.searchsorted(np.arange(self.video_frames), "right") - 1
+
+
+def origin_path(features: Path) -> Path:
+    return features.with_name(features.stem + ENDING)
+
+
+def write_origin(features: Path, origin: Origin) -> None:
+    content = {"format_version": _FORMAT_VERSION, **vars(origin), "times": origin.times.tolist()}
+    content["picked"] = origin.picked.tolist() if origin.resampled_to else None
+    write_atomically(origin_path(features), json.dumps(content) + "\n")
+
+
+def read_origin(features: Path) -> Origin | None:
+    if not (path := origin_path(features)).exists():
+        return None
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+        if (version := content.pop("format_version")) == _FORMAT_VERSION:
+            times, picked = np.array(content.pop("times"), np.float64), content.pop("picked")
+            if not (times[-1] > times[0] and (np.diff(times) >= 0).all()):
+                raise ValueError("its times do not rise")
+            picked = np.array(picked or range(len(times) - 1), np.int64)
+            return Origin(dict(content.pop("extractor")), times=times, picked=picked, **content)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DassError(f"{path}: damaged or not ours: {error!r}") from error
+    raise DassError(f"{path}: has format version {version}; upgrade dass")
+
+
+def difference(extractor: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
+    """In words, if the two give different features."""
+    if extractor.get("digest") != wanted.get("digest"):
+        own, other = extractor.get("backbone"), wanted.get("backbone")
+        return f"other weights of {own}" if own == other else f"{own}, not {other}"
+    for key in sorted({*extractor, *wanted} - {*_LOCATIONS}):
+        if extractor.get(key) != wanted.get(key):
+            return f"{key} {extractor.get(key)}, not {wanted.get(key)}"
+    return None
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """How the features of a data set, and so of a run, were made."""
+
+    extractor: dict[str, Any]
+    lowest_fps: float
+    highest_fps: float
+    resampled_to: float | None
+
+    @staticmethod
+    def shared_by(origins: Mapping[str, Origin | None]) -> "Extraction | None":
+        """`origins` has each file's."""
+        known = {source: origin for source, origin in origins.items() if origin}
+        if not known:
+            return None
+        name, first = next(iter(known.items()))
+        for source, origin in origins.items():
+            _check_made_by(first.extractor, origin, source, f"those of {Path(name).name}")
+        rates, asked = [o.fps for o in known.values()], {o.resampled_to for o in known.values()}
+        return Extraction(
+            first.extractor, min(rates), max(rates), asked.pop() if len(asked) == 1 else None
+        )
+
+    @property
+    def fps(self) -> float | None:
+        """None if the videos' rates differ."""
+        return self.highest_fps if self.highest_fps <= _RATE_TOLERANCE * self.lowest_fps else None
+
+    def resampling(self, fps: float) -> float | None:
+        """The rate to bring a video of this one to, if it is outside those trained on."""
+        if self.lowest_fps / _RATE_TOLERANCE <= fps <= self.highest_fps * _RATE_TOLERANCE:
+            return None
+        return self.lowest_fps if fps < self.lowest_fps else self.highest_fps
+
+    def check(self, origin: Origin | None, source: str) -> None:
+        _check_made_by(self.extractor, origin, source, "the run's")
+        if origin and (fps := self.resampling(origin.fps)):
+            raise DassError(
+                f"{source}: has {origin.fps:g} frames a second, unlike the run's features; "
+                f"extract it with --fps {fps:g}"
+            )
+
+
+def _check_made_by(extractor: dict[str, Any], own: Origin | None, source: str, whose: str) -> None:
+    if own is None:
+        raise DassError(
+            f"{source}: has no {origin_path(Path(source)).name} beside it to show that its "
+            f"features were made as {whose} were; keep that file of dass extract with it"
+        )
+    if cause := difference(own.extractor, extractor):
+        raise DassError(f"{source}: its features were not made as {whose} were, but with {cause}")

@@ -1,0 +1,86 @@
+"""Which files and folders are videos. It needs no decoder."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from dass.errors import DassError
+
+SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".wmv", ".asf", ".flv", ".ogv"),
+    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".mxf", ".dv", ".gif", ".y4m", ".h264", ".h265"),
+)
+_IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+_PLAYLISTS = (".m3u", ".m3u8", ".mpd", ".ffconcat", ".sdp", ".pls")
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def _with_suffix(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return [p for p in _entries(folder) if p.suffix.lower() in suffixes and not p.is_dir()]
+
+
+def images_in(folder: Path) -> list[Path]:
+    """2.jpg comes before 10.jpg."""
+
+    def natural(path: Path) -> list[str | int]:
+        parts = re.split(r"(\d+)", path.stem.casefold())
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+    return sorted(_with_suffix(folder, _IMAGES), key=natural)
+
+
+def _is_image_folder(path: Path) -> bool:
+    if not path.is_dir() or _with_suffix(path, SUFFIXES):
+        return False
+    images = images_in(path)
+    return len(images) > 1 and all(re.search(r"\d", image.stem) for image in images)
+
+
+def videos_in(folder: Path) -> list[Path]:
+    """Its video files or, if it has none, its folders of numbered images."""
+    return _with_suffix(folder, SUFFIXES) or list(filter(_is_image_folder, _entries(folder)))
+
+
+def is_one_video(path: Path) -> bool:
+    return not path.is_dir() or _is_image_folder(path)
+
+
+def names_videos(path: Path, feature_suffixes: tuple[str, ...]) -> bool:
+    """As opposed to features. A folder that holds both is taken for its features."""
+    if not path.is_dir():
+        return path.suffix.lower() in (*SUFFIXES, *_PLAYLISTS) or _is_url(path)
+    return not _with_suffix(path, feature_suffixes) and (
+        bool(videos_in(path)) or _is_image_folder(path)
+    )
+
+
+def _is_url(path: Path) -> bool:
+    return bool(re.match(r"[A-Za-z][\w+.-]+:[/\\]", str(path))) and not path.exists()
+
+
+def check_local(path: Path) -> None:
+    if _is_url(path):
+        raise DassError(f"{path}: is a URL, and only local files are read; download it first")
+    if path.suffix.lower() in _PLAYLISTS:
+        raise DassError(f"{path}: is a playlist, and only local video files are read")
+    if not (path.is_file() or path.is_dir()):
+        raise DassError(f"{path}: no such file")
+
+
+def find_videos(sources: Iterable[Path]) -> dict[str, Path]:
+    """By name. Each source is a video, or a folder of them."""
+    found: dict[str, tuple[str, Path]] = {}
+    for source in sources:
+        check_local(source)
+        paths = [source] if is_one_video(source) else videos_in(source)
+        if not paths:
+            raise DassError(f"{source}: holds no video file, nor folders of numbered images")
+        for path in paths:
+            name = path.resolve().name if path.is_dir() else path.stem
+            _, first = found.setdefault(name.casefold(), (name, path))
+            if first != path:
+                raise DassError(f"{path}: has the same name as {first}; rename one of them")
+    return dict(found.values())

@@ -1,0 +1,238 @@
+"""A video's frames as a player shows them: upright, square pixels, RGB, one at a time."""
+
+import functools
+import hashlib
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from dass.data import limits, video_files
+from dass.errors import DassError
+from dass.video.clock import Timed, timed
+
+# (height, width, RGB)
+Picture = NDArray[np.uint8]
+# Colours are converted on the call, so that a frame which is passed over costs little.
+Frame = Timed[Callable[[], Picture]]
+
+MOST_PIXELS = 8192 * 8192
+# None of these can name another file or a URL, whatever the file's ending says.
+_CONTAINERS = "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts,mxf,dv,gif,yuv4mpegpipe,h264,hevc,nut,ivf"
+_OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+# By default a scaled frame comes out a level darker.
+_SCALING = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_SLACK_SECONDS = 0.5
+_DAMAGED = "is damaged or cut short; re-encoding it with ffmpeg keeps what can be saved"
+
+
+class Extent(NamedTuple):
+    frames: int
+    seconds: float
+
+    @property
+    def fps(self) -> float:
+        return self.frames / self.seconds
+
+
+def open_video(path: Path, image_fps: float | None = None) -> "VideoFile | ImageFolder":
+    video_files.check_local(path)
+    if not path.is_dir():
+        return VideoFile(path)
+    if image_fps is None:
+        raise DassError(f"{path}: a folder of images has no times; pass --fps, its frame rate")
+    return ImageFolder(path, image_fps)
+
+
+class VideoFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def digest(self) -> str:
+        return _digest([self.path])
+
+    @functools.cached_property
+    def extent(self) -> Extent:
+        """From the packets, without decoding. The decoder may give a few frames fewer."""
+        with self._opened() as (container, stream):
+            stamps = (
+                (None, None if packet.pts is None else float(packet.pts * packet.time_base))
+                for packet in container.demux(stream)
+                if packet.size and not packet.is_discard
+            )
+            frames, seconds = 0, 0.0
+            for each in timed(stamps, _step(stream)):
+                frames, seconds = frames + 1, each.end
+        if frames == 0:
+            raise DassError(f"{self.path}: has no frames")
+        limits.check_extent((frames, 1), self.path)
+        return Extent(frames, seconds)
+
+    def frames(self) -> Iterator[Frame]:
+        """Always from the start: a seek would land on a key frame."""
+        with self._opened() as (container, stream):
+            last = None
+            for last in timed(self._decoded(container, stream), _step(stream), _zero(container)):
+                yield last
+            if last is None:
+                raise DassError(f"{self.path}: has no frame that can be decoded")
+            if (promised := _promised_seconds(container, stream)) > last.end + _SLACK_SECONDS:
+                warnings.warn(
+                    f"{self.path}: ends after {last.end:.1f} s of the {promised:.1f} s in its "
+                    "header; it may be cut short",
+                    stacklevel=1,
+                )
+
+    def _decoded(
+        self, container: InputContainer, stream: av.VideoStream
+    ) -> Iterator[tuple[Callable[[], Picture], float | None]]:
+        # Otherwise the decoder paints over damage, and says nothing.
+        stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MOST_PIXELS)}
+        stream.codec_context.thread_type = "AUTO"
+        # Joined transport streams have a packet marked as damaged at each seam.
+        convert, has_seams = None, container.format.name == "mpegts"
+        for packet in container.demux(stream):
+            frames = packet.decode()
+            if (packet.is_corrupt and not has_seams) or any(f.is_corrupt for f in frames):
+                raise DassError(f"{self.path}: {_DAMAGED}")
+            for frame in frames:
+                convert = convert or _Converter(self.path, frame, stream)
+                yield functools.partial(convert, frame), frame.time
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+        problem = "not a video that can be read (playlists are not)"
+        try:
+            if self.path.stat().st_size == 0:
+                raise DassError(f"{self.path}: is empty")
+            # With a name in place of the open file, FFmpeg would take "concat:a|b" for a command.
+            with (
+                self.path.open("rb") as file,
+                av.open(file, "r", container_options=_OPTIONS, metadata_errors="replace") as opened,
+            ):
+                cover = av.stream.Disposition.attached_pic
+                streams = [s for s in opened.streams.video if not s.disposition & cover]
+                if not streams or streams[0].codec_context is None:
+                    raise DassError(f"{self.path}: has no video stream that can be decoded")
+                if streams[0].width * streams[0].height > MOST_PIXELS:
+                    raise DassError(f"{self.path}: has frames past the limit of 8192 × 8192")
+                problem = _DAMAGED
+                yield opened, streams[0]
+        except av.FFmpegError as error:
+            raise DassError(f"{self.path}: {problem}") from error
+        except OSError as error:
+            raise DassError(f"{self.path}: {error.strerror}") from error
+
+
+def _zero(container: InputContainer) -> float | None:
+    """Players count from the start of the file, where sound may come before the picture."""
+    if container.start_time is None or container.format.name == "avi":
+        return None
+    return container.start_time / av.time_base
+
+
+def _step(stream: av.VideoStream) -> float:
+    return 1 / float(stream.guessed_rate or stream.average_rate or 25)
+
+
+def _promised_seconds(container: InputContainer, stream: av.VideoStream) -> float:
+    if container.format.name == "avi":
+        return stream.frames * float(stream.time_base or 0)
+    if stream.duration and stream.time_base and "matroska" not in container.format.name:
+        return float(stream.duration * stream.time_base)
+    # Matroska's is where the last track ends, and sound may go on after the picture.
+    text = stream.metadata.get("DURATION", "")
+    if match := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", text):
+        end = 3600 * int(match[1]) + 60 * int(match[2]) + float(match[3])
+        return end - (container.start_time or 0) / av.time_base
+    return 0.0
+
+
+class _Converter:
+    """Every frame gets the first one's size and turn."""
+
+    def __init__(self, path: Path, first: av.VideoFrame, stream: av.VideoStream) -> None:
+        self.path, self.reformatter = path, VideoReformatter()
+        self.width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
+        self.height = first.height
+        if self.width * self.height > MOST_PIXELS:
+            raise DassError(f"{path}: has frames past the limit of 8192 × 8192")
+        matrix = first.side_data.get("DISPLAYMATRIX")
+        # The point (x, y) is shown at (ax + cy, bx + dy).
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5] if matrix else (1, 0, 0, 0, 1)
+        self.transposed = abs(b) > abs(a)
+        self.steps = [-1 if v < 0 else 1 for v in ((b, c) if self.transposed else (d, a))]
+
+    def __call__(self, frame: av.VideoFrame) -> Picture:
+        is_hdr, scales = (
+            frame.color_trc in _HDR,
+            (frame.width, frame.height) != (self.width, self.height),
+        )
+        try:
+            picture = self.reformatter.reformat(
+                frame,
+                self.width,
+                self.height,
+                "rgb24",
+                interpolation=_SCALING if scales else None,
+                dst_color_trc=ColorTrc.BT709 if is_hdr else None,
+                dst_color_primaries=ColorPrimaries.BT709 if is_hdr else None,
+                threads=1,
+            ).to_ndarray()
+        except av.FFmpegError as error:
+            raise DassError(f"{self.path}: its colours cannot be turned into RGB") from error
+        picture = picture.swapaxes(0, 1) if self.transposed else picture
+        return np.ascontiguousarray(picture[:: self.steps[0], :: self.steps[1]], np.uint8)
+
+
+class ImageFolder:
+    def __init__(self, path: Path, fps: float) -> None:
+        self.path, self.fps, self.images = path, fps, video_files.images_in(path)
+        if not self.images:
+            raise DassError(f"{path}: holds no images")
+        self.extent = Extent(len(self.images), len(self.images) / fps)
+
+    def digest(self) -> str:
+        return _digest(self.images)
+
+    def frames(self) -> Iterator[Frame]:
+        shape = _read_image(self.images[0]).shape
+        for index, path in enumerate(self.images):
+            start, end = (round(n / self.fps, 6) for n in (index, index + 1))
+            yield Timed(functools.partial(_read_image, path, shape), start, end)
+
+
+def _read_image(path: Path, shape: tuple[int, ...] | None = None) -> Picture:
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise DassError(f"{path}: is past the limit of 8192 × 8192")
+            if image.mode.startswith(("I", "F")):
+                raise DassError(f"{path}: has more than 8 bits a pixel; scale it to 8")
+            picture = np.array(ImageOps.exif_transpose(image).convert("RGB"))
+    except (OSError, Image.DecompressionBombError) as error:
+        raise DassError(f"{path}: not an image that can be read") from error
+    if shape not in (None, picture.shape):
+        raise DassError(f"{path}: has another size than the folder's first image")
+    return picture
+
+
+def _digest(paths: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+        except OSError as error:
+            raise DassError(f"{path}: {error.strerror}") from error
+    return digest.hexdigest()

@@ -1,0 +1,103 @@
+"""Videos in, a data set's features out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from dass.data.options import ReadOptions
+from dass.data.origins import Origin, difference, read_origin, write_origin
+from dass.data.video_files import find_videos
+from dass.errors import DassError
+from dass.files import locked, replacing, visible_files
+from dass.video.decoding import ImageFolder, VideoFile, open_video
+from dass.video.extractors import Extractor
+from dass.video.monitor import Monitor
+
+
+@dataclass(frozen=True)
+class Extracted:
+    written: list[Path] = field(default_factory=list)
+    # Those that an earlier call finished.
+    kept: list[Path] = field(default_factory=list)
+    # A line for each video that could not be read.
+    failures: list[str] = field(default_factory=list)
+
+
+def extract(
+    videos: Path | str | Sequence[Path | str],
+    out: Path | str,
+    extractor: Extractor | None = None,
+    *,
+    fps: float | None = None,
+    overwrite: bool = False,
+    monitor: Monitor | None = None,
+) -> Extracted:
+    """Writes `out`/features/<name>.npy as (channels, frames). Repeat the call to go on."""
+    fps, monitor, result = ReadOptions(fps=fps).fps, monitor or Monitor(), Extracted()
+    found = find_videos(map(Path, [videos] if isinstance(videos, Path | str) else videos))
+    extractor, folder = extractor or Extractor(), Path(out) / "features"
+    with locked(folder, "extracting"):
+        if not overwrite:
+            _check_same_way(folder, extractor, fps)
+        for name, path in found.items():
+            target = folder / f"{name}.npy"
+            try:
+                video = open_video(path, fps)
+                if not overwrite and _is_done(video, target):
+                    result.kept.append(target)
+                    continue
+                origin = _write(video, target, extractor, fps, monitor)
+            except DassError as error:
+                result.failures.append(str(error))
+                monitor.failed(str(error))
+            else:
+                result.written.append(target)
+                monitor.finished(f"{target}: {origin.channels} × {len(origin.picked)}")
+    return result
+
+
+def _check_same_way(folder: Path, extractor: Extractor, fps: float | None) -> None:
+    advice = "choose another --out, or pass --overwrite"
+    for path in (path for path in visible_files(folder) if path.suffix == ".npy"):
+        if (origin := read_origin(path)) is None:
+            raise DassError(f"{path}: was not made by dass extract; {advice}")
+        cause = difference(origin.extractor, extractor.settings)
+        if origin.resampled_to != fps:
+            cause = f"--fps {origin.resampled_to:g}" if origin.resampled_to else "no --fps"
+        if cause:
+            raise DassError(f"{path}: was made with {cause}; {advice}")
+
+
+def _is_done(video: VideoFile | ImageFolder, target: Path) -> bool:
+    if not target.exists() or (origin := read_origin(target)) is None:
+        return False
+    if origin.video_digest != video.digest():
+        raise DassError(f"{target}: is of another video than {video.path}; pass --overwrite")
+    return True
+
+
+def _write(
+    video: VideoFile | ImageFolder,
+    target: Path,
+    extractor: Extractor,
+    fps: float | None,
+    monitor: Monitor,
+) -> Origin:
+    with replacing(target) as file:
+        _write_header(file, extractor.backbone.channels, 0)
+        origin = extractor.write(video, file, fps, monitor)
+        file.seek(0)
+        _write_header(file, origin.channels, len(origin.picked))
+        # In this order, a kill never leaves features beside the record of others.
+        target.unlink(missing_ok=True)
+        write_origin(target, origin)
+    return origin
+
+
+def _write_header(file: BinaryIO, channels: int, frames: int) -> None:
+    """In Fortran's order frames can be appended, and NumPy leaves room for their count to grow."""
+    header = {"descr": np.dtype(np.float32).str, "fortran_order": True, "shape": (channels, frames)}
+    np.lib.format.write_array_header_1_0(file, header)

@@ -1,0 +1,165 @@
+"""Features from a pretrained model of the Hugging Face hub, or of a folder like one there."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import dass_kernels
+from dass.errors import DassError
+from dass.video.backbone import Batch, channels_first, digest_of
+from dass.video.decoding import Picture
+from dass.video.flow import DIS, Field, with_flow
+from dass.video.pipeline import batched, resized
+
+SIZES = range(32, 1025)
+_BATCH = {"cpu": 8, "cuda": 64}
+# Motion of this share of the frame from one frame to the next uses three quarters of the range.
+_TYPICAL_MOTION = 1 / 56
+
+
+class HubBackbone:
+    def __init__(
+        self, name: str, revision: str | None, motion: bool, size: int | None, device: torch.device
+    ) -> None:
+        if size is not None and size not in SIZES:
+            raise DassError(f"size must be from {SIZES[0]} to {SIZES[-1]}, not {size}")
+        if Path(name).is_dir():
+            name, revision = str(Path(name).resolve()), None
+        network, processing, revision = _load(name, revision)
+        self.network, self.device, self.uses_motion = network.to(device).eval(), device, motion
+        if device.type == "cpu" and dass_kernels.explain().backend == "cpu":
+            for layer in (m for m in network.modules() if type(m) is nn.Linear):
+                layer.__class__ = _FusedLinear
+        self.size = size or _own_size(processing)
+        # X-CLIP's frames exchange messages within a clip of this many.
+        self.clip: int = getattr(network.config, "num_frames", 1)
+        mean, deviation = processing.get("image_mean", 0.5), processing.get("image_std", 0.5)
+        if not processing.get("do_normalize", True):
+            mean, deviation = 0.0, 1.0
+        self.mean, self.deviation = (
+            255 * torch.tensor(values, device=device).view(-1, 1, 1) for values in (mean, deviation)
+        )
+        self.channels = self._probe(name) * (1 + motion)
+        scaling = {"/mean": self.mean, "/deviation": self.deviation}
+        self.settings = {
+            "backbone": name,
+            "revision": revision,
+            "digest": digest_of(dict(network.named_parameters()) | scaling),
+            "motion": motion,
+            "size": self.size,
+        }
+
+    def prepare(self, pictures: Iterable[Picture]) -> Iterator[Batch]:
+        # Whole frames: a crop would lose what happens at the sides.
+        squares = (resized(picture, self.size, self.size) for picture in pictures)
+        frames: Iterator[list[Picture]] = ([square] for square in squares)
+        if self.uses_motion:
+            frames = ([m.picture, as_picture(m.forward)] for m in with_flow(squares, DIS))
+        for batch in batched(frames, max(1, _BATCH[self.device.type] // self.clip) * self.clip):
+            yield [np.stack(stream) for stream in zip(*batch, strict=True)]
+
+    def embed(self, batch: Batch) -> Tensor:
+        return torch.cat([self._vectors(channels_first(x, self.device)) for x in batch], 1)
+
+    def _vectors(self, x: Tensor) -> Tensor:
+        frames = len(x)
+        if missing := -frames % self.clip:
+            x = torch.cat([x, x[-1:].expand(missing, -1, -1, -1)])
+        output = self.network(pixel_values=(x - self.mean) / self.deviation)
+        states: Tensor = output.last_hidden_state[:frames]
+        if states.ndim == 4:
+            return states.mean((2, 3))
+        return torch.cat([states[:, 0], states[:, 1:].mean(1)], 1)
+
+    def _probe(self, name: str) -> int:
+        x = torch.linspace(0, 255, 3 * self.size**2, device=self.device)
+        try:
+            with torch.inference_mode():
+                first, second = (self._vectors(x.view(1, 3, self.size, -1)) for _ in range(2))
+        except (RuntimeError, ValueError, TypeError, AttributeError, IndexError) as error:
+            raise DassError(
+                f"{name}: does not take images of {self.size} × {self.size}: {_one_line(error)}"
+            ) from error
+        if not torch.allclose(first, second, 1e-3, 1e-3):
+            raise DassError(f"{name}: gives other features each time, so no run could repeat them")
+        return first.shape[1]
+
+
+class _FusedLinear(nn.Linear):
+    """On AMD's processors, torch's own product reaches half of the speed of ours."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(1, -1, self.in_features).mT
+        y = dass_kernels.projection(rows, self.weight[..., None], self.bias, channels_last=True)
+        return y.mT.reshape(*x.shape[:-1], self.out_features)
+
+
+def as_picture(field: Field) -> Picture:
+    """Red is motion to the right, green motion down, and blue its speed."""
+    scaled = field / np.float32(_TYPICAL_MOTION * len(field))
+    speed = np.hypot(scaled[..., :1], scaled[..., 1:])
+    levels = np.concatenate([0.5 + 0.5 * np.tanh(scaled), np.tanh(speed)], 2)
+    return np.asarray(np.rint(255 * levels), np.uint8)
+
+
+def _load(name: str, revision: str | None) -> tuple[Any, dict[str, Any], str | None]:
+    # Imported here because it takes seconds.
+    import transformers
+
+    try:
+        with _quiet(transformers.logging):
+            config = transformers.utils.cached_file(name, "config.json", revision=revision)
+            if not Path(name).is_dir():
+                revision = Path(config).parent.name
+            processing, _ = transformers.ImageProcessingMixin.get_image_processor_dict(
+                name, revision=revision
+            )
+            model, report = transformers.AutoModel.from_pretrained(
+                name,
+                revision=revision,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+    # The hub's client, safetensors and each model have errors of their own.
+    except Exception as error:
+        raise DassError(
+            f"{name}: cannot be loaded as an image model: {_one_line(error)}"
+        ) from error
+    for key in sorted(report["missing_keys"]):
+        if "pooler" not in key:
+            raise DassError(f"{name}: has no weights for {key}")
+        # Unused here. Its random values would change the digest.
+        model.state_dict()[key].zero_()
+    return getattr(model, "vision_model", model), processing, revision
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """It would list the unused classifier's keys as a problem, and draw over our own bar."""
+    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if has_bars:
+            logging.enable_progress_bar()
+
+
+def _own_size(processing: dict[str, Any]) -> int:
+    cropped = processing.get("do_center_crop") and processing.get("crop_size")
+    size = cropped or processing.get("size") or 224
+    if isinstance(size, dict):
+        size = size.get("height") or size.get("shortest_edge") or 224
+    return int(size)
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]

@@ -1,0 +1,14 @@
+class Monitor:
+    """Hears how work on videos goes. Override what you need."""
+
+    def started(self, task: str, total: int) -> None:
+        pass
+
+    def advanced(self, steps: int) -> None:
+        pass
+
+    def finished(self, message: str) -> None:
+        pass
+
+    def failed(self, message: str) -> None:
+        pass

@@ -1,0 +1,56 @@
+"""Small videos, written as cameras and editors write them."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+
+HEIGHT, WIDTH = 48, 64
+
+
+def numbered(count):
+    """Frame n is a grey that `numbers` reads back."""
+    return [np.full((HEIGHT, WIDTH, 3), 20 + 4 * n, np.uint8) for n in range(count)]
+
+
+def numbers(pictures):
+    # Each way through YUV may round down.
+    return [round((picture.mean() - 19) / 4) for picture in pictures]
+
+
+def texture(height=HEIGHT, width=WIDTH, seed=0):
+    """Smooth, and it wraps around, so that rolling it is a motion."""
+    spectrum = np.fft.fft2(np.random.default_rng(seed).normal(size=(height, width)))
+    rows, columns = np.meshgrid(np.fft.fftfreq(height), np.fft.fftfreq(width), indexing="ij")
+    field = np.fft.ifft2(spectrum * np.exp(-150 * (rows**2 + columns**2))).real
+    return np.dstack([(128 + 40 * field / field.std()).clip(0, 255).astype(np.uint8)] * 3)
+
+
+def sliding(count, right=0, down=0, seed=0, size=(HEIGHT, WIDTH)):
+    still = texture(*size, seed)
+    return [np.roll(still, (n * down, n * right), (0, 1)) for n in range(count)]
+
+
+def write_film(path, pictures, fps=25, times=None, codec="libx264", prepare=None, **options):
+    """`times` are in milliseconds. `prepare` changes the stream. Frames may come encoded."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        path.open("wb") as file,
+        av.open(file, "w", container_options=options.pop("mux", {})) as out,
+    ):
+        stream = out.add_stream(codec, Fraction(fps), {"crf": "5", "threads": "1"} | options)
+        frames = [
+            p if isinstance(p, av.VideoFrame) else av.VideoFrame.from_ndarray(p, "rgb24")
+            for p in pictures
+        ]
+        stream.width, stream.height = frames[0].width, frames[0].height
+        if times is not None:
+            stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
+        if prepare:
+            prepare(stream)
+        for index, frame in enumerate(frames):
+            frame.pts = index if times is None else times[index]
+            frame.time_base = 1 / Fraction(fps) if times is None else Fraction(1, 1000)
+            out.mux(stream.encode(frame))
+        out.mux(stream.encode(None))
+    return path
