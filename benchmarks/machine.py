@@ -46,7 +46,7 @@ def in_a_new_process(script: str) -> str:
 
 def _measure(make: Maker, form: str, size: int | tuple[int, ...], *rest: object) -> int:
     # A short video first, to page in the libraries' code.
-    make(form, 200 if isinstance(size, int) else (200,), *rest).run()
+    make(form, min(200, size // 4) if isinstance(size, int) else (200,), *rest).run()
     run = make(form, size, *rest).run
     cpu.empty_cache()
     ctypes.CDLL(None).malloc_trim(0)

@@ -17,6 +17,7 @@ from dass_kernels.ops.dropout_add import dropout_add
 from dass_kernels.ops.dual_residual import dual_residual
 from dass_kernels.ops.ltam import ltam
 from dass_kernels.ops.segmentation_loss import segmentation_loss
+from dass_kernels.ops.span_max_pool import candidate_spans, span_max_pool
 from dass_kernels.ops.window_attention import window_attention
 from dass_kernels.streaming import CausalStream
 
@@ -29,6 +30,7 @@ __all__ = [
     "attention_residual",
     "backend",
     "barrier_pool",
+    "candidate_spans",
     "dilated_conv1d",
     "dilated_residual",
     "dilated_stack",
@@ -40,5 +42,6 @@ __all__ = [
     "nn",
     "projection",
     "segmentation_loss",
+    "span_max_pool",
     "window_attention",
 ]

@@ -25,6 +25,12 @@ def empty_like(x: Tensor, channels: int | None = None, dtype: torch.dtype | None
     return empty(x, is_channels_last(x), channels, dtype)
 
 
+def empty_spans(x: Tensor, count: int) -> Tensor:
+    """Channels last, with the videos and channels of `x` and `count` in place of its frames."""
+    videos, channels, _ = x.shape
+    return x.new_empty_strided((videos, channels, count), (count * channels, 1, channels))
+
+
 def arrange_like(y: Tensor, x: Tensor) -> Tensor:
     return arrange(y, is_channels_last(x))
 

@@ -222,6 +222,19 @@ void bind_dropout_add(py::module_& module) {
   });
 }
 
+template <class Call>
+void span_max_pool(BatchArg videos, Index channels, Index dense, Address winners, Address from,
+                   Address to) {
+  launch(Call{{batch(videos), channels, dense, pointer<std::uint8_t>(winners)},
+              pointer(from),
+              pointer(to)});
+}
+
+void bind_span_max_pool(py::module_& module) {
+  module.def("span_max_pool_forward", span_max_pool<SpanPoolForward>);
+  module.def("span_max_pool_backward", span_max_pool<SpanPoolBackward>);
+}
+
 void bind_window_attention(py::module_& module) {
   py::class_<Attention>(module, "Attention")
       .def(py::init([](BatchArg videos, Index key_channels, Index value_channels, WindowArg reach,
@@ -284,4 +297,5 @@ PYBIND11_MODULE(_cpu, module) {
   dass::bind_window_attention(module);
   dass::bind_attention_residual(module);
   dass::bind_segmentation_loss(module);
+  dass::bind_span_max_pool(module);
 }

@@ -172,6 +172,21 @@ struct Loss {
   float *losses, *grad;       // `losses` is (stages, videos, frames)
 };
 
+// All are contiguous rows of channels. The batch's frames are the clips.
+struct SpanPool {
+  Batch batch;
+  Index channels, dense;
+  std::uint8_t* winners;  // a row for each span; null in inference
+};
+struct SpanPoolForward : SpanPool {
+  const float* x;
+  float* y;
+};
+struct SpanPoolBackward : SpanPool {
+  const float* grad_y;
+  float* grad_x;
+};
+
 // Multiply-adds on registers alone, which the benchmarks time to find the machine's peak.
 struct FmaLoop {
   Index rounds;

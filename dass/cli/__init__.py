@@ -12,7 +12,18 @@ from typing import Any
 
 import typer
 
-from dass.cli import check, importing, info, predict, score, study, train, two_stream, video
+from dass.cli import (
+    check,
+    importing,
+    info,
+    moments,
+    predict,
+    score,
+    study,
+    train,
+    two_stream,
+    video,
+)
 from dass.cli.common import say
 from dass.errors import DassError
 
@@ -34,6 +45,7 @@ app.command("export")(predict.export)
 app.command("import")(importing.import_checkpoint)
 app.command("info")(info.info)
 app.command("demo")(train.demo)
+app.add_typer(moments.app, name="moments")
 app.add_typer(two_stream.app, name="two-stream")
 
 

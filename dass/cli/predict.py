@@ -53,10 +53,10 @@ def predict(
         predictor = load(run, device)
         suffixes = (".npy",) if predictor.record.extraction else features.SUFFIXES
         if video_files.names_videos(source, suffixes):
-            from dass.cli.video_progress import TerminalVideoMonitor
+            from dass.cli.task_progress import TerminalTaskMonitor
             from dass.video import VideoPredictor
 
-            with TerminalVideoMonitor() as monitor:
+            with TerminalTaskMonitor() as monitor:
                 reader = VideoPredictor(predictor, weights=weights or (), monitor=monitor)
                 written, failures = reader.predict_files(
                     source, out, fps=flags.get("fps"), **outputs

@@ -52,7 +52,7 @@ def train(
     threads: common.Threads = None,
 ) -> None:
     """Train the spatial and temporal networks, and the SVM that fuses them."""
-    from dass.cli.video_progress import TerminalVideoMonitor
+    from dass.cli.task_progress import TerminalTaskMonitor
     from dass.video import two_stream
 
     changes = {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
@@ -67,7 +67,7 @@ def train(
         seed=seed,
         **{name: value for name, value in changes.items() if value is not None},
     )
-    with computing(None, threads), TerminalVideoMonitor() as monitor:
+    with computing(None, threads), TerminalTaskMonitor() as monitor:
         two_stream.train(
             clips, out, config, resume=resume, overwrite=overwrite, device=device, monitor=monitor
         )
@@ -84,10 +84,10 @@ def evaluate(
     threads: common.Threads = None,
 ) -> None:
     """Score each stream and both fusions, on 25 frames × 10 crops of each clip."""
-    from dass.cli.video_progress import TerminalVideoMonitor
+    from dass.cli.task_progress import TerminalTaskMonitor
     from dass.video import two_stream
 
-    with computing(None, threads), TerminalVideoMonitor() as monitor:
+    with computing(None, threads), TerminalTaskMonitor() as monitor:
         evaluation = two_stream.load(run, device).evaluate(clips, task, monitor)
     if as_json:
         print(json.dumps(dataclasses.asdict(evaluation), indent=2))

@@ -44,12 +44,12 @@ def extract(
 ) -> None:
     """Turn videos into features for `dass train`. Repeat the command to go on."""
     from dass import video
-    from dass.cli.video_progress import TerminalVideoMonitor
+    from dass.cli.task_progress import TerminalTaskMonitor
     from dass.data.video_files import find_videos
 
     # Before a model is downloaded for nothing.
     find_videos(videos)
-    with computing(None, threads), TerminalVideoMonitor() as monitor:
+    with computing(None, threads), TerminalTaskMonitor() as monitor:
         extractor = video.Extractor(
             backbone, weights=weights or (), motion=motion, size=size, device=device
         )
@@ -86,10 +86,10 @@ def render(
 ) -> None:
     """Write a video with its labels and a moving timeline."""
     from dass import video
-    from dass.cli.video_progress import TerminalVideoMonitor
+    from dass.cli.task_progress import TerminalTaskMonitor
     from dass.training import load
 
-    with computing(None, threads), TerminalVideoMonitor() as monitor:
+    with computing(None, threads), TerminalTaskMonitor() as monitor:
         shown: Path | video.VideoPredictor = labels
         if labels.is_dir():
             shown = video.VideoPredictor(

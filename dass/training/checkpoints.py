@@ -3,15 +3,30 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
-from dass.training.run_folder import RunFolder
-from dass.training.trainer import Trainer
+from dass.training.run_folder import Checkpoint, RunFiles
 
 INTERVAL_SECONDS = 5.0
 
 
+class Learner(Protocol):
+    """A model and its optimiser, an epoch at a time."""
+
+    losses: list[float]  # one for each finished epoch
+
+    def run_epoch(self, after_step: Callable[[], None]) -> None: ...
+
+    def curves(self, epoch: int) -> dict[str, float]: ...
+
+    def checkpoint(self) -> Checkpoint: ...
+
+    def way_back(self) -> Callable[[], None]:
+        """A function that undoes all training from now on."""
+
+
 @contextmanager
-def checkpointing(trainer: Trainer, folder: RunFolder) -> Iterator[Callable[[], None]]:
+def checkpointing(trainer: Learner, folder: RunFiles) -> Iterator[Callable[[], None]]:
     """Gives a function to call after each epoch, which writes if the last write was a while ago.
 
     However the block ends, the last finished epoch is on disk afterwards.

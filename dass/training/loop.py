@@ -17,10 +17,9 @@ from dass.errors import DassError
 from dass.files import locked, write_json
 from dass.report.predictions import write_labels
 from dass.report.timeline import write_timeline
-from dass.training.checkpoints import checkpointing
 from dass.training.config import TrainConfig
+from dass.training.epochs import run_epochs
 from dass.training.evaluation import Evaluation, evaluate_split
-from dass.training.logs import Logs
 from dass.training.recipes import CONFIGURABLE, resolve_config
 from dass.training.records import check_same_run, plan_run, with_absolute_paths
 from dass.training.run_folder import RunFolder
@@ -140,21 +139,13 @@ def _check_same_data(trainer: Trainer) -> None:
 
 def _run_epochs(trainer: Trainer, data: DataSet, folder: RunFolder, monitor: Monitor) -> float:
     """Returns the seconds that they took."""
-    logs, names = None, data.classes.background(trainer.config.background)
-    if trainer.team.leads:
-        logs = Logs(folder.logs, [trainer.curves(n + 1) for n in range(len(trainer.losses))])
+    names = data.classes.background(trainer.config.background)
     start = time.perf_counter()
     trainer.pretrain(
         [data.classes.names.index(n) for n in names], monitor.finished_pretraining_epoch
     )
-    with checkpointing(trainer, folder) as after_epoch:
-        for epoch in range(len(trainer.losses) + 1, trainer.recipe.epochs + 1):
-            trainer.run_epoch(monitor.finished_step)
-            if trainer.team.leads:
-                after_epoch()
-            if logs:
-                logs.add(epoch, trainer.curves(epoch))
-            monitor.finished_epoch(epoch, trainer.losses[-1])
+    hooks = monitor.finished_step, monitor.finished_epoch
+    run_epochs(trainer, trainer.recipe.epochs, folder, *hooks, writes=trainer.team.leads)
     return time.perf_counter() - start
 
 

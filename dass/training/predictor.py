@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from dass.data.features import Features, Scratch, open_features, wrap_features
+from dass.data.features import Features
 from dass.data.options import CHANNELS_FIRST, ReadOptions
 from dass.errors import DassError
 from dass.metrics.segments import segments
@@ -18,10 +18,10 @@ from dass.models import Segmenter, build, long_videos, tapes
 from dass.report.predictions import TimedSegment
 from dass.training.batches import Normalization, model_input
 from dass.training.devices import choose_device
-from dass.training.run_folder import RunFolder, RunRecord, best_epoch
+from dass.training.inputs import Source, open_input
+from dass.training.run_folder import RunFiles, RunFolder, RunRecord, best_epoch
 from dass.training.streaming import Stream
 
-Source = NDArray[Any] | Tensor | Path | str | Features
 # A longer video goes through the model in chunks.
 _WHOLE_CHUNKS = 2
 
@@ -100,23 +100,16 @@ class Predictor:
 
     def open(self, source: Source, **options: Any) -> Features:
         """Checks the features against the model, without running it."""
-        if isinstance(source, Features):
-            return source
-        config = self.record.config
+        record, config = self.record, self.record.config
+
+        def check_length(features: Features) -> None:
+            frames = features.every(config.subsample).frames
+            long_videos.check_length(self.model, frames, features.source)
+
         given = ReadOptions(key=config.key, fill_gaps=config.fill_gaps).overridden(options)
-        if isinstance(source, Tensor):
-            source = source.detach().float().cpu().numpy()
-        scratch, is_path = Scratch(), isinstance(source, Path | str)
-        file = (
-            open_features(Path(str(source)), given, scratch)
-            if is_path
-            else wrap_features(np.asarray(source))
+        return open_input(
+            source, given, record.channels, record.columns, record.extraction, check_length
         )
-        if is_path and self.record.extraction:
-            self.record.extraction.check(file.origin, file.source)
-        features = file.for_width(self.record.channels, given.layout)
-        long_videos.check_length(self.model, features.every(config.subsample).frames, file.source)
-        return file.checked(features, self.record.columns, given.fill_gaps, scratch)
 
     def _tape(self, features: Features) -> tapes.Tape:
         sampled, device = (
@@ -165,7 +158,7 @@ def build_model(record: RunRecord) -> Segmenter:
     return build(config.model, record.channels, len(record.classes), **config.options)
 
 
-def restore_weights(model: Segmenter, weights: dict[str, Tensor], folder: RunFolder) -> None:
+def restore_weights(model: nn.Module, weights: dict[str, Tensor], folder: RunFiles) -> None:
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:

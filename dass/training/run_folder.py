@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -57,18 +58,18 @@ def best_epoch(scores: list[dict[str, float]]) -> int | None:
 _GROUPS = ("model", "optimizer", "normalization", "chosen", "average")
 
 
-class RunFolder:
+class RunFiles(ABC):
+    """What the runs of every task have."""
+
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.record = self.path / "run.json"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.results = self.path / "results.json"
-        self.timeline = self.path / "timeline.png"
-        self.predictions = self.path / "predictions"
         self.logs = self.path / "tensorboard"
 
-    def prediction(self, video: str) -> Path:
-        return self.predictions / Path(f"{video}.txt").name
+    @abstractmethod
+    def read_record(self) -> object: ...
 
     def check_available(self, *, reuse: bool) -> None:
         """Training may go into a new or empty folder or, when asked, into an earlier run's."""
@@ -91,30 +92,9 @@ class RunFolder:
         except (ValueError, TypeError) as error:
             raise DassError(f"{self.results}: damaged or not ours: {error!r}") from error
 
-    def start(self, record: RunRecord, *, keep_checkpoint: bool) -> None:
-        """Removes only what training writes: the user's own files stay."""
-        videos = (self.read_results() or {}).get("test_videos", [])
-        stale = [self.results, self.timeline, *map(self.prediction, videos)]
-        for path in stale if keep_checkpoint else [*stale, self.checkpoint, self.logs / LOG_FILE]:
-            path.unlink(missing_ok=True)
-        write_json(self.record, {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)})
-
-    def read_record(self) -> RunRecord:
-        if not self.record.is_file():
-            raise DassError(f"{self.path}: not a run folder: it has no {self.record.name}")
-        try:
-            content = json.loads(read_text(self.record))
-            version = content.pop("format_version")
-            config = migrated(content.pop("config", None), version, self.record)
-            if made := content.get("extraction"):
-                content["extraction"] = Extraction(**made)
-            return RunRecord(TrainConfig(**config), **content)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DassError(f"{self.record}: damaged or not ours: {error!r}") from error
-
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         tensors = {
-            f"{group}/{key}": tensor.cpu()
+            f"{group}/{key}": tensor.cpu().contiguous()
             for group in _GROUPS
             for key, tensor in getattr(checkpoint, group).items()
         }
@@ -142,3 +122,44 @@ class RunFolder:
                 return Checkpoint(json.loads(metadata["losses"]), **groups, scores=scores)
         except (safetensors.SafetensorError, KeyError, TypeError) as error:
             raise DassError(f"{self.checkpoint}: damaged or not ours: {error}") from error
+
+
+class RunFolder(RunFiles):
+    """Of segmentation."""
+
+    def __init__(self, path: Path | str) -> None:
+        super().__init__(path)
+        self.timeline = self.path / "timeline.png"
+        self.predictions = self.path / "predictions"
+
+    def prediction(self, video: str) -> Path:
+        return self.predictions / Path(f"{video}.txt").name
+
+    def start(self, record: RunRecord, *, keep_checkpoint: bool) -> None:
+        """Removes only what training writes: the user's own files stay."""
+        videos = (self.read_results() or {}).get("test_videos", [])
+        stale = [self.results, self.timeline, *map(self.prediction, videos)]
+        for path in stale if keep_checkpoint else [*stale, self.checkpoint, self.logs / LOG_FILE]:
+            path.unlink(missing_ok=True)
+        write_json(self.record, {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)})
+
+    def read_record(self) -> RunRecord:
+        if not self.record.is_file():
+            raise DassError(f"{self.path}: not a run folder: it has no {self.record.name}")
+        try:
+            content = json.loads(read_text(self.record))
+            version, task = content.pop("format_version"), content.pop("task", None)
+            if task is None:
+                config = migrated(content.pop("config", None), version, self.record)
+                if made := content.get("extraction"):
+                    content["extraction"] = Extraction(**made)
+                return RunRecord(TrainConfig(**config), **content)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DassError(f"{self.record}: damaged or not ours: {error!r}") from error
+        raise other_task(self.path, task, None)
+
+
+def other_task(run: Path, task: object, wanted: str | None) -> DassError:
+    """A record of segmentation names none."""
+    maker, needed = (f"dass {name} train" if name else "dass train" for name in (task, wanted))
+    return DassError(f"{run}: is a run of {maker}, and this takes one of {needed}")

@@ -10,10 +10,10 @@ if missing := [n for n in ("av", "cv2", "PIL", "sklearn", "transformers") if fin
         'folder, run: pip install ".[video]"'
     )
 
+from dass.monitor import Monitor
 from dass.video.extracting import extract
 from dass.video.extractors import Extractor
-from dass.video.monitor import Monitor
-from dass.video.predicting import VideoPredictor
+from dass.video.predicting import VideoPredictor, VideoReader
 from dass.video.rendering import render
 
-__all__ = ["Extractor", "Monitor", "VideoPredictor", "extract", "render"]
+__all__ = ["Extractor", "Monitor", "VideoPredictor", "VideoReader", "extract", "render"]

@@ -1,7 +1,6 @@
 """What an extractor needs of a network."""
 
-import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -25,15 +24,6 @@ class Backbone(Protocol):
 
     def embed(self, batch: Batch) -> Tensor:
         """(frames, channels)."""
-
-
-def digest_of(state: Mapping[str, Tensor]) -> str:
-    """Of the values alone, since libraries rename their keys."""
-    floats = (
-        t.detach().cpu().float().contiguous() for t in state.values() if t.is_floating_point()
-    )
-    parts = sorted(hashlib.sha256(tensor.numpy().data).digest() for tensor in floats)
-    return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 def channels_first(array: NDArray[Any], device: torch.device) -> Tensor:

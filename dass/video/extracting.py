@@ -12,9 +12,9 @@ from dass.data.origins import Origin, difference, read_origin, write_origin
 from dass.data.video_files import find_videos
 from dass.errors import DassError
 from dass.files import locked, replacing, visible_files
+from dass.monitor import Monitor
 from dass.video.decoding import ImageFolder, VideoFile, open_video
 from dass.video.extractors import Extractor
-from dass.video.monitor import Monitor
 
 
 @dataclass(frozen=True)

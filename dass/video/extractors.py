@@ -13,13 +13,13 @@ import torch
 from dass.data import limits
 from dass.data.origins import Origin, difference
 from dass.errors import DassError
+from dass.monitor import Monitor
 from dass.training.devices import choose_device
 from dass.video.backbone import Backbone
 from dass.video.clock import ticks_before
 from dass.video.decoding import ImageFolder, Picture, VideoFile
 from dass.video.hub import HubBackbone
 from dass.video.i3d_features import I3DBackbone
-from dass.video.monitor import Monitor
 from dass.video.pipeline import ahead
 from dass.video.two_stream.features import TwoStreamBackbone
 

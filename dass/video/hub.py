@@ -1,8 +1,6 @@
 """Features from a pretrained model of the Hugging Face hub, or of a folder like one there."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +9,8 @@ from torch import Tensor, nn
 
 import dass_kernels
 from dass.errors import DassError
-from dass.video.backbone import Batch, channels_first, digest_of
+from dass.pretrained import digest_of, load_model, loading, one_line
+from dass.video.backbone import Batch, channels_first
 from dass.video.decoding import Picture
 from dass.video.flow import DIS, Field, with_flow
 from dass.video.pipeline import batched, resized
@@ -28,9 +27,11 @@ class HubBackbone:
     ) -> None:
         if size is not None and size not in SIZES:
             raise DassError(f"size must be from {SIZES[0]} to {SIZES[-1]}, not {size}")
-        if Path(name).is_dir():
-            name, revision = str(Path(name).resolve()), None
-        network, processing, revision = _load(name, revision)
+        model, name, revision = load_model(name, revision)
+        with loading(name) as transformers:
+            read = transformers.ImageProcessingMixin.get_image_processor_dict
+            processing, _ = read(name, revision=revision)
+        network = getattr(model, "vision_model", model)
         self.network, self.device, self.uses_motion = network.to(device).eval(), device, motion
         if device.type == "cpu" and dass_kernels.explain().backend == "cpu":
             for layer in (m for m in network.modules() if type(m) is nn.Linear):
@@ -83,7 +84,7 @@ class HubBackbone:
                 first, second = (self._vectors(x.view(1, 3, self.size, -1)) for _ in range(2))
         except (RuntimeError, ValueError, TypeError, AttributeError, IndexError) as error:
             raise DassError(
-                f"{name}: does not take images of {self.size} × {self.size}: {_one_line(error)}"
+                f"{name}: does not take images of {self.size} × {self.size}: {one_line(error)}"
             ) from error
         if not torch.allclose(first, second, 1e-3, 1e-3):
             raise DassError(f"{name}: gives other features each time, so no run could repeat them")
@@ -107,59 +108,9 @@ def as_picture(field: Field) -> Picture:
     return np.asarray(np.rint(255 * levels), np.uint8)
 
 
-def _load(name: str, revision: str | None) -> tuple[Any, dict[str, Any], str | None]:
-    # Imported here because it takes seconds.
-    import transformers
-
-    try:
-        with _quiet(transformers.logging):
-            config = transformers.utils.cached_file(name, "config.json", revision=revision)
-            if not Path(name).is_dir():
-                revision = Path(config).parent.name
-            processing, _ = transformers.ImageProcessingMixin.get_image_processor_dict(
-                name, revision=revision
-            )
-            model, report = transformers.AutoModel.from_pretrained(
-                name,
-                revision=revision,
-                dtype=torch.float32,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-    # The hub's client, safetensors and each model have errors of their own.
-    except Exception as error:
-        raise DassError(
-            f"{name}: cannot be loaded as an image model: {_one_line(error)}"
-        ) from error
-    for key in sorted(report["missing_keys"]):
-        if "pooler" not in key:
-            raise DassError(f"{name}: has no weights for {key}")
-        # Unused here. Its random values would change the digest.
-        model.state_dict()[key].zero_()
-    return getattr(model, "vision_model", model), processing, revision
-
-
-@contextmanager
-def _quiet(logging: Any) -> Iterator[None]:
-    """It would list the unused classifier's keys as a problem, and draw over our own bar."""
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if has_bars:
-            logging.enable_progress_bar()
-
-
 def _own_size(processing: dict[str, Any]) -> int:
     cropped = processing.get("do_center_crop") and processing.get("crop_size")
     size = cropped or processing.get("size") or 224
     if isinstance(size, dict):
         size = size.get("height") or size.get("shortest_edge") or 224
     return int(size)
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]

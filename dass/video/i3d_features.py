@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dass.errors import DassError
+from dass.pretrained import digest_of
 from dass.training.imported_runs import read_state_dict
 from dass.video import i3d
-from dass.video.backbone import Batch, channels_first, digest_of
+from dass.video.backbone import Batch, channels_first
 from dass.video.decoding import Picture
 from dass.video.flow import TV_L1, with_flow
 from dass.video.pipeline import Number, batched, windows, with_short_side

@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from dass.data.features import Features
 from dass.data.options import FRAMES_FIRST, ReadOptions
+from dass.data.origins import Extraction
 from dass.data.video_files import find_videos, is_one_video
 from dass.errors import DassError
+from dass.monitor import Monitor
 from dass.report.predictions import TimedSegment
 from dass.training import Predictor
 from dass.training.prediction_files import Outputs
 from dass.video.decoding import open_video
 from dass.video.extractors import Extractor
-from dass.video.monitor import Monitor
 
 
 class Predicted(NamedTuple):
@@ -26,27 +28,29 @@ class Predicted(NamedTuple):
     failures: list[str]
 
 
-class VideoPredictor:
+class VideoReader:
+    """Makes a video's features as a run's own were made."""
+
     def __init__(
         self,
-        predictor: Predictor,
+        extraction: Extraction | None,
+        device: torch.device,
         *,
         weights: Sequence[Path | str] = (),
         monitor: Monitor | None = None,
     ) -> None:
         """`weights` says where the backbone's files or folder are, if they have moved."""
-        if predictor.record.extraction is None:
+        if extraction is None:
             raise DassError(
                 "this run was not trained on features of dass extract, so cannot make them from a "
                 "video; make them the way that its own were made, and give that file"
             )
-        self.predictor, self.extraction = predictor, predictor.record.extraction
+        self.extraction, self.device = extraction, device
         self.weights, self.monitor = weights, monitor or Monitor()
 
     @functools.cached_property
     def extractor(self) -> Extractor:
-        device = next(self.predictor.model.parameters()).device
-        return Extractor.like(self.extraction.extractor, self.weights, device)
+        return Extractor.like(self.extraction.extractor, self.weights, self.device)
 
     def features(self, path: Path | str, *, fps: float | None = None) -> Features:
         """In an unnamed temporary file. `fps` is the rate of a folder of images."""
@@ -60,6 +64,18 @@ class VideoPredictor:
             shape = len(origin.picked), origin.channels
             values = np.asarray(np.memmap(file, np.float32, "c", shape=shape))
         return Features(str(path), lambda: values, FRAMES_FIRST, *shape[::-1], origin=origin)
+
+
+class VideoPredictor(VideoReader):
+    def __init__(
+        self,
+        predictor: Predictor,
+        *,
+        weights: Sequence[Path | str] = (),
+        monitor: Monitor | None = None,
+    ) -> None:
+        self.predictor, device = predictor, next(predictor.model.parameters()).device
+        super().__init__(predictor.record.extraction, device, weights=weights, monitor=monitor)
 
     def segments(self, path: Path | str, *, fps: float | None = None) -> list[TimedSegment]:
         """In the video's own frames and times, whatever rate the model runs at."""

@@ -16,12 +16,12 @@ from dass.data.labels import read_annotations
 from dass.data.options import ReadOptions
 from dass.data.splits import bare_name
 from dass.errors import DassError
+from dass.monitor import Monitor
 from dass.report.predictions import by_frame
 from dass.report.timeline import class_colours
 from dass.video.clock import Timed
 from dass.video.decoding import Picture, open_video
 from dass.video.encoding import check_target, write_video
-from dass.video.monitor import Monitor
 from dass.video.pipeline import ahead, resized
 from dass.video.predicting import VideoPredictor
 

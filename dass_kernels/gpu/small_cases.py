@@ -15,6 +15,7 @@ from dass_kernels.reference.dropout_add import dropout_add
 from dass_kernels.reference.ltam import ltam
 from dass_kernels.reference.padding import real_frames
 from dass_kernels.reference.segmentation_loss import segmentation_loss
+from dass_kernels.reference.span_max_pool import count_spans, span_max_pool
 from dass_kernels.reference.window_attention import CORRECTED, Window, window_attention
 
 _LENGTHS, _SEED, _RATE = (100, 37), 0x1234_5678_9ABC_DEF0, 0.5
@@ -117,6 +118,17 @@ class SmallCases:
             return y, grad_q, torch.cat(grads).flatten()
 
         return [self._integers(*self.shape), self._integers(*self.shape)], reference, fused
+
+    def span_max_pool(self) -> Case:
+        clips, dense = 40, 2
+        self.x, self.lengths = self.x[..., :clips], self.lengths.clamp(max=clips)
+        self.grad_y = self._integers(*self.shape[:2], count_spans(clips, dense))
+
+        def fused(x: Tensor, _: list[Tensor], lengths: Tensor, seed: Tensor) -> Any:
+            y, winners = self.forward(x, lengths, dense, True)
+            return y, self.backward(self.grad_y.to(y), winners, lengths, clips, dense)
+
+        return [], lambda x: span_max_pool(x, dense, self.lengths), fused
 
     def segmentation_loss(self) -> Case:
         labels = torch.randint(self.channels, self.shape[::2], generator=self.random)

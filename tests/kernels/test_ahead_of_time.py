@@ -20,7 +20,13 @@ pytestmark = pytest.mark.without_gpu
 CARDS = (80, 86, 90)
 # The least that any of them gives a block, with room for two blocks on most.
 MOST_SHARED_BYTES = 64 * 1024
-WITHOUT_PRODUCTS = ("_make_taps", "_drop_and_add", "_loss_and_gradient")
+WITHOUT_PRODUCTS = (
+    "_make_taps",
+    "_drop_and_add",
+    "_loss_and_gradient",
+    "_pool_spans",
+    "_unpool_spans",
+)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -31,7 +37,7 @@ def test_triton_kernels_fit(cards, precision):
     result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
-    assert len({kernel["kernel"] for kernel in kernels}) == 12
+    assert len({kernel["kernel"] for kernel in kernels}) == 14
     for kernel in kernels:
         assert kernel["spilled"] == 0 and kernel["shared"] <= MOST_SHARED_BYTES, kernel
         assert not kernel["atomics"], kernel

@@ -45,6 +45,7 @@ def model_step(stored, frames=100):
     q = x[:, :32].clone().requires_grad_()
     options = {"blocks": "released", "lengths": lengths, "mask": x}
     dk.window_attention(q, q, q, frames, **options).sum().backward()
+    dk.span_max_pool(q[..., :256], lengths=lengths.clamp(max=256)).sum().backward()
 
 
 def other_tiles(stored):

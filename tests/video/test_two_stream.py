@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from dass import DassError
 from dass.video import Extractor, Monitor, extract, flow, two_stream
-from dass.video.two_stream import PRESETS, Config, training
+from dass.video.two_stream import PRESETS, Config
 from dass.video.two_stream.clips import Clip, Store, find_clips
 from dass.video.two_stream.fusion import fit_svm, fused
 from dass.video.two_stream.network import TwoStream, multi_task_loss
@@ -152,7 +152,7 @@ def test_a_clip_is_scored_on_250_crops(run, clips):
     assert sum(sizes) == 25 * 10
 
 
-def test_two_data_sets_stop_and_resume_to_the_same_weights(clips, tmp_path, monkeypatch):
+def test_two_data_sets_stop_and_resume_to_the_same_weights(clips, tmp_path):
     class Stopping(Monitor):
         def advanced(self, steps):
             if (tmp_path / "b/checkpoint.safetensors").exists():
@@ -161,10 +161,9 @@ def test_two_data_sets_stop_and_resume_to_the_same_weights(clips, tmp_path, monk
     data = [clips, write_clips(tmp_path / "more", [7], (("a", 0), ("b", 1), ("c", 3)))]
     config = replace(TINY, steps=4, svm=False, stacking="trajectory")
     whole = two_stream.train(data, tmp_path / "a", config, device="cpu")
-    monkeypatch.setattr(training, "INTERVAL_SECONDS", 0)
     with pytest.raises(KeyboardInterrupt):
         two_stream.train(data, tmp_path / "b", config, device="cpu", monitor=Stopping())
-    with pytest.raises(DassError, match="stopped after 1 of 4 steps"):
+    with pytest.raises(DassError, match="has not ended"):
         two_stream.load(tmp_path / "b")
     with pytest.raises(DassError, match="holds a run already"):
         two_stream.train(data, tmp_path / "b", config)
@@ -203,5 +202,5 @@ def test_a_stored_run_opens_whole():
     x = torch.arange(7 * 60 * 60.0).sin().view(1, 7, 60, 60)
     scores = classifier.network(100 + 100 * x[:, :3], x[:, 3:])[0].softmax(2).detach().numpy()
     expected = json.loads((folder / "expected.json").read_text())
-    for way, values in fused(scores, classifier.svm["1"].numpy()).items():
+    for way, values in fused(scores, classifier.svm[0]).items():
         np.testing.assert_allclose(values, expected[way], atol=1e-5)

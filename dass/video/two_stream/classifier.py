@@ -5,18 +5,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dass.data.classes import ClassNames
 from dass.errors import DassError
+from dass.monitor import Monitor
 from dass.training.devices import choose_device
+from dass.training.predictor import restore_weights
 from dass.video.backbone import channels_first
-from dass.video.monitor import Monitor
 from dass.video.pipeline import batched
 from dass.video.two_stream.clips import Clip, Store, find_clips, open_clip
 from dass.video.two_stream.fusion import Scores, fused
 from dass.video.two_stream.network import TwoStream
-from dass.video.two_stream.run_folder import Record, RunFolder, Task
+from dass.video.two_stream.record import Record, Task, run_folder
 from dass.video.two_stream.stacking import as_batch
 
 TEST_FRAMES = 25
@@ -37,13 +37,14 @@ class Classifier:
 
     network: TwoStream
     record: Record
-    svm: dict[str, Tensor]
+    # For each task, or for none: a row of weights and a bias for each class.
+    svm: list[Scores]
 
     def predict(self, path: Path | str, task: int = 1) -> dict[str, str]:
         """The class that each stream and each fusion chooses."""
-        classes, svm = self._task(task).classes, self.svm.get(str(task))
+        classes, svm = self._task(task).classes, self.svm[task - 1] if self.svm else None
         probabilities = self.probabilities(Clip(Path(path), self.record.config, Store()), task)
-        ways = fused(probabilities[None], None if svm is None else svm.numpy())
+        ways = fused(probabilities[None], svm)
         return {way: classes[scores.argmax()] for way, scores in ways.items()}
 
     def probabilities(self, clip: Clip, task: int) -> Scores:
@@ -90,28 +91,20 @@ class Classifier:
         return self.record.tasks[task - 1]
 
 
-def build_network(
-    record: Record, weights: dict[str, Tensor] | None, folder: RunFolder
-) -> TwoStream:
-    """Without `weights`, they follow from the seed."""
+def build_network(record: Record, device: torch.device) -> TwoStream:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(record.config.seed)
         network = TwoStream(record.config, [len(task.classes) for task in record.tasks])
-    try:
-        if weights is not None:
-            network.load_state_dict(weights)
-    except RuntimeError as error:
-        raise DassError(f"{folder.checkpoint}: does not fit {folder.record}") from error
-    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network
 
 
 def load(run: Path | str, device: str | torch.device | None = None) -> Classifier:
-    folder = RunFolder(run)
-    record, checkpoint = folder.read_record(), folder.read_checkpoint()
-    if checkpoint.step < record.config.steps:
-        raise DassError(
-            f"{run}: stopped after {checkpoint.step} of {record.config.steps} steps; finish it "
-            "with --resume"
-        )
-    network = build_network(record, checkpoint.model, folder).to(choose_device(device))
-    return Classifier(network.eval(), record, checkpoint.svm)
+    folder = run_folder(run)
+    record, results = folder.read_record(), folder.read_results()
+    if results is None:
+        raise DassError(f"{run}: its training has not ended; finish it with --resume")
+    network = build_network(record, choose_device(device))
+    restore_weights(network, folder.read_checkpoint().model, folder)
+    svm = [np.array(rows, np.float32) for rows in results.get("svm", [])]
+    return Classifier(network.eval(), record, svm)

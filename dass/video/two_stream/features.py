@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from dass.errors import DassError
-from dass.video.backbone import Batch, channels_first, digest_of
+from dass.pretrained import digest_of
+from dass.video.backbone import Batch, channels_first
 from dass.video.decoding import Picture
 from dass.video.flow import Moving, with_flow
 from dass.video.pipeline import batched, windows, with_short_side

@@ -16,7 +16,7 @@ def fit_svm(probabilities: Scores, labels: list[int]) -> Scores:
     # Imported here because it takes a second.
     from sklearn.svm import LinearSVC
 
-    svm = LinearSVC(multi_class="crammer_singer", random_state=0)
+    svm = LinearSVC(multi_class="crammer_singer", max_iter=100_000, random_state=0)
     svm.fit(_joined(probabilities), labels)
     rows = np.column_stack([svm.coef_, svm.intercept_]).astype(np.float32)
     # For two classes it has one row, which speaks for the second.

@@ -3,12 +3,12 @@ from typing import Self
 
 from dass.cli.common import messages, say
 from dass.cli.progress import Bars
-from dass.video import Monitor
+from dass.monitor import Monitor
 
 _SECONDS_BETWEEN_LINES = 30
 
 
-class TerminalVideoMonitor(Bars, Monitor):
+class TerminalTaskMonitor(Bars, Monitor):
     """A bar on a terminal, and a line now and then in a log file."""
 
     def __enter__(self) -> Self:

@@ -1,5 +1,5 @@
 class Monitor:
-    """Hears how work on videos goes. Override what you need."""
+    """Hears how a long task goes. Override what you need."""
 
     def started(self, task: str, total: int) -> None:
         pass

@@ -1,0 +1,67 @@
+"""What can be scored without looking at a video: where each query's spans lay in training."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+import dass_kernels as dk
+from dass.metrics.spans import Instance, Spans, detection_scores, grounding_scores, iou, suppress
+from dass.moments.config import DETECTOR, Config
+from dass.moments.corpus import Corpus
+from dass.moments.finder import MOST_DETECTIONS
+from dass.moments.text import words_of
+
+
+def scores(corpus: Corpus, config: Config) -> dict[str, float]:
+    """It ranks the model's own candidates by their mean IoU with those spans."""
+    shares = dk.candidate_spans(config.clips, config.dense).numpy() / config.clips
+    return (_detecting if config.model == DETECTOR else _grounding)(corpus, config, shares)
+
+
+def _total_overlap(shares: Spans, spans: Sequence[Spans]) -> NDArray[np.float64]:
+    return sum((iou(shares, span)[:, 0] for span in spans), np.zeros(len(shares)))
+
+
+def _grounding(corpus: Corpus, config: Config, shares: Spans) -> dict[str, float]:
+    seen: dict[tuple[str, ...], list[Spans]] = defaultdict(list)
+    for video in corpus.train:
+        for truth in video.truths:
+            # A new sentence gets the spans of all.
+            for key in (tuple(words_of(str(truth.label))), ()):
+                seen[key].append(np.divide(truth[1:3], video.features.frames))
+
+    @functools.cache
+    def best(key: tuple[str, ...]) -> Spans:
+        return shares[suppress(shares, _total_overlap(shares, seen[key]), config.nms, 5)]
+
+    ranked, truths = [], []
+    for video in corpus.test:
+        for truth in video.truths:
+            key = tuple(words_of(str(truth.label)))
+            ranked.append(best(key if key in seen else ()) * video.features.frames)
+            truths.append(truth[1:3])
+    return grounding_scores(ranked, truths, config.thresholds)
+
+
+def _detecting(corpus: Corpus, config: Config, shares: Spans) -> dict[str, float]:
+    seen: dict[object, list[Spans]] = defaultdict(list)
+    for video in corpus.train:
+        for truth in video.truths:
+            seen[truth.label].append(np.divide(truth[1:3], video.features.frames))
+    usual = []
+    for label, spans in seen.items():
+        totals = _total_overlap(shares, spans)
+        kept = suppress(shares, totals, config.nms, MOST_DETECTIONS)
+        usual += [(label, shares[index], totals[index]) for index in kept]
+    usual = sorted(usual, key=lambda each: -each[2])[:MOST_DETECTIONS]
+    found = {
+        video.name: [
+            Instance(label, a * frames, b * frames, score) for label, (a, b), score in usual
+        ]
+        for video in corpus.test
+        for frames in [video.features.frames]
+    }
+    return detection_scores(found, {video.name: video.truths for video in corpus.test})

@@ -1,0 +1,196 @@
+"""A data set as videos with true spans: of sentences, or of actions."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dass.data import features
+from dass.data.dataset import DataSet, Video
+from dass.data.features import ASK_FOR_LAYOUT, FeatureFile, Features, Scratch, open_features
+from dass.data.folder import Files
+from dass.data.options import ReadOptions
+from dass.data.origins import Extraction
+from dass.errors import DassError
+from dass.metrics.segments import segments
+from dass.metrics.spans import Instance
+from dass.moments.config import DETECTOR, Source
+from dass.moments.sentences import Sentence, mended, read_durations, read_sentences
+from dass.moments.text import words_of
+from dass.moments.videos import Clock
+
+_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth".split()  # noqa: SIM905
+TEMPLATES_NOTE = "The sentences are templates, made from the classes' names and their order."
+
+
+@dataclass(frozen=True)
+class Annotated:
+    name: str
+    features: Features
+    # Labelled with a sentence or a class, and counted in vectors.
+    truths: list[Instance]
+
+    def digest(self) -> str:
+        """Recognises the video, whatever is said about it."""
+        return hashlib.sha256(self.features.read(0, 64).tobytes()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: list[Annotated]
+    test: list[Annotated]
+    notes: list[str] = field(default_factory=list)
+    fps: float | None = None
+    columns: list[str] | None = None
+    extraction: Extraction | None = None
+    # Where there is one, it may have a mapping and splits to save.
+    labelled: DataSet | None = None
+
+    @property
+    def channels(self) -> int:
+        return (self.train or self.test)[0].features.channels
+
+
+def read_corpus(
+    source: Source,
+    model: str,
+    *,
+    test_only: bool = False,
+    channels: int | None = None,
+    columns: list[str] | None = None,
+) -> Corpus:
+    """`channels` and `columns` are those of a trained model."""
+    if not (source.train_sentences or source.test_sentences):
+        return _from_labels(source, model, test_only, columns)
+    if model == DETECTOR:
+        raise DassError(f"{DETECTOR} learns from labels, not from files of sentences")
+    if not source.test_sentences or not (test_only or source.train_sentences):
+        raise DassError("pass both --train-sentences and --test-sentences")
+    paths = [None if test_only else source.train_sentences, source.test_sentences]
+    return _from_sentences(source, paths, channels, columns)
+
+
+def _from_labels(source: Source, model: str, test_only: bool, columns: list[str] | None) -> Corpus:
+    data = DataSet(
+        source.data, source.reading, [source.split], test_only=test_only, columns=columns
+    )
+    names, background = data.classes.names, data.classes.background(source.reading.background)
+
+    def annotated(video: Video) -> Annotated:
+        runs = segments([names[label] for label in video.labels.tolist()])
+        truths = [Instance(*run) for run in runs if run[0] not in background]
+        return Annotated(
+            video.name, video.stored, truths if model == DETECTOR else templates(truths)
+        )
+
+    split = data.split(source.split)
+    train, test = ([annotated(video) for video in part] for part in (split.train, split.test))
+    for name, part in (("test", test), *([] if test_only else [("training", train)])):
+        if not any(video.truths for video in part):
+            raise DassError(f"{source.data}: its {name} videos have only background")
+    notes = data.notes + ([] if model == DETECTOR else [TEMPLATES_NOTE])
+    return Corpus(train, test, notes, data.fps, data.columns, data.extraction, data)
+
+
+def templates(actions: Sequence[Instance]) -> list[Instance]:
+    """ "cut tomato" for an action that happens once, and else "cut tomato the second time"."""
+    totals, seen, found = Counter(each.label for each in actions), Counter[object](), []
+    for each in actions:
+        seen[each.label] += 1
+        text, number = " ".join(words_of(str(each.label))) or "action", seen[each.label]
+        if number > len(_ORDINALS):
+            text += f" time number {number}"
+        elif totals[each.label] > 1:
+            text += f" the {_ORDINALS[number - 1]} time"
+        found.append(each._replace(label=text))
+    return found
+
+
+def _from_sentences(
+    source: Source, paths: list[str | None], channels: int | None, columns: list[str] | None
+) -> Corpus:
+    folder = Files(Path(source.data, "features"), features.SUFFIXES, features.video_name)
+    parts = [
+        [s._replace(video=_name(folder, s.video, path)) for s in read_sentences(Path(path))]
+        if path
+        else []
+        for path in paths
+    ]
+    train_names, test_names = (dict.fromkeys(each.video for each in part) for part in parts)
+    if both := [name for name in test_names if name in train_names]:
+        raise DassError(f"{paths[1]}: {both[0]} is in the training sentences too")
+    scratch, options = Scratch(), source.reading
+    files = {n: open_features(folder.find(n), options, scratch) for n in train_names | test_names}
+    extraction = Extraction.shared_by({file.source: file.origin for file in files.values()})
+    channels = channels or _common_width(list(files.values()), options)
+    columns = columns or next(iter(files.values())).columns
+    opened = {
+        name: file.checked(each, columns, options.fill_gaps, scratch)
+        for name, file in files.items()
+        for each in [_oriented(file, channels, options, list(files.values()))]
+    }
+    durations, notes, videos = read_durations(source.durations), [], []
+    for path, part in zip(paths, parts, strict=True):
+        timed = [
+            _with_duration(each, opened[each.video], durations, options, path) for each in part
+        ]
+        kept, flaws = mended(Path(path), timed) if path else ([], [])
+        notes += flaws
+        videos.append(_by_video(kept, opened))
+    return Corpus(videos[0], videos[1], notes, options.fps, columns, extraction)
+
+
+def _name(folder: Files, video: str, named_by: str) -> str:
+    return features.video_name(folder.find(video, named_by))
+
+
+def _common_width(files: Sequence[FeatureFile], options: ReadOptions) -> int:
+    """Only the length changes from video to video."""
+    counts = Counter(
+        n for file in files for n in {f.channels for f in file.orientations(options.layout)}
+    )
+    (width, count), *others = counts.most_common(2)
+    if others and others[0][1] == count:
+        raise DassError(f"{files[0].source}: either axis could be time; {ASK_FOR_LAYOUT}")
+    return width
+
+
+def _oriented(
+    file: FeatureFile, channels: int, options: ReadOptions, files: Sequence[FeatureFile]
+) -> Features:
+    """A square file follows the others."""
+    layout = options.layout
+    if layout is None and file.shape == (channels, channels):
+        layouts = {f.for_width(channels, None).layout for f in files if f.shape != file.shape}
+        layout = layouts.pop() if len(layouts) == 1 else None
+    return file.for_width(channels, layout)
+
+
+def _with_duration(
+    sentence: Sentence,
+    own: Features,
+    durations: dict[str, float],
+    options: ReadOptions,
+    path: object,
+) -> Sentence:
+    duration = sentence.duration or durations.get(sentence.video.casefold())
+    if own.origin:
+        duration = float(own.origin.times[-1])
+    elif not duration and options.fps:
+        duration = own.frames / options.fps
+    elif not duration:
+        raise DassError(
+            f"{path}: the length of {sentence.video} is not known; pass --durations, a table with "
+            "the columns id and length, or --fps"
+        )
+    return sentence._replace(duration=duration)
+
+
+def _by_video(sentences: Sequence[Sentence], opened: dict[str, Features]) -> list[Annotated]:
+    videos: dict[str, Annotated] = {}
+    for each in sentences:
+        video = videos.setdefault(each.video, Annotated(each.video, opened[each.video], []))
+        if clock := Clock.of(video.features, each.duration):
+            video.truths.append(Instance(each.text, *clock.place([each.start, each.end]).tolist()))
+    return list(videos.values())

@@ -1,0 +1,28 @@
+"""The loop over epochs, for any kind of model."""
+
+from collections.abc import Callable
+
+from dass.training.checkpoints import Learner, checkpointing
+from dass.training.logs import Logs
+from dass.training.run_folder import RunFiles
+
+
+def run_epochs(
+    learner: Learner,
+    epochs: int,
+    folder: RunFiles,
+    after_step: Callable[[], None],
+    after_epoch: Callable[[int, float], None] = lambda epoch, loss: None,
+    *,
+    writes: bool = True,
+) -> None:
+    """From the learner's next epoch on. Of several processes, only one `writes`."""
+    done = len(learner.losses)
+    logs = Logs(folder.logs, [learner.curves(n + 1) for n in range(done)]) if writes else None
+    with checkpointing(learner, folder) as keep:
+        for epoch in range(done + 1, epochs + 1):
+            learner.run_epoch(after_step)
+            if logs:
+                keep()
+                logs.add(epoch, learner.curves(epoch))
+            after_epoch(epoch, learner.losses[-1])

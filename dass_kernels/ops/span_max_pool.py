@@ -1,0 +1,83 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dass_kernels import dispatch, layout
+from dass_kernels.ops import checks, library
+from dass_kernels.reference import span_max_pool as reference
+
+# So that a place in a span is one byte.
+MOST_CLIPS = 256
+
+
+def candidate_spans(clips: int, dense: int = 16) -> Tensor:
+    """(candidates, 2): each one's first clip and the one after its last, by length, then start.
+
+    A span of l clips is a candidate if s divides l and its start, where s is the least power of
+    two with l ≤ dense · s.
+    """
+    _check(clips, dense)
+    return reference.spans(clips, dense)
+
+
+def span_max_pool(x: Tensor, dense: int = 16, *, lengths: Tensor | None = None) -> Tensor:
+    """(batch, channels, candidates): the maximum over each of `candidate_spans`.
+
+    Of equal clips, the first gets the gradient. A span that reaches into padding is zero.
+    """
+    checks.check_input(x)
+    _check(x.shape[2], dense)
+    lengths = checks.checked_lengths(lengths, x)
+    backend = dispatch.select(x, ("cpu", "triton"))
+    if backend == "reference":
+        return layout.arrange_like(reference.span_max_pool(x, dense, lengths), x)
+    training = x.requires_grad and torch.is_grad_enabled()
+    y: Tensor = _SpanMaxPool.apply(backend, x, lengths, dense, training)
+    return y if layout.is_channels_last(x) else y.contiguous()
+
+
+def _check(clips: int, dense: int) -> None:
+    if not 0 <= clips <= MOST_CLIPS:
+        raise ValueError(f"there may be {MOST_CLIPS} clips at most, not {clips}")
+    if not isinstance(dense, int) or not 1 <= dense <= MOST_CLIPS:
+        raise ValueError(f"dense must be an integer in 1 to {MOST_CLIPS}, not {dense}")
+
+
+def _fake_forward(
+    backend: str, x: Tensor, lengths: Tensor | None, dense: int, training: bool
+) -> tuple[Tensor, Tensor]:
+    y = layout.empty_spans(x, reference.count_spans(int(x.shape[2]), dense))
+    return y, x.new_empty(y.mT.shape if training else 0, dtype=torch.uint8)
+
+
+# The results are channels last. The winners, saved only in training, are (batch, spans, channels).
+_forward = library.register(
+    "span_max_pool",
+    "forward",
+    "(str backend, Tensor x, Tensor? lengths, int dense, bool training) -> (Tensor, Tensor)",
+    _fake_forward,
+)
+_backward = library.register(
+    "span_max_pool",
+    "backward",
+    "(str backend, Tensor grad_y, Tensor winners, Tensor? lengths, int clips, int dense) -> Tensor",
+    lambda backend, grad_y, winners, lengths, clips, dense: layout.empty_spans(grad_y, clips),
+)
+
+
+class _SpanMaxPool(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, backend: str, x: Tensor, lengths: Tensor | None, dense: int, training: bool
+    ) -> Any:
+        y, winners = _forward(backend, x, lengths, dense, training)
+        ctx.save_for_backward(winners, lengths)
+        ctx.backend, ctx.sizes = backend, (x.shape[2], dense)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Any:
+        library.refuse_second_derivative("span_max_pool")
+        grad_x = _backward(ctx.backend, grad_y, *ctx.saved_tensors, *ctx.sizes)
+        return None, grad_x, None, None, None
