@@ -121,12 +121,13 @@ _SMALL = Config(
     text_layers=1,
     word_width=48,
     learning_rate=2e-3,
+    positions=True,
     unit_scale=True,
     dropout=0.3,
 )
 PRESETS = {
     GROUNDER: {
-        "small": replace(_SMALL, clips=64, epochs=15, batch_size=16, positions=True),
+        "small": replace(_SMALL, clips=64, epochs=15, batch_size=16),
         "charades": Config(clips=16, low=0.5, high=1, nms=0.45, thresholds=(0.5, 0.7)),
         "activitynet": Config(
             clips=64, kernel=9, layers=4, low=0.5, high=1, nms=0.5, thresholds=(0.3, 0.5, 0.7)
@@ -135,7 +136,15 @@ PRESETS = {
     },
     DETECTOR: {
         "small": replace(
-            _SMALL, model=DETECTOR, clips=128, dense=32, low=0.4, high=0.9, epochs=40, batch_size=2
+            _SMALL,
+            model=DETECTOR,
+            clips=128,
+            dense=32,
+            low=0.4,
+            high=0.9,
+            epochs=40,
+            batch_size=2,
+            dropout=0.6,
         ),
         "published": Config(DETECTOR, clips=256, dense=64, kernel=9, layers=4, low=0.5, high=1),
     },
