@@ -2,12 +2,12 @@
 
 import argparse
 import csv
-import shutil
 import statistics
 from pathlib import Path
 
 from benchmarks import docs
 from dass.data.splits import deal
+from dass.files import write_atomically
 from dass.metrics.scores import HEADLINE
 from dass.study import run_study
 from dass.training import TrainConfig
@@ -16,19 +16,24 @@ from dass.video.decoding import open_video
 from tests.video.films import write_film
 
 _FOLDS = 3
-_BACKBONES = ("facebook/dinov2-small", "microsoft/xclip-base-patch32")
+# Each with whether it has the motion stream.
+_BACKBONES = [
+    ("facebook/dinov2-small", False),
+    ("facebook/dinov2-small", True),
+    ("microsoft/xclip-base-patch32", False),
+]
 
 
-def segmentation(data: Path, out: Path, backbones: list[str]) -> None:
+def segmentation(data: Path, out: Path) -> None:
     rows = []
-    for backbone in backbones:
-        for motion in (False, True):
-            root = out / (Path(backbone).name + "-motion" * motion)
-            shutil.copytree(data / "groundTruth", root / "groundTruth", dirs_exist_ok=True)
-            extract(data / "videos", root, Extractor(backbone, motion=motion))
-            config = TrainConfig(str(root), folds=_FOLDS)
-            (model,) = run_study({"dass": config}, root / "study", seeds=3).models
-            rows.append([f"`{backbone}{' --motion' * motion}`", *model.scores().values()])
+    for backbone, motion in _BACKBONES:
+        root = out / (Path(backbone).name + "-motion" * motion)
+        for path in (data / "groundTruth").iterdir():
+            write_atomically(root / "groundTruth" / path.name, path.read_bytes())
+        extract(data / "videos", root, Extractor(backbone, motion=motion))
+        config = TrainConfig(str(root), folds=_FOLDS)
+        (model,) = run_study({"dass": config}, root / "study", seeds=3).models
+        rows.append([f"`{backbone}{' --motion' * motion}`", *model.scores().values()])
     print(*(table := docs.table(["Backbone", *HEADLINE.values()], rows)), sep="\n")
     docs.fill("video.md", {"accuracy": table})
 
@@ -61,9 +66,8 @@ if __name__ == "__main__":
     parser.add_argument("table", choices=["segmentation", "classification"])
     parser.add_argument("data", type=Path, help="with videos/, groundTruth/ and clips.csv")
     parser.add_argument("--out", type=Path, default=Path("build/video"))
-    parser.add_argument("--backbones", nargs="+", default=list(_BACKBONES))
     arguments = parser.parse_args()
     if arguments.table == "segmentation":
-        segmentation(arguments.data, arguments.out, arguments.backbones)
+        segmentation(arguments.data, arguments.out)
     else:
         classification(arguments.data, arguments.out)
