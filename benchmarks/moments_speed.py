@@ -60,7 +60,7 @@ def scoring(form: str, width: int) -> Work:
             return torch.from_numpy(finder.sentence_scores(features, sentences))
         bins, logits = finder._bins(features), []
         mixed = dense_tan.mixed_map(network, bins)
-        for part in network.text(sentences).split(2):
+        for part in network.text(sentences).split(4):
             if form == DENSE:
                 mixed = dense_tan.mixed_map(network, bins.expand(len(part), -1, -1))
             logits.append(dense_tan.map_logits(network, mixed, part))
@@ -96,7 +96,7 @@ def table(maker, forms: list[str], size: int, rounds: int, memory: bool) -> list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=64, help="of the model that scores sentences")
+    parser.add_argument("--width", type=int, default=128, help="of the model that scores sentences")
     width = parser.parse_args().width
     torch.set_num_threads(1)
     docs.fill(

@@ -15,7 +15,7 @@ from dass.video import Extractor, Monitor, flow
 from dass.video.decoding import open_video
 from tests.video.films import sliding, write_film
 
-_FRAMES, _ROUNDS = 96, 3
+_FRAMES, _ROUNDS = 96, 5
 
 
 def row(extractor: Extractor, path: Path) -> list[str]:

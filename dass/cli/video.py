@@ -19,18 +19,18 @@ def extract(
     backbone: Annotated[
         str,
         typer.Option(
-            help="An image model's name on the Hugging Face hub or folder; i3d; two-stream."
+            help="A model's name on the Hugging Face hub, or its folder; i3d; two-stream."
         ),
-    ] = "facebook/dinov2-small",
+    ] = "microsoft/xclip-base-patch32",
     weights: Annotated[
         list[Path] | None,
         typer.Option(help="For i3d, each stream's file. For two-stream, the run folder."),
     ] = None,
     motion: Annotated[
-        bool, typer.Option("--motion", help="Also run the image model on optical flow.")
+        bool, typer.Option("--motion", help="Also run the hub's model on optical flow.")
     ] = False,
     size: Annotated[
-        int | None, typer.Option(help="The side of the image model's input. By default its own.")
+        int | None, typer.Option(help="The side of the hub model's input. By default its own.")
     ] = None,
     fps: Annotated[
         float | None,

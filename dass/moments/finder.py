@@ -28,7 +28,7 @@ from dass.training.predictor import restore_weights
 
 MOST_DETECTIONS = 200
 # Sentences at once, as values of one map.
-_VALUES_AT_ONCE = {"cpu": 2**22, "cuda": 2**27}
+_VALUES_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 
 
 class Moment(NamedTuple):

@@ -23,7 +23,7 @@ from dass.video.i3d_features import I3DBackbone
 from dass.video.pipeline import ahead
 from dass.video.two_stream.features import TwoStreamBackbone
 
-DEFAULT_BACKBONE = "facebook/dinov2-small"
+DEFAULT_BACKBONE = "microsoft/xclip-base-patch32"
 
 
 class Extractor:

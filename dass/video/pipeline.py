@@ -59,7 +59,11 @@ def resized(
     image: NDArray[Number], height: int, width: int, smooth: bool = True
 ) -> NDArray[Number]:
     """Bilinear. With `smooth`, shrinking averages all pixels and so does not alias."""
-    shrinks = smooth and height <= image.shape[0] and width <= image.shape[1]
+    # OpenCV halves several times faster than it shrinks by any other factor.
+    rows, columns = image.shape[:2]
+    if smooth and rows % 2 == columns % 2 == 0 and rows > 2 * height and columns > 2 * width:
+        return resized(resized(image, rows // 2, columns // 2), height, width)
+    shrinks = smooth and height <= rows and width <= columns
     method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
     return np.asarray(cv2.resize(image, (width, height), interpolation=method), image.dtype)
 

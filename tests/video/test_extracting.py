@@ -221,3 +221,8 @@ def test_the_core_needs_no_video_and_a_missing_extra_says_how_to_install_it(tmp_
     )
     assert result.returncode == 1 and result.stderr.strip().endswith('pip install ".[video]"')
     assert result.stderr.startswith("error: ")
+
+
+def test_shrinking_a_large_frame_averages_fine_stripes():
+    stripes = np.tile(np.array([0, 200], np.uint8), (360, 320))
+    np.testing.assert_allclose(resized(stripes, 32, 32), np.full((32, 32), 100), atol=1)
