@@ -1,6 +1,19 @@
+from collections.abc import Collection
+
+
 class DassError(ValueError):
     """Something that the user can fix. The message is one line, and names the file at fault."""
 
 
 class MissingExtraError(DassError, ImportError):
     """An optional part of the package is not installed."""
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise DassError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+
+
+def one_line(error: Exception) -> str:
+    """Another library's message, short enough for one of ours."""
+    return " ".join(str(error).split())[:300]

@@ -79,7 +79,10 @@ def locked(folder: Path, work: str = "training") -> Iterator[None]:
         yield
 
 
-def refuse_existing(path: Path, overwrite: bool) -> None:
+def refuse_existing(path: Path, overwrite: bool, source: Path | None = None) -> None:
+    """The `source` that it is made from is never replaced."""
+    if source and path.exists() and source.exists() and path.samefile(source):
+        raise DassError(f"{path}: is the input itself; choose another --out")
     if path.exists() and not overwrite:
         raise DassError(f"{path}: already exists; choose another name or pass --overwrite")
 

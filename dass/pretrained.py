@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dass.errors import DassError
+from dass.errors import DassError, one_line
 
 
 @contextmanager
@@ -63,7 +63,3 @@ def digest_of(state: Mapping[str, Tensor]) -> str:
     )
     parts = sorted(hashlib.sha256(tensor.numpy().data).digest() for tensor in floats)
     return hashlib.sha256(b"".join(parts)).hexdigest()
-
-
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from dass.errors import DassError
+from dass.errors import DassError, check_choice
 
 CHANNELS_FIRST, FRAMES_FIRST = LAYOUTS = ("channels-first", "frames-first")
 # Frames count from 0 and end before `end`; or end on it; or count from 1 and end on it.
@@ -29,8 +29,8 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         for name, choices in (("layout", LAYOUTS), ("units", UNITS)):
-            if (value := getattr(self, name)) not in (None, *choices):
-                raise DassError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+            if (value := getattr(self, name)) is not None:
+                check_choice(name, value, choices)
         if self.fps is not None and not 0 < self.fps < float("inf"):
             raise DassError(f"fps must be positive, not {self.fps}")
         if self.folds is not None and self.folds < 2:

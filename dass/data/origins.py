@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,11 @@ class Origin:
     def fps(self) -> float:
         return self.resampled_to or self.video_fps
 
+    @cached_property
+    def edges(self) -> NDArray[np.int64]:
+        """The video's frame at each vector's start, and at the last one's end."""
+        return np.append(self.picked, self.video_frames)
+
     def vector_of_each_frame(self) -> NDArray[np.intp]:
         return self.picked.searchsorted(np.arange(self.video_frames), "right") - 1
 
@@ -52,7 +58,7 @@ def origin_path(features: Path) -> Path:
 
 
 def write_origin(features: Path, origin: Origin) -> None:
-    content = {"format_version": _FORMAT_VERSION, **vars(origin), "times": origin.times.tolist()}
+    content = {"format_version": _FORMAT_VERSION, **asdict(origin), "times": origin.times.tolist()}
     content["picked"] = origin.picked.tolist() if origin.resampled_to else None
     write_atomically(origin_path(features), json.dumps(content) + "\n")
 

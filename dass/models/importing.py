@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dass.errors import DassError
+from dass.errors import DassError, one_line
 from dass.models.bcn import PRESETS
 from dass.models.multi_stage import FIRST_DILATIONS
 from dass.models.peer_keys import translate
@@ -50,7 +50,7 @@ def import_model(state: Mapping[str, Any], kind: str, /, **options: Any) -> Impo
     except DassError:
         raise
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
-        cause = " ".join(str(error).split())[:300]
+        cause = one_line(error)
         raise DassError(f"these are not {kind} weights: {type(error).__name__}: {cause}") from error
     return Imported(model, options, channels, classes)
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-import dass_kernels as dk
 from dass.metrics.spans import Instance, Spans, detection_scores, grounding_scores, iou, suppress
 from dass.moments.config import DETECTOR, Config
 from dass.moments.corpus import Corpus
@@ -15,9 +14,8 @@ from dass.moments.finder import MOST_DETECTIONS
 from dass.moments.text import words_of
 
 
-def scores(corpus: Corpus, config: Config) -> dict[str, float]:
+def scores(corpus: Corpus, config: Config, shares: Spans) -> dict[str, float]:
     """It ranks the model's own candidates by their mean IoU with those spans."""
-    shares = dk.candidate_spans(config.clips, config.dense).numpy() / config.clips
     return (_detecting if config.model == DETECTOR else _grounding)(corpus, config, shares)
 
 

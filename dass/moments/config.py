@@ -7,7 +7,7 @@ import pydantic
 
 from dass.data.options import ReadOptions
 from dass.data.splits import names_a_table
-from dass.errors import DassError
+from dass.errors import DassError, check_choice
 
 GROUNDER, DETECTOR = MODELS = ("2d-tan", "s-2d-tan")
 BINS = 256
@@ -73,8 +73,7 @@ class Config:
 
     def __post_init__(self) -> None:
         for name, choices in (("model", MODELS), ("span_features", ("pool", "conv"))):
-            if (value := getattr(self, name)) not in choices:
-                raise DassError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+            check_choice(name, getattr(self, name), choices)
         limits = {"dense": BINS, "width": 4096, "kernel": 31, "layers": 32, "text_layers": 8}
         others = ("epochs", "batch_size", "learning_rate")
         for name, most in (limits | {"word_width": 4096} | dict.fromkeys(others, 1e6)).items():

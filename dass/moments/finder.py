@@ -57,7 +57,7 @@ class Finder:
     @property
     def shares(self) -> Spans:
         """Each candidate's start and end, as shares of a video."""
-        return np.asarray(self.network.video.spans.cpu().numpy() / self.record.config.clips)
+        return self.network.video.shares
 
     def open(self, source: Source, **options: Any) -> Features:
         """`options` are `layout`, `key` and `fill_gaps`, as for a data set."""
@@ -200,7 +200,7 @@ class Finder:
             first = min(round(start), features.frames - 1)
             last = max(round(end), first + 1)
             if origin:
-                first, last = np.append(origin.picked, origin.video_frames)[[first, last]].tolist()
+                first, last = origin.edges[[first, last]].tolist()
             times = clock.seconds([start, end]).tolist() if clock else [None, None]
             moments.append(
                 Moment(str(label), first, max(last, first + 1), times[0], times[1], score)

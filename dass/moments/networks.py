@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import dass_kernels as dk
+from dass.metrics.spans import Spans
 from dass.moments.config import BINS, Config
 from dass.moments.masked import MapPlan, MaskedConvolutions
 
@@ -26,6 +27,8 @@ class SpanFeatures(nn.Module):
         self.register_buffer(
             "spans", dk.candidate_spans(config.clips, config.dense), persistent=False
         )
+        # Each candidate's start and end, as shares of a video.
+        self.shares: Spans = self.spans.numpy() / config.clips
         self.entrance = nn.Linear(channels, config.width)
         self.mixing = nn.Linear(config.width, config.width)
         self.position = nn.Linear(4, config.width, bias=False) if config.positions else None

@@ -32,7 +32,6 @@ class Trainer:
     ) -> None:
         self.network, self.config, self.videos = network, record.config, videos
         self.device, scratch = network.video.spans.device, Scratch()
-        self.shares = network.video.spans.cpu().numpy() / self.config.clips
         self.labels = {name: index for index, name in enumerate(record.classes)}
         self.bins = [scratch.store(binned(v.features), v.features.source) for v in videos]
         self.examples: list[_Example] = [(n, video.truths) for n, video in enumerate(videos)]
@@ -74,7 +73,7 @@ class Trainer:
         # The empty span stands for a video without actions, and overlaps nothing.
         overlaps = [
             iou(
-                self.shares * self.videos[video].features.frames,
+                self.network.video.shares * self.videos[video].features.frames,
                 [t[1:3] for t in truths] or [(0, 0)],
             )
             for video, truths in batch

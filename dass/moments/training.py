@@ -17,7 +17,7 @@ from dass.moments.record import Record, build_network, run_folder
 from dass.moments.text import SentenceEncoder, read_glove, words_of
 from dass.moments.trainer import Trainer
 from dass.monitor import Monitor
-from dass.training.devices import choose_device
+from dass.training.devices import choose_device, forked_generators
 from dass.training.epochs import run_epochs
 
 
@@ -37,7 +37,7 @@ def train(
     where = choose_device(device)
     folder.check_request(resume=resume, overwrite=overwrite)
     corpus = read_corpus(source, config.model)
-    with torch.random.fork_rng([where.index] if where.type == "cuda" else []):
+    with forked_generators(where):
         torch.manual_seed(config.seed)
         record, network = _plan(config, source, corpus)
         trainer = Trainer(network.to(where), record, corpus.train)
@@ -50,7 +50,9 @@ def train(
             monitor.started("training", left * trainer.steps_per_epoch)
             run_epochs(trainer, config.epochs, folder, lambda: monitor.advanced(1))
             evaluation = evaluate(Finder(network.eval(), record, config.epochs), corpus, monitor)
-            evaluation = replace(evaluation, baseline=baseline.scores(corpus, config))
+            evaluation = replace(
+                evaluation, baseline=baseline.scores(corpus, config, network.video.shares)
+            )
             write_json(folder.results, evaluation.as_json() | {"losses": trainer.losses})
     return evaluation
 

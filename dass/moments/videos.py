@@ -36,7 +36,7 @@ class Clock:
     def of(features: Features, duration: float | None) -> "Clock | None":
         """Without timestamps, the vectors are spread evenly over the duration."""
         if origin := features.origin:
-            times = origin.times[np.append(origin.picked, origin.video_frames)]
+            times = origin.times[origin.edges]
             return Clock(np.arange(features.frames + 1.0), times)
         return (
             Clock(np.array([0.0, features.frames]), np.array([0, duration])) if duration else None

@@ -1,13 +1,12 @@
 """A picture of every candidate span's score, by its start and end."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.files import write_atomically
+from dass.report.figures import write_figure
 
 
 def write_score_map(
@@ -20,14 +19,12 @@ def write_score_map(
     marked: Sequence[tuple[float, float]] = (),
 ) -> None:
     """`spans` count clips, which lie between the `edges`. The `marked` spans get their ranks."""
-    # Imported here because it takes half a second.
-    import matplotlib
     from matplotlib.figure import Figure
 
     cells = np.full((len(edges) - 1,) * 2, np.nan)
     cells[spans[:, 0], spans[:, 1] - 1] = scores
-    # Without this, words between dollar signs are read as a formula.
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
+
+    def draw() -> Figure:
         figure = Figure(figsize=(7, 6), layout="constrained")
         axes = figure.subplots()
         figure.colorbar(axes.pcolormesh(edges, edges, cells, vmin=0), label="score")
@@ -43,5 +40,6 @@ def write_score_map(
             )
         axes.set(xlabel=f"end ({unit})", ylabel=f"start ({unit})", title=title[:100], aspect=1)
         axes.invert_yaxis()
-        figure.savefig(picture := io.BytesIO(), format="png", dpi=120)
-    write_atomically(path, picture.getvalue())
+        return figure
+
+    write_figure(path, draw)

@@ -1,14 +1,14 @@
 """A picture of each video's predicted segments, under its true ones."""
 
-import io
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dass.errors import DassError
-from dass.files import refuse_existing, write_atomically
+from dass.files import refuse_existing
 from dass.metrics.segments import segments
+from dass.report.figures import write_figure
 
 MOST_VIDEOS = 12
 _LEGEND_COLUMNS = 6
@@ -27,14 +27,7 @@ def write_timeline(
     path: Path, predictions: Labels, truths: Labels | None = None, title: str = ""
 ) -> None:
     """Writes a PNG of the first `MOST_VIDEOS` videos."""
-    # Imported here because it takes half a second.
-    import matplotlib
-
-    # Without this, a name between dollar signs is read as a formula.
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
-        picture = io.BytesIO()
-        _draw(predictions, truths, title).savefig(picture, format="png", dpi=120)
-    write_atomically(path, picture.getvalue())
+    write_figure(path, lambda: _draw(predictions, truths, title))
 
 
 def _draw(predictions: Labels, truths: Labels | None, title: str) -> Any:

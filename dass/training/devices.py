@@ -1,3 +1,5 @@
+from contextlib import AbstractContextManager
+
 import torch
 
 from dass.errors import DassError
@@ -21,3 +23,11 @@ def choose_device(name: str | torch.device | None) -> torch.device:
             f"{torch.cuda.device_count()} CUDA devices"
         )
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def forked_generators(device: torch.device) -> AbstractContextManager[None]:
+    """Leaves the caller's random streams as they were, on the CPU and on `device`."""
+    forked: AbstractContextManager[None] = torch.random.fork_rng(
+        [device.index] if device.type == "cuda" else []
+    )
+    return forked

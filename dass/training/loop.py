@@ -18,6 +18,7 @@ from dass.files import locked, write_json
 from dass.report.predictions import write_labels
 from dass.report.timeline import write_timeline
 from dass.training.config import TrainConfig
+from dass.training.devices import forked_generators
 from dass.training.epochs import run_epochs
 from dass.training.evaluation import Evaluation, evaluate_split
 from dass.training.recipes import CONFIGURABLE, resolve_config
@@ -72,9 +73,8 @@ def train(
     with ExitStack() as stack:
         team = stack.enter_context(joined(device))
         monitor = monitor if monitor and team.leads else Monitor()
-        gpus = [team.device.index] if team.device.type == "cuda" else []
-        stack.enter_context(torch.random.fork_rng(gpus))
-        if gpus:
+        stack.enter_context(forked_generators(team.device))
+        if team.device.type == "cuda":
             stack.enter_context(torch.cuda.device(team.device))
         if team.leads:
             folder.check_available(reuse=reuse)

@@ -38,9 +38,7 @@ class Outputs:
         ending = "" if self.format == "mstcn" else f".{self.format}"
         self.targets = {name: out / f"{name}{ending}" if is_folder else out for name in inputs}
         for name, target in self.targets.items():
-            if target.exists() and inputs[name].exists() and target.samefile(inputs[name]):
-                raise DassError(f"{target}: is the input itself; choose another --out")
-            refuse_existing(target, overwrite)
+            refuse_existing(target, overwrite, inputs[name])
         check_picture(timeline, overwrite)
         self.written: list[Path] = []
         self._shown: dict[str, list[str]] = {}

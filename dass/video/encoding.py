@@ -18,9 +18,7 @@ _TICK = Fraction(1, 90_000)
 def check_target(out: Path, source: Path, overwrite: bool) -> None:
     if out.suffix.lower() != ".mp4":
         raise DassError(f"{out}: the name must end in .mp4")
-    if out.exists() and source.exists() and out.samefile(source):
-        raise DassError(f"{out}: is the input itself; choose another --out")
-    refuse_existing(out, overwrite)
+    refuse_existing(out, overwrite, source)
 
 
 def write_video(path: Path, frames: Iterable[Timed[Picture]], fps: float) -> None:

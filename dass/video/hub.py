@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import dass_kernels
-from dass.errors import DassError
-from dass.pretrained import digest_of, load_model, loading, one_line
+from dass.errors import DassError, one_line
+from dass.pretrained import digest_of, load_model, loading
 from dass.video.backbone import Batch, channels_first
 from dass.video.decoding import Picture
 from dass.video.flow import DIS, Field, with_flow

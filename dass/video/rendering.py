@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from dass.data.annotations import on_frames
 from dass.data.classes import ClassNames, classes_of
-from dass.data.labels import read_annotations
+from dass.data.labels import read_annotations, resolve_labels
 from dass.data.options import ReadOptions
 from dass.data.splits import bare_name
 from dass.errors import DassError
@@ -78,9 +78,7 @@ def _read(path: Path, video: Path, times: NDArray[np.float64], options: ReadOpti
     (annotation,) = found.values()
     spans = on_frames(annotation, frames, options, f"{video} has {frames} frames", times)
     known = classes_of([(path, spans)], str(path))
-    names = [
-        known.names[known.find(s.label) or 0] for s in spans for _ in range(int(s.end - s.start))
-    ]
+    names = [known.names[index] for index in resolve_labels(spans, known, path).tolist()]
     # The labels may stop a frame or two early.
     return names + names[-1:] * (frames - len(names))
 

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dass.errors import DassError
+from dass.errors import DassError, check_choice
 from dass.video.flow import DIS, METHODS, TV_L1
 
 FLOW, TRAJECTORY = STACKINGS = ("flow", "trajectory")
@@ -36,8 +36,7 @@ class Config:
 
     def __post_init__(self) -> None:
         for name, choices in (("stacking", STACKINGS), ("flow", METHODS), ("norm", _NORMS)):
-            if (value := getattr(self, name)) not in choices:
-                raise DassError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+            check_choice(name, getattr(self, name), choices)
         for name, least in (("length", 1), ("steps", 1), ("batch_size", 2), ("seed", 0)):
             if getattr(self, name) < least:
                 raise DassError(f"{name} must be {least} or more, not {getattr(self, name)}")
@@ -50,8 +49,7 @@ class Config:
 
     @staticmethod
     def preset(name: str = "small", **changes: Any) -> "Config":
-        if name not in PRESETS:
-            raise DassError(f"unknown preset {name!r}; choose from {', '.join(PRESETS)}")
+        check_choice("preset", name, PRESETS)
         return replace(PRESETS[name], **changes)
 
     def rate_at(self, step: int) -> float:

@@ -10,7 +10,7 @@ import torch
 from dass.errors import DassError
 from dass.files import write_json
 from dass.monitor import Monitor
-from dass.training.devices import choose_device
+from dass.training.devices import choose_device, forked_generators
 from dass.training.epochs import run_epochs
 from dass.video.two_stream.classifier import Classifier, build_network
 from dass.video.two_stream.clips import Clip, Store, find_clips, open_clip
@@ -58,7 +58,7 @@ def train(
     trainer = Trainer(network, classes_of(for_svm=False), config)
     with (
         folder.training(record, resume=resume, overwrite=overwrite) as checkpoint,
-        torch.random.fork_rng([where.index] if where.type == "cuda" else []),
+        forked_generators(where),
     ):
         if checkpoint:
             trainer.restore(checkpoint)
