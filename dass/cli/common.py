@@ -47,6 +47,8 @@ MovedWeights = Annotated[
     list[Path] | None,
     typer.Option(help="For a video: the backbone's files or folder, if they have moved."),
 ]
+RunOut = Annotated[Path, typer.Option(help="The run folder to write.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output that exists.")]
 
 

@@ -12,7 +12,7 @@ def import_checkpoint(
         Path, typer.Argument(metavar="CHECKPOINT", help="A state dict that torch.save wrote.")
     ],
     mapping: Annotated[Path, typer.Option(help="The mapping.txt that it was trained with.")],
-    out: Annotated[Path, typer.Option(help="The run folder to write.")],
+    out: common.RunOut,
     model: Annotated[
         str | None, typer.Option(help="Such as mstcn or asrf. By default what the keys show.")
     ] = None,

@@ -39,7 +39,7 @@ def train(
             help="A folder with features/, and groundTruth/ if there are no sentences.",
         ),
     ],
-    out: Annotated[Path, typer.Option(help="The run folder to write.")],
+    out: common.RunOut,
     model: Annotated[
         str, typer.Option(help="2d-tan finds sentences; s-2d-tan detects actions.")
     ] = "2d-tan",
@@ -70,7 +70,7 @@ def train(
     batch_size: Annotated[int | None, typer.Option(help=_PRESET)] = None,
     learning_rate: Annotated[float | None, typer.Option(help=_PRESET)] = None,
     seed: Annotated[int | None, typer.Option(help="By default 0.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    resume: common.Resume = False,
     overwrite: common.Overwrite = False,
     device: common.Device = None,
     backend: common.Backend = None,

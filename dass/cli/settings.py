@@ -40,13 +40,13 @@ LABELS = {
     "track": _files(list[str], text="The ELAN tier or BORIS subject to read. Repeatable."),
     "background": common.Background,
 }
+GROUP_BY_HELP = (
+    "Keeps subjects apart: a regular expression that finds one in a video's name, or a .csv file "
+    "of videos and subjects."
+)
 FOLDS = {
     "folds": _files(int, text="How many splits to make, in a folder that has none. By default 5."),
-    "group_by": _files(
-        str,
-        text="Keeps subjects apart: a regular expression that finds one in a video's name, or a "
-        ".csv file of videos and subjects.",
-    ),
+    "group_by": _files(str, text=GROUP_BY_HELP),
 }
 TRAINING = {
     "config": _training(Path, text="A .toml or .json file of settings. Flags override it."),

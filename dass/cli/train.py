@@ -19,7 +19,7 @@ _DEMO_EPOCHS = 15
 @settings.with_flags(settings.TRAINING, settings.FEATURES, settings.LABELS, settings.FOLDS)
 def train(
     flags: dict[str, Any],
-    out: Annotated[Path, typer.Option(help="The run folder to write.")],
+    out: common.RunOut,
     data: common.DataOrConfig = None,
     split: Annotated[
         int | None, typer.Option(help="Which train and test lists to use. By default 1.")
@@ -27,20 +27,25 @@ def train(
     model: Annotated[
         str | None, typer.Option(help=f"{common.MODEL_NAMES}. By default dass.")
     ] = None,
+    labelled: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="For partly labelled data (BackCE): a class that was annotated; repeat for more. "
+            "Or a .csv file with each video and its annotated classes."
+        ),
+    ] = None,
     device: common.Device = None,
     graphs: common.Graphs = True,
     backend: common.Backend = None,
     threads: common.Threads = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Continue the run in --out from its last epoch.")
-    ] = False,
+    resume: common.Resume = False,
     overwrite: common.Overwrite = False,
 ) -> None:
     """Train a model on one split, and score it on the test videos."""
     from dass.training import TrainConfig
 
     stored, given = settings.from_file_and_flags(
-        flags, data=data and str(data), split=split, model=model
+        flags, data=data and str(data), split=split, model=model, labelled=labelled or None
     )
     if "variants" in stored:
         raise DassError(f"{flags['config']}: has variants, which are for dass study")

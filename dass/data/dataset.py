@@ -85,13 +85,16 @@ class DataSet:
         numbers: Sequence[int] | None = None,
         *,
         test_only: bool = False,
+        whole: bool = False,
         columns: list[str] | None = None,
         collect_problems: bool = False,
         on_progress: OnProgress | None = None,
     ) -> None:
         """Reads the videos of the splits `numbers`, by default of all.
 
-        Tables must have the `columns`, by default those that most of them have.
+        Tables must have the `columns`, by default those that most of them have. With `whole`, a
+        folder that has no splits gets none: all its videos are for training, or with `test_only`
+        for testing.
         """
         self.root, self.options = Path(root), options
         self.problems = Problems(collect_problems)
@@ -113,7 +116,12 @@ class DataSet:
                 self.classes = read_mapping(self.mapping)
         with self.problems.noted():
             self.groups = splits.read_groups(options.group_by, self.folder.videos)
-        if self.makes_splits:
+        if self.makes_splits and whole:
+            self._check_features()
+            fold = Fold([], self.folder.videos) if test_only else Fold(self.folder.videos, [])
+            self.folds = dict.fromkeys(numbers or [1], fold)
+        elif self.makes_splits:
+            self._check_features()
             self._make_folds(numbers)
         else:
             self._read_folds(numbers, test_only)
@@ -139,10 +147,12 @@ class DataSet:
         self.makes_mapping = self.makes_splits = False
         return written
 
-    def _make_folds(self, numbers: Sequence[int] | None) -> None:
+    def _check_features(self) -> None:
         for name in self.folder.without_features:
             with self.problems.noted():
                 self.folder.features.find(name, str(self.folder.labels.paths[name][0]))
+
+    def _make_folds(self, numbers: Sequence[int] | None) -> None:
         with self.problems.noted():
             self.folds = splits.make_folds(self.root, self.groups, self.options.folds)
             self.numbers = list(self.folds)

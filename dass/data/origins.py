@@ -80,12 +80,17 @@ def read_origin(features: Path) -> Origin | None:
     raise DassError(f"{path}: has format version {version}; upgrade dass")
 
 
+def without_locations(extractor: Mapping[str, Any]) -> dict[str, Any]:
+    """What decides the features, wherever the weights are kept."""
+    return {key: value for key, value in extractor.items() if key not in _LOCATIONS}
+
+
 def difference(extractor: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
     """In words, if the two give different features."""
     if extractor.get("digest") != wanted.get("digest"):
         own, other = extractor.get("backbone"), wanted.get("backbone")
         return f"other weights of {own}" if own == other else f"{own}, not {other}"
-    for key in sorted({*extractor, *wanted} - {*_LOCATIONS}):
+    for key in sorted(without_locations({**extractor, **wanted})):
         if extractor.get(key) != wanted.get(key):
             return f"{key} {extractor.get(key)}, not {wanted.get(key)}"
     return None

@@ -5,14 +5,13 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dass.errors import DassError, MissingExtraError
+from dass.errors import DassError, require_extra
 from dass.files import opened_text
 from dass.moments.config import Config
 from dass.pretrained import digest_of, load_model, loading
@@ -89,11 +88,7 @@ class SentenceEncoder(nn.Module):
 
     def __init__(self, name: str, width: int, pinned: Pinned | None = None) -> None:
         super().__init__()
-        if find_spec("transformers") is None:
-            raise MissingExtraError(
-                "a sentence encoder needs an extra that is not installed; in the package's folder, "
-                'run: pip install ".[moments]"'
-            )
+        require_extra("moments", "transformers")
         model, name, revision = load_model(name, pinned.revision if pinned else None)
         self.pinned = Pinned(name, revision, digest_of(dict(model.named_parameters())))
         if pinned and pinned.digest != self.pinned.digest:

@@ -1,5 +1,5 @@
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -20,13 +20,18 @@ def scores_as_json(scores: Scores) -> dict[str, Any]:
 
 def scores_table(scores: Scores, title: str, notes: Sequence[str] = ()) -> Group:
     """The five scores in the papers' order, with the protocol under them."""
-    table = Table(box=box.ROUNDED)
-    for heading in HEADLINE.values():
-        table.add_column(heading, justify="right")
-    table.add_row(*(f"{value:.1f}" for value in scores.headline().values()))
+    figures = dict(zip(HEADLINE.values(), scores.headline().values(), strict=True))
     background = ", ".join(map(str, scores.background)) or "none"
     protocol = (
         f"Videos: {scores.videos}. Background classes: {background}. The last segment ends at "
         f"{PROTOCOLS[scores.protocol]} (protocol {scores.protocol})."
     )
-    return Group(Text(title, "bold"), table, *(Text(line, "dim") for line in (protocol, *notes)))
+    return figures_table(figures, title, [protocol, *notes])
+
+
+def figures_table(figures: Mapping[str, float], title: str, notes: Sequence[str]) -> Group:
+    table = Table(box=box.ROUNDED)
+    for heading in figures:
+        table.add_column(heading, justify="right")
+    table.add_row(*(f"{value:.1f}" for value in figures.values()))
+    return Group(Text(title, "bold"), table, *(Text(line, "dim") for line in notes))

@@ -82,3 +82,11 @@ def class_colours(names: list[str]) -> dict[str, Any]:
         # Golden-ratio steps keep neighbours in the alphabet far apart in colour.
         palette = [colormaps["turbo"](i * 0.618034 % 1) for i in range(len(actions))]
     return dict.fromkeys(names, "0.88") | dict(zip(actions, palette, strict=False))
+
+
+def class_levels(names: list[str]) -> dict[str, tuple[int, ...]]:
+    """The same colours as red, green and blue from 0 to 255."""
+    from matplotlib.colors import to_rgb
+
+    colours = class_colours(names).items()
+    return {name: tuple(round(255 * part) for part in to_rgb(colour)) for name, colour in colours}

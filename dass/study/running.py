@@ -133,6 +133,8 @@ def _check_request(models: Mapping[str, TrainConfig], out: Path, seeds: int) -> 
             raise DassError(
                 f"{name!r} names a folder: use letters, digits and _ + = . - only, once"
             )
+        if config.labelled:
+            raise DassError(f"{name}: a study scores every class, so labelled is for dass train")
         for setting in (s for s in shared if getattr(config, s) != getattr(first, s)):
             raise DassError(f"{name}: its {setting} differs, and a table has one protocol")
     return first

@@ -1,11 +1,10 @@
 """A running average of the weights, which predicts in their place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-
-from dass.training.adam import FlatAdam
+from torch import Tensor
 
 # Step n weighs about n⁷, so the last tenth of the steps has over half of the weight. That holds
 # wherever training stops, so a run can go on without a schedule to undo.
@@ -13,8 +12,8 @@ _POWER = 7
 
 
 class WeightAverage:
-    def __init__(self, optimizer: FlatAdam) -> None:
-        self.weights = [group.weights for group in optimizer.groups]
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        self.weights = list(weights)
         self.means = [weights.clone() for weights in self.weights]
 
     def add(self, step: int) -> None:

@@ -34,11 +34,28 @@ class Batch(NamedTuple):
     lengths: Tensor | None
 
 
-def measure_normalization(videos: Sequence[Video]) -> Normalization:
+class Moments(NamedTuple):
+    frames: int
+    mean: NDArray[np.float64]  # (channels, 1)
+    variance: NDArray[np.float64]
+
+
+def measure_moments(videos: Sequence[Video]) -> Moments:
     frames = sum(len(video.labels) for video in videos)
     mean = np.sum([v.features().sum(1, np.float64, keepdims=True) for v in videos], 0) / frames
     variance = np.sum([np.square(v.features() - mean).sum(1, keepdims=True) for v in videos], 0)
-    deviation = np.sqrt(variance / frames)
+    return Moments(frames, mean, variance / frames)
+
+
+def pooled(parts: Sequence[Moments]) -> Moments:
+    frames = sum(part.frames for part in parts)
+    mean = np.sum([part.frames * part.mean for part in parts], 0) / frames
+    squares = np.sum([p.frames * (p.variance + np.square(p.mean - mean)) for p in parts], 0)
+    return Moments(frames, mean, squares / frames)
+
+
+def as_normalization(moments: Moments) -> Normalization:
+    mean, deviation = moments.mean, np.sqrt(moments.variance)
     # A constant channel is only centred.
     deviation[deviation <= 1e-7 * np.abs(mean)] = 1
     return {"mean": torch.tensor(mean).float(), "deviation": torch.tensor(deviation).float()}

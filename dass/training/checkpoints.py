@@ -26,12 +26,14 @@ class Learner(Protocol):
 
 
 @contextmanager
-def checkpointing(trainer: Learner, folder: RunFiles) -> Iterator[Callable[[], None]]:
+def checkpointing(
+    trainer: Learner, folder: RunFiles, interval: float | None = None
+) -> Iterator[Callable[[], None]]:
     """Gives a function to call after each epoch, which writes if the last write was a while ago.
 
     However the block ends, the last finished epoch is on disk afterwards.
     """
-    due = time.monotonic()
+    due, pause = time.monotonic(), INTERVAL_SECONDS if interval is None else interval
     go_back: Callable[[], None] | None = None
 
     def after_epoch() -> None:
@@ -39,7 +41,7 @@ def checkpointing(trainer: Learner, folder: RunFiles) -> Iterator[Callable[[], N
         go_back = trainer.way_back()
         if time.monotonic() >= due:
             folder.write_checkpoint(trainer.checkpoint())
-            due, go_back = time.monotonic() + INTERVAL_SECONDS, None
+            due, go_back = time.monotonic() + pause, None
 
     try:
         yield after_epoch

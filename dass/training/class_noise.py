@@ -71,7 +71,7 @@ def measure_classes(examples: Examples, n_classes: int) -> tuple[Tensor, float]:
     videos = range(len(examples.videos))
     sums = counts = torch.zeros(())
     for features, labels in map(examples.__getitem__, videos):
-        members = F.one_hot(labels, n_classes).float()
+        members = (labels[:, None] == torch.arange(n_classes, device=labels.device)).float()
         sums, counts = sums + (features @ members).double(), counts + members.sum(0).double()
     present = counts.nonzero()[:, 0]
     centre = sums.sum(1, keepdim=True) / counts.sum()

@@ -52,6 +52,8 @@ class TrainConfig:
     swap: float | None = None
     warp: float | None = None
     class_noise: float | None = None
+    # The only classes that were annotated, or the path of a table of each video's.
+    labelled: list[str] | None = None
 
     def __post_init__(self) -> None:
         check_protocol(self.protocol)
@@ -69,6 +71,8 @@ class TrainConfig:
         for name, most in (("swap", 1), ("warp", 2)):
             if not 0 <= (value := getattr(self, name) or 0) <= most:
                 raise DassError(f"{name} must lie in 0 to {most}, not {value}")
+        if self.labelled == []:
+            raise DassError("labelled must name a class or more")
         if self.pretrain_epochs and self.model != "bcn":
             raise DassError(f"only bcn is pretrained, not {self.model}")
         if self.choose_epoch not in EPOCH_CHOICES:
@@ -126,4 +130,6 @@ def _checked(content: Any, path: Path, prefix: str) -> dict[str, Any]:
             raise DassError(f"{path}: {prefix}{written} {cause}, not {value!r}") from error
         if name == "data" or (name == "group_by" and names_a_table(value)):
             settings[name] = str(path.parent / value)
+        if name == "labelled" and value:
+            settings[name] = [str(path.parent / v) if names_a_table(v) else v for v in value]
     return settings

@@ -14,7 +14,9 @@ from dass.metrics import Scores, evaluate
 from dass.report.scores import scores_as_json
 from dass.training.batches import label_digest
 from dass.training.config import LAST, TEST, VALIDATION
+from dass.training.partial_labels import UNLABELLED
 from dass.training.predictor import Predictor, load
+from dass.training.run_folder import RunRecord
 
 CHOSEN_ON = {
     VALIDATION: "chosen on validation videos",
@@ -69,8 +71,9 @@ def evaluate_run(
     """Arguments left out are the run's own, as are `options` of `ReadOptions`."""
     predictor = load(run, device)
     record, config = predictor.record, predictor.record.config
-    if record.imported_from is not None and (data is None or split is None):
-        raise DassError(f"{run}: imported weights name no test videos; pass --data and --split")
+    if not config.data and (data is None or split is None):
+        what = "imported weights name" if record.imported_from else "the run names"
+        raise DassError(f"{run}: {what} no test videos; pass --data and --split")
     own = dataclasses.replace(ReadOptions.among(config), folds=None, group_by=None)
     if data is not None:
         own = dataclasses.replace(own, layout=None)
@@ -114,7 +117,10 @@ def evaluate_split(
     # By name, since another mapping may order the classes differently.
     known, names = ClassNames(record.classes, ""), list(videos.classes.names)
     for label in sorted({label for video in videos.test for label in video.labels.tolist()}):
-        if (index := known.find(names[label])) is None:
+        index = known.find(names[label])
+        if index is None and _has_merged_class(record):
+            index = record.classes.index(UNLABELLED)
+        if index is None:
             raise DassError(f"{videos.classes.source}: the run has no class {names[label]!r}")
         names[label] = record.classes[index]
 
@@ -123,6 +129,8 @@ def evaluate_split(
     if record.imported_from is not None:
         notes.append(f"Which videos {record.imported_from} was trained on is not known.")
         return Evaluation(*scored, config.model, number, None, None, notes)
+    if not record.training_videos:
+        notes.append("Which videos the sites trained on is not known.")
     seed, epoch = config.seed, predictor.epoch
     return Evaluation(*scored, config.model, number, seed, epoch, notes, config.choose_epoch)
 
@@ -141,13 +149,28 @@ def score_videos(
     protocol: str | None = None,
 ) -> Scored:
     """On every frame, also if the model subsamples. `names` are those of the videos' labels."""
-    config, known = predictor.record.config, ClassNames(predictor.classes, "the run's classes")
     truths = {video.name: [names[i] for i in video.labels.tolist()] for video in videos}
     predictions = {video.name: predictor.predict(video.stored) for video in videos}
     scores = evaluate(
         truths.values(),
         predictions.values(),
-        background=known.background(config.background if background is None else background),
-        protocol=protocol or config.protocol,
+        background=background_of(predictor.record, background),
+        protocol=protocol or predictor.record.config.protocol,
     )
     return Scored(scores, truths, predictions)
+
+
+def background_of(record: RunRecord, wanted: Sequence[str] | None = None) -> list[str]:
+    """The classes that edit and F1 leave out, by default the run's own."""
+    known = ClassNames(record.classes, "the run's classes")
+    if wanted is not None:
+        return known.background(wanted)
+    own = record.config.background
+    if not _has_merged_class(record):
+        return known.background(own)
+    kept = own and [name for name in own if known.find(name) is not None]
+    return list(dict.fromkeys([*known.background(kept), UNLABELLED]))
+
+
+def _has_merged_class(record: RunRecord) -> bool:
+    return record.labelled is not None and UNLABELLED in record.classes

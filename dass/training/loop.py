@@ -20,7 +20,7 @@ from dass.report.timeline import write_timeline
 from dass.training.config import TrainConfig
 from dass.training.devices import forked_generators
 from dass.training.epochs import run_epochs
-from dass.training.evaluation import Evaluation, evaluate_split
+from dass.training.evaluation import Evaluation, background_of, evaluate_split
 from dass.training.recipes import CONFIGURABLE, resolve_config
 from dass.training.records import check_same_run, plan_run, with_absolute_paths
 from dass.training.run_folder import RunFolder
@@ -106,7 +106,7 @@ def train(
         monitor.started(
             Split(data, videos.train, videos.test), where, len(trainer.losses), steps_per_epoch
         )
-        seconds = _run_epochs(trainer, data, folder, monitor)
+        seconds = _run_epochs(trainer, folder, monitor)
         predictor = trainer.finished()
         evaluation = evaluate_split(predictor, data.split(config.split), config.split)
         if team.leads:
@@ -137,13 +137,11 @@ def _check_same_data(trainer: Trainer) -> None:
         raise DassError(f"{record.config.data}: the machines' copies of it differ")
 
 
-def _run_epochs(trainer: Trainer, data: DataSet, folder: RunFolder, monitor: Monitor) -> float:
+def _run_epochs(trainer: Trainer, folder: RunFolder, monitor: Monitor) -> float:
     """Returns the seconds that they took."""
-    names = data.classes.background(trainer.config.background)
-    start = time.perf_counter()
-    trainer.pretrain(
-        [data.classes.names.index(n) for n in names], monitor.finished_pretraining_epoch
-    )
+    record, start = trainer.record, time.perf_counter()
+    background = [record.classes.index(name) for name in background_of(record)]
+    trainer.pretrain(background, monitor.finished_pretraining_epoch)
     hooks = monitor.finished_step, monitor.finished_epoch
     run_epochs(trainer, trainer.recipe.epochs, folder, *hooks, writes=trainer.team.leads)
     return time.perf_counter() - start
@@ -154,12 +152,16 @@ def _describe(team: Team) -> str:
     return name if team.size == 1 else f"{name}, in {team.size} processes,"
 
 
-def _write_results(
-    folder: RunFolder, evaluation: Evaluation, trainer: Trainer, seconds: float, weights: Any
-) -> None:
+def write_predictions(folder: RunFolder, evaluation: Evaluation) -> None:
     for video, labels in evaluation.predictions.items():
         write_labels(folder.prediction(video), labels)
     write_timeline(folder.timeline, evaluation.predictions, evaluation.truths, evaluation.title)
+
+
+def _write_results(
+    folder: RunFolder, evaluation: Evaluation, trainer: Trainer, seconds: float, weights: Any
+) -> None:
+    write_predictions(folder, evaluation)
     details = {
         "device": _describe(Team(trainer.device)),
         "backend": dass_kernels.explain(trainer.device).backend,

@@ -5,8 +5,8 @@ from typing import Any
 
 from dass.errors import DassError
 
-# Version 1 lacks only fields whose defaults say what it did.
-FORMAT_VERSION = 3
+# Versions 2 and 4 add only fields whose defaults say what earlier runs did.
+FORMAT_VERSION = 4
 
 _ABSENT_BEFORE_3 = {
     "swap": 0.0,

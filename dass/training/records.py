@@ -1,7 +1,7 @@
 """What a configuration comes to on a data set, and whether a stored run is that same run."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,12 +15,18 @@ from dass.models import Segmenter
 from dass.models.long_videos import check_length
 from dass.training.batches import label_digest
 from dass.training.config import TEST, VALIDATION, TrainConfig
+from dass.training.partial_labels import (
+    hide_labels,
+    labelled_by_video,
+    learnable_classes,
+    open_sets,
+)
 from dass.training.predictor import build_model
 from dass.training.recipes import resolve_config
 from dass.training.run_folder import RunFolder, RunRecord
 
 # Where the data is, and how it was cut, show in the videos themselves.
-_FREE_ON_RESUME = ("data", "epochs", "folds", "group_by", "batch_size", "accumulate")
+_FREE_ON_RESUME = ("data", "epochs", "folds", "group_by", "labelled", "batch_size", "accumulate")
 
 
 class Videos(NamedTuple):
@@ -31,9 +37,15 @@ class Videos(NamedTuple):
 
 
 def with_absolute_paths(config: TrainConfig) -> TrainConfig:
-    table = config.group_by if names_a_table(config.group_by) else None
-    group_by = str(Path(table).resolve()) if table else config.group_by
-    return dataclasses.replace(config, data=str(Path(config.data).resolve()), group_by=group_by)
+    def absolute(text: str) -> str:
+        return str(Path(text).resolve()) if names_a_table(text) else text
+
+    return dataclasses.replace(
+        config,
+        data=str(Path(config.data).resolve()),
+        group_by=config.group_by and absolute(config.group_by),
+        labelled=config.labelled and list(map(absolute, config.labelled)),
+    )
 
 
 def plan_run(config: TrainConfig, data: DataSet, processes: int = 1) -> tuple[RunRecord, Videos]:
@@ -48,19 +60,26 @@ def plan_run(config: TrainConfig, data: DataSet, processes: int = 1) -> tuple[Ru
     def digests(videos: Sequence[Video]) -> dict[str, str]:
         return {video.name: label_digest(video, data.classes.names) for video in videos}
 
+    labelled = labelled_by_video(config.labelled, train, data) if config.labelled else None
     record = RunRecord(
         config,
-        data.classes.names,
+        learnable_classes(data.classes.names, labelled) if labelled else data.classes.names,
         data.channels,
         digests(train),
         validation_videos=digests(held_out),
         columns=data.columns,
         processes=processes,
         extraction=data.extraction,
+        labelled=labelled,
     )
-    return record, Videos(
-        train, split.test if config.choose_epoch == TEST else held_out, split.test
-    )
+    judging = split.test if config.choose_epoch == TEST else held_out
+    if labelled:
+        if judging and open_sets(record.classes, labelled):
+            raise DassError("--choose-epoch needs the same labelled classes in every video")
+        train = hide_labels(train, data.classes.names, record.classes, labelled)
+        alike = dict.fromkeys((video.name for video in judging), labelled[train[0].name])
+        judging = hide_labels(judging, data.classes.names, record.classes, alike)
+    return record, Videos(train, judging, split.test)
 
 
 def _validation_videos(videos: list[Video], data: DataSet, share: float) -> list[Video]:
@@ -78,7 +97,7 @@ def _validation_videos(videos: list[Video], data: DataSet, share: float) -> list
     return [video for video in videos if video.name in names]
 
 
-def checked_model(record: RunRecord, videos: Videos, device: torch.device) -> Segmenter:
+def tried_model(record: RunRecord, device: torch.device) -> Segmenter:
     """Runs one frame, because the ops check their options when they are called."""
     try:
         model = build_model(record).to(device)
@@ -86,8 +105,17 @@ def checked_model(record: RunRecord, videos: Videos, device: torch.device) -> Se
             model(torch.zeros(1, record.channels, 1, device=device))
     except (ValueError, TypeError) as error:
         raise DassError(f"bad option for {record.config.model}: {error}") from error
-    longest = max((video for part in videos for video in part), key=lambda v: len(v.labels))
-    check_length(model, longest.stored.every(record.config.subsample).frames, longest.path)
+    return model
+
+
+def check_lengths(model: Segmenter, videos: Iterable[Video], subsample: int) -> None:
+    longest = max(videos, key=lambda video: len(video.labels))
+    check_length(model, longest.stored.every(subsample).frames, longest.path)
+
+
+def checked_model(record: RunRecord, videos: Videos, device: torch.device) -> Segmenter:
+    model = tried_model(record, device)
+    check_lengths(model, (video for part in videos for video in part), record.config.subsample)
     return model
 
 
@@ -95,8 +123,13 @@ def check_same_run(folder: RunFolder, record: RunRecord) -> None:
     stored = folder.read_record()
     if stored.imported_from is not None:
         raise DassError(f"{folder.record}: cannot resume imported weights")
-    for name, before in dataclasses.asdict(resolve_config(stored.config)).items():
-        now = getattr(record.config, name)
+    if (stored.federation is None) != (record.federation is None):
+        maker = "dass federate" if stored.federation else "dass train"
+        raise DassError(f"{folder.record}: cannot resume with this command; {maker} began it")
+    settings = dataclasses.asdict(record.config) | (record.federation or {})
+    began = dataclasses.asdict(resolve_config(stored.config)) | (stored.federation or {})
+    for name, before in began.items():
+        now = settings.get(name)
         if before != now and name not in _FREE_ON_RESUME:
             raise DassError(f"{folder.record}: cannot resume with {name} {now}; it was {before}")
     if stored.videos_per_step != record.videos_per_step:
@@ -107,6 +140,8 @@ def check_same_run(folder: RunFolder, record: RunRecord) -> None:
     for name in ("classes", "channels", *(["columns"] if stored.columns else [])):
         if getattr(stored, name) != getattr(record, name):
             raise DassError(f"{folder.record}: cannot resume; the data set's {name} have changed")
+    if stored.labelled != record.labelled:
+        raise DassError(f"{folder.record}: cannot resume; other classes are labelled now")
     extractors = [r.extraction.extractor if r.extraction else {} for r in (record, stored)]
     if difference(*extractors):
         raise DassError(f"{folder.record}: cannot resume; the features were made another way")

@@ -31,6 +31,9 @@ class RunRecord:
     columns: list[str] | None = None  # of features that came as tables
     processes: int = 1
     extraction: Extraction | None = None  # of features that `dass extract` made
+    # The classes annotated in each training video, if they are not all.
+    labelled: dict[str, list[str]] | None = None
+    federation: dict[str, Any] | None = None  # the settings of a run across sites
 
     @property
     def videos_per_step(self) -> int:
@@ -55,6 +58,8 @@ def best_epoch(scores: list[dict[str, float]]) -> int | None:
     return sums.index(max(sums)) + 1 if sums else None
 
 
+IMAGES = "images"
+_COMMANDS: dict[object, str] = {None: "dass train", IMAGES: "dass federate on images"}
 _GROUPS = ("model", "optimizer", "normalization", "chosen", "average")
 
 
@@ -82,6 +87,11 @@ class RunFiles(ABC):
             self.read_record()
         elif self.path.is_file() or any(not p.name.startswith(".") for p in self.path.glob("*")):
             raise DassError(f"{self.path}: exists and is not a run; choose a new or empty folder")
+
+    def check_request(self, *, resume: bool, overwrite: bool) -> None:
+        if resume and overwrite:
+            raise DassError("pass --resume or --overwrite, not both")
+        self.check_available(reuse=resume or overwrite)
 
     def read_results(self) -> dict[str, Any] | None:
         """None unless the run is finished."""
@@ -159,7 +169,15 @@ class RunFolder(RunFiles):
         raise other_task(self.path, task, None)
 
 
+def is_image_run(run: Path) -> bool:
+    try:
+        return bool(json.loads(read_text(run / "run.json"))["task"] == IMAGES)
+    except (ValueError, KeyError, TypeError):
+        # Opening it as a run of segmentation then says what is wrong.
+        return False
+
+
 def other_task(run: Path, task: object, wanted: str | None) -> DassError:
     """A record of segmentation names none."""
-    maker, needed = (f"dass {name} train" if name else "dass train" for name in (task, wanted))
+    maker, needed = (_COMMANDS.get(name, f"dass {name} train") for name in (task, wanted))
     return DassError(f"{run}: is a run of {maker}, and this takes one of {needed}")

@@ -8,31 +8,38 @@ import torch
 from torch import Tensor, nn
 
 from dass.models import Segmenter
+from dass.models.output import Output
 from dass.training.adam import FlatAdam
 from dass.training.augmentation import Versions
 from dass.training.batches import Batch, Example, Examples, empty_batch, fill_batch, make_batch
 from dass.training.buckets import GRANULE, bucket_for
 from dass.training.team import Team
 
+Loss = Callable[[Output, Tensor], Tensor]
+
 
 class _Objective(nn.Module):
     """DDP must wrap the loss too, since BCN's runs a stage of the model."""
 
-    def __init__(self, model: Segmenter, dtype: torch.dtype) -> None:
+    def __init__(self, model: Segmenter, dtype: torch.dtype, loss: Loss) -> None:
         super().__init__()
-        self.model, self.dtype = model, dtype
+        self.model, self.dtype, self.loss = model, dtype, loss
 
     def forward(self, features: Tensor, labels: Tensor, lengths: Tensor | None) -> Tensor:
         # A cached cast of a weight would go stale inside a graph.
         with torch.autocast(
             features.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False
         ):
-            return self.model.loss(self.model(features, lengths), labels)
+            return self.loss(self.model(features, lengths), labels)
 
 
 class Step:
-    def __init__(self, model: Segmenter, optimizer: FlatAdam, dtype: torch.dtype) -> None:
-        self.model, self.optimizer, self.objective = model, optimizer, _Objective(model, dtype)
+    def __init__(
+        self, model: Segmenter, optimizer: FlatAdam, dtype: torch.dtype, loss: Loss | None = None
+    ) -> None:
+        """`loss` is by default the model's own."""
+        self.model, self.optimizer = model, optimizer
+        self.objective = _Objective(model, dtype, loss or model.loss)
         self.device = next(model.parameters()).device
 
     def __call__(self, examples: Sequence[Example]) -> Tensor:

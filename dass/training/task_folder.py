@@ -17,7 +17,7 @@ from dass.training.run_folder import Checkpoint, RunFiles, other_task
 Record = TypeVar("Record")
 
 _FORMAT_VERSION = 1
-_FREE_ON_RESUME = ("epochs",)
+_FREE_ON_RESUME = ("epochs", "rounds")
 
 
 class TaskFolder(RunFiles, Generic[Record]):
@@ -40,11 +40,6 @@ class TaskFolder(RunFiles, Generic[Record]):
         if task != self.task:
             raise other_task(self.path, task, self.task)
         raise DassError(f"{self.record}: has format version {version}; upgrade dass")
-
-    def check_request(self, *, resume: bool, overwrite: bool) -> None:
-        if resume and overwrite:
-            raise DassError("pass --resume or --overwrite, not both")
-        self.check_available(reuse=resume or overwrite)
 
     @contextmanager
     def training(
@@ -70,7 +65,7 @@ class TaskFolder(RunFiles, Generic[Record]):
         for name, before in stored.pop("config").items():
             if (now := content["config"][name]) != before and name not in _FREE_ON_RESUME:
                 raise DassError(f"{self.record}: cannot resume with {name} {now}; it was {before}")
-        if epochs_done > content["config"].get("epochs", epochs_done):
+        if any(epochs_done > content["config"].get(name, epochs_done) for name in _FREE_ON_RESUME):
             raise DassError(f"{self.path}: has {epochs_done} epochs already, more than asked for")
         for name, before in stored.items():
             if content[name] != before and name != "source":

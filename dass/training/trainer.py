@@ -10,13 +10,21 @@ from torch import Tensor
 
 from dass.errors import DassError
 from dass.models import Segmenter
+from dass.models.back_entropy import PartialLoss, check_takes_partial_labels
 from dass.models.bcn import BCN
 from dass.training.adam import FlatAdam
 from dass.training.augmentation import Augmenter
 from dass.training.averaging import WeightAverage
-from dass.training.batches import Examples, Normalization, group_by_length, measure_normalization
+from dass.training.batches import (
+    Examples,
+    Normalization,
+    as_normalization,
+    group_by_length,
+    measure_moments,
+)
 from dass.training.buckets import choose_buckets
 from dass.training.evaluation import score_videos
+from dass.training.partial_labels import as_mask, open_sets
 from dass.training.predictor import Predictor, restore_weights
 from dass.training.pretraining import OnEpoch, pretrain_barriers
 from dass.training.recipes import recipe_for
@@ -40,7 +48,13 @@ class Trainer:
         self.chosen: dict[str, Tensor] = {}
         self._seed(epoch=0)
         self.model = checked_model(record, videos, self.device)
-        self.model.fit_loss_weights([torch.from_numpy(video.labels) for video in self.videos])
+        self.sets = open_sets(record.classes, record.labelled or {})
+        self.loss: PartialLoss | None = None
+        if self.sets:
+            check_takes_partial_labels(self.model, self.config.model)
+            self.loss = PartialLoss(as_mask(self.sets, record.classes)).to(self.device)
+        else:
+            self.model.fit_loss_weights([torch.from_numpy(video.labels) for video in self.videos])
         self.names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
         self.optimizer = FlatAdam(
             _parameter_groups(self.model), self.recipe.learning_rate, self.recipe.weight_decay
@@ -48,9 +62,10 @@ class Trainer:
         # DDP and BCN's pretraining each look for the parameters' own gradients.
         if team.size == 1 and not isinstance(self.model, BCN):
             self.optimizer.join_stacks(self.model)
-        self.average = WeightAverage(self.optimizer) if self.recipe.average else None
+        weights = (group.weights for group in self.optimizer.groups)
+        self.average = WeightAverage(weights) if self.recipe.average else None
         self.normalization: Normalization = (
-            measure_normalization(self.videos) if self.recipe.standardize else {}
+            as_normalization(measure_moments(self.videos)) if self.recipe.standardize else {}
         )
 
     def _seed(self, epoch: int) -> np.random.Generator:
@@ -68,14 +83,16 @@ class Trainer:
         self.examples = Examples(self.videos, self.record.channels, self.normalization, self.device)
         self.graphs, self.augmenter = graphs, None
         if self.recipe.swap or self.recipe.warp or self.recipe.class_noise:
-            self.augmenter = Augmenter(self.examples, len(self.record.classes), self.recipe)
+            labels = len(self.record.classes) + len(self.sets)
+            self.augmenter = Augmenter(self.examples, labels, self.recipe)
         self._make_step()
 
     def _make_step(self) -> None:
         """A graph holds the learning rates, so each change of them records anew."""
         self.rates = self.recipe.rates(self.losses)
         self.optimizer.set_rates(self.rates)
-        step = Step(self.model.train(), self.optimizer, getattr(torch, self.config.precision))
+        dtype = getattr(torch, self.config.precision)
+        step = Step(self.model.train(), self.optimizer, dtype, self.loss)
         self.step: Step | ReplayedStep | SharedStep = step
         if self.record.videos_per_step > self.config.batch_size:
             self.step = SharedStep(step, self.record.channels, self.team)

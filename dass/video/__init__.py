@@ -1,14 +1,8 @@
 """From video files to features, segments and labelled videos. It needs the extra `video`."""
 
-from importlib.util import find_spec
+from dass.errors import require_extra
 
-from dass.errors import MissingExtraError
-
-if missing := [n for n in ("av", "cv2", "PIL", "sklearn", "transformers") if find_spec(n) is None]:
-    raise MissingExtraError(
-        f"video needs an extra that is not installed (no module {missing[0]}); in the package's "
-        'folder, run: pip install ".[video]"'
-    )
+require_extra("video", "av", "cv2", "PIL", "sklearn", "transformers")
 
 from dass.monitor import Monitor
 from dass.video.extracting import extract

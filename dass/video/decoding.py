@@ -14,9 +14,9 @@ import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
 from dass.data import limits, video_files
+from dass.data.pictures import MOST_PIXELS, read_picture
 from dass.errors import DassError
 from dass.video.clock import Timed, timed
 
@@ -25,7 +25,6 @@ Picture = NDArray[np.uint8]
 # Colours are converted on the call, so that a frame which is passed over costs little.
 Frame = Timed[Callable[[], Picture]]
 
-MOST_PIXELS = 8192 * 8192
 # None of these can name another file or a URL, whatever the file's ending says.
 _CONTAINERS = "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts,mxf,dv,gif,yuv4mpegpipe,h264,hevc,nut,ivf"
 _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
@@ -213,15 +212,7 @@ class ImageFolder:
 
 
 def _read_image(path: Path, shape: tuple[int, ...] | None = None) -> Picture:
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise DassError(f"{path}: is past the limit of 8192 × 8192")
-            if image.mode.startswith(("I", "F")):
-                raise DassError(f"{path}: has more than 8 bits a pixel; scale it to 8")
-            picture = np.array(ImageOps.exif_transpose(image).convert("RGB"))
-    except (OSError, Image.DecompressionBombError) as error:
-        raise DassError(f"{path}: not an image that can be read") from error
+    picture = read_picture(path)
     if shape not in (None, picture.shape):
         raise DassError(f"{path}: has another size than the folder's first image")
     return picture

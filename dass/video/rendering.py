@@ -18,7 +18,7 @@ from dass.data.splits import bare_name
 from dass.errors import DassError
 from dass.monitor import Monitor
 from dass.report.predictions import by_frame
-from dass.report.timeline import class_colours
+from dass.report.timeline import class_levels
 from dass.video.clock import Timed
 from dass.video.decoding import Picture, open_video
 from dass.video.encoding import check_target, write_video
@@ -58,7 +58,7 @@ def render(
     def frames(rows: Mapping[str, Sequence[str]]) -> Iterator[Timed[Picture]]:
         panel = None
         for index, (read, start, end) in enumerate(source.frames()):
-            picture = _fitted(read())
+            picture = fitted(read())
             panel = panel or _Panel(rows, times, picture.shape[1])
             yield Timed(np.concatenate([picture, panel.at(index)]), start, end)
             monitor.advanced(1)
@@ -83,7 +83,14 @@ def _read(path: Path, video: Path, times: NDArray[np.float64], options: ReadOpti
     return names + names[-1:] * (frames - len(names))
 
 
-def _fitted(picture: Picture) -> Picture:
+def font_of(size: float) -> ImageFont.FreeTypeFont:
+    from matplotlib import font_manager
+
+    return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
+
+
+def fitted(picture: Picture) -> Picture:
+    """Wide enough for text, and with even sides."""
     scale = max(1, _LEAST_WIDTH / picture.shape[1])
     height, width = (2 * max(1, round(scale * side / 2)) for side in picture.shape[:2])
     return picture if picture.shape[:2] == (height, width) else resized(picture, height, width)
@@ -95,15 +102,9 @@ class _Panel:
     def __init__(
         self, rows: Mapping[str, Sequence[str]], times: NDArray[np.float64], width: int
     ) -> None:
-        from matplotlib import colors, font_manager
-
         self.rows, self.times, self.width, self.line = rows, times, width, 2 * round(width / 40)
-        self.font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 0.7 * self.line)
-        names = sorted({name for row in rows.values() for name in row})
-        self.colours = {
-            name: tuple(round(255 * part) for part in colors.to_rgb(colour))
-            for name, colour in class_colours(names).items()
-        }
+        self.font = font_of(0.7 * self.line)
+        self.colours = class_levels(sorted({name for row in rows.values() for name in row}))
         columns = times.searchsorted((np.arange(width) + 0.5) / width * times[-1], "right") - 1
         self.bars = [
             np.array([[self.colours[row[n]] for n in columns.clip(0)]] * self.line, np.uint8)

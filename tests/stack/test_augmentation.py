@@ -14,7 +14,7 @@ from dass.data.synthetic import CLASSES
 from dass.metrics.segments import segments
 from dass.training import Monitor, TrainConfig, batches, train
 from dass.training.augmentation import Augmenter
-from dass.training.batches import Examples, measure_normalization
+from dass.training.batches import Examples, as_normalization, measure_moments
 from dass.training.class_noise import measure_classes, predictability
 from dass.training.recipes import Recipe
 from dass.training.run_folder import RunFolder
@@ -29,7 +29,7 @@ def examples_of(features_of, standardize=False):
         labels = np.repeat(order, random.integers(10, 60, len(order)))
         x = np.asarray(features_of(number, labels), np.float32)
         videos.append(Video(str(number), wrap_features(x).for_width(len(x), None), labels))
-    normalization = measure_normalization(videos) if standardize else {}
+    normalization = as_normalization(measure_moments(videos)) if standardize else {}
     return Examples(videos, len(x), normalization, torch.device("cpu"))
 
 

@@ -10,8 +10,9 @@ from torch.nn import functional
 
 from dass import DassError
 from dass.video import Extractor, Monitor, extract, flow, two_stream
+from dass.video.store import Store
 from dass.video.two_stream import PRESETS, Config
-from dass.video.two_stream.clips import Clip, Store, find_clips
+from dass.video.two_stream.clips import Clip, find_clips
 from dass.video.two_stream.fusion import fit_svm, fused
 from dass.video.two_stream.network import TwoStream, multi_task_loss
 from dass.video.two_stream.sampling import Class, draw_batch, held_out

@@ -13,7 +13,8 @@ from dass.training.devices import choose_device
 from dass.training.predictor import restore_weights
 from dass.video.backbone import channels_first
 from dass.video.pipeline import batched
-from dass.video.two_stream.clips import Clip, Store, find_clips, open_clip
+from dass.video.store import Store
+from dass.video.two_stream.clips import Clip, find_clips, open_clip
 from dass.video.two_stream.fusion import Scores, fused
 from dass.video.two_stream.network import TwoStream
 from dass.video.two_stream.record import Record, Task, run_folder

@@ -1,23 +1,15 @@
 """Clips in a folder per class. Their frames and flow wait on disk as JPEG, as in the paper."""
 
-import tempfile
-import threading
-import weakref
 from pathlib import Path
-from typing import NamedTuple
-
-import cv2
-import numpy as np
 
 from dass.data.video_files import videos_in
 from dass.errors import DassError
-from dass.video.decoding import ImageFolder, Picture, VideoFile, open_video
-from dass.video.flow import Field, with_flow
+from dass.video.decoding import ImageFolder, VideoFile, open_video
+from dass.video.flow import with_flow
 from dass.video.pipeline import with_short_side
+from dass.video.store import Store, Stored
 from dass.video.two_stream.config import Config
 from dass.video.two_stream.stacking import Sample, stacked
-
-_JPEG = (cv2.IMWRITE_JPEG_QUALITY, 95)
 
 
 def find_clips(root: Path) -> dict[str, list[Path]]:
@@ -39,48 +31,12 @@ def open_clip(path: Path) -> VideoFile | ImageFolder:
     return open_video(path, image_fps=1)
 
 
-class _Stored(NamedTuple):
-    offset: int
-    size: int
-    # Of a field: the motion that one level of grey stands for.
-    unit: float = 0.0
-
-
-class Store:
-    """An unnamed temporary file."""
-
-    def __init__(self) -> None:
-        self.file, self.lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
-
-    def put(self, image: Picture) -> _Stored:
-        content = cv2.imencode(".jpg", image, _JPEG)[1].tobytes()
-        with self.lock:
-            return _Stored(self.file.seek(0, 2), self.file.write(content))
-
-    def get(self, place: _Stored) -> Picture:
-        with self.lock:
-            self.file.seek(place.offset)
-            content = np.frombuffer(self.file.read(place.size), np.uint8)
-        return np.asarray(cv2.imdecode(content, cv2.IMREAD_UNCHANGED), np.uint8)
-
-    def put_field(self, field: Field) -> _Stored:
-        unit = float(np.abs(field).max()) / 127
-        levels = np.rint(np.concatenate(field.transpose(2, 0, 1)) / (unit or 1) + 128)
-        return self.put(levels.astype(np.uint8))._replace(unit=unit)
-
-    def get_field(self, place: _Stored) -> Field:
-        levels = self.get(place)
-        field = cv2.merge([levels[: len(levels) // 2], levels[len(levels) // 2 :]])
-        return (np.asarray(field, np.float32) - np.float32(128)) * np.float32(place.unit)
-
-
 class Clip:
     def __init__(self, path: Path, config: Config, store: Store) -> None:
         self.config, self.store = config, store
-        self.pictures: list[_Stored] = []
-        self.forward: list[_Stored] = []
-        self.backward: list[_Stored] = []
+        self.pictures: list[Stored] = []
+        self.forward: list[Stored] = []
+        self.backward: list[Stored] = []
         scaled = (with_short_side(f.item(), config.short_side) for f in open_clip(path).frames())
         for picture, forward, backward in with_flow(scaled, config.flow, config.bidirectional):
             self.pictures.append(store.put(picture))

@@ -12,8 +12,9 @@ from dass.files import write_json
 from dass.monitor import Monitor
 from dass.training.devices import choose_device, forked_generators
 from dass.training.epochs import run_epochs
+from dass.video.store import Store
 from dass.video.two_stream.classifier import Classifier, build_network
-from dass.video.two_stream.clips import Clip, Store, find_clips, open_clip
+from dass.video.two_stream.clips import Clip, find_clips, open_clip
 from dass.video.two_stream.config import Config
 from dass.video.two_stream.fusion import Scores, fit_svm
 from dass.video.two_stream.record import Record, Task, run_folder
