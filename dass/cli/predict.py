@@ -43,7 +43,17 @@ def predict(
     from dass.data import features, video_files
     from dass.training import load
     from dass.training.prediction_files import predict_files
+    from dass.training.run_folder import is_image_run
 
+    if is_image_run(run):
+        from dass.federated import images
+
+        with computing(backend, threads):
+            images.predict_file(model := images.ImageModel(run, device), source, out, overwrite)
+        for note in model.notes:
+            say(note, "yellow")
+        say(f"Wrote {out}.")
+        return
     outputs: dict[str, Any] = {
         "file_format": file_format,
         "timeline": timeline,

@@ -6,6 +6,7 @@ import typer
 
 from dass.cli import common, settings
 from dass.cli.common import computing, results
+from dass.cli.federate import print_scores
 from dass.metrics.folders import score_folders
 from dass.report.scores import scores_as_json, scores_table
 from dass.report.timeline import check_picture, write_timeline
@@ -27,7 +28,18 @@ def evaluate(
 ) -> None:
     """Score a run on a split's test videos."""
     from dass.training import evaluate_run
+    from dass.training.run_folder import is_image_run
 
+    if is_image_run(run):
+        from dass.federated import images
+
+        with computing(backend, threads):
+            scores = images.evaluate(images.ImageModel(run, device), data)
+        if as_json:
+            print(json.dumps(scores.as_json(), indent=2))
+        else:
+            print_scores(scores)
+        return
     check_picture(timeline, overwrite)
     with computing(backend, threads):
         result = evaluate_run(

@@ -1,0 +1,121 @@
+"""A site's end of Flower's Fleet API.
+
+`flower-supernode` runs whatever code the server sends, in a new process for each message. This
+fetches messages alone, so the site's data stays loaded and only the installed code sees it.
+"""
+
+import ssl
+import threading
+import time
+from contextlib import suppress
+from typing import Self
+
+import httpx
+from cryptography.hazmat.primitives.asymmetric import ec
+from flwr.app import Message
+from flwr.app.message import remove_content_from_message
+from flwr.common.constant import HEARTBEAT_MIN_INTERVAL
+from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.proto import fleet_pb2 as fleet
+from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
+from flwr.proto.node_pb2 import Node
+from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
+from flwr.supercore.inflatable.inflatable_object import (
+    get_all_nested_objects,
+    get_object_tree,
+    no_object_id_recompute,
+)
+from flwr.supercore.inflatable.inflatable_utils import (
+    ObjectPullError,
+    ObjectPushError,
+    pull_and_inflate_object_from_tree,
+    push_objects,
+)
+from flwr.supercore.primitives.asymmetric import generate_key_pairs, public_key_to_bytes
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+
+# What a server that is down, restarted, or has given up on a round can cause.
+LOST = (httpx.HTTPError, ObjectPullError, ObjectPushError)
+_POLL_SECONDS = 0.2
+
+
+class Connection:
+    """Without a `key`, it registers one of its own, which only a server without TLS allows."""
+
+    def __init__(
+        self, address: str, tls: ssl.SSLContext | None, key: ec.EllipticCurvePrivateKey | None
+    ) -> None:
+        self.registers, key = key is None, key or generate_key_pairs()[0]
+        self.public_key = public_key_to_bytes(key.public_key())
+        self.client = FleetHttpClient(
+            f"{'https' if tls else 'http'}://{address}",
+            interceptors=[NodeAuthHttpInterceptor(key, key.public_key())],
+            verify=False,
+        )
+        # Flower's own follows redirects, and would hand plain weights to an HTTP_PROXY.
+        self.client.close()
+        self.client._client = httpx.Client(verify=tls or False, timeout=60, trust_env=bool(tls))
+        self.closed = threading.Event()
+        self.heart = threading.Thread(target=self._beat, daemon=True)
+
+    def __enter__(self) -> Self:
+        try:
+            if self.registers:
+                self.client.RegisterNode(fleet.RegisterNodeFleetRequest(public_key=self.public_key))
+            request = fleet.ActivateNodeRequest(
+                public_key=self.public_key, heartbeat_interval=HEARTBEAT_MIN_INTERVAL
+            )
+            self.node = Node(node_id=self.client.ActivateNode(request).node_id)
+        except BaseException:
+            self.client.close()
+            raise
+        self.heart.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.closed.set()
+        self.heart.join()
+        with self.client, suppress(httpx.HTTPError):
+            self.client.DeactivateNode(fleet.DeactivateNodeRequest(node_id=self.node.node_id))
+
+    def receive(self) -> Message:
+        """Waits for the next one."""
+        request = fleet.PullMessagesRequest(node=self.node)
+        while not (response := self.client.PullMessages(request)).messages_list:
+            time.sleep(_POLL_SECONDS)
+        metadata, client = message_from_proto(response.messages_list[0]).metadata, self.client
+        whole = pull_and_inflate_object_from_tree(
+            response.message_object_trees[0],
+            calls.make_pull_object_fn_protobuf(client.PullObject, self.node, metadata.run_id),
+            calls.make_confirm_message_received_fn_protobuf(
+                client.ConfirmMessageReceived, self.node, metadata.run_id
+            ),
+            return_type=Message,
+        )
+        whole.metadata.__dict__["_message_id"] = metadata.message_id
+        return whole
+
+    def send(self, reply: Message) -> None:
+        with no_object_id_recompute():
+            reply.metadata.__dict__["_message_id"] = reply.object_id
+            request = fleet.PushMessagesRequest(
+                node=self.node,
+                messages_list=[message_to_proto(remove_content_from_message(reply))],
+                message_object_trees=[get_object_tree(reply)],
+            )
+            response = self.client.PushMessages(request)
+            push = calls.make_push_object_fn_protobuf(
+                self.client.PushObject, self.node, reply.metadata.run_id, response.session_id
+            )
+            wanted = set(response.objects_to_push)
+            push_objects(get_all_nested_objects(reply), push, object_ids_to_push=wanted)
+
+    def _beat(self) -> None:
+        """The server takes a site for dead after two intervals without this."""
+        request = SendNodeHeartbeatRequest(
+            node=self.node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL
+        )
+        while not self.closed.wait(HEARTBEAT_MIN_INTERVAL / 2):
+            with suppress(httpx.HTTPError):
+                self.client.SendNodeHeartbeat(request)

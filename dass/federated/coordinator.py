@@ -1,0 +1,146 @@
+"""The global model, a round at a time."""
+
+import copy
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import Message
+from flwr.serverapp.strategy import FedAvg
+from torch import Tensor
+
+from dass.errors import DassError
+from dass.federated import messages
+from dass.federated.config import Plan
+from dass.federated.network import Network
+from dass.federated.roster import Member, Roster
+from dass.monitor import Monitor
+from dass.training.averaging import WeightAverage
+from dass.training.batches import Normalization
+from dass.training.predictor import restore_weights
+from dass.training.run_folder import Checkpoint, RunFiles
+
+_EMBEDDER, _MOVE = "embedder.", "move."
+
+
+class Coordinator:
+    """A `Learner` whose epochs are rounds."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        normalization: Normalization,
+        roster: Roster,
+        round_seconds: float,
+        monitor: Monitor,
+    ) -> None:
+        self.plan, self.normalization, self.roster = plan, normalization, roster
+        self.round_seconds, self.monitor, self.strategy = round_seconds, monitor, FedAvg()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(plan.config.seed)
+            self.network = Network(plan)
+        self.average = WeightAverage(self.network.model.state_dict().values())
+        self.moves = {name: torch.zeros_like(w) for name, w in self.network.state_dict().items()}
+        self.losses: list[float] = []
+        # Of the rounds since the start or the last resume.
+        self.history: list[dict[str, Any]] = []
+
+    def run_epoch(self, after_step: Callable[[], None]) -> None:
+        number, updates, rejected = len(self.losses) + 1, dict[str, Message](), dict[str, str]()
+        while not updates:
+            members = [member for member in self.roster.gather(1) if member.name not in rejected]
+            if not members:
+                name, cause = next(iter(rejected.items()))
+                raise DassError(f"round {number} has no sound update; of site {name}, {cause}")
+            start = time.perf_counter()
+            updates = self._collect(self._choose(members, number), number, rejected)
+        arrays, metrics = self.strategy.aggregate_train(number, list(updates.values()))
+        assert arrays is not None and metrics is not None
+        self._move_to(arrays.to_torch_state_dict())
+        self.average.add(number)
+        self.losses.append(float(np.asarray(metrics["loss"])))
+        local = {name: update.content["metrics"]["seconds"] for name, update in updates.items()}
+        seconds = time.perf_counter() - start
+        self.history.append(
+            {"round": number, "seconds": seconds, "local_seconds": local, "rejected": rejected}
+        )
+        after_step()
+
+    def _move_to(self, mean: Mapping[str, Tensor]) -> None:
+        """And on by a share of the last round's move, as FedAvgM does."""
+        for name, weights in self.network.state_dict().items():
+            moved = mean[name].add(self.moves[name], alpha=self.plan.config.server_momentum)
+            self.moves[name] = moved - weights
+            weights.copy_(moved)
+
+    def _choose(self, members: list[Member], number: int) -> list[Member]:
+        config = self.plan.config
+        order = np.random.default_rng([config.seed, number]).permutation(len(members))
+        return [members[index] for index in sorted(order[: config.sites_per_round])]
+
+    def _collect(
+        self, members: list[Member], number: int, rejected: dict[str, str]
+    ) -> dict[str, Message]:
+        """The sound updates by the site's name. Adds what was wrong with the others."""
+        weights, updates = self.network.state_dict(), {}
+        contents = {
+            member.node: messages.pack(
+                messages.Assignment(self.plan, number, member.name),
+                weights=weights,
+                normalization=self.normalization,
+            )
+            for member in members
+        }
+        replies = self.roster.ask(messages.ROUND, contents, self.round_seconds)
+        for member in members:
+            reply = replies.get(member.node)
+            if reply is None or reply.has_error():
+                self.monitor.failed(f"round {number}: site {member.name} is gone, or too slow")
+                self.roster.drop(member)
+                continue
+            try:
+                messages.check_update(reply, self.plan, weights, member.examples)
+                updates[member.name] = reply
+            except DassError as error:
+                rejected[member.name] = str(error)
+                self.monitor.failed(
+                    f"round {number}: the update of site {member.name} is rejected: {error}"
+                )
+        return updates
+
+    def curves(self, epoch: int) -> dict[str, float]:
+        return {"train/loss": self.losses[epoch - 1]}
+
+    def checkpoint(self) -> Checkpoint:
+        """The embedding head serves training alone, so it is kept with the optimiser's state."""
+        model, embedder, average = self.network.model, self.network.embedder, dict[str, Tensor]()
+        if self.plan.config.recipe().average:
+            with self.average.in_the_model():
+                average = {name: value.clone() for name, value in model.state_dict().items()}
+        state = {_MOVE + name: move for name, move in self.moves.items()}
+        state |= embedder.state_dict(prefix=_EMBEDDER) if embedder else {}
+        return Checkpoint(
+            self.losses, model.state_dict(), state, self.normalization, {}, [], average
+        )
+
+    def restore(self, checkpoint: Checkpoint, folder: RunFiles) -> None:
+        weights = {f"model.{name}": value for name, value in checkpoint.model.items()}
+        weights |= {k: v for k, v in checkpoint.optimizer.items() if k.startswith(_EMBEDDER)}
+        restore_weights(self.network, weights, folder)
+        with self.average.in_the_model():
+            restore_weights(self.network.model, checkpoint.average or checkpoint.model, folder)
+        self.moves = {name: checkpoint.optimizer[_MOVE + name] for name in self.moves}
+        self.losses, self.normalization = checkpoint.losses, checkpoint.normalization
+
+    def way_back(self) -> Callable[[], None]:
+        weights, losses, moves = copy.deepcopy((self.network.state_dict(), self.losses, self.moves))
+        undo_average = self.average.way_back()
+
+        def go_back() -> None:
+            self.network.load_state_dict(weights)
+            undo_average()
+            self.losses, self.moves = losses, moves
+
+        return go_back

@@ -1,0 +1,139 @@
+"""The server's end of Flower's Fleet API.
+
+`flower-superlink` has its Control API on the same port, and there anyone may submit code for the
+server and every site to run. So this serves the Fleet routes alone, on a thread of this process.
+"""
+
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI
+from flwr.app import Error, Message
+from flwr.app.message import make_message, remove_content_from_message
+from flwr.common.constant import ErrorCode
+from flwr.supercore.error import http_error_translator
+from flwr.supercore.inflatable.inflatable_object import (
+    get_all_nested_objects,
+    get_object_tree,
+    iterate_object_tree,
+    no_object_id_recompute,
+)
+from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
+from flwr.supercore.object_store import NoObjectInStoreError
+from flwr.supercore.protobuf.translation import ProtobufTranslationMiddleware
+from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
+from flwr.superlink.routers.fleet.router import router
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
+
+from dass.errors import DassError, one_line
+from dass.federated.link import LinkGrid
+
+
+class FleetGrid(LinkGrid):
+    """Over the network, a message's content travels apart from it, as objects in a store."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.store = self.state.object_store
+        self.state.claim_task(self.task_id)
+        self.state.activate_task(self.task_id)
+        # Replies whose content is on its way, by the ID of what they answer.
+        self._arriving: dict[str, Message] = {}
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        identifiers = []
+        for message in messages:
+            with no_object_id_recompute():
+                message.metadata.__dict__["_message_id"] = message.object_id
+                self.store.preregister(self.run_id, get_object_tree(message))
+                for identifier, part in get_all_nested_objects(message).items():
+                    self.store.put(identifier, part.deflate())
+            if stored := self.state.store_message_ins(remove_content_from_message(message)):
+                identifiers.append(stored)
+        return identifiers
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        # Flower ends a run that goes a minute without this.
+        self.state.acknowledge_task_heartbeat(self.task_id)
+        wanted, replies = set(message_ids), []
+        for reply in super().pull_messages(wanted - self._arriving.keys()):
+            self._arriving[reply.metadata.reply_to_message_id] = reply
+        for question in wanted & self._arriving.keys():
+            if whole := self._completed(self._arriving[question]):
+                self.store.delete(self._arriving.pop(question).metadata.message_id)
+                self.store.delete(question)
+                replies.append(whole)
+        return replies
+
+    def _completed(self, reply: Message) -> Message | None:
+        metadata = reply.metadata
+        deadline = metadata.created_at + metadata.ttl
+        if reply.has_error():
+            return reply
+        try:
+            tree = self.store.get_object_tree(metadata.message_id)
+            ids = [node.object_id for node in iterate_object_tree(tree)]
+            contents = {identifier: self.store.get(identifier) or b"" for identifier in ids}
+            if all(contents.values()):
+                whole = inflate_object_from_contents(metadata.message_id, contents)
+                if isinstance(whole, Message):
+                    # The metadata that Flower has checked, not that within the upload.
+                    return make_message(metadata, whole.content)
+            elif metadata.src_node_id in self.get_node_ids() and time.time() < deadline:
+                return None
+        except (NoObjectInStoreError, ValueError, LookupError, TypeError):
+            pass
+        error = Error(ErrorCode.MESSAGE_UNAVAILABLE, "the reply did not arrive whole")
+        return make_message(metadata, error=error)
+
+
+@contextmanager
+def listening(
+    grid: FleetGrid, host: str, port: int, tls: tuple[Path, Path] | None, needs_keys: bool
+) -> Iterator[int]:
+    """Gives the port. `tls` is the certificate's file and its private key's."""
+    layers = [
+        Middleware(BaseHTTPMiddleware, dispatch=http_error_translator),
+        Middleware(ProtobufTranslationMiddleware),
+        Middleware(NodeAuthMiddleware),
+    ]
+    app = FastAPI(openapi_url=None, middleware=layers)
+    app.state.linkstate_factory, app.state.enable_supernode_auth = grid.factory, needs_keys
+    app.include_router(router)
+    certificate, key = tls or (None, None)
+    config = uvicorn.Config(
+        app,
+        ssl_certfile=certificate,
+        ssl_keyfile=key,
+        ws="none",
+        log_config=None,
+        log_level="critical",
+        timeout_graceful_shutdown=1,
+    )
+    try:
+        config.load()
+    except (ssl.SSLError, OSError) as error:
+        cause = f"not a PEM certificate with the key {key}: {one_line(error)}"
+        raise DassError(f"{certificate}: {cause}") from error
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise DassError(f"cannot listen on {host} port {port}: {one_line(error)}") from error
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+    with listener:
+        port = listener.getsockname()[1]
+        thread.start()
+        try:
+            yield port
+        finally:
+            server.should_exit = True
+            thread.join()

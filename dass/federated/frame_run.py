@@ -1,0 +1,79 @@
+"""The server's side of a federation of videos. Its folder is like that of `dass train`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dass.data.dataset import Split
+from dass.errors import DassError
+from dass.federated.config import Plan
+from dass.federated.frames import form_of
+from dass.federated.holdings import Form
+from dass.files import locked
+from dass.training.batches import label_digest
+from dass.training.evaluation import Evaluation, evaluate_split
+from dass.training.loop import write_predictions
+from dass.training.predictor import load
+from dass.training.records import check_same_run, with_absolute_paths
+from dass.training.run_folder import Checkpoint, RunFolder, RunRecord
+
+# Those that a TrainConfig has no place for.
+_SETTINGS = ("method", "local_epochs", "sites_per_round", "contrast_weight", "server_momentum")
+
+
+@dataclass(frozen=True)
+class FrameRun:
+    folder: RunFolder
+    classes: list[str]
+    device: torch.device
+    # The test videos and, in a simulation, the training videos.
+    videos: Split | None = None
+    split: int = 1
+    partition: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def form(self) -> Form | None:
+        return form_of(self.videos.data) if self.videos else None
+
+    @contextmanager
+    def training(self, plan: Plan, *, resume: bool, overwrite: bool) -> Iterator[Checkpoint | None]:
+        record, folder, checkpoint = self._record(plan), self.folder, None
+        with locked(folder.path):
+            folder.check_request(resume=resume, overwrite=overwrite)
+            if resume and folder.checkpoint.exists():
+                check_same_run(folder, record)
+                checkpoint = folder.read_checkpoint()
+                if (done := len(checkpoint.losses)) > plan.config.rounds:
+                    raise DassError(
+                        f"{folder.path}: has {done} rounds already, more than asked for"
+                    )
+            folder.start(record, keep_checkpoint=checkpoint is not None)
+            yield checkpoint
+
+    def score(self, notes: list[str]) -> Evaluation | None:
+        if self.videos is None:
+            return None
+        evaluation = evaluate_split(load(self.folder.path, self.device), self.videos, self.split)
+        write_predictions(self.folder, evaluation)
+        return replace(evaluation, notes=evaluation.notes + notes)
+
+    def _record(self, plan: Plan) -> RunRecord:
+        settings = {name: getattr(plan.config, name) for name in _SETTINGS} | self.partition
+        config = plan.config.as_training()
+        record = RunRecord(config, self.classes, plan.channels, {}, federation=settings)
+        if self.videos is None:
+            return record
+        data = self.videos.data
+        reading = asdict(replace(data.options, fps=data.fps))
+        config = replace(config, data=str(Path(data.root)), split=self.split, **reading)
+        return replace(
+            record,
+            config=with_absolute_paths(config),
+            training_videos={v.name: label_digest(v, self.classes) for v in self.videos.train},
+            columns=data.columns,
+            extraction=data.extraction,
+        )

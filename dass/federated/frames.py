@@ -1,0 +1,118 @@
+"""A site's videos."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from dass.data.dataset import DataSet, Video
+from dass.data.origins import without_locations
+from dass.federated.config import Config, Plan
+from dass.federated.holdings import Form
+from dass.federated.network import build_segmenter
+from dass.models.back_entropy import PartialLoss
+from dass.models.output import Output
+from dass.training.augmentation import Augmenter
+from dass.training.batches import (
+    Batch,
+    Example,
+    Examples,
+    Moments,
+    Normalization,
+    group_by_length,
+    make_batch,
+    measure_moments,
+)
+from dass.training.records import check_lengths
+from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
+
+
+def form_of(data: DataSet) -> Form:
+    made = data.extraction and without_locations(data.extraction.extractor)
+    text = json.dumps([data.columns, made], sort_keys=True)
+    return Form(False, data.channels, hashlib.sha256(text.encode()).hexdigest()[:16])
+
+
+@dataclass(frozen=True)
+class Videos:
+    data: DataSet
+    videos: list[Video]
+
+    @property
+    def form(self) -> Form:
+        return form_of(self.data)
+
+    @property
+    def names(self) -> list[str]:
+        return self.data.classes.names
+
+    def __len__(self) -> int:
+        return len(self.videos)
+
+    def occurring(self) -> list[str]:
+        return [self.names[i] for i in np.unique(np.concatenate([v.labels for v in self.videos]))]
+
+    def moments(self, config: Config) -> Moments | None:
+        if not config.recipe().standardize:
+            return None
+        return measure_moments([video.every(config.subsample) for video in self.videos])
+
+    def lessons(
+        self,
+        plan: Plan,
+        table: NDArray[np.int64],
+        labelled: Tensor,
+        normalization: Normalization,
+        device: torch.device,
+    ) -> "VideoLessons":
+        check_lengths(build_segmenter(plan), self.videos, plan.config.subsample)
+        videos = [
+            replace(video, labels=table[video.labels]).every(plan.config.subsample)
+            for video in self.videos
+        ]
+        examples = Examples(videos, plan.channels, normalization, device)
+        return VideoLessons(examples, plan, labelled, device)
+
+
+class VideoLessons:
+    def __init__(
+        self, examples: Examples, plan: Plan, labelled: Tensor, device: torch.device
+    ) -> None:
+        self.examples, self.device, self.size = examples, device, plan.config.batch_size or 1
+        self.augmenter = Augmenter(examples, len(plan.classes) + 1, plan.config.recipe())
+        self.partial_loss = PartialLoss(labelled)
+
+    def in_order(self) -> Iterator[Batch]:
+        return (self._batch([self.examples[n]]) for n in range(len(self.examples.videos)))
+
+    def shuffled(
+        self, seed: Sequence[int], guesses: Sequence[Tensor]
+    ) -> Iterator[tuple[Batch, Tensor | None]]:
+        seeds = self.augmenter.versions(seed).seeds
+        versions = [self.augmenter.plan(video, own) for video, own in enumerate(seeds)]
+        lengths = [len(version.frames) for version in versions]
+        for group in group_by_length(lengths, self.size, np.random.default_rng(seed)):
+            own = [versions[video] for video in group]
+            moved = [
+                torch.cat([guesses[v][start:stop] for v, start, stop in spans])[frames]
+                for spans, frames, _ in (own if guesses else [])
+            ]
+            batch = self._batch([self.augmenter.make(version) for version in own])
+            yield batch, self._padded(moved) if moved else None
+
+    def loss(self, output: Output, labels: Tensor) -> Tensor:
+        loss: Tensor = self.partial_loss(output, labels)
+        return loss
+
+    def _batch(self, examples: list[Example]) -> Batch:
+        labels = self._padded([example.labels for example in examples])
+        return make_batch(examples, self.device)._replace(labels=labels)
+
+    def _padded(self, labels: list[Tensor]) -> Tensor:
+        return pad_sequence(labels, batch_first=True, padding_value=IGNORED_LABEL).to(self.device)

@@ -1,0 +1,105 @@
+"""The server's side of a federation of images, and its run folder."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dass.data.classes import ClassNames
+from dass.errors import DassError
+from dass.federated.config import Config, Plan
+from dass.federated.holdings import Form
+from dass.federated.images.holding import VOID, Images
+from dass.federated.images.network import UNet
+from dass.federated.images.scores import ImageScores, score_pixels
+from dass.training.devices import choose_device
+from dass.training.partial_labels import class_names
+from dass.training.predictor import restore_weights
+from dass.training.run_folder import IMAGES, Checkpoint
+from dass.training.task_folder import TaskFolder
+
+_PIXELS_IN_A_BATCH = 2**17
+
+
+@dataclass(frozen=True)
+class ImageRecord:
+    config: Config
+    classes: list[str]
+    channels: int
+    source: str | None  # the folder of the test images
+    training_images: str | None  # a digest, in a simulation
+    partition: dict[str, Any]
+
+
+def image_folder(path: Path | str) -> TaskFolder[ImageRecord]:
+    return TaskFolder(path, IMAGES, ImageRecord)
+
+
+class ImageModel:
+    """A trained run. Uses a GPU if there is one."""
+
+    def __init__(self, run: Path | str, device: str | torch.device | None = None) -> None:
+        folder, self.device = image_folder(run), choose_device(device)
+        self.record, checkpoint = folder.read_record(), folder.read_checkpoint()
+        self.classes, self.channels = self.record.classes, self.record.channels
+        with torch.random.fork_rng(devices=[]):
+            self.network = UNet(self.channels, len(self.classes))
+        restore_weights(self.network, checkpoint.average, folder)
+        self.network.to(self.device).eval()
+        done, planned = len(checkpoint.losses), self.record.config.rounds
+        self.notes = [f"Training stopped after {done} of {planned} rounds."] * (done < planned)
+
+    @torch.no_grad()
+    def predict(self, pixels: NDArray[np.uint8], source: object = "images") -> NDArray[np.uint8]:
+        """Indices of `classes`, for uint8 (images, channels, height, width)."""
+        if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[1] != self.channels:
+            raise DassError(
+                f"{source}: the model takes uint8 images of {self.channels} channels, not "
+                f"{pixels.dtype} {pixels.shape}"
+            )
+        batches = torch.tensor(pixels).split(max(1, _PIXELS_IN_A_BATCH // pixels[0, 0].size))
+        labels = [self.network(batch.to(self.device)).logits.argmax(1).byte() for batch in batches]
+        return torch.cat(labels).cpu().numpy()
+
+    def score(self, images: Images) -> ImageScores:
+        if images.digest() == self.record.training_images:
+            raise DassError(f"{images.source}: the run was trained on these images")
+        known, table = ClassNames(self.classes, "the run's classes"), np.full(VOID + 1, VOID)
+        for label, name in enumerate(images.names):
+            (own,) = class_names([name], known, str(images.source))
+            table[label] = self.classes.index(own)
+        prediction = self.predict(images.pixels, images.source)
+        scores = score_pixels(table.astype(np.uint8)[images.labels], prediction, self.classes)
+        return replace(scores, notes=self.notes)
+
+
+@dataclass(frozen=True)
+class ImageRun:
+    folder: TaskFolder[ImageRecord]
+    classes: list[str]
+    device: torch.device
+    test: Images | None = None
+    training_images: str | None = None
+    partition: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def form(self) -> Form | None:
+        return self.test.form if self.test else None
+
+    def training(
+        self, plan: Plan, *, resume: bool, overwrite: bool
+    ) -> AbstractContextManager[Checkpoint | None]:
+        source = str(self.test.source.resolve().parent) if self.test else None
+        record = ImageRecord(
+            plan.config, self.classes, plan.channels, source, self.training_images, self.partition
+        )
+        return self.folder.training(record, resume=resume, overwrite=overwrite)
+
+    def score(self, notes: list[str]) -> ImageScores | None:
+        if self.test is None:
+            return None
+        return replace(ImageModel(self.folder.path, self.device).score(self.test), notes=notes)

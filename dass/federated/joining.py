@@ -1,0 +1,149 @@
+"""A site that takes part in another process's federation."""
+
+import math
+import ssl
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+import torch
+from flwr.clientapp import ClientApp
+
+from dass.data.classes import ClassNames
+from dass.data.dataset import DataSet
+from dass.data.options import ReadOptions
+from dass.errors import DassError, one_line
+from dass.federated import messages
+from dass.federated.connection import LOST, Connection
+from dass.federated.frames import Videos
+from dass.federated.holdings import Holding
+from dass.federated.images.files import holds_images, read_images
+from dass.federated.keys import is_loopback, read_private_key
+from dass.federated.serving import DEFAULT_PORT
+from dass.federated.site import Site
+from dass.federated.site_app import answer, site_app
+from dass.monitor import Monitor
+from dass.training.devices import choose_device
+from dass.training.partial_labels import class_names
+
+_RETRY_SECONDS = 1.0
+# No second try mends these.
+_WRONG_TLS = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
+# Longer than the server goes on counting a killed site as connected.
+_REFUSAL_SECONDS = 25.0
+
+
+def join(
+    data: Path | str,
+    server: str = "127.0.0.1",
+    *,
+    labelled: Sequence[str] = (),
+    ignored: Sequence[str] = (),
+    name: str | None = None,
+    site_key: Path | str | None = None,
+    certificate: Path | str | None = None,
+    patience: float = 3600,
+    split: int = 1,
+    device: str | torch.device | None = None,
+    monitor: Monitor | None = None,
+    **options: Any,
+) -> None:
+    """Trains on `data` for the `server` (HOST or HOST:PORT) until its last round.
+
+    Labels other than the `labelled` and the `ignored` mean "none of the labelled". It waits
+    `patience` seconds for a server that is not there. `options` are those of `ReadOptions`.
+    """
+    root, monitor = Path(data), monitor or Monitor()
+    host, address = _parse(server)
+    if site_key is None and (certificate or not is_loopback(host)):
+        raise DassError(f"pass --site-key: {server} is reached only with TLS and a key")
+    key, tls = (read_private_key(Path(site_key)), _trust(certificate)) if site_key else (None, None)
+    holding: Holding
+    if holds_images(root):
+        holding = read_images(root, "train")
+    else:
+        videos = DataSet(root, ReadOptions(**options), [split], whole=True)
+        holding = Videos(videos, videos.split(split).train)
+    own = ClassNames(holding.names, f"the classes of {root}")
+    left_out = class_names(ignored, own, "--ignored")
+    declared = class_names(labelled, own, "--labelled")
+    if both := set(declared) & set(left_out):
+        raise DassError(f"{min(both)!r} is both labelled and ignored")
+    occurring = [label for label in holding.occurring() if label not in left_out]
+    # The server names a site that has a key.
+    name = "" if key else name or root.resolve().name
+    site = Site(name, holding, declared or occurring, left_out, choose_device(device))
+
+    def check(greeting: messages.Greeting) -> None:
+        here = ClassNames(occurring, "")
+        if not declared and (others := [c for c in greeting.classes if here.find(c) is None]):
+            raise DassError(
+                f"{root}: has no {others[0]!r}, which the server has; say with --labelled which "
+                "classes were annotated here"
+            )
+
+    connect = partial(Connection, address, tls, key)
+    _take_part(connect, site_app(site, monitor), check, address, patience, monitor)
+
+
+def _take_part(
+    connect: Callable[[], Connection],
+    app: ClientApp,
+    check: Callable[[messages.Greeting], None],
+    address: str,
+    patience: float,
+    monitor: Monitor,
+) -> None:
+    lost_at, said = math.inf, ""
+    while True:
+        try:
+            with connect() as connection:
+                lost_at, said = math.inf, ""
+                monitor.finished(f"Connected to {address}.")
+                while (message := connection.receive()).metadata.message_type != messages.FAREWELL:
+                    if message.metadata.message_type == messages.GREETING:
+                        check(messages.note_of(message, messages.Greeting))
+                    connection.send(answer(app, message))
+            if refusal := messages.note_of(message, messages.Farewell).refusal:
+                raise DassError(f"{address} refuses this site: {refusal}")
+            return
+        except LOST as error:
+            lost_at = min(lost_at, time.monotonic())
+            cause, is_refusal = _describe(error), isinstance(error, httpx.HTTPStatusError)
+            limit = min(patience, _REFUSAL_SECONDS) if is_refusal else patience
+            if time.monotonic() - lost_at >= limit or any(sign in cause for sign in _WRONG_TLS):
+                raise DassError(f"{address}: {cause}") from error
+            if cause != said:
+                monitor.finished(f"{address}: {(said := cause)}. Trying again.")
+            time.sleep(_RETRY_SECONDS)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, httpx.HTTPStatusError):
+        return (
+            "the server does not accept this site; it has restarted, lacks the site's key or has "
+            "it in use, or their clocks differ"
+        )
+    return one_line(error) or "no answer"
+
+
+def _parse(server: str) -> tuple[str, str]:
+    try:
+        parts = urlsplit(f"//{server}")
+        host, port = parts.hostname, parts.port or DEFAULT_PORT
+    except ValueError:
+        host = None
+    if not host or parts.netloc != server or "@" in server:
+        raise DassError(f"the server must be HOST or HOST:PORT, not {server!r}")
+    return host, f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _trust(certificate: Path | str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=certificate)
+    except OSError as error:
+        raise DassError(f"{certificate}: not a PEM certificate: {one_line(error)}") from error

@@ -1,0 +1,120 @@
+"""All that travels between the server and a site, and the checks of what arrives."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import numpy as np
+import pydantic
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from torch import Tensor
+
+from dass.data.limits import MOST_CHANNELS
+from dass.errors import DassError, one_line
+from dass.federated.config import Config, Plan
+from dass.federated.holdings import Form
+from dass.training.batches import Moments
+
+GREETING, ROUND, FAREWELL = "query.greeting", "train", "query.farewell"
+# Flower's FedAvg weighs by this metric.
+EXAMPLES = "num-examples"
+
+T = TypeVar("T")
+_Count = Annotated[int, pydantic.Field(ge=0, lt=2**53)]
+
+
+@dataclass(frozen=True)
+class Greeting:
+    config: Config
+    classes: list[str]
+
+
+@dataclass(frozen=True)
+class Introduction:
+    name: Annotated[str, pydantic.Field(max_length=100)]
+    labelled: list[str]
+    form: Form
+    examples: _Count
+    frames: _Count  # 0 unless moments come with it
+
+
+@dataclass(frozen=True)
+class Assignment:
+    plan: Plan
+    number: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Update:
+    classes: list[str]
+
+
+@dataclass(frozen=True)
+class Farewell:
+    refusal: str | None
+
+
+def pack(note: object, metrics: Any = None, **arrays: Mapping[str, Tensor]) -> RecordDict:
+    """One of the notes above, with any metrics and groups of tensors."""
+    text = pydantic.TypeAdapter(type(note)).dump_json(note).decode()
+    content = RecordDict({"note": ConfigRecord({"json": text})})
+    for name, tensors in arrays.items():
+        content[name] = ArrayRecord.from_torch_state_dict(dict(tensors))
+    if metrics:
+        content["metrics"] = MetricRecord(metrics)
+    return content
+
+
+def note_of(message: Message, kind: type[T]) -> T:
+    try:
+        text = str(message.content.config_records["note"]["json"])
+        return pydantic.TypeAdapter(kind).validate_json(text)
+    except (KeyError, ValueError) as error:
+        raise DassError(
+            f"its message cannot be read; do both ends have one release of dass? {one_line(error)}"
+        ) from error
+
+
+def tensors_of(message: Message, group: str) -> dict[str, Tensor]:
+    try:
+        return dict(message.content.array_records[group].to_torch_state_dict())
+    except (KeyError, ValueError, TypeError, EOFError, MemoryError) as error:
+        raise DassError(f"its {group} cannot be read: {one_line(error)}") from error
+
+
+def moments_of(message: Message, site: Introduction) -> Moments:
+    tensors, channels = tensors_of(message, "moments"), min(site.form.channels, MOST_CHANNELS)
+    column = torch.zeros(max(0, channels), 1, dtype=torch.float64)
+    check_tensors(tensors, {"mean": column, "variance": column})
+    if not site.frames or (tensors["variance"] < 0).any():
+        raise DassError("its features' variance is negative, or of no frames")
+    return Moments(site.frames, np.asarray(tensors["mean"]), np.asarray(tensors["variance"]))
+
+
+def check_update(message: Message, plan: Plan, model: Mapping[str, Tensor], examples: int) -> None:
+    """Raises a DassError that says what is wrong with it."""
+    if note_of(message, Update).classes != plan.classes:
+        raise DassError("it was trained on other classes")
+    if set(message.content) != {"note", "weights", "metrics"}:
+        raise DassError("it has other parts than weights and metrics")
+    check_tensors(tensors_of(message, "weights"), model)
+    metrics = dict(message.content.metric_records.get("metrics") or {})
+    if set(metrics) != {EXAMPLES, "loss", "seconds"} or metrics[EXAMPLES] != examples:
+        raise DassError(f"it lacks a metric, or does not count the site's {examples} examples")
+    for name, value in metrics.items():
+        if isinstance(value, list) or not math.isfinite(value):
+            raise DassError(f"its {name} is {str(value)[:20]}")
+
+
+def check_tensors(tensors: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> None:
+    if others := tensors.keys() ^ like.keys():
+        raise DassError(f"it has other tensors than the model, such as {min(others)[:80]!r}")
+    for name, tensor in tensors.items():
+        if (tensor.shape, tensor.dtype) != (like[name].shape, like[name].dtype):
+            own, wanted = (f"{tuple(t.shape)} of {t.dtype}" for t in (tensor, like[name]))
+            raise DassError(f"{name} has shape {own}, not {wanted}")
+        if not tensor.isfinite().all():
+            raise DassError(f"{name} holds NaN or infinity")

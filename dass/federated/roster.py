@@ -1,0 +1,148 @@
+"""The sites that take part now. They may come, go and come back at any time."""
+
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from dass.data.classes import ClassNames, clean_name
+from dass.data.limits import MOST_CHANNELS
+from dass.errors import DassError
+from dass.federated import messages
+from dass.federated.holdings import Form
+from dass.federated.messages import Greeting, pack
+from dass.monitor import Monitor
+from dass.training.batches import Moments
+from dass.training.partial_labels import class_names
+
+_POLL_SECONDS = 0.05
+_FAREWELL_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Member:
+    node: int
+    name: str
+    labelled: list[str]
+    examples: int
+    moments: Moments | None
+
+
+class Roster:
+    def __init__(
+        self,
+        grid: Grid,
+        greeting: Greeting,
+        form: Form | None,
+        names: Mapping[int, str],
+        monitor: Monitor,
+    ) -> None:
+        """`form` is by default the first site's. `names` are those of nodes that have keys."""
+        self.grid, self.greeting, self.form, self.names = grid, greeting, form, names
+        self.monitor, self.members = monitor, dict[int, Member]()
+        self._greeted: dict[str, int] = {}  # by the message's ID
+        self._waiting: dict[int, Member] = {}  # for their name to be free
+        self._refused: set[int] = set()
+
+    def gather(self, count: int) -> list[Member]:
+        """Waits until that many are there, and gives all by name."""
+        self._refresh()
+        if len(self.members) < count:
+            self.monitor.finished(f"Waiting for sites: {len(self.members)} of {count} are here.")
+        while len(self.members) < count:
+            time.sleep(_POLL_SECONDS)
+            self._refresh()
+        return sorted(self.members.values(), key=lambda member: member.name)
+
+    def ask(
+        self, kind: str, contents: Mapping[int, RecordDict], seconds: float
+    ) -> dict[int, Message]:
+        """Each node's reply. That of one which is gone, or too slow, is an error."""
+        pending, replies = self._send(kind, contents, seconds), {}
+        while True:
+            for reply in self.grid.pull_messages(list(pending)):
+                replies[pending.pop(reply.metadata.reply_to_message_id)] = reply
+            if not pending:
+                return replies
+            time.sleep(_POLL_SECONDS)
+
+    def drop(self, member: Member) -> None:
+        """Until it answers a new greeting."""
+        del self.members[member.node]
+
+    def dismiss(self) -> None:
+        """Tells every node, but waits only for the members."""
+        farewell, others = messages.Farewell(None), {*self.grid.get_node_ids()} - {*self.members}
+        self._send(messages.FAREWELL, {node: pack(farewell) for node in others})
+        contents = {node: pack(farewell) for node in self.members}
+        self.ask(messages.FAREWELL, contents, _FAREWELL_SECONDS)
+
+    def _send(
+        self, kind: str, contents: Mapping[int, RecordDict], seconds: float | None = None
+    ) -> dict[str, int]:
+        sent = {}
+        for node, content in contents.items():
+            for identifier in self.grid.push_messages([Message(content, node, kind, ttl=seconds)]):
+                sent[identifier] = node
+        return sent
+
+    def _refresh(self) -> None:
+        online = set(self.grid.get_node_ids())
+        self._refused &= online
+        self._waiting = {node: m for node, m in self._waiting.items() if node in online}
+        for node in self.members.keys() - online:
+            self.monitor.finished(f"Site {self.members.pop(node).name} has left.")
+        known = {*self.members, *self._greeted.values(), *self._waiting, *self._refused}
+        greetings = {node: pack(self.greeting) for node in online - known}
+        self._greeted |= self._send(messages.GREETING, greetings)
+        for reply in self.grid.pull_messages(list(self._greeted)):
+            node = self._greeted.pop(reply.metadata.reply_to_message_id)
+            if not reply.has_error():
+                self._consider(node, reply)
+        for member in list(self._waiting.values()):
+            if not _has_name(self.members.values(), member.name):
+                self.members[member.node] = self._waiting.pop(member.node)
+                self.monitor.finished(
+                    f"Site {member.name} has {member.examples} examples, and labels "
+                    f"{', '.join(member.labelled)}."
+                )
+
+    def _consider(self, node: int, reply: Message) -> None:
+        name = self.names.get(node, "")
+        try:
+            site = messages.note_of(reply, messages.Introduction)
+            name = name or clean_name(site.name)
+            member = self._checked(
+                Member(node, name, site.labelled, site.examples, None), site.form
+            )
+            if self.greeting.config.recipe().standardize:
+                member = replace(member, moments=messages.moments_of(reply, site))
+        except DassError as error:
+            self.monitor.failed(f"site {name or node} is refused: {error}")
+            self._refused.add(node)
+            self._send(messages.FAREWELL, {node: pack(messages.Farewell(str(error)))})
+            return
+        if _has_name([*self.members.values(), *self._waiting.values()], name):
+            self.monitor.failed(f"a second site is called {name}; it waits until the first is gone")
+        self.form, self._waiting[node] = site.form, member
+
+    def _checked(self, member: Member, form: Form) -> Member:
+        wanted, config = self.form or form, self.greeting.config
+        if form.images != config.takes_images:
+            raise DassError(
+                f"it has {'images' if form.images else 'videos'}, unlike {config.model}"
+            )
+        if form.channels != wanted.channels or not 0 < form.channels <= MOST_CHANNELS:
+            raise DassError(f"its data has {form.channels} channels, not {wanted.channels}")
+        if form.origin != wanted.origin:
+            raise DassError("its features have other columns, or another extractor, than the rest")
+        if not member.examples or not member.labelled:
+            raise DassError("it has no examples, or labels no class")
+        classes = ClassNames(self.greeting.classes, "the server's classes")
+        return replace(member, labelled=class_names(member.labelled, classes, "--labelled"))
+
+
+def _has_name(members: Iterable[Member], name: str) -> bool:
+    return any(member.name == name for member in members)

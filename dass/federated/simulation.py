@@ -1,0 +1,126 @@
+"""Splits one data set among sites, which then take turns in this process."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+import torch
+from flwr.app import DEFAULT_TTL, Message
+from flwr.clientapp import ClientApp
+from flwr.common.constant import HEARTBEAT_INTERVAL_INF
+
+from dass.data.dataset import DataSet
+from dass.data.options import ReadOptions
+from dass.errors import DassError
+from dass.federated.config import Config
+from dass.federated.frame_run import FrameRun
+from dass.federated.frames import Videos
+from dass.federated.holdings import Holding
+from dass.federated.images.files import holds_images, read_images
+from dass.federated.images.run import ImageRun, image_folder
+from dass.federated.link import LinkGrid
+from dass.federated.network import check_buildable
+from dass.federated.rounds import Run, Scored, Sites, run_rounds
+from dass.federated.site import Site
+from dass.federated.site_app import answer, site_app
+from dass.monitor import Monitor
+from dass.training.devices import choose_device
+from dass.training.run_folder import RunFolder
+
+
+class LocalGrid(LinkGrid):
+    """Each app answers as soon as its message is sent. Flower's own simulation needs Ray."""
+
+    def __init__(self, apps: Iterable[ClientApp]) -> None:
+        super().__init__()
+        self.apps = {self.add_node(uuid4().bytes): app for app in apps}
+        for node in self.apps:
+            self.state.activate_node(node, HEARTBEAT_INTERVAL_INF)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        identifiers = super().push_messages(messages)
+        for node, app in self.apps.items():
+            for message in self.state.get_message_ins(node, limit=None):
+                reply = answer(app, message)
+                reply.metadata.__dict__["_message_id"] = str(uuid4())
+                self.state.store_message_res(reply)
+        return identifiers
+
+
+def deal_classes(classes: int, sites: int, each: int | None, seed: int) -> list[list[int]]:
+    """Every class goes to a site. Without `each`, to only one while there are enough of them."""
+    if each is not None and not classes / sites <= each <= classes:
+        least = -(-classes // sites)
+        raise DassError(f"classes_per_site must lie in {least} to {classes}, not {each}")
+    order = np.random.default_rng([seed, 1]).permutation(classes)
+    dealt = np.resize(order, sites * each if each else max(classes, sites))
+    return [sorted(part.tolist()) for part in np.array_split(dealt, sites)]
+
+
+def deal_examples(examples: int, sites: int, seed: int) -> list[list[int]]:
+    order = np.random.default_rng([seed, 2]).permutation(examples)
+    return [sorted(part.tolist()) for part in np.array_split(order, sites)]
+
+
+def simulate(
+    data: Path | str,
+    out: Path | str,
+    config: Config | None = None,
+    *,
+    sites: int = 4,
+    classes_per_site: int | None = None,
+    alone: int | None = None,
+    split: int = 1,
+    resume: bool = False,
+    overwrite: bool = False,
+    device: str | torch.device | None = None,
+    monitor: Monitor | None = None,
+    **options: Any,
+) -> Scored:
+    """Gives each site a share of the training examples, and hides all but its share of the classes.
+
+    `alone` is the number of one site, from 1, that trains without the others. `options` are those
+    of `ReadOptions`. Returns the scores on the test data, which keeps all its labels.
+    """
+    root, where, monitor = Path(data), choose_device(device), monitor or Monitor()
+    config = (config or Config()).resolved(holds_images(root))
+    if sites < 1 or alone not in (None, *range(1, sites + 1)):
+        raise DassError(f"sites must be 1 or more and alone one of them, not {sites} and {alone}")
+    partition = {"sites": sites, "classes_per_site": classes_per_site, "alone": alone}
+    folder = image_folder(out) if config.takes_images else RunFolder(out)
+    folder.check_request(resume=resume, overwrite=overwrite)
+
+    run: Run
+    holdings: list[Holding]
+    if isinstance(folder, RunFolder):
+        videos = DataSet(root, ReadOptions(**options), [split]).split(split)
+        videos.classes.background(videos.data.options.background)
+        run = FrameRun(folder, videos.classes.names, where, videos, split, partition)
+        shares = deal_examples(len(videos.train), sites, config.seed)
+        holdings = [Videos(videos.data, [videos.train[n] for n in share]) for share in shares]
+    else:
+        train, test = read_images(root, "train"), read_images(root, "test")
+        run = ImageRun(folder, train.names, where, test, train.digest(), partition)
+        shares = deal_examples(len(train), sites, config.seed)
+        holdings = [replace(train, pixels=train.pixels[s], labels=train.labels[s]) for s in shares]
+    if not all(shares):
+        raise DassError(f"{root}: has {sum(map(len, shares))} training examples for {sites} sites")
+
+    check_buildable(config, run.classes)
+    classes = deal_classes(len(run.classes), sites, classes_per_site, config.seed)
+    members = [
+        Site(f"{number:0{len(str(sites))}}", holding, [run.classes[c] for c in own], [], where)
+        for number, (holding, own) in enumerate(zip(holdings, classes, strict=True), start=1)
+        if alone in (None, number)
+    ]
+    if isinstance(folder, RunFolder):
+        for message in videos.data.save():
+            monitor.finished(message)
+    grid = LocalGrid(site_app(site, Monitor()) for site in members)
+    everyone = Sites(grid, len(members), {}, DEFAULT_TTL)
+    scored = run_rounds(config, run, everyone, monitor, resume=resume, overwrite=overwrite)
+    assert scored is not None
+    return scored

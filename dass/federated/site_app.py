@@ -1,0 +1,52 @@
+"""A site as a Flower ClientApp. Its replies are all that leaves the site."""
+
+import time
+
+import torch
+from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from dass.federated import messages
+from dass.federated.messages import note_of, pack, tensors_of
+from dass.federated.site import Site
+from dass.monitor import Monitor
+from dass.training.devices import forked_generators
+
+
+def site_app(site: Site, monitor: Monitor) -> ClientApp:
+    app = ClientApp()
+
+    @app.query("greeting")
+    def introduce(message: Message, context: Context) -> Message:
+        holding, config = site.holding, note_of(message, messages.Greeting).config
+        moments = holding.moments(config)
+        note = messages.Introduction(
+            site.name, site.labelled, holding.form, len(holding), moments.frames if moments else 0
+        )
+        arrays = {"mean": moments.mean, "variance": moments.variance} if moments else {}
+        content = pack(note, moments={k: torch.from_numpy(v) for k, v in arrays.items()})
+        return Message(content, reply_to=message)
+
+    @app.train()
+    def train(message: Message, context: Context) -> Message:
+        task, weights = note_of(message, messages.Assignment), tensors_of(message, "weights")
+        with forked_generators(site.device):
+            trainer = site.trainer(task.plan, tensors_of(message, "normalization"))
+            start = time.perf_counter()
+            loss = trainer.train(weights, task.number, task.name)
+            seconds = time.perf_counter() - start
+        monitor.finished(f"round {task.number}/{task.plan.config.rounds}  loss {loss:.3f}")
+        metrics = {messages.EXAMPLES: len(site.holding), "loss": loss, "seconds": seconds}
+        note = messages.Update(task.plan.classes)
+        return Message(pack(note, metrics, weights=trainer.network.state_dict()), reply_to=message)
+
+    @app.query("farewell")
+    def leave(message: Message, context: Context) -> Message:
+        return Message(RecordDict(), reply_to=message)
+
+    return app
+
+
+def answer(app: ClientApp, message: Message) -> Message:
+    metadata = message.metadata
+    return app(message, Context(metadata.run_id, metadata.dst_node_id, {}, RecordDict(), {}))
