@@ -14,6 +14,7 @@ import typer
 
 from dass.cli import (
     check,
+    federate,
     importing,
     info,
     moments,
@@ -21,6 +22,7 @@ from dass.cli import (
     score,
     study,
     train,
+    tubes,
     two_stream,
     video,
 )
@@ -45,7 +47,9 @@ app.command("export")(predict.export)
 app.command("import")(importing.import_checkpoint)
 app.command("info")(info.info)
 app.command("demo")(train.demo)
+app.add_typer(federate.app, name="federate")
 app.add_typer(moments.app, name="moments")
+app.add_typer(tubes.app, name="tubes")
 app.add_typer(two_stream.app, name="two-stream")
 
 

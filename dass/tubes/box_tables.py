@@ -1,0 +1,95 @@
+"""A table with a row for each box. Its frames count from 1, and its pixels from 0."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from dass.data import tables
+from dass.data.classes import clean_name
+from dass.data.limits import MOST_FRAMES
+from dass.data.lines import loosen
+from dass.data.splits import bare_name
+from dass.data.tables import Header, Row
+from dass.errors import DassError
+from dass.tubes.boxes import Mark
+
+_CORNERS = (
+    ("x1", "x 1", "xmin", "x min", "left"),
+    ("y1", "y 1", "ymin", "y min", "top"),
+    ("x2", "x 2", "xmax", "x max", "right"),
+    ("y2", "y 2", "ymax", "y max", "bottom"),
+)
+_SIDES = (("x", *_CORNERS[0]), ("y", *_CORNERS[1]), ("w", "width"), ("h", "height"))
+
+
+@dataclass(frozen=True)
+class _Columns:
+    header: int  # its line
+    numbers: list[int]  # the frame's, then the box's four
+    has_sides: bool
+    label: int
+    video: int | None
+    track: int | None
+
+
+def read_box_table(path: Path) -> dict[str, list[Mark]]:
+    """By the video's name where the file gives one, or else by ""."""
+    delimiter, columns = _find_header(path)
+    rows = [row for row in tables.read_rows(path, delimiter) if row.line > columns.header]
+    cells = [row[column] for row in rows for column in columns.numbers]
+    commas = tables.has_decimal_commas(cells, delimiter)
+    found: dict[str, list[Mark]] = defaultdict(list, {"": []} if columns.video is None else {})
+    lines: dict[tuple[object, ...], int] = {}
+    for row in rows:
+        where = f"{path}, line {row.line}"
+        mark = _mark(row, columns, commas, where)
+        video = "" if columns.video is None else bare_name(clean_name(row[columns.video]))
+        if columns.video is not None and not video:
+            raise DassError(f"{where}: names no video")
+        place = mark.box if mark.track is None else mark.track
+        first = lines.setdefault((video, mark.frame, loosen(mark.label), place), row.line)
+        if first != row.line:
+            raise DassError(f"{where}: repeats the box or the track of line {first} in its frame")
+        found[video].append(mark)
+    return found
+
+
+def _find_header(path: Path) -> tuple[str, _Columns]:
+    for delimiter in tables.DELIMITERS:
+        for row in tables.read_head(path, delimiter):
+            header = Header(row)
+            frame = header.find("frame", "frame number", "frame id")
+            label = header.find("class", "label", "action")
+            for names in (_CORNERS, _SIDES):
+                box = [column for own in names if (column := header.find(*own)) is not None]
+                if frame is not None and label is not None and len(box) == 4:
+                    video = header.find("video", "video name", "video id", "file")
+                    track = header.find("tube", "track", "track id", "person", "person id")
+                    columns = [frame, *box], names is _SIDES, label, video, track
+                    return delimiter, _Columns(row.line, *columns)
+    raise DassError(
+        f"{path}: has no header with frame, class, and either x1, y1, x2, y2 or x, y, w, h"
+    )
+
+
+def _mark(row: Row, columns: _Columns, decimal_commas: bool, where: str) -> Mark:
+    numbers = []
+    for cell in (row[column] for column in columns.numbers):
+        number = tables.as_number(cell)
+        if number is None or not math.isfinite(number) or ("," in cell and not decimal_commas):
+            raise DassError(f"{where}: expected a number, not {cell[:40]!r}")
+        numbers.append(number)
+    frame, x1, y1, x2, y2 = numbers
+    if columns.has_sides:
+        x2, y2 = x1 + x2, y1 + y2
+    if frame % 1 or not 1 <= frame <= MOST_FRAMES:
+        raise DassError(f"{where}: frames count from 1 to {MOST_FRAMES:,}, so none is {frame:g}")
+    if x2 <= x1 or y2 <= y1:
+        raise DassError(f"{where}: the box has no width or no height")
+    if max(x2 - x1, y2 - y1) < 1:
+        raise DassError(f"{where}: the box is under a pixel; give pixels, not shares of the frame")
+    if not (label := clean_name(row[columns.label])):
+        raise DassError(f"{where}: has no class")
+    track = None if columns.track is None else loosen(row[columns.track]) or None
+    return Mark(int(frame) - 1, label, (x1, y1, x2, y2), track)

@@ -1,0 +1,149 @@
+"""A data set of videos and their true tubes."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from dass.data import splits, tables
+from dass.data.annotations import Span
+from dass.data.classes import ClassNames, classes_of, read_mapping
+from dass.data.splits import Fold
+from dass.data.video_files import find_videos
+from dass.errors import DassError
+from dass.files import visible_files
+from dass.tubes import ucf_layout
+from dass.tubes.box_tables import read_box_table
+from dass.tubes.boxes import Mark, Tube, tubes_of
+from dass.tubes.config import Source
+from dass.video.decoding import Picture, open_video
+
+
+@dataclass(frozen=True)
+class Annotated:
+    name: str
+    path: Path
+    tubes: list[Tube]
+    shape: tuple[int, int]  # height, width
+    frames: int
+
+    def pictures(self) -> Iterator[Picture]:
+        # Nothing here depends on times.
+        return (frame.item() for frame in open_video(self.path, image_fps=1).frames())
+
+    def digest(self) -> str:
+        text = repr(sorted((t.start, t.label, t.boxes.tolist()) for t in self.tubes))
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    classes: list[str]
+    train: list[Annotated]
+    test: list[Annotated]
+    notes: list[str]
+
+
+def read_corpus(source: Source, *, test_only: bool = False) -> Corpus:
+    root = Path(source.data)
+    if not (root / ucf_layout.IMAGES).is_dir():
+        return _read_tables(root, source, test_only)
+    if source != Source(source.data):
+        raise DassError(f"{root}: has one split, in trainlist.txt and testlist.txt")
+    layout = ucf_layout.Layout(root)
+    train, test = (
+        [_checked(name, layout.video(name), layout.tubes(name), root / "labels") for name in part]
+        for part in ([] if test_only else layout.fold.train, layout.fold.test)
+    )
+    classes = sorted({name.partition("/")[0] for part in layout.fold for name in part})
+    return Corpus(classes, train, test, [])
+
+
+def _read_tables(root: Path, source: Source, test_only: bool) -> Corpus:
+    if not (root / "videos").is_dir():
+        raise DassError(f"{root}: needs videos/ and boxes/, or {ucf_layout.IMAGES}/ and labels/")
+    paths = find_videos([root / "videos"])
+    boxes = _read_boxes(root, ClassNames(list(paths), str(root / "videos")))
+    spans = [
+        (file, [Span(m.label, 0, 1, f"frame {m.frame + 1}") for m in own])
+        for file, own in boxes.values()
+    ]
+    mapping = root / "mapping.txt"
+    classes = read_mapping(mapping) if mapping.exists() else classes_of(spans, str(root))
+
+    def annotated(name: str) -> Annotated:
+        file, marks = boxes[name]
+        spelled = {label: classes.find(label) for label in {mark.label for mark in marks}}
+        if unknown := [label for label, index in spelled.items() if index is None]:
+            raise DassError(f"{file}: the class {min(unknown)[:60]!r} is not in {classes.source}")
+        own = (mark._replace(label=classes.names[spelled[mark.label] or 0]) for mark in marks)
+        return _checked(name, paths[name], tubes_of(own), file)
+
+    fold = _fold(root, source, list(boxes))
+    left_out = [name for name in paths if name not in boxes]
+    notes = [f"Left out for lack of boxes: {', '.join(left_out[:12])}."] if left_out else []
+    train = [] if test_only else list(map(annotated, fold.train))
+    return Corpus(classes.names, train, list(map(annotated, fold.test)), notes)
+
+
+def _read_boxes(root: Path, videos: ClassNames) -> Mapping[str, tuple[Path, list[Mark]]]:
+    """Each video's file and boxes."""
+    files = [path for path in visible_files(root) if path.stem.lower() == "boxes"]
+    files += visible_files(root / "boxes") if (root / "boxes").is_dir() else []
+    files = [
+        p for p in files if p.suffix.lower() in tables.SUFFIXES and not p.name.startswith("~$")
+    ]
+    if not files:
+        raise DassError(f"{root}: needs boxes.csv, or boxes/ with a .csv file for each video")
+    found: dict[str, tuple[Path, list[Mark]]] = {}
+    for file in files:
+        for written, marks in read_box_table(file).items():
+            if (index := videos.find(written or splits.bare_name(file.stem))) is None:
+                raise DassError(f"{file}: {videos.source} has no video {written or file.stem}")
+            first, own = found.setdefault(videos.names[index], (file, []))
+            if first != file:
+                raise DassError(f"{file}: {first} has the boxes of {videos.names[index]} too")
+            own += marks
+    return found
+
+
+def _fold(root: Path, source: Source, names: list[str]) -> Fold:
+    groups = splits.read_groups(source.group_by, names)
+    if not splits.listed_splits(root):
+        if source.folds is not None and source.folds < 2:
+            raise DassError(f"folds must be 2 or more, not {source.folds}")
+        folds = splits.make_folds(root, groups, source.folds)
+        if source.split not in folds:
+            raise DassError(f"{root}: gets {len(folds)} folds, so no split {source.split}")
+        return folds[source.split]
+    if source.folds:
+        raise DassError(f"{root / 'splits'}: lists the splits, so --folds cannot make any")
+    known, fold, owners = ClassNames(names, ""), Fold([], []), dict[str, str]()
+    for part, listed in fold._asdict().items():
+        for written, where in splits.read_list(root, part, source.split):
+            if (index := known.find(written)) is None:
+                raise DassError(f"{where}: there is no video {written} that has boxes")
+            if owners.setdefault(groups[names[index]], part) != part or names[index] in listed:
+                raise DassError(f"{where}: {written}, or its subject, is listed already")
+            listed.append(names[index])
+    return fold
+
+
+def _checked(name: str, path: Path, tubes: list[Tube], file: Path) -> Annotated:
+    """With the boxes cut to the frame."""
+    video = open_video(path, image_fps=1)
+    height, width, _ = next(video.frames()).item().shape
+    inside = [replace(t, boxes=t.boxes.clip(0, [width, height] * 2)) for t in tubes]
+    for tube in inside:
+        if tube.end > video.extent.frames:
+            raise DassError(
+                f"{file}: has a box in frame {tube.end}; {path} has {video.extent.frames}"
+            )
+        if (outside := np.flatnonzero((tube.boxes[:, 2:] <= tube.boxes[:, :2]).any(1))).size:
+            raise DassError(
+                f"{file}: a box of frame {tube.start + outside[0] + 1} lies outside {path}, which "
+                f"is {width} × {height} as a player shows it"
+            )
+    return Annotated(name, path, inside, (height, width), video.extent.frames)

@@ -1,0 +1,66 @@
+"""YOWO's linking: for each class, the best paths of boxes through the whole video."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dass.tubes.boxes import Floats, Found, Tube, box_iou, tube_iou
+
+_ALPHA, _BETA = 0.5, 1.0
+_MOST_TUBES, _OVERLAP = 3, 0.3
+
+
+def link(frames: Sequence[Found], classes: Sequence[str]) -> list[Tube]:
+    """Up to three tubes of each class. The time is linear in the frames."""
+    filled = _without_empty(frames)
+    boxes, scores = [own.boxes for own in filled], [own.scores.T for own in filled]
+    is_taken, every = [np.zeros(own.shape, bool) for own in scores], np.arange(len(classes))
+    tubes: list[list[Tube]] = [[] for _ in classes]
+    for _ in range(min(_MOST_TUBES, min(map(len, boxes), default=0))):
+        paths = best_paths(boxes, scores, is_taken)
+        steps = list(zip(paths, boxes, scores, is_taken, strict=True))
+        own_boxes = np.stack([frame[chosen] for chosen, frame, _, _ in steps], 1)
+        own_scores = np.stack([frame[every, chosen] for chosen, _, frame, _ in steps], 1)
+        for chosen, _, _, taken in steps:
+            taken[every, chosen] = True
+        for number, label in enumerate(classes):
+            tubes[number].append(Tube(label, 0, own_boxes[number], own_scores[number]))
+    return [tube for own in tubes for tube in _suppressed(own)]
+
+
+def best_paths(
+    boxes: Sequence[Floats], scores: Sequence[Floats], is_taken: Sequence[NDArray[np.bool_]]
+) -> list[NDArray[np.intp]]:
+    """Viterbi's: each frame's box for each class. `scores` and `is_taken` are (classes, boxes).
+
+    Boxes in adjacent frames score s + s′ + α·s·s′ + β·IoU if they overlap, and otherwise 0.
+    """
+    values, choices = np.where(is_taken[-1], -np.inf, 0), []
+    for frame in reversed(range(len(boxes) - 1)):
+        overlaps = box_iou(boxes[frame][:, None], boxes[frame + 1])
+        own, later = scores[frame][:, :, None], scores[frame + 1][:, None]
+        links = (overlaps > 0) * (own + later + _ALPHA * own * later + _BETA * overlaps)
+        totals = links + values[:, None]
+        choices.append(totals.argmax(2))
+        values = np.where(is_taken[frame], -np.inf, totals.max(2))
+    # A single frame has no link to tell its boxes apart.
+    path = [(values + scores[0] * (len(boxes) == 1)).argmax(1)]
+    for choice in reversed(choices):
+        path.append(choice[np.arange(len(choice)), path[-1]])
+    return path
+
+
+def _without_empty(frames: Sequence[Found]) -> list[Found]:
+    """An empty frame borrows the nearest one's boxes, and of two the earlier's."""
+    full = np.flatnonzero([len(own.boxes) for own in frames])
+    nearest = ((full[:-1] + full[1:]) / 2).searchsorted(np.arange(len(frames)))
+    return [frames[number] for number in full[nearest]] if len(full) else []
+
+
+def _suppressed(tubes: list[Tube]) -> list[Tube]:
+    kept: list[Tube] = []
+    for tube in sorted(tubes, key=lambda tube: -tube.score):
+        if all(tube_iou(tube, better) <= _OVERLAP for better in kept):
+            kept.append(tube)
+    return kept

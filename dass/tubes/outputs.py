@@ -1,0 +1,116 @@
+"""Tubes as JSON, as CSV and drawn on their video. In files, frames count from 1."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from dass.errors import DassError
+from dass.files import refuse_existing, write_atomically, write_json
+from dass.monitor import Monitor
+from dass.report.spreadsheets import as_csv
+from dass.report.timeline import class_levels
+from dass.tubes.boxes import Tube
+from dass.tubes.finder import Finder
+from dass.video.clock import Timed
+from dass.video.decoding import Frame, Picture, open_video
+from dass.video.encoding import check_target, write_video
+from dass.video.pipeline import ahead
+from dass.video.rendering import fitted, font_of
+
+LEAST_TUBE_SCORE = 0.25
+_Times = Sequence[tuple[float, float]]
+
+
+def predict_file(
+    finder: Finder,
+    video: Path | str,
+    out: Path | str,
+    *,
+    render: Path | str | None = None,
+    least_score: float = LEAST_TUBE_SCORE,
+    bank: bool = False,
+    link_only: bool = False,
+    fps: float | None = None,
+    overwrite: bool = False,
+    monitor: Monitor | None = None,
+) -> list[Tube]:
+    """Writes the tubes to a .json or .csv file, by their start. `fps` is for a folder of images."""
+    video, out, monitor = Path(video), Path(out), monitor or Monitor()
+    if out.suffix.lower() not in (".json", ".csv"):
+        raise DassError(f"{out}: the name must end in .json or .csv")
+    if not 0 <= least_score <= 1 or (fps is not None and not 0 < fps < np.inf):
+        raise DassError(f"least_score must lie in 0 to 1 and fps be positive: {least_score}, {fps}")
+    refuse_existing(out, overwrite, video)
+    if render:
+        check_target(Path(render), video, overwrite)
+    source, times = open_video(video, fps), []
+
+    def pictures() -> Iterator[Picture]:
+        for read, start, end in source.frames():
+            times.append((start, end))
+            yield read()
+
+    monitor.started(video.name, source.extent.frames)
+    found = finder.join(finder.detect(pictures(), bank, monitor), link_only)
+    tubes = sorted((t for t in found if t.score >= least_score), key=lambda tube: tube.start)
+    if out.suffix.lower() == ".json":
+        content = {"video": video.name, "frames": len(times)}
+        write_json(out, content | {"tubes": [_as_json(tube, times) for tube in tubes]})
+    else:
+        write_atomically(out, _as_csv(tubes, times))
+    if render:
+        monitor.started(Path(render).name, len(times))
+        with closing(ahead(_drawn(source.frames(), tubes, finder.record.classes, monitor))) as own:
+            write_video(Path(render), own, source.extent.fps)
+    return tubes
+
+
+def _as_json(tube: Tube, times: _Times) -> dict[str, Any]:
+    return {
+        "class": tube.label,
+        "score": round(tube.score, 4),
+        "first_frame": tube.start + 1,
+        "last_frame": tube.end,
+        "start_seconds": times[tube.start][0],
+        "end_seconds": times[tube.end - 1][1],
+        "boxes": tube.boxes.round(1).tolist(),
+    }
+
+
+def _as_csv(tubes: Sequence[Tube], times: _Times) -> str:
+    rows: list[list[object]] = [
+        ["tube", "frame", "seconds", "class", "x1", "y1", "x2", "y2", "score"]
+    ]
+    for number, tube in enumerate(tubes, start=1):
+        score = round(tube.score, 4)
+        for frame, box in enumerate(tube.boxes.round(1).tolist(), start=tube.start):
+            rows.append([number, frame + 1, times[frame][0], tube.label, *box, score])
+    return as_csv(rows)
+
+
+def _drawn(
+    frames: Iterator[Frame], tubes: Sequence[Tube], classes: list[str], monitor: Monitor
+) -> Iterator[Timed[Picture]]:
+    colours, font, shown = class_levels(classes), None, defaultdict(list)
+    for tube in tubes:
+        caption = " ".join(f"{tube.label[:60]} {tube.score:.2f}".split())
+        for frame, box in enumerate(tube.boxes, start=tube.start):
+            shown[frame].append((box, caption, colours[tube.label]))
+    for number, (read, start, end) in enumerate(frames):
+        image = Image.fromarray(fitted(picture := read()))
+        draw, font = ImageDraw.Draw(image), font or font_of(image.width / 32)
+        scale = np.tile(np.divide(image.size, picture.shape[1::-1]), 2)
+        for box, caption, colour in shown.pop(number, []):
+            x1, y1, x2, y2 = (box * scale).tolist()
+            draw.rectangle((x1, y1, x2, y2), outline=colour, width=max(2, image.width // 240))
+            left = max(0, min(x1, image.width - font.getlength(caption)))
+            corner = (left, max(y1, 1.2 * font.size))
+            draw.rectangle(draw.textbbox(corner, caption, font, "ld"), colour)
+            draw.text(corner, caption, (0, 0, 0), font, "ld")
+        yield Timed(np.asarray(image), start, end)
+        monitor.advanced(1)
