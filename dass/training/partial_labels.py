@@ -43,15 +43,18 @@ def labelled_by_video(
 
 
 def _read_table(path: Path, data: DataSet) -> dict[str, list[str]]:
-    """Rows of a video, then classes. Any row that names no video is a title or a header."""
+    """Rows of a video and classes. Any row that names no video is a title or a header."""
     videos = ClassNames(data.folder.videos, "")
     found: dict[str, list[str]] = {}
     for delimiter in tables.DELIMITERS:
         for row in tables.read_rows(path, delimiter, strict=False):
-            names = list(filter(None, map(clean_name, row.cells[1:])))
-            if names and (index := videos.find(bare_name(row[0]))) is not None:
-                own = class_names(names, data.classes, f"{path}, line {row.line}")
-                found.setdefault(videos.names[index], []).extend(own)
+            cells = list(filter(None, map(clean_name, row.cells)))
+            for column, cell in enumerate(cells if len(cells) > 1 else []):
+                if (index := videos.find(bare_name(cell))) is not None:
+                    names = cells[:column] + cells[column + 1 :]
+                    own = class_names(names, data.classes, f"{path}, line {row.line}")
+                    found.setdefault(videos.names[index], []).extend(own)
+                    break
         if found:
             break
     return found

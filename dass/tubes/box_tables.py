@@ -64,7 +64,7 @@ def _find_header(path: Path) -> tuple[str, _Columns]:
             for names in (_CORNERS, _SIDES):
                 box = [column for own in names if (column := header.find(*own)) is not None]
                 if frame is not None and label is not None and len(box) == 4:
-                    video = header.find("video", "video name", "video id", "file")
+                    video = header.find("video", "video name", "video id")
                     track = header.find("tube", "track", "track id", "person", "person id")
                     columns = [frame, *box], names is _SIDES, label, video, track
                     return delimiter, _Columns(row.line, *columns)
@@ -78,7 +78,7 @@ def _mark(row: Row, columns: _Columns, decimal_commas: bool, where: str) -> Mark
     for cell in (row[column] for column in columns.numbers):
         number = tables.as_number(cell)
         if number is None or not math.isfinite(number) or ("," in cell and not decimal_commas):
-            raise DassError(f"{where}: expected a number, not {cell[:40]!r}")
+            raise DassError(f"{where}: a frame and a box need numbers, not {cell[:40]!r}")
         numbers.append(number)
     frame, x1, y1, x2, y2 = numbers
     if columns.has_sides:

@@ -35,8 +35,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
     ("row", "words"),
     [
         ("0,dark,1,1,9,9", "line 26: frames count from 1"),
-        ('"1,000",dark,1,1,9,9', "line 26: expected a number, not '1,000'"),
-        ("3,dark,1,1,9", "expected a number, not ''"),
+        ('"1,000",dark,1,1,9,9', "line 26: a frame and a box need numbers, not '1,000'"),
+        ("3,dark,1,1,9", "a frame and a box need numbers, not ''"),
         ("3,dark,9,1,1,9", "no width"),
         ("3,dark,0.1,0.1,0.5,0.5", "not shares of the frame"),
         ("3,,1,1,9,9", "has no class"),
