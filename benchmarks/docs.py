@@ -20,5 +20,5 @@ def fill(page: str, blocks: Mapping[str, Sequence[str]]) -> None:
         return "\n".join([f"<!-- {found[1]} -->", *lines, "<!-- end -->"])
 
     text = (DOCS / page).read_text(encoding="utf-8")
-    text = re.sub(r"<!-- ([\w ]+) -->\n(.*?)<!-- end -->", filled, text, flags=re.DOTALL)
+    text = re.sub(r"<!-- ([\w -]+) -->\n(.*?)<!-- end -->", filled, text, flags=re.DOTALL)
     (DOCS / page).write_text(text, encoding="utf-8")

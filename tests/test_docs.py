@@ -30,3 +30,8 @@ def test_links_lead_to_pages_and_headings():
                 headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
                 assert anchor in anchors, (page, path, anchor)
+
+
+def test_no_generated_table_is_missing():
+    for page in DOCS.glob("*.md"):
+        assert not re.search(r"-->\n<!-- end -->", page.read_text("utf-8")), page

@@ -20,7 +20,7 @@ def _flag(kind: type, text: str) -> Any:
 
 
 _ROUNDS = {
-    "method": _flag(str, "fedavg, backce, or fedseg (the default), which adds the contrast."),
+    "method": _flag(str, "fedavg; backce, the default; or fedseg, which adds the contrast."),
     "rounds": _flag(int, "By default 100."),
     "local_epochs": _flag(int, "A site's passes over its data in a round. By default 1."),
     "sites_per_round": _flag(int, "Drawn at random. By default all."),

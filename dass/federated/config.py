@@ -17,7 +17,7 @@ _MOST_DEFAULT_RATE = 1e-3
 class Config:
     """What the server decides for every site. None stands for the model's recipe."""
 
-    method: str = FEDSEG
+    method: str = BACKCE
     rounds: int = 100
     local_epochs: int = 1
     sites_per_round: int | None = None
