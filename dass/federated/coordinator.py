@@ -58,7 +58,7 @@ class Coordinator:
             updates = self._collect(self._choose(members, number), number, rejected)
         arrays, metrics = self.strategy.aggregate_train(number, list(updates.values()))
         assert arrays is not None and metrics is not None
-        self._move_to(arrays.to_torch_state_dict())
+        self._move_to(messages.unflattened(arrays, {k: v.shape for k, v in self.moves.items()}))
         self.average.add(number)
         self.losses.append(float(np.asarray(metrics["loss"])))
         local = {name: update.content["metrics"]["seconds"] for name, update in updates.items()}

@@ -127,6 +127,8 @@ def listening(
         listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise DassError(f"cannot listen on {host} port {port}: {one_line(error)}") from error
+    # asyncio sets this only on sockets of its own, and without it each request waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     with listener:

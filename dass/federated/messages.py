@@ -1,14 +1,16 @@
 """All that travels between the server and a site, and the checks of what arrives."""
 
+import itertools
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import pydantic
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from torch import Tensor
 
 from dass.data.limits import MOST_CHANNELS
@@ -20,6 +22,9 @@ from dass.training.batches import Moments
 GREETING, ROUND, FAREWELL = "query.greeting", "train", "query.farewell"
 # Flower's FedAvg weighs by this metric.
 EXAMPLES = "num-examples"
+
+_VALUES = "values"
+_SHAPES = pydantic.TypeAdapter(dict[str, dict[str, list[int]]])
 
 T = TypeVar("T")
 _Count = Annotated[int, pydantic.Field(ge=0, lt=2**53)]
@@ -58,11 +63,16 @@ class Farewell:
 
 
 def pack(note: object, metrics: Any = None, **arrays: Mapping[str, Tensor]) -> RecordDict:
-    """One of the notes above, with any metrics and groups of tensors."""
+    """One of the notes above, with any metrics and groups of tensors.
+
+    A group travels as one array, because Flower makes two requests for each.
+    """
+    shapes = {group: {k: list(t.shape) for k, t in own.items()} for group, own in arrays.items()}
     text = pydantic.TypeAdapter(type(note)).dump_json(note).decode()
-    content = RecordDict({"note": ConfigRecord({"json": text})})
-    for name, tensors in arrays.items():
-        content[name] = ArrayRecord.from_torch_state_dict(dict(tensors))
+    content = RecordDict({"note": ConfigRecord({"json": text, "shapes": json.dumps(shapes)})})
+    for group, tensors in arrays.items():
+        parts = [tensor.flatten() for tensor in tensors.values()] or [torch.zeros(0)]
+        content[group] = ArrayRecord({_VALUES: Array(torch.cat(parts).numpy(force=True))})
     if metrics:
         content["metrics"] = MetricRecord(metrics)
     return content
@@ -80,9 +90,18 @@ def note_of(message: Message, kind: type[T]) -> T:
 
 def tensors_of(message: Message, group: str) -> dict[str, Tensor]:
     try:
-        return dict(message.content.array_records[group].to_torch_state_dict())
-    except (KeyError, ValueError, TypeError, EOFError, MemoryError) as error:
+        text = str(message.content.config_records["note"]["shapes"])
+        return unflattened(message.content.array_records[group], _SHAPES.validate_json(text)[group])
+    except (KeyError, ValueError, TypeError, RuntimeError, EOFError, MemoryError) as error:
         raise DassError(f"its {group} cannot be read: {one_line(error)}") from error
+
+
+def unflattened(record: ArrayRecord, shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+    values = torch.from_numpy(record[_VALUES].numpy())
+    if len(record) != 1 or values.dim() != 1:
+        raise ValueError("they are not one flat array")
+    parts = values.split([math.prod(shape) for shape in shapes.values()]) if shapes else ()
+    return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
 
 def moments_of(message: Message, site: Introduction) -> Moments:
@@ -110,8 +129,9 @@ def check_update(message: Message, plan: Plan, model: Mapping[str, Tensor], exam
 
 
 def check_tensors(tensors: Mapping[str, Tensor], like: Mapping[str, Tensor]) -> None:
-    if others := tensors.keys() ^ like.keys():
-        raise DassError(f"it has other tensors than the model, such as {min(others)[:80]!r}")
+    for own, wanted in itertools.zip_longest(tensors, like, fillvalue="nothing"):
+        if own != wanted:
+            raise DassError(f"it has the tensor {own[:80]!r} where the model has {wanted!r}")
     for name, tensor in tensors.items():
         if (tensor.shape, tensor.dtype) != (like[name].shape, like[name].dtype):
             own, wanted = (f"{tuple(t.shape)} of {t.dtype}" for t in (tensor, like[name]))

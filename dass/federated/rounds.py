@@ -68,6 +68,8 @@ def run_rounds(
         if checkpoint:
             coordinator.restore(checkpoint, run.folder)
             monitor.finished(f"Resuming after round {len(checkpoint.losses)}.")
+        for note in _notes(run.classes, labelled):
+            monitor.finished(note)
         monitor.started("rounds", config.rounds - len(coordinator.losses))
         run_epochs(coordinator, config.rounds, run.folder, lambda: monitor.advanced(1), interval=0)
         labelled |= {member.name: member.labelled for member in roster.members.values()}

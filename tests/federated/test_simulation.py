@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from flwr.app import Array, MetricRecord
+from flwr.app import MetricRecord
 
 from dass import DassError, load
 from dass.data import read_split, write_synthetic_data
@@ -94,10 +94,13 @@ def test_only_weights_counts_and_metrics_leave_a_site(data, config, tmp_path, wi
     for reply in wire:
         content, kind = reply.content, reply.metadata.message_type
         notes = {k: json.loads(dict(v).pop("json")) for k, v in content.config_records.items()}
-        shapes = {k: {n: a.shape for n, a in v.items()} for k, v in content.array_records.items()}
+        groups = {group: messages.tensors_of(reply, group) for group in content.array_records}
+        shapes = {group: {k: v.shape for k, v in own.items()} for group, own in groups.items()}
         metrics = {k: set(v) for k, v in content.metric_records.items()}
         assert "synthetic" not in repr(notes) and str(tmp_path) not in repr(notes)
-        assert all(list(record) == ["json"] for record in content.config_records.values())
+        for record in content.config_records.values():
+            assert list(record) == ["json", "shapes"]
+            assert json.loads(record["shapes"]) == json.loads(json.dumps(shapes))
         if kind == "query.greeting":
             assert list(notes) == ["note"] and not metrics
             assert set(notes["note"]) == {"name", "labelled", "form", "examples", "frames"}
@@ -136,9 +139,10 @@ def test_the_weights_are_the_mean_by_examples_and_then_the_momentum(data, config
         torch.testing.assert_close(value, path[-1])
 
 
-def _set_bias(value):
+def _set_bias(value, name="model.stage1.conv_out.bias"):
     def tamper(reply):
-        reply.content["weights"]["model.stage1.conv_out.bias"] = Array(value)
+        weights = messages.tensors_of(reply, "weights") | {name: value}
+        reply.content.update(messages.pack(messages.Update(list(CLASSES)), weights=weights))
 
     return tamper
 
@@ -151,20 +155,20 @@ def _set_metrics(**changes):
 
 
 def _reverse_classes(reply):
-    reply.content["note"] = messages.pack(messages.Update(list(CLASSES[::-1])))["note"]
+    reply.content["note"]["json"] = json.dumps({"classes": CLASSES[::-1]})
 
 
 def _damage(reply):
-    reply.content["weights"]["embedder.0.bias"].data = b"cut short"
+    reply.content["weights"]["values"].data = b"cut short"
 
 
 @pytest.mark.parametrize(
     ("tamper", "words"),
     [
-        (_set_bias(np.zeros(1, np.float32)), "conv_out.bias has shape (1,)"),
-        (_set_bias(np.zeros(7, np.int64)), "(7,) of torch.int64"),
-        (_set_bias(np.full(7, np.nan, np.float32)), "conv_out.bias holds NaN"),
-        (lambda reply: reply.content["weights"].pop("embedder.0.bias"), "'embedder.0.bias'"),
+        (_set_bias(torch.zeros(1)), "conv_out.bias has shape (1,)"),
+        (_set_bias(torch.zeros(7).double()), "of torch.float64, not"),
+        (_set_bias(torch.full((7,), torch.nan)), "conv_out.bias holds NaN"),
+        (_set_bias(torch.zeros(7), "extra"), "the tensor 'extra'"),
         (_damage, "its weights cannot be read"),
         (_reverse_classes, "other classes"),
         (_set_metrics(loss=float("nan")), "its loss is nan"),
