@@ -104,10 +104,8 @@ class Roster:
         for member in list(self._waiting.values()):
             if not _has_name(self.members.values(), member.name):
                 self.members[member.node] = self._waiting.pop(member.node)
-                self.monitor.finished(
-                    f"Site {member.name} has {member.examples} examples, and labels "
-                    f"{', '.join(member.labelled)}."
-                )
+                labels = f"labels {', '.join(member.labelled)}. Examples: {member.examples}"
+                self.monitor.finished(f"Site {member.name} {labels}.")
 
     def _consider(self, node: int, reply: Message) -> None:
         name = self.names.get(node, "")

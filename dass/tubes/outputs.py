@@ -111,6 +111,6 @@ def _drawn(
             left = max(0, min(x1, image.width - font.getlength(caption)))
             corner = (left, max(y1, 1.2 * font.size))
             draw.rectangle(draw.textbbox(corner, caption, font, "ld"), colour)
-            draw.text(corner, caption, (0, 0, 0), font, "ld")
+            draw.text(corner, caption, "black" if sum(colour) > 390 else "white", font, "ld")
         yield Timed(np.asarray(image), start, end)
         monitor.advanced(1)

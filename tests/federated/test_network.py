@@ -157,10 +157,17 @@ def start_server(tmp_path):
     """On a thread. Gives its address, what it says and its result."""
     pool = ThreadPoolExecutor(1)
 
-    def start(source, config, *tls):
+    def start(source, config, *tls, **options):
         heard, listener = Heard(), Listener("127.0.0.1", 0, *tls)
         future = pool.submit(
-            serve, source, tmp_path / "run", config, sites=1, listener=listener, monitor=heard
+            serve,
+            source,
+            tmp_path / "run",
+            config,
+            sites=1,
+            listener=listener,
+            monitor=heard,
+            **options,
         )
         port = wait_for(lambda: (future.done() and future.result()) or port_in(str(heard.lines)))
         return f"127.0.0.1:{port}", heard, future
@@ -190,6 +197,19 @@ def test_with_tls_only_a_site_with_a_listed_key_gets_in(data, config, tmp_path, 
     with pytest.raises(DassError, match="names no test videos; pass --data and --split"):
         evaluate_run(tmp_path / "run")
     assert evaluate_run(tmp_path / "run", data=data, split=1).scores.videos == 1
+
+
+def test_a_site_that_was_too_slow_comes_back(data, config, start_server):
+    address, heard, server = start_server(data, replace(config, rounds=1), round_seconds=2)
+
+    class SlowOnce(Heard):
+        def finished(self, message):
+            if message.startswith("round"):
+                wait_for(lambda: heard.failures)
+
+    join(data, address, name="slow", monitor=SlowOnce())
+    assert heard.failures[0] == "round 1: site slow is gone, or too slow"
+    assert server.result(PATIENCE).epoch == 1
 
 
 def test_a_site_that_does_not_fit_is_told_why(data, images, config, tmp_path, start_server):

@@ -84,6 +84,14 @@ def test_backce_learns_the_classes_that_fedavg_confuses(tmp_path):
     assert losses["fedseg"][1] > losses["backce"][1] + 0.1
 
 
+@pytest.mark.parametrize("model", ["dass-source", "mstcn2", "asformer"])
+def test_the_other_models_learn_with_the_contrast(data, config, tmp_path, model):
+    config = replace(config, model=model, options=TINY | {"n_stages": 2}, subsample=4)
+    simulate(data, tmp_path / "run", config, sites=2)
+    state = RunFolder(tmp_path / "run").read_checkpoint().optimizer
+    assert state["move.embedder.0.weight"].any() and load(tmp_path / "run").epoch == 3
+
+
 def test_only_weights_counts_and_metrics_leave_a_site(data, config, tmp_path, wire, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
     simulate(data, tmp_path / "run", config, sites=2)
