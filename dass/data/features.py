@@ -90,6 +90,11 @@ class Features:
     def every(self, step: int) -> "Features":
         return replace(self, step=self.step * step, frames=-(-self.frames // step))
 
+    def reordered(self, order: list[int] | None) -> "Features":
+        if order is None:
+            return self
+        return replace(self, order=[self.order[n] for n in order] if self.order else order)
+
     def check_finite(self) -> None:
         size = max(2**14, _VALUES_AT_ONCE // self.channels)
         for start in range(0, self.frames, size):
@@ -121,6 +126,21 @@ class Features:
         return replace(self, opener=opener, layout=CHANNELS_FIRST, step=1, order=None)
 
 
+def column_order(
+    columns: Sequence[str] | None, wanted: Sequence[str] | None, source: str
+) -> list[int] | None:
+    """Where each wanted column is. None if nothing moves."""
+    if not columns or not wanted:
+        return None
+    own, others = ([tables.words(name) for name in names] for names in (columns, wanted))
+    if own == others:
+        return None
+    if sorted(own) != sorted(others) or len(set(own)) < len(own):
+        odd = next((name for name in wanted if tables.words(name) not in own), wanted[0])
+        raise DassError(f"{source}: needs the column {odd!r}, once, as other tables have")
+    return [own.index(name) for name in others]
+
+
 @dataclass(frozen=True)
 class FeatureFile:
     """As stored, before it is known which axis is time."""
@@ -147,17 +167,7 @@ class FeatureFile:
         self, features: Features, columns: Sequence[str] | None, fill_gaps: bool, scratch: Scratch
     ) -> Features:
         """Finite, and with its channels in the order of `columns`."""
-        if self.columns and columns:
-            own, wanted = (
-                [tables.words(name) for name in names] for names in (self.columns, columns)
-            )
-            if own != wanted:
-                if sorted(own) != sorted(wanted) or len(set(own)) < len(own):
-                    odd = next((n for n in columns if tables.words(n) not in own), columns[0])
-                    raise DassError(
-                        f"{self.source}: needs the column {odd!r}, once, as other tables have"
-                    )
-                features = replace(features, order=[own.index(name) for name in wanted])
+        features = features.reordered(column_order(self.columns, columns, self.source))
         features = features.without_gaps(scratch) if fill_gaps else features
         features.check_finite()
         return features

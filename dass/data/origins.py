@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -80,17 +80,12 @@ def read_origin(features: Path) -> Origin | None:
     raise DassError(f"{path}: has format version {version}; upgrade dass")
 
 
-def without_locations(extractor: Mapping[str, Any]) -> dict[str, Any]:
-    """What decides the features, wherever the weights are kept."""
-    return {key: value for key, value in extractor.items() if key not in _LOCATIONS}
-
-
 def difference(extractor: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
     """In words, if the two give different features."""
     if extractor.get("digest") != wanted.get("digest"):
-        own, other = extractor.get("backbone"), wanted.get("backbone")
+        own, other = (each.get("backbone") or "a model in a folder" for each in (extractor, wanted))
         return f"other weights of {own}" if own == other else f"{own}, not {other}"
-    for key in sorted(without_locations({**extractor, **wanted})):
+    for key in sorted({*extractor, *wanted} - {*_LOCATIONS}):
         if extractor.get(key) != wanted.get(key):
             return f"{key} {extractor.get(key)}, not {wanted.get(key)}"
     return None
@@ -118,6 +113,22 @@ class Extraction:
         return Extraction(
             first.extractor, min(rates), max(rates), asked.pop() if len(asked) == 1 else None
         )
+
+    def with_rates_of(self, other: "Extraction") -> "Extraction":
+        return Extraction(
+            self.extractor,
+            min(self.lowest_fps, other.lowest_fps),
+            max(self.highest_fps, other.highest_fps),
+            self.resampled_to if self.resampled_to == other.resampled_to else None,
+        )
+
+    def without_paths(self) -> "Extraction":
+        """For another machine. A name on the hub stays."""
+        if "weights" in self.extractor:
+            return replace(self, extractor=self.extractor | {"weights": []})
+        if Path(str(self.extractor.get("backbone"))).is_absolute():
+            return replace(self, extractor=self.extractor | {"backbone": ""})
+        return self
 
     @property
     def fps(self) -> float | None:

@@ -98,3 +98,4 @@ class Plan:
     config: Config
     classes: list[str]
     channels: int
+    columns: list[str] | None = None

@@ -10,9 +10,9 @@ import torch
 
 from dass.data.dataset import Split
 from dass.errors import DassError
-from dass.federated.config import Plan
+from dass.federated.config import Config
+from dass.federated.form import Form
 from dass.federated.frames import form_of
-from dass.federated.holdings import Form
 from dass.files import locked
 from dass.training.batches import label_digest
 from dass.training.evaluation import Evaluation, evaluate_split
@@ -39,18 +39,21 @@ class FrameRun:
     def form(self) -> Form | None:
         return form_of(self.videos.data) if self.videos else None
 
+    def resumed_form(self, config: Config) -> Form:
+        stored = self.folder.read_record()
+        form = Form(False, stored.channels, stored.columns, stored.extraction)
+        self._checkpoint_of(self._record(config, self.form or form))
+        return self.form or form
+
     @contextmanager
-    def training(self, plan: Plan, *, resume: bool, overwrite: bool) -> Iterator[Checkpoint | None]:
-        record, folder, checkpoint = self._record(plan), self.folder, None
+    def training(
+        self, config: Config, form: Form, *, resume: bool, overwrite: bool
+    ) -> Iterator[Checkpoint | None]:
+        record, folder, checkpoint = self._record(config, form), self.folder, None
         with locked(folder.path):
             folder.check_request(resume=resume, overwrite=overwrite)
             if resume and folder.checkpoint.exists():
-                check_same_run(folder, record)
-                checkpoint = folder.read_checkpoint()
-                if (done := len(checkpoint.losses)) > plan.config.rounds:
-                    raise DassError(
-                        f"{folder.path}: has {done} rounds already, more than asked for"
-                    )
+                checkpoint = self._checkpoint_of(record)
             folder.start(record, keep_checkpoint=checkpoint is not None)
             yield checkpoint
 
@@ -61,10 +64,24 @@ class FrameRun:
         write_predictions(self.folder, evaluation)
         return replace(evaluation, notes=evaluation.notes + notes)
 
-    def _record(self, plan: Plan) -> RunRecord:
-        settings = {name: getattr(plan.config, name) for name in _SETTINGS} | self.partition
-        config = plan.config.as_training()
-        record = RunRecord(config, self.classes, plan.channels, {}, federation=settings)
+    def _checkpoint_of(self, record: RunRecord) -> Checkpoint:
+        check_same_run(self.folder, record)
+        checkpoint = self.folder.read_checkpoint()
+        if (done := len(checkpoint.losses)) > (record.config.epochs or 0):
+            raise DassError(f"{self.folder.path}: has {done} rounds already, more than asked for")
+        return checkpoint
+
+    def _record(self, settings: Config, form: Form) -> RunRecord:
+        config = settings.as_training()
+        record = RunRecord(
+            config,
+            self.classes,
+            form.channels,
+            {},
+            columns=form.columns,
+            extraction=form.extraction,
+            federation={name: getattr(settings, name) for name in _SETTINGS} | self.partition,
+        )
         if self.videos is None:
             return record
         data = self.videos.data
@@ -74,6 +91,4 @@ class FrameRun:
             record,
             config=with_absolute_paths(config),
             training_videos={v.name: label_digest(v, self.classes) for v in self.videos.train},
-            columns=data.columns,
-            extraction=data.extraction,
         )

@@ -1,9 +1,7 @@
 """A site's videos."""
 
-import hashlib
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,9 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dass.data.dataset import DataSet, Video
-from dass.data.origins import without_locations
+from dass.data.features import column_order
 from dass.federated.config import Config, Plan
-from dass.federated.holdings import Form
+from dass.federated.form import Form
 from dass.federated.network import build_segmenter
 from dass.models.back_entropy import PartialLoss
 from dass.models.output import Output
@@ -34,9 +32,7 @@ from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 
 def form_of(data: DataSet) -> Form:
-    made = data.extraction and without_locations(data.extraction.extractor)
-    text = json.dumps([data.columns, made], sort_keys=True)
-    return Form(False, data.channels, hashlib.sha256(text.encode()).hexdigest()[:16])
+    return Form(False, data.channels, data.columns, data.extraction)
 
 
 @dataclass(frozen=True)
@@ -72,9 +68,10 @@ class Videos:
         device: torch.device,
     ) -> "VideoLessons":
         check_lengths(build_segmenter(plan), self.videos, plan.config.subsample)
+        order = column_order(self.data.columns, plan.columns, str(self.data.root))
         videos = [
-            replace(video, labels=table[video.labels]).every(plan.config.subsample)
-            for video in self.videos
+            Video(v.name, v.stored.reordered(order), table[v.labels]).every(plan.config.subsample)
+            for v in self.videos
         ]
         examples = Examples(videos, plan.channels, normalization, device)
         return VideoLessons(examples, plan, labelled, device)

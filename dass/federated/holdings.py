@@ -1,7 +1,7 @@
 """What a site needs of its data, be that videos or images."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -9,17 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dass.federated.config import Config, Plan
+from dass.federated.form import Form
 from dass.models.output import Output
 from dass.training.batches import Batch, Moments, Normalization
-
-
-class Form(NamedTuple):
-    """Data that one model takes has one form."""
-
-    images: bool
-    channels: int
-    # A digest of the features' columns and extractor.
-    origin: str
 
 
 class Lessons(Protocol):

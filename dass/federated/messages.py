@@ -13,10 +13,10 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from torch import Tensor
 
-from dass.data.limits import MOST_CHANNELS
+from dass.data.features import column_order
 from dass.errors import DassError, one_line
 from dass.federated.config import Config, Plan
-from dass.federated.holdings import Form
+from dass.federated.form import Form
 from dass.training.batches import Moments
 
 GREETING, ROUND, FAREWELL = "query.greeting", "train", "query.farewell"
@@ -104,13 +104,15 @@ def unflattened(record: ArrayRecord, shapes: Mapping[str, Sequence[int]]) -> dic
     return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
 
-def moments_of(message: Message, site: Introduction) -> Moments:
-    tensors, channels = tensors_of(message, "moments"), min(site.form.channels, MOST_CHANNELS)
-    column = torch.zeros(max(0, channels), 1, dtype=torch.float64)
+def moments_of(message: Message, site: Introduction, form: Form) -> Moments:
+    """In the order of the columns of `form`, which the site's fits."""
+    tensors = tensors_of(message, "moments")
+    column = torch.zeros(form.channels, 1, dtype=torch.float64)
     check_tensors(tensors, {"mean": column, "variance": column})
     if not site.frames or (tensors["variance"] < 0).any():
         raise DassError("its features' variance is negative, or of no frames")
-    return Moments(site.frames, np.asarray(tensors["mean"]), np.asarray(tensors["variance"]))
+    order = column_order(site.form.columns, form.columns, "its data") or slice(None)
+    return Moments(site.frames, *(np.asarray(values)[order] for values in tensors.values()))
 
 
 def check_update(message: Message, plan: Plan, model: Mapping[str, Tensor], examples: int) -> None:

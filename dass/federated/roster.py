@@ -11,7 +11,7 @@ from dass.data.classes import ClassNames, clean_name
 from dass.data.limits import MOST_CHANNELS
 from dass.errors import DassError
 from dass.federated import messages
-from dass.federated.holdings import Form
+from dass.federated.form import Form
 from dass.federated.messages import Greeting, pack
 from dass.monitor import Monitor
 from dass.training.batches import Moments
@@ -112,11 +112,10 @@ class Roster:
         try:
             site = messages.note_of(reply, messages.Introduction)
             name = name or clean_name(site.name)
-            member = self._checked(
-                Member(node, name, site.labelled, site.examples, None), site.form
-            )
+            form = self._form_with(site.form.without_paths())
+            member = Member(node, name, self._labelled(site), site.examples, None)
             if self.greeting.config.recipe().standardize:
-                member = replace(member, moments=messages.moments_of(reply, site))
+                member = replace(member, moments=messages.moments_of(reply, site, form))
         except DassError as error:
             self.monitor.failed(f"site {name or node} is refused: {error}")
             self._refused.add(node)
@@ -124,22 +123,23 @@ class Roster:
             return
         if _has_name([*self.members.values(), *self._waiting.values()], name):
             self.monitor.failed(f"a second site is called {name}; it waits until the first is gone")
-        self.form, self._waiting[node] = site.form, member
+        self.form, self._waiting[node] = form, member
 
-    def _checked(self, member: Member, form: Form) -> Member:
-        wanted, config = self.form or form, self.greeting.config
+    def _form_with(self, form: Form) -> Form:
+        config = self.greeting.config
         if form.images != config.takes_images:
             raise DassError(
                 f"it has {'images' if form.images else 'videos'}, unlike {config.model}"
             )
-        if form.channels != wanted.channels or not 0 < form.channels <= MOST_CHANNELS:
-            raise DassError(f"its data has {form.channels} channels, not {wanted.channels}")
-        if form.origin != wanted.origin:
-            raise DassError("its features have other columns, or another extractor, than the rest")
-        if not member.examples or not member.labelled:
+        if not 0 < form.channels <= MOST_CHANNELS:
+            raise DassError(f"its data has {form.channels} channels, not 1 to {MOST_CHANNELS:,}")
+        return (self.form or form).joined_by(form)
+
+    def _labelled(self, site: messages.Introduction) -> list[str]:
+        if not site.examples or not site.labelled:
             raise DassError("it has no examples, or labels no class")
         classes = ClassNames(self.greeting.classes, "the server's classes")
-        return replace(member, labelled=class_names(member.labelled, classes, "--labelled"))
+        return class_names(site.labelled, classes, "--labelled")
 
 
 def _has_name(members: Iterable[Member], name: str) -> bool:

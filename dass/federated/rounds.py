@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 
 from dass.federated.config import Config, Plan
 from dass.federated.coordinator import Coordinator
-from dass.federated.holdings import Form
+from dass.federated.form import Form
 from dass.federated.images.scores import ImageScores
 from dass.federated.messages import Greeting
 from dass.federated.roster import Roster
@@ -35,8 +35,11 @@ class Run(Protocol):
     @property
     def form(self) -> Form | None: ...
 
+    def resumed_form(self, config: Config) -> Form:
+        """Of the stored run. Refuses one that began otherwise."""
+
     def training(
-        self, plan: Plan, *, resume: bool, overwrite: bool
+        self, config: Config, form: Form, *, resume: bool, overwrite: bool
     ) -> AbstractContextManager[Checkpoint | None]:
         """Holds the folder, and gives the checkpoint to go on from."""
 
@@ -56,15 +59,16 @@ def run_rounds(
     config: Config, run: Run, sites: Sites, monitor: Monitor, *, resume: bool, overwrite: bool
 ) -> Scored | None:
     """`config` is resolved. The folder stays as it is until the sites have passed their checks."""
-    roster = Roster(sites.grid, Greeting(config, run.classes), run.form, sites.names, monitor)
+    form = run.resumed_form(config) if resume and run.folder.checkpoint.exists() else run.form
+    roster = Roster(sites.grid, Greeting(config, run.classes), form, sites.names, monitor)
     members = roster.gather(sites.count)
     assert roster.form is not None
-    plan = Plan(config, run.classes, roster.form.channels)
+    plan = Plan(config, run.classes, roster.form.channels, roster.form.columns)
     moments = [member.moments for member in members if member.moments]
     normalization = as_normalization(pooled(moments)) if moments else {}
     coordinator = Coordinator(plan, normalization, roster, sites.round_seconds, monitor)
     labelled = {member.name: member.labelled for member in members}
-    with run.training(plan, resume=resume, overwrite=overwrite) as checkpoint:
+    with run.training(config, roster.form, resume=resume, overwrite=overwrite) as checkpoint:
         if checkpoint:
             coordinator.restore(checkpoint, run.folder)
             monitor.finished(f"Resuming after round {len(checkpoint.losses)}.")

@@ -19,9 +19,9 @@ def site_app(site: Site, monitor: Monitor) -> ClientApp:
     @app.query("greeting")
     def introduce(message: Message, context: Context) -> Message:
         holding, config = site.holding, note_of(message, messages.Greeting).config
-        moments = holding.moments(config)
+        moments, form = holding.moments(config), holding.form.without_paths()
         note = messages.Introduction(
-            site.name, site.labelled, holding.form, len(holding), moments.frames if moments else 0
+            site.name, site.labelled, form, len(holding), moments.frames if moments else 0
         )
         arrays = {"mean": moments.mean, "variance": moments.variance} if moments else {}
         content = pack(note, moments={k: torch.from_numpy(v) for k, v in arrays.items()})

@@ -25,6 +25,7 @@ def open_input(
 ) -> Features:
     """`check_extent` may refuse them before their values are read."""
     if isinstance(source, Features):
+        check_extent(source)
         return source
     scratch = Scratch()
     if isinstance(source, Path | str):

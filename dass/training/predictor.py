@@ -103,13 +103,15 @@ class Predictor:
         record, config = self.record, self.record.config
 
         def check_length(features: Features) -> None:
-            frames = features.every(config.subsample).frames
-            long_videos.check_length(self.model, frames, features.source)
+            self.check_length(features.frames, features.source)
 
         given = ReadOptions(key=config.key, fill_gaps=config.fill_gaps).overridden(options)
         return open_input(
             source, given, record.channels, record.columns, record.extraction, check_length
         )
+
+    def check_length(self, frames: int, source: object) -> None:
+        long_videos.check_length(self.model, -(-frames // self.record.config.subsample), source)
 
     def _tape(self, features: Features) -> tapes.Tape:
         sampled, device = (

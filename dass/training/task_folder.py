@@ -48,10 +48,8 @@ class TaskFolder(RunFiles, Generic[Record]):
         """Holds the folder, and gives the checkpoint to go on from."""
         with locked(self.path):
             self.check_request(resume=resume, overwrite=overwrite)
-            checkpoint, content = None, self.adapter.dump_python(record)
-            if resume and self.checkpoint.exists():
-                checkpoint = self.read_checkpoint()
-                self._check_same_run(content, len(checkpoint.losses))
+            checkpoint = self.resumed(record) if resume else None
+            content = self.adapter.dump_python(record)
             stale = [] if checkpoint else [self.checkpoint, self.logs / LOG_FILE]
             for path in (self.results, *stale):
                 path.unlink(missing_ok=True)
@@ -59,6 +57,14 @@ class TaskFolder(RunFiles, Generic[Record]):
                 self.record, {"format_version": _FORMAT_VERSION, "task": self.task, **content}
             )
             yield checkpoint
+
+    def resumed(self, record: Record) -> Checkpoint | None:
+        """The checkpoint, if there is one. Refuses that of a run that began otherwise."""
+        if not self.checkpoint.exists():
+            return None
+        checkpoint = self.read_checkpoint()
+        self._check_same_run(self.adapter.dump_python(record), len(checkpoint.losses))
+        return checkpoint
 
     def _check_same_run(self, content: dict[str, Any], epochs_done: int) -> None:
         stored = self.adapter.dump_python(self.read_record())

@@ -26,6 +26,10 @@ from dass.video.two_stream.features import TwoStreamBackbone
 DEFAULT_BACKBONE = "microsoft/xclip-base-patch32"
 
 
+def expected_vectors(video: VideoFile | ImageFolder, fps: float | None) -> int:
+    return ticks_before(video.extent.seconds, fps) if fps else video.extent.frames
+
+
 class Extractor:
     def __init__(
         self,
@@ -59,6 +63,8 @@ class Extractor:
         given = {key: value for key, value in settings.items() if key != "digest"}
         if weights:
             given |= {"weights": weights} if "weights" in given else {"backbone": str(weights[0])}
+        if not given.get("weights", given["backbone"]):
+            raise DassError("the run does not say where its backbone is; pass --weights")
         for place in given.get("weights", [given["backbone"]]):
             if Path(place).is_absolute() and not Path(place).exists():
                 raise DassError(f"{place}: the run's backbone is no longer there; pass --weights")
@@ -75,7 +81,7 @@ class Extractor:
         self, video: VideoFile | ImageFolder, file: BinaryIO, fps: float | None, monitor: Monitor
     ) -> Origin:
         """Appends each frame's vector in float32, or those of `fps` frames a second."""
-        expected = ticks_before(video.extent.seconds, fps) if fps else video.extent.frames
+        expected = expected_vectors(video, fps)
         limits.check_extent((expected, self.backbone.channels), video.path)
         if fps and fps > 1.1 * video.extent.fps and self.backbone.uses_motion:
             warnings.warn(

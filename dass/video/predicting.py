@@ -19,7 +19,7 @@ from dass.report.predictions import TimedSegment
 from dass.training import Predictor
 from dass.training.prediction_files import Outputs
 from dass.video.decoding import open_video
-from dass.video.extractors import Extractor
+from dass.video.extractors import Extractor, expected_vectors
 
 
 class Predicted(NamedTuple):
@@ -55,15 +55,17 @@ class VideoReader:
     def features(self, path: Path | str, *, fps: float | None = None) -> Features:
         """In an unnamed temporary file. `fps` is the rate of a folder of images."""
         video = open_video(Path(path), ReadOptions(fps=fps).fps)
-        rate = self.extraction.resampling(video.extent.fps)
+        rate = self.extraction.resampled_to or self.extraction.resampling(video.extent.fps)
+        self._check_length(expected_vectors(video, rate), path)
         with tempfile.TemporaryFile() as file:
-            origin = self.extractor.write(
-                video, file, self.extraction.resampled_to or rate, self.monitor
-            )
+            origin = self.extractor.write(video, file, rate, self.monitor)
             file.flush()
             shape = len(origin.picked), origin.channels
             values = np.asarray(np.memmap(file, np.float32, "c", shape=shape))
         return Features(str(path), lambda: values, FRAMES_FIRST, *shape[::-1], origin=origin)
+
+    def _check_length(self, vectors: int, source: object) -> None:
+        """May refuse a video before its features are made."""
 
 
 class VideoPredictor(VideoReader):
@@ -76,6 +78,9 @@ class VideoPredictor(VideoReader):
     ) -> None:
         self.predictor, device = predictor, next(predictor.model.parameters()).device
         super().__init__(predictor.record.extraction, device, weights=weights, monitor=monitor)
+
+    def _check_length(self, vectors: int, source: object) -> None:
+        self.predictor.check_length(vectors, source)
 
     def segments(self, path: Path | str, *, fps: float | None = None) -> list[TimedSegment]:
         """In the video's own frames and times, whatever rate the model runs at."""

@@ -1,11 +1,16 @@
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 from dass.data import write_synthetic_data
-from dass.federated import Config
+from dass.federated import Config, Listener, serve
 from dass.monitor import Monitor
 from tests.stack.conftest import dass  # noqa: F401
 
+PATIENCE = 120
 TINY = {"n_layers": 3, "n_features": 16}
 
 
@@ -48,3 +53,38 @@ class Heard(Monitor):
 
     def failed(self, message):
         self.failures.append(message)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def port_in(text):
+    return (found := re.search(r"Listening on \S+ port (\d+)", text)) and int(found[1])
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """On a thread. Gives its address, what it says and its result."""
+    pool = ThreadPoolExecutor(1)
+
+    def start(source, config, *tls, sites=1, **options):
+        heard, listener = Heard(), Listener("127.0.0.1", 0, *tls)
+        future = pool.submit(
+            serve,
+            source,
+            tmp_path / "run",
+            config,
+            sites=sites,
+            listener=listener,
+            monitor=heard,
+            **options,
+        )
+        port = wait_for(lambda: (future.done() and future.result()) or port_in(str(heard.lines)))
+        return f"127.0.0.1:{port}", heard, future
+
+    return start

@@ -4,12 +4,9 @@ import datetime
 import ipaddress
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -24,25 +21,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from dass import DassError, load
 from dass.data import read_split, write_synthetic_data
 from dass.data.synthetic import CLASSES
-from dass.federated import Listener, join, serve, simulate
+from dass.federated import join, simulate
 from dass.federated.simulation import deal_classes, deal_examples
 from dass.training import evaluate_run
-from tests.federated.conftest import Heard
+from tests.federated.conftest import PATIENCE, Heard, port_in, wait_for
 from tests.stack.conftest import assert_same_weights
-
-PATIENCE = 120
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return result
-
-
-def port_in(text):
-    return (found := re.search(r"Listening on \S+ port (\d+)", text)) and int(found[1])
 
 
 def write_sites(data, root, count):
@@ -150,29 +133,6 @@ def write_key(path):
     public = key.public_key().public_bytes(formats.Encoding.OpenSSH, formats.PublicFormat.OpenSSH)
     path.with_suffix(".pub").write_bytes(public)
     return path
-
-
-@pytest.fixture
-def start_server(tmp_path):
-    """On a thread. Gives its address, what it says and its result."""
-    pool = ThreadPoolExecutor(1)
-
-    def start(source, config, *tls, **options):
-        heard, listener = Heard(), Listener("127.0.0.1", 0, *tls)
-        future = pool.submit(
-            serve,
-            source,
-            tmp_path / "run",
-            config,
-            sites=1,
-            listener=listener,
-            monitor=heard,
-            **options,
-        )
-        port = wait_for(lambda: (future.done() and future.result()) or port_in(str(heard.lines)))
-        return f"127.0.0.1:{port}", heard, future
-
-    return start
 
 
 def test_with_tls_only_a_site_with_a_listed_key_gets_in(data, config, tmp_path, start_server):

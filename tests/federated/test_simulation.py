@@ -112,6 +112,7 @@ def test_only_weights_counts_and_metrics_leave_a_site(data, config, tmp_path, wi
         if kind == "query.greeting":
             assert list(notes) == ["note"] and not metrics
             assert set(notes["note"]) == {"name", "labelled", "form", "examples", "frames"}
+            assert notes["note"]["form"] == [False, 10, None, None]
             assert shapes == {"moments": {"mean": (10, 1), "variance": (10, 1)}}
         elif kind == "train":
             assert notes == {"note": {"classes": list(CLASSES)}} and shapes == {"weights": weights}

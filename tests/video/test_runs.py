@@ -224,3 +224,16 @@ def test_render_takes_a_run_or_its_predictions_and_the_truth(dass, root):
     dass("render", truth, video, "--out", video, "--overwrite").assert_error("the input itself")
     dass("render", truth, root / "videos/4.mp4", "--out", root / "b.mp4").assert_error("34 labels")
     assert snapshot(root) == before
+
+
+def test_a_video_too_long_for_global_attention_is_refused_at_once(root, tmp_path, monkeypatch):
+    options = SMALL | {"attention": "global"}
+    train(TrainConfig(str(root / "data"), options=options, epochs=1), tmp_path / "global")
+    predictor, video = VideoPredictor(load(tmp_path / "global")), root / "videos/0.mp4"
+    features = predictor.features(video)
+    monkeypatch.setattr("dass.models.long_videos.MOST_GTAM_FRAMES", 31)
+    monkeypatch.setattr(Extractor, "write", lambda *_: pytest.fail("it made the features"))
+    with pytest.raises(DassError, match=r"0\.mp4: has 32 frames, and global attention takes 31"):
+        predictor.segments(video)
+    with pytest.raises(DassError, match="global attention takes 31"):
+        predictor.predictor.segments(features)

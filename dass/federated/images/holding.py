@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dass.federated.config import Config, Plan
-from dass.federated.holdings import Form
+from dass.federated.form import Form
 from dass.models.back_entropy import back_cross_entropy
 from dass.models.output import Output
 from dass.training.batches import Batch, Normalization
@@ -33,7 +33,7 @@ class Images:
 
     @property
     def form(self) -> Form:
-        return Form(True, self.pixels.shape[1], "")
+        return Form(True, self.pixels.shape[1])
 
     def __len__(self) -> int:
         return len(self.pixels)

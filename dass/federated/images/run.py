@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from dass.data.classes import ClassNames
 from dass.errors import DassError
-from dass.federated.config import Config, Plan
-from dass.federated.holdings import Form
+from dass.federated.config import Config
+from dass.federated.form import Form
 from dass.federated.images.holding import VOID, Images
 from dass.federated.images.network import UNet
 from dass.federated.images.scores import ImageScores, score_pixels
@@ -90,16 +90,23 @@ class ImageRun:
     def form(self) -> Form | None:
         return self.test.form if self.test else None
 
+    def resumed_form(self, config: Config) -> Form:
+        form = self.form or Form(True, self.folder.read_record().channels)
+        self.folder.resumed(self._record(config, form))
+        return form
+
     def training(
-        self, plan: Plan, *, resume: bool, overwrite: bool
+        self, config: Config, form: Form, *, resume: bool, overwrite: bool
     ) -> AbstractContextManager[Checkpoint | None]:
-        source = str(self.test.source.resolve().parent) if self.test else None
-        record = ImageRecord(
-            plan.config, self.classes, plan.channels, source, self.training_images, self.partition
-        )
-        return self.folder.training(record, resume=resume, overwrite=overwrite)
+        return self.folder.training(self._record(config, form), resume=resume, overwrite=overwrite)
 
     def score(self, notes: list[str]) -> ImageScores | None:
         if self.test is None:
             return None
         return replace(ImageModel(self.folder.path, self.device).score(self.test), notes=notes)
+
+    def _record(self, config: Config, form: Form) -> ImageRecord:
+        source = str(self.test.source.resolve().parent) if self.test else None
+        return ImageRecord(
+            config, self.classes, form.channels, source, self.training_images, self.partition
+        )
