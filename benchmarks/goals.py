@@ -18,6 +18,8 @@ def table(rows: Sequence[Row]) -> list[str]:
         return [title, f"{goal:.0%} of peak", f"{value:.0%}", _verdict(value >= goal)]
 
     def faster(title: str, work: str, goal: float) -> list[str]:
+        if not baselines(work):  # skipped for want of its data
+            return [title, f"{goal:g}×", "", "Not measured"]
         best = min(baselines(work), key=lambda r: r.against_fused)
         value = best.against_fused
         return [title, f"{goal:g}× {best.form}", times(value), _verdict(value >= goal)]
