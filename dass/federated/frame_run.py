@@ -41,9 +41,9 @@ class FrameRun:
 
     def resumed_form(self, config: Config) -> Form:
         stored = self.folder.read_record()
-        form = Form(False, stored.channels, stored.columns, stored.extraction)
-        self._checkpoint_of(self._record(config, self.form or form))
-        return self.form or form
+        form = self.form or Form(False, stored.channels, stored.columns, stored.extraction)
+        self._check_resumable(self._record(config, form), config.rounds)
+        return form
 
     @contextmanager
     def training(
@@ -53,7 +53,8 @@ class FrameRun:
         with locked(folder.path):
             folder.check_request(resume=resume, overwrite=overwrite)
             if resume and folder.checkpoint.exists():
-                checkpoint = self._checkpoint_of(record)
+                self._check_resumable(record, config.rounds)
+                checkpoint = folder.read_checkpoint()
             folder.start(record, keep_checkpoint=checkpoint is not None)
             yield checkpoint
 
@@ -64,12 +65,10 @@ class FrameRun:
         write_predictions(self.folder, evaluation)
         return replace(evaluation, notes=evaluation.notes + notes)
 
-    def _checkpoint_of(self, record: RunRecord) -> Checkpoint:
+    def _check_resumable(self, record: RunRecord, rounds: int) -> None:
         check_same_run(self.folder, record)
-        checkpoint = self.folder.read_checkpoint()
-        if (done := len(checkpoint.losses)) > (record.config.epochs or 0):
+        if (done := self.folder.epochs_trained()) > rounds:
             raise DassError(f"{self.folder.path}: has {done} rounds already, more than asked for")
-        return checkpoint
 
     def _record(self, settings: Config, form: Form) -> RunRecord:
         config = settings.as_training()

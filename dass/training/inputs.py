@@ -21,11 +21,11 @@ def open_input(
     channels: int,
     columns: list[str] | None,
     extraction: Extraction | None,
-    check_extent: Callable[[Features], None] = lambda features: None,
+    check_length: Callable[[int, str], None] = lambda frames, source: None,
 ) -> Features:
-    """`check_extent` may refuse them before their values are read."""
+    """`check_length` may refuse them before their values are read."""
     if isinstance(source, Features):
-        check_extent(source)
+        check_length(source.frames, source.source)
         return source
     scratch = Scratch()
     if isinstance(source, Path | str):
@@ -36,5 +36,6 @@ def open_input(
         file = wrap_features(source.detach().float().cpu().numpy())
     else:
         file = wrap_features(np.asarray(source))
-    check_extent(features := file.for_width(channels, options.layout))
+    features = file.for_width(channels, options.layout)
+    check_length(features.frames, features.source)
     return file.checked(features, columns, options.fill_gaps, scratch)

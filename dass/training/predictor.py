@@ -101,13 +101,9 @@ class Predictor:
     def open(self, source: Source, **options: Any) -> Features:
         """Checks the features against the model, without running it."""
         record, config = self.record, self.record.config
-
-        def check_length(features: Features) -> None:
-            self.check_length(features.frames, features.source)
-
         given = ReadOptions(key=config.key, fill_gaps=config.fill_gaps).overridden(options)
         return open_input(
-            source, given, record.channels, record.columns, record.extraction, check_length
+            source, given, record.channels, record.columns, record.extraction, self.check_length
         )
 
     def check_length(self, frames: int, source: object) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import pydantic
 
@@ -48,8 +48,10 @@ class TaskFolder(RunFiles, Generic[Record]):
         """Holds the folder, and gives the checkpoint to go on from."""
         with locked(self.path):
             self.check_request(resume=resume, overwrite=overwrite)
-            checkpoint = self.resumed(record) if resume else None
-            content = self.adapter.dump_python(record)
+            checkpoint, content = None, self.adapter.dump_python(record)
+            if resume and self.checkpoint.exists():
+                self.check_resumable(record)
+                checkpoint = self.read_checkpoint()
             stale = [] if checkpoint else [self.checkpoint, self.logs / LOG_FILE]
             for path in (self.results, *stale):
                 path.unlink(missing_ok=True)
@@ -58,15 +60,11 @@ class TaskFolder(RunFiles, Generic[Record]):
             )
             yield checkpoint
 
-    def resumed(self, record: Record) -> Checkpoint | None:
-        """The checkpoint, if there is one. Refuses that of a run that began otherwise."""
+    def check_resumable(self, record: Record) -> None:
+        """Refuses the checkpoint of a run that began otherwise. Reads no tensor."""
         if not self.checkpoint.exists():
-            return None
-        checkpoint = self.read_checkpoint()
-        self._check_same_run(self.adapter.dump_python(record), len(checkpoint.losses))
-        return checkpoint
-
-    def _check_same_run(self, content: dict[str, Any], epochs_done: int) -> None:
+            return
+        content, epochs_done = self.adapter.dump_python(record), self.epochs_trained()
         stored = self.adapter.dump_python(self.read_record())
         for name, before in stored.pop("config").items():
             if (now := content["config"][name]) != before and name not in _FREE_ON_RESUME:

@@ -52,7 +52,7 @@ def train(
         torch.manual_seed(config.seed)
         record, network = _plan(config, source, corpus)
         if resume:
-            folder.resumed(record)  # before the slow part
+            folder.check_resumable(record)  # before the slow part
         trainer = Trainer(network.to(where), _sampler(corpus, config, monitor), config)
         with folder.training(record, resume=resume, overwrite=overwrite) as checkpoint:
             if checkpoint:

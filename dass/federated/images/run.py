@@ -92,7 +92,7 @@ class ImageRun:
 
     def resumed_form(self, config: Config) -> Form:
         form = self.form or Form(True, self.folder.read_record().channels)
-        self.folder.resumed(self._record(config, form))
+        self.folder.check_resumable(self._record(config, form))
         return form
 
     def training(

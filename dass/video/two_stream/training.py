@@ -47,7 +47,7 @@ def train(
     digests = [[open_clip(path).digest() for path in own] for own in paths]
     record = Record(config, [Task(list(c), d) for c, d in zip(sets, digests, strict=True)])
     if resume:
-        folder.resumed(record)  # before the slow part
+        folder.check_resumable(record)  # before the slow part
     clips = _read_clips([path for own in paths for path in own], config, monitor)
 
     def classes_of(for_svm: bool) -> list[Class]:
