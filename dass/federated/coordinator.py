@@ -19,6 +19,7 @@ from dass.federated.roster import Member, Roster
 from dass.monitor import Monitor
 from dass.training.averaging import WeightAverage
 from dass.training.batches import Normalization
+from dass.training.devices import exclusive_generators
 from dass.training.predictor import restore_weights
 from dass.training.run_folder import Checkpoint, RunFiles
 
@@ -38,7 +39,7 @@ class Coordinator:
     ) -> None:
         self.plan, self.normalization, self.roster = plan, normalization, roster
         self.round_seconds, self.monitor, self.strategy = round_seconds, monitor, FedAvg()
-        with torch.random.fork_rng(devices=[]):
+        with exclusive_generators():
             torch.default_generator.manual_seed(plan.config.seed)
             self.network = Network(plan)
         self.average = WeightAverage(self.network.model.state_dict().values())

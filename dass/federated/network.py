@@ -12,6 +12,7 @@ from dass.federated.images.network import UNet
 from dass.models import Segmenter
 from dass.models.back_entropy import check_takes_partial_labels
 from dass.models.output import Output
+from dass.training.devices import exclusive_generators
 from dass.training.records import tried_model
 from dass.training.run_folder import RunRecord
 
@@ -55,7 +56,7 @@ class Network(nn.Module):
 
 def check_buildable(config: Config, classes: list[str]) -> None:
     """So that a bad option does not wait for the sites."""
-    with torch.random.fork_rng(devices=[]):
+    with exclusive_generators():
         Network(Plan(config, classes, channels=1))
 
 

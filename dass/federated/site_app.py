@@ -10,7 +10,7 @@ from dass.federated import messages
 from dass.federated.messages import note_of, pack, tensors_of
 from dass.federated.site import Site
 from dass.monitor import Monitor
-from dass.training.devices import forked_generators
+from dass.training.devices import exclusive_generators
 
 
 def site_app(site: Site, monitor: Monitor) -> ClientApp:
@@ -30,7 +30,7 @@ def site_app(site: Site, monitor: Monitor) -> ClientApp:
     @app.train()
     def train(message: Message, context: Context) -> Message:
         task, weights = note_of(message, messages.Assignment), tensors_of(message, "weights")
-        with forked_generators(site.device):
+        with exclusive_generators(site.device):
             trainer = site.trainer(task.plan, tensors_of(message, "normalization"))
             start = time.perf_counter()
             loss = trainer.train(weights, task.number, task.name)

@@ -1,8 +1,12 @@
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
 from dass.errors import DassError
+
+_GENERATORS_IN_USE = threading.RLock()
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -31,3 +35,10 @@ def forked_generators(device: torch.device) -> AbstractContextManager[None]:
         [device.index] if device.type == "cuda" else []
     )
     return forked
+
+
+@contextmanager
+def exclusive_generators(device: torch.device | str = "cpu") -> Iterator[None]:
+    """`forked_generators` for one thread at a time, since all threads share the generators."""
+    with _GENERATORS_IN_USE, forked_generators(torch.device(device)):
+        yield

@@ -17,7 +17,7 @@ from dass.metrics.segments import segments
 from dass.models import Segmenter, build, long_videos, tapes
 from dass.report.predictions import TimedSegment
 from dass.training.batches import Normalization, model_input
-from dass.training.devices import choose_device
+from dass.training.devices import choose_device, exclusive_generators
 from dass.training.inputs import Source, open_input
 from dass.training.run_folder import RunFiles, RunFolder, RunRecord, best_epoch
 from dass.training.streaming import Stream
@@ -169,7 +169,7 @@ def load(run: Path | str, device: str | torch.device | None = None) -> Predictor
     """Opens a run folder, and needs nothing outside it. Uses a GPU if there is one."""
     folder = RunFolder(run)
     record, checkpoint = folder.read_record(), folder.read_checkpoint()
-    with torch.random.fork_rng(devices=[]):
+    with exclusive_generators():
         model = build_model(record)
     restore_weights(model, checkpoint.chosen or checkpoint.average or checkpoint.model, folder)
     model.to(choose_device(device))

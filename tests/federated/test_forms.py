@@ -1,6 +1,8 @@
 """A server that has only a mapping learns from its sites what the model's input must be."""
 
 import shutil
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -12,6 +14,7 @@ from dass.data import read_split
 from dass.data.origins import Extraction
 from dass.federated import join, site_app
 from dass.federated.form import Form
+from dass.federated.site import LocalTrainer
 from dass.video import VideoPredictor, extract
 from tests.federated.conftest import PATIENCE, wait_for
 from tests.stack.conftest import assert_same_weights
@@ -31,6 +34,26 @@ def as_tables(data, root, order=range(10), spelling=str):
         path, values = root / f"features/{video.name}.csv", video.features().T[:, order]
         np.savetxt(path, values, "%.6f", ",", header=header, comments="")
     return root
+
+
+def test_sites_that_share_a_process_draw_their_own_dropout(
+    data, config, tmp_path, start_server, monkeypatch
+):
+    config, loss = replace(config, rounds=1), LocalTrainer._loss
+    for name, pauses in (("expected", {"a": 0.02, "b": 0}), ("actual", {"a": 0, "b": 0.02})):
+
+        def slowed(*arguments, pauses=pauses):
+            time.sleep(pauses[threading.current_thread().name[0]])
+            return loss(*arguments)
+
+        monkeypatch.setattr(LocalTrainer, "_loss", slowed)
+        address, _, server = start_server(data / "mapping.txt", config, sites=2)
+        with ThreadPoolExecutor(1, "a") as first, ThreadPoolExecutor(1, "b") as second:
+            first.submit(join, data, address, name="a")
+            second.submit(join, data, address, name="b")
+            server.result(PATIENCE)
+        (tmp_path / "run").rename(tmp_path / name)
+    assert_same_weights(tmp_path / "actual", tmp_path / "expected")
 
 
 def test_columns_are_matched_by_name(data, config, tmp_path, start_server):

@@ -16,7 +16,7 @@ from dass.federated.form import Form
 from dass.federated.images.holding import VOID, Images
 from dass.federated.images.network import UNet
 from dass.federated.images.scores import ImageScores, score_pixels
-from dass.training.devices import choose_device
+from dass.training.devices import choose_device, exclusive_generators
 from dass.training.partial_labels import class_names
 from dass.training.predictor import restore_weights
 from dass.training.run_folder import IMAGES, Checkpoint
@@ -46,7 +46,7 @@ class ImageModel:
         folder, self.device = image_folder(run), choose_device(device)
         self.record, checkpoint = folder.read_record(), folder.read_checkpoint()
         self.classes, self.channels = self.record.classes, self.record.channels
-        with torch.random.fork_rng(devices=[]):
+        with exclusive_generators():
             self.network = UNet(self.channels, len(self.classes))
         restore_weights(self.network, checkpoint.average, folder)
         self.network.to(self.device).eval()
