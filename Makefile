@@ -13,7 +13,7 @@ WORKERS := -n auto --maxprocesses 8 --dist worksteal
 demo: .venv/.installed
 	$(BIN)/dass demo
 
-test: .venv/.dev
+test: .venv/.dev .venv/triton-3.6
 	$(SHARED_CORES) $(BIN)/python -m pytest $(WORKERS)
 
 # The compiled modules link no torch, so those that .venv built in the checkout serve here too.
@@ -51,6 +51,10 @@ gpu-check:
 .venv/.dev: .venv/.torch pyproject.toml setup.py $(wildcard csrc/*/*)
 	DASS_CPU=1 $(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.installed
+
+# The oldest supported Triton, which the tests compile the kernels with too.
+.venv/triton-3.6: | .venv/.dev
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
 
 .venv-oldest/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest

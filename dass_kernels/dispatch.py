@@ -1,20 +1,26 @@
 """Which backend runs a call, and why."""
 
+import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import torch
 
 from dass_kernels import cpu, cuda, triton
+from dass_kernels.gpu import first_use
+from dass_kernels.gpu.variant import Variant
 
-# Each has `why_missing(device)` and one module per op.
+# Each has `why_missing(device)`, the names of its `OPS`, and a module for each of them.
 _FUSED = {"cpu": cpu, "cuda": cuda, "triton": triton}
 BACKENDS = (*_FUSED, "reference")
-# By device type. The two on a GPU are untimed; CUDA is first because it compiles nothing in use.
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_SLOWER = {
+    "reference": "plain PyTorch, several times slower",
+    "cuda": "its CUDA kernels",
+    "triton": "Triton",
+}
 
 _requested: str | None = None
 _warned: set[str] = set()
@@ -25,10 +31,10 @@ class BackendError(RuntimeError):
 
 
 class SlowBackendWarning(UserWarning):
-    """A call did not get its first choice of backend, because those kernels are missing."""
+    """A call did not get its first choice of kernels: they are missing, or failed their check."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Choice:
     backend: str
     reason: str
@@ -50,28 +56,34 @@ def backend(name: str) -> Iterator[None]:
 
 def explain(device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Choice:
     """The backend that the ops would use for such tensors."""
-    return _choose(_requested, torch.device(device), dtype, BACKENDS)
+    return _choose(_requested, torch.device(device), dtype, None, None)
 
 
-def select(x: torch.Tensor, written: tuple[str, ...] = BACKENDS, default: bool = True) -> str:
-    """`written` are the backends that have the op. Without `default` they run only by name."""
-    if _requested is None and not default:
-        return "reference"
-    return _choose_and_warn(_requested, x.device, x.dtype, written)
+def select(
+    x: torch.Tensor, op: str | None = None, describe: Callable[[], Variant] | None = None
+) -> str:
+    """The backend for a call of `op` on `x`. Only the GPU backends need it described."""
+    names = _PREFERRED.get(x.device.type, ()) if _requested is None else (_requested,)
+    on_gpu = "cuda" in names or "triton" in names
+    variant = describe() if on_gpu and describe is not None else None
+    return _choose_and_warn(_requested, x.device, x.dtype, op, variant)
 
 
 def _choose_and_warn(
-    requested: str | None, device: torch.device, dtype: torch.dtype, written: tuple[str, ...]
+    requested: str | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    op: str | None,
+    variant: Variant | None,
 ) -> str:
     # An exported model must run without this package. This is asked here because in code that
     # torch.compile traces, torch 2.11 always says that it is exporting.
     if requested is None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
         return "reference"
-    choice = _choose(requested, device, dtype, written)
+    choice = _choose(requested, device, dtype, op, variant)
     if choice.kernels_missing and choice.reason not in _warned:
         _warned.add(choice.reason)
-        where = "plain PyTorch, several times slower" if choice.backend == "reference" else "Triton"
-        message = f"dass_kernels is running on {where}: {choice.reason}"
+        message = f"dass_kernels is running on {_SLOWER[choice.backend]}: {choice.reason}"
         warnings.warn(message, SlowBackendWarning, stacklevel=4)
     return choice.backend
 
@@ -82,25 +94,27 @@ _choose_and_warn._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _choose(
-    requested: str | None, device: torch.device, dtype: torch.dtype, written: tuple[str, ...]
+    requested: str | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    op: str | None,
+    variant: Variant | None,
 ) -> Choice:
     if requested is not None:
         if requested != "reference":
-            if requested not in written:
-                raise BackendError(
-                    f"the {requested} backend does not have this op, but {' and '.join(written)} "
-                    "do; name no backend, and each op gets its best"
-                )
-            obstacle = _FUSED[requested].why_missing(device)
-            if obstacle or dtype not in _FUSED_DTYPES:
-                obstacle = obstacle or f"it does not take {dtype}"
-                raise BackendError(f"the {requested} backend cannot run: {obstacle}")
+            _require(requested, device, dtype, op, variant)
         return Choice(requested, "asked for by name")
     if device.type not in _PREFERRED or dtype not in _FUSED_DTYPES:
         return Choice("reference", f"no fused backend takes {dtype} on {device.type}")
+    if variant is not None and "whole_video" in variant.has:
+        return Choice("reference", "PyTorch's own fused attention takes the whole video")
     obstacles: list[str] = []
-    for name in (name for name in _PREFERRED[device.type] if name in written):
+    for name in _PREFERRED[device.type]:
+        if op is not None and op not in _FUSED[name].OPS:
+            continue
         obstacle = _FUSED[name].why_missing(device)
+        if obstacle is None and variant is not None:
+            obstacle = first_use.failure(name, variant, device)
         if obstacle is None:
             if obstacles:
                 return Choice(name, obstacles[0], kernels_missing=True)
@@ -108,3 +122,21 @@ def _choose(
         if obstacle not in obstacles:
             obstacles.append(obstacle)
     return Choice("reference", "; ".join(obstacles), kernels_missing=True)
+
+
+def _require(
+    name: str, device: torch.device, dtype: torch.dtype, op: str | None, variant: Variant | None
+) -> None:
+    if op is not None and op not in _FUSED[name].OPS:
+        others = " and ".join(other for other, own in _FUSED.items() if op in own.OPS)
+        raise BackendError(
+            f"the {name} backend does not have this op, but {others} do; name no backend, and "
+            "each op gets its best"
+        )
+    obstacle = _FUSED[name].why_missing(device)
+    if obstacle or dtype not in _FUSED_DTYPES:
+        raise BackendError(
+            f"the {name} backend cannot run: {obstacle or f'it does not take {dtype}'}"
+        )
+    if variant is not None and (failure := first_use.failure(name, variant, device)):
+        raise BackendError(f"{failure}. To continue, name no backend")

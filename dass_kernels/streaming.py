@@ -39,7 +39,7 @@ class CausalStream:
             )
         self._classes = width
         self._buffers = None
-        if dispatch.select(first, ("cpu",)) == "cpu":
+        if dispatch.select(first, "causal_stream") == "cpu":
             weights = [
                 w
                 for a, layers, b in self._stages

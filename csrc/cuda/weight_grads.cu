@@ -35,7 +35,8 @@ DASS_DEVICE Job find_job(const WeightGrads& call) {
   job.weight = call.partials + (Index(blockIdx.y) * call.layers + layer) * layer_size;
   if (call.dilations) {
     const bool pointwise = job.tap == call.taps.count;
-    const Index plane = Index(2 * layer + pointwise) * call.batch.videos * call.batch.frames * in;
+    const Index size = Index(call.batch.videos) * call.batch.frames * in;
+    const Index plane = (2 * layer + pointwise) * ceil_div<Index>(size, 8) * 8;
     job.x.data = static_cast<T*>(job.x.data) + plane;
     job.grad.data = static_cast<typename P::Operand*>(job.grad.data) + plane;
     job.offset = pointwise ? 0 : job.offset * call.dilations[layer];

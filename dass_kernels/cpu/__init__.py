@@ -7,6 +7,20 @@ import torch
 
 from dass_kernels import extension
 
+OPS = frozenset(
+    {
+        "dilated_conv1d",
+        "dilated_stack",
+        "dropout_add",
+        "ltam",
+        "segmentation_loss",
+        "attention_residual",
+        "causal_stream",
+        "span_max_pool",
+        "window_attention",
+    }
+)
+
 native, _why_missing = extension.load("_cpu", "the CPU kernels")
 
 

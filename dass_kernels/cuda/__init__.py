@@ -8,6 +8,8 @@ import torch
 from dass_kernels import extension
 from dass_kernels.gpu import hardware
 
+OPS = frozenset({"dilated_conv1d", "dilated_stack", "dropout_add", "ltam", "segmentation_loss"})
+
 
 @functools.cache
 def load() -> tuple[Any, str | None]:

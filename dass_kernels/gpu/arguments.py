@@ -18,7 +18,7 @@ class Precision(NamedTuple):
     tf32: bool
 
     @staticmethod
-    def of(dtype: torch.dtype) -> "Precision":
+    def of(dtype: torch.dtype, device: torch.device) -> "Precision":
         # Reading `cudnn.allow_tf32` raises once this newer switch has been set; setting it works.
         allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
         return Precision(dtype, dtype == torch.float32 and allowed)

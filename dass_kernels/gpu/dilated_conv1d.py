@@ -35,7 +35,7 @@ def forward(
                 lengths,
                 Taps.of(kernel_size, dilation, causal, spread),
                 Dropout.of(rate, seed),
-                Precision.of(dtype),
+                Precision.of(dtype, x.device),
                 drops_output=False,
             )
     return y
@@ -59,7 +59,7 @@ def backward(
     out_channels, _, kernel_size = weight.shape
     size = weight.numel() + out_channels
     taps, dropout = Taps.of(kernel_size, dilation, causal, spread), Dropout.of(rate, seed)
-    precision, source = Precision.of(dtype), _readable(x, dtype)
+    precision, source = Precision.of(dtype, x.device), _readable(x, dtype)
     grads = []
     with on_device_of(x):
         if for_input:

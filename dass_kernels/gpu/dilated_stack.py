@@ -47,19 +47,19 @@ def forward(
     dtype: torch.dtype,
     save: bool,
 ) -> tuple[Tensor, Tensor]:
-    videos, channels, frames = x.shape
+    channels = x.shape[1]
     parameters = joined.apart(parameters, channels, len(dilations))
     depth, kernel_size = len(dilations), parameters[0].shape[2]
     y = layout.empty_like(x)
-    saved = x.new_empty((depth if save else 0, 2, videos, frames, channels))
+    saved = x.new_empty((2 * depth if save else 0, plane_size(x)))
     if x.numel() == 0:
         return y, saved
 
-    precision = Precision.of(dtype)
+    precision = Precision.of(dtype, x.device)
     inputs: list[Tensor]
     hiddens: list[Tensor] | list[None]
     if save:
-        planes = _planes(saved)
+        planes = _planes(saved, x)
         inputs, hiddens = planes[::2], planes[1::2]
     else:
         # Layers take turns with two buffers, and a narrow hidden tile never leaves the chip.
@@ -113,10 +113,13 @@ def backward(
 
     # Beside each saved input is the gradient of the convolution that read it.
     saved = saved.contiguous()
-    activations, grads = _planes(saved), _planes(saved.new_empty(saved.shape, dtype=dtype))
+    activations, grads = (
+        _planes(saved, grad_y),
+        _planes(saved.new_empty(saved.shape, dtype=dtype), grad_y),
+    )
     spare = [layout.empty(grad_y, channels_last=True) for _ in range(min(2, depth))]
     dilation_table = grad_y.new_empty(depth, dtype=torch.int32)
-    precision = Precision.of(dtype)
+    precision = Precision.of(dtype, grad_y.device)
     with on_device_of(grad_y):
         packed = pack_weights(parameters[::2], dtype, out_first=not kernels.DEPTH_LAST)
         weights = packed.chunk(depth)
@@ -153,6 +156,11 @@ def backward(
         return grad_x, partials.sum(0)
 
 
-def _planes(buffer: Tensor) -> list[Tensor]:
-    """(layers, 2, videos, frames, channels) as channels-last (videos, channels, frames) tensors."""
-    return list(buffer.flatten(0, 1).mT.unbind())
+def plane_size(x: Tensor) -> int:
+    """The elements from one saved activation to the next. Each starts on a multiple of 16 bytes."""
+    return (x.numel() + 7) // 8 * 8
+
+
+def _planes(buffer: Tensor, like: Tensor) -> list[Tensor]:
+    """Each row of `buffer` as a channels-last tensor with the shape of `like`."""
+    return list(buffer[:, : like.numel()].unflatten(1, like.mT.shape).mT.unbind())

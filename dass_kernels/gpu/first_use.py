@@ -1,74 +1,144 @@
-"""Checks an op against the reference before its first use on a device.
+"""Checks each variant of an op against the float64 reference, before its first use on a device.
 
-Neither GPU backend has run on real hardware, and a fast wrong number is worse than none.
+A compiler can get one tile shape wrong and the next one right, so the check has the call's own
+widths, layouts, precision and options. Only its videos are short.
 """
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from dass_kernels.dispatch import BackendError
-from dass_kernels.gpu.arguments import TILE, Precision
-from dass_kernels.gpu.small_cases import SmallCases
+from dass_kernels import layout
+from dass_kernels.gpu.arguments import Precision
+from dass_kernels.gpu.variant import Variant
 
 # Each as a share of the largest value.
 _TF32_TOLERANCE = 1e-2
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_PRECISIONS = {
-    "dilated_conv1d": Precision.of,
-    "dilated_stack": Precision.of,
-    "window_attention": Precision.of_matmul,
-}
-
-_passed: set[tuple[Any, ...]] = set()
+_LENGTHS, _SEED = (100, 37), 0x1234_5678_9ABC_DEF0
+# A stack's first, middle and last layers each run their own code.
+_MAX_DEPTH = 3
 
 
-def verify(backend: str, op: str, x: Tensor, dtype: torch.dtype) -> None:
-    """`dtype` is that of the op's products."""
-    # Narrow and wide layers take different paths through the kernels.
-    channels = 80 if op == "dilated_stack" and x.shape[1] > TILE else TILE
-    precision = _PRECISIONS[op](dtype) if op in _PRECISIONS else Precision(dtype, tf32=False)
-    key = (backend, op, x.device, x.dtype, precision, channels)
-    # The check waits for the device, which a graph capture forbids; a later call will make it.
-    if key in _passed or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return
-    # A new thread has none of the caller's autograd, autocast or dispatch modes.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(_check, *key).result()
-    _passed.add(key)
+class Sample:
+    """Makes the inputs of a small call. Every sample of one variant draws the same values."""
+
+    def __init__(self, variant: Variant, device: torch.device | None) -> None:
+        """Without a device, the inputs are float64 on the CPU, for the reference."""
+        self.variant, self.is_reference = variant, device is None
+        self.device = device or torch.device("cpu")
+        self.random = torch.Generator().manual_seed(0)
+        self.leaves: list[Tensor] = []
+        self.videos, self.frames = len(_LENGTHS), max(_LENGTHS)
+        self.lengths = torch.tensor(_LENGTHS, device=self.device) if self.has("lengths") else None
+        self.rate = 0.5 if self.has("dropout") else 0.0
+        self.dilations = [1, 40, 8][: min(variant.depth, _MAX_DEPTH)]
+
+    def has(self, part: str) -> bool:
+        return part in self.variant.has
+
+    def seeds(self, count: int = 1) -> Tensor | None:
+        return torch.arange(count, device=self.device) + _SEED if self.rate else None
+
+    def integers(self, *shape: int, density: float = 1.0) -> Tensor:
+        """−1, 0 and 1. Their sums are exact in every dtype, so rounding cannot flip a ReLU."""
+        values = torch.randint(-1, 2, shape, generator=self.random, dtype=torch.float64)
+        return values * (torch.rand(shape, generator=self.random, dtype=torch.float32) < density)
+
+    def place(
+        self, values: Tensor, dtype: torch.dtype = torch.float32, grad: bool = False
+    ) -> Tensor:
+        placed = values.to(self.device, torch.float64 if self.is_reference else dtype)
+        if grad:
+            self.leaves.append(placed.requires_grad_())
+        return placed
+
+    def input(
+        self, width: int = 0, order: int = 0, *, grad: bool = True, values: Tensor | None = None
+    ) -> Tensor:
+        """A batch with the variant's width and layout of those indices."""
+        if values is None:
+            values = self.integers(self.videos, self.variant.widths[width], self.frames)
+        arranged = layout.empty(values, self.variant.layouts[order] == "last").copy_(values)
+        return self.place(arranged, self.variant.stored, grad and self.has("gradients"))
+
+    def parameter(self, values: Tensor) -> Tensor:
+        return self.place(values, grad=self.has("gradients"))
+
+    def convolution(self, outs: int, ins: int, taps: int = 1) -> tuple[Tensor, Tensor]:
+        weight = self.integers(outs, ins, taps, density=3 / (ins * taps))
+        return self.parameter(weight), self.parameter(self.integers(outs))
+
+    def mask(self) -> Tensor | None:
+        holes = self.integers(self.videos, 1, self.frames, density=0.15).abs()
+        return self.place(1 - holes) if self.has("mask") else None
 
 
-def _check(
-    backend: str,
-    op: str,
-    device: torch.device,
-    stored: torch.dtype,
-    precision: Precision,
-    channels: int,
-) -> None:
-    cases = SmallCases(backend, op, precision.dtype, channels)
-    others, reference, fused = getattr(cases, op)()
-    leaves = [tensor.clone().requires_grad_() for tensor in (cases.x, *others)]
-    y = reference(*leaves)
-    grad_x, *grads = torch.autograd.grad(y, leaves, cases.grad_y if y.dim() else None)
-    expected = {"output": y.detach(), "input gradient": grad_x}
-    if grads:
-        expected["other gradient"] = torch.cat([grad.flatten() for grad in grads])
+# Calls its op on the named backend, with inputs from the sample.
+Trial = Callable[[str, Sample], Tensor]
+_trials: dict[str, Trial] = {}
+_verdicts: dict[tuple[str, Variant, torch.device, tuple[bool, bool]], str | None] = {}
 
-    actual = fused(
-        cases.x.to(device, stored),
-        [tensor.to(device, torch.float32) for tensor in others],
-        cases.lengths.to(device),
-        cases.seed.to(device),
-    )
-    tolerance = _TF32_TOLERANCE if precision.tf32 else _TOLERANCES[precision.dtype]
-    for (name, wanted), got in zip(expected.items(), actual, strict=True):
-        error = float((got.cpu().double() - wanted).abs().max() / wanted.abs().max())
-        if not error <= tolerance:
-            raise BackendError(
-                f"the {backend} backend failed its check on {device}: the {name} of {op} in "
-                f"{precision.dtype} is off by {error:.2g} of its size. Please report this. To go "
-                'on, use dk.backend("reference"), or --backend reference'
+
+def trial(op: str) -> Callable[[Trial], Trial]:
+    return lambda function: _trials.setdefault(op, function)
+
+
+def failure(backend: str, variant: Variant, device: torch.device) -> str | None:
+    """Why the backend must not run this variant, or None."""
+    tf32 = Precision.of(variant.products, device).tf32, Precision.of_matmul(variant.products).tf32
+    key = backend, variant, device, tf32
+    if key not in _verdicts:
+        if is_capturing(device):
+            return (
+                f"{variant} was first called inside a CUDA graph capture, where the {backend} "
+                "backend cannot be checked; run the same call once before capturing it"
             )
+        tolerance = _TF32_TOLERANCE if any(tf32) else _TOLERANCES[variant.products]
+        tolerance = max(tolerance, _TOLERANCES[variant.stored])
+        # A new thread has none of the caller's autograd, autocast or dispatch modes.
+        with ThreadPoolExecutor(1) as thread:
+            fault = thread.submit(_find_fault, backend, variant, device, tolerance).result()
+        _verdicts[key] = fault and (
+            f"the {backend} backend failed its check of {variant} on {device}: {fault}. "
+            "Please report this"
+        )
+    return _verdicts[key]
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _find_fault(
+    backend: str, variant: Variant, device: torch.device, tolerance: float
+) -> str | None:
+    expected = _results("reference", Sample(variant, None))
+    try:
+        actual = _results(backend, Sample(variant, device))
+    except torch.OutOfMemoryError:
+        raise  # It says nothing about the kernels, so it must not be remembered.
+    except Exception as error:
+        lines = str(error).strip().splitlines() or [""]
+        return f"{type(error).__name__}: {lines[-1]}"
+    for (name, wanted), got in zip(expected.items(), actual.values(), strict=True):
+        error_size, size = float((got - wanted).abs().max()), float(wanted.abs().max())
+        # The inputs have a size of one, so a smaller result may be nothing but cancellation.
+        if not error_size <= tolerance * max(size, 1):
+            return f"{name} is off by {error_size:.3g}, beside a size of {size:.3g}"
+    return None
+
+
+def _results(backend: str, sample: Sample) -> dict[str, Tensor]:
+    y = _trials[sample.variant.op](backend, sample)
+    results = {"the output": y.detach()}
+    if sample.leaves:
+        # A loss is a mean over frames, and this gives its gradients a size of about one.
+        values = sample.integers(*y.shape) if y.dim() else torch.tensor(2.0 * sample.frames)
+        # The caller may be autograd's own thread for this device, recomputing a checkpoint.
+        with torch.autograd.set_multithreading_enabled(False):
+            grads = torch.autograd.grad(y, sample.leaves, torch.empty_like(y).copy_(values))
+        results |= {f"the gradient of input {index}": grad for index, grad in enumerate(grads)}
+    return {name: result.cpu().double() for name, result in results.items()}

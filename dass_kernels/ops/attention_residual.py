@@ -48,7 +48,7 @@ def attention_residual(
     y = _Layer.apply(
         (block, tuple(window), float(alpha), rate),
         lengths,
-        library.draw_seed(x, rate),
+        library.draw_seed("cpu", x, rate),
         layout.arrange(x, channels_last=True),
         # torch.compile refuses one tensor as two arguments of an autograd function.
         None if memory is None else layout.arrange(memory, channels_last=True).view_as(x),

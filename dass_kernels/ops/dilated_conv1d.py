@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from dass_kernels import dispatch, layout
+from dass_kernels.gpu import first_use
+from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import dilated_conv1d as reference
-from dass_kernels.reference.dropout import torch_dropout
+from dass_kernels.reference.dropout import dropout_of
 
 
 def dilated_conv1d(
@@ -66,33 +68,77 @@ def _convolve(
     checks.check_parameter("bias", bias, (out_channels,), x)
     checks.check_taps(kernel_size, dilation, causal)
 
-    backend = dispatch.select(x)
     last = layout.is_channels_last(x) if channels_last is None else channels_last
-    if backend == "reference":
-        y: Tensor = reference.dilated_conv1d(
-            x, weight, bias, dilation, causal, torch_dropout(rate), lengths
+    trains = library.wants_gradients(weight, bias)
+    backend = backend_for(
+        x, out_channels, kernel_size, last, bias is not None, trains, rate, lengths
+    )
+    seed = library.draw_seed(backend, x, rate)
+    options = (dilation, 0, causal, rate, checks.product_dtype(x))
+    return run(backend, x, weight, bias, lengths, seed, options, last)
+
+
+def backend_for(
+    x: Tensor,
+    out_channels: int,
+    kernel_size: int,
+    channels_last: bool,
+    biased: bool,
+    trains: bool,
+    rate: float,
+    lengths: Tensor | None,
+) -> str:
+    """`trains` says whether the parameters need gradients."""
+
+    def describe() -> Variant:
+        input_gradient = library.wants_gradients(x)
+        return Variant.of(
+            "dilated_conv1d",
+            x,
+            checks.product_dtype(x),
+            [out_channels],
+            [channels_last],
+            kernel_size,
+            bias=biased,
+            dropout=rate > 0,
+            lengths=lengths is not None,
+            gradients=trains or input_gradient,
+            input_gradient=input_gradient,
         )
-        return layout.arrange(y, last)
-    return fused_convolution(backend, x, weight, bias, lengths, dilation, 0, last, causal, rate)
+
+    return dispatch.select(x, "dilated_conv1d", describe)
 
 
-def fused_convolution(
+def run(
     backend: str,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     lengths: Tensor | None,
-    dilation: int,
-    spread: int,
+    seed: Tensor | None,
+    options: tuple[int, int, bool, float, torch.dtype],
     channels_last: bool,
-    causal: bool = False,
-    rate: float = 0.0,
 ) -> Tensor:
-    """On checked arguments. The first and the last tap lie `spread` further out."""
-    seed, dtype = library.draw_seed(x, rate), checks.product_dtype(x)
-    options = (dilation, spread, causal, rate, dtype)
-    y: Tensor = _Conv.apply(backend, x, weight, bias, lengths, seed, options, channels_last)
+    """On checked arguments. `options` are the dilation, the spread of `Taps`, whether it is causal,
+    the dropout rate and the products' dtype. The reference takes no spread."""
+    if backend == "reference":
+        dilation, _, causal, rate, _ = options
+        drop = dropout_of(rate, seed)
+        y: Tensor = reference.dilated_conv1d(x, weight, bias, dilation, causal, drop, lengths)
+        return layout.arrange(y, channels_last)
+    y = _Conv.apply(backend, x, weight, bias, lengths, seed, options, channels_last)
     return y
+
+
+@first_use.trial("dilated_conv1d")
+def _trial(backend: str, sample: first_use.Sample) -> Tensor:
+    variant = sample.variant
+    x, (ins, outs) = sample.input(grad=sample.has("input_gradient")), variant.widths
+    weight = sample.parameter(sample.integers(outs, ins, variant.taps))
+    bias = sample.parameter(sample.integers(outs)) if sample.has("bias") else None
+    options = (5, 0, variant.taps % 2 == 0, sample.rate, variant.products)
+    last = variant.layouts[1] == "last"
+    return run(backend, x, weight, bias, sample.lengths, sample.seeds(), options, last)
 
 
 def _fake_forward(backend: str, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -144,7 +190,7 @@ class _Conv(torch.autograd.Function):
         channels_last: bool,
     ) -> Any:
         ctx.save_for_backward(x, weight, lengths, seed)
-        ctx.backend, ctx.options = backend, options
+        ctx.backend, ctx.options, ctx.channels_last = backend, options, channels_last
         return _forward(backend, x, weight, bias, lengths, seed, *options, channels_last)
 
     @staticmethod
@@ -152,6 +198,7 @@ class _Conv(torch.autograd.Function):
         library.refuse_second_derivative("convolution")
         for_input, for_weight, for_bias = ctx.needs_input_grad[1:4]
         x, weight, lengths, seed = ctx.saved_tensors
+        grad_y = library.as_checked(ctx.backend, grad_y, ctx.channels_last)
         wanted = (for_input, for_weight or for_bias)
         grads = _backward(ctx.backend, grad_y, x, weight, lengths, seed, *ctx.options, *wanted)
         if for_weight or for_bias:

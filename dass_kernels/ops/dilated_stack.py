@@ -5,10 +5,13 @@ import torch
 from torch import Tensor
 
 from dass_kernels import dispatch, joined, layout
+from dass_kernels.gpu import first_use
+from dass_kernels.gpu.dilated_stack import plane_size
+from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import dilated_stack as reference
 from dass_kernels.reference.dilated_stack import Layer
-from dass_kernels.reference.dropout import torch_dropout
+from dass_kernels.reference.dropout import dropout_of
 
 
 def dilated_residual(
@@ -58,7 +61,7 @@ def dilated_stack(
     rate = checks.dropout_rate(dropout, training)
     _check_layers(x, layers, dilations, causal)
     parameters = [parameter for layer in layers for parameter in layer]
-    return _run(x, parameters, dilations, rate, causal, lengths, mask)
+    return _dispatch(x, parameters, dilations, rate, causal, lengths, mask)
 
 
 def joined_stack(
@@ -78,10 +81,10 @@ def joined_stack(
     checks.check_parameter("the joined parameters", flat, (size,), x)
     for dilation in dilations:
         checks.check_taps(kernel_size, dilation, causal)
-    return _run(x, [flat], dilations, checks.dropout_rate(rate, True), causal, lengths, mask)
+    return _dispatch(x, [flat], dilations, checks.dropout_rate(rate, True), causal, lengths, mask)
 
 
-def _run(
+def _dispatch(
     x: Tensor,
     parameters: list[Any],
     dilations: Sequence[int],
@@ -90,26 +93,61 @@ def _run(
     lengths: Tensor | None,
     mask: Tensor | None,
 ) -> Tensor:
-    backend = dispatch.select(x)
+    save, dtype = library.wants_gradients(x, *parameters), checks.product_dtype(x)
+    # The residual sum takes the wider of the input's dtype and the branch's.
+    stored = torch.promote_types(x.dtype, dtype)
+    stored = stored if mask is None else torch.promote_types(stored, mask.dtype)
+
+    def describe() -> Variant:
+        return Variant.of(
+            "dilated_stack",
+            x,
+            dtype,
+            stored=stored,
+            taps=joined.kernel_size_of(parameters, x.shape[1], len(dilations)),
+            depth=len(dilations),
+            dropout=rate > 0,
+            lengths=lengths is not None,
+            mask=mask is not None,
+            gradients=save,
+        )
+
+    backend = dispatch.select(x, "dilated_stack", describe)
+    options, seed = (tuple(dilations), causal, rate, dtype), library.draw_seed(backend, x, rate)
+    x = x if backend == "reference" else x.to(stored)
+    return _run(backend, options, save, lengths, mask, seed, x, parameters)
+
+
+def _run(
+    backend: str,
+    options: tuple[tuple[int, ...], bool, float, torch.dtype],
+    save: bool,
+    lengths: Tensor | None,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    x: Tensor,
+    parameters: list[Any],
+) -> Tensor:
     if backend == "reference":
+        dilations, causal, rate, _ = options
         apart = joined.apart(parameters, x.shape[1], len(dilations))
         layers: Any = [apart[first : first + 4] for first in range(0, len(apart), 4)]
-        y: Tensor = reference.dilated_stack(
-            x, layers, dilations, causal, torch_dropout(rate), lengths, mask
-        )
+        drop = dropout_of(rate, seed)
+        y: Tensor = reference.dilated_stack(x, layers, dilations, causal, drop, lengths, mask)
         return layout.arrange_like(y, x)
-    save = torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in (x, *parameters)
-    )
-    seed, dtype = library.draw_seed(x, rate), checks.product_dtype(x)
-    # The residual sum takes the wider of the input's dtype and the branch's.
-    x = x.to(torch.promote_types(x.dtype, dtype))
-    if mask is not None:
-        x, mask = x.to(torch.promote_types(x.dtype, mask.dtype)), mask.float().contiguous()
-    y = _Stack.apply(
-        backend, (tuple(dilations), causal, rate, dtype), save, lengths, mask, seed, x, *parameters
-    )
+    mask = None if mask is None else mask.float().contiguous()
+    y = _Stack.apply(backend, options, save, lengths, mask, seed, x, *parameters)
     return y
+
+
+@first_use.trial("dilated_stack")
+def _trial(backend: str, sample: first_use.Sample) -> Tensor:
+    x, taps = sample.input(), sample.variant.taps
+    width, sizes = x.shape[1], (taps, 1) * len(sample.dilations)
+    parameters = [part for size in sizes for part in sample.convolution(width, width, size)]
+    options = (tuple(sample.dilations), taps % 2 == 0, sample.rate, sample.variant.products)
+    rest = (sample.has("gradients"), sample.lengths, sample.mask(), sample.seeds())
+    return _run(backend, options, *rest, x, parameters)
 
 
 def _check_layers(
@@ -136,8 +174,9 @@ def _fake_forward(
 ) -> tuple[Tensor, Tensor]:
     videos, channels, frames = x.shape
     depth = len(rest[3]) if rest[-1] else 0
-    dtype = torch.float32 if backend == "cpu" else x.dtype
-    saved = x.new_empty((depth, 2, videos, frames, channels), dtype=dtype)
+    if backend != "cpu":
+        return layout.empty_like(x), x.new_empty((2 * depth, plane_size(x)))
+    saved = x.new_empty((depth, 2, videos, frames, channels), dtype=torch.float32)
     return layout.empty_like(x), saved
 
 
@@ -153,7 +192,7 @@ _OPTIONS = (
     "Tensor?[] parameters, Tensor? lengths, Tensor? mask, Tensor? seed, int[] dilations,"
     " bool causal, float rate, ScalarType dtype"
 )
-# Also returns each layer's input and hidden activation: (layers, 2, videos, frames, channels).
+# Also returns each layer's input and hidden activation, channels last.
 _forward = library.register(
     "dilated_stack",
     "forward",
@@ -192,6 +231,7 @@ class _Stack(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         library.refuse_second_derivative("residual layer")
         saved, lengths, mask, seed, *parameters = ctx.saved_tensors
+        grad_y = library.as_checked(ctx.backend, grad_y, ctx.options[-1])
         grad_x, flat = _backward(
             ctx.backend, grad_y, saved, parameters, lengths, mask, seed, *ctx.options
         )

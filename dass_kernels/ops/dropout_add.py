@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from dass_kernels import dispatch, layout
+from dass_kernels.gpu import first_use
+from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import dropout_add as reference
-from dass_kernels.reference.dropout import torch_dropout
+from dass_kernels.reference.dropout import dropout_of
 from dass_kernels.reference.padding import zero_padding
 
 
@@ -32,12 +34,42 @@ def dropout_add(
         dtype = torch.promote_types(x.dtype, residual.dtype)
         x, residual = x.to(dtype), residual.to(dtype)
 
-    backend = dispatch.select(x)
+    def describe() -> Variant:
+        return Variant.of(
+            "dropout_add",
+            x,
+            residual=residual is not None,
+            relu=relu,
+            dropout=rate > 0,
+            lengths=lengths is not None,
+            gradients=library.wants_gradients(x, residual),
+        )
+
+    backend = dispatch.select(x, "dropout_add", describe)
+    return _run(backend, x, residual, lengths, library.draw_seed(backend, x, rate), rate, relu)
+
+
+def _run(
+    backend: str,
+    x: Tensor,
+    residual: Tensor | None,
+    lengths: Tensor | None,
+    seed: Tensor | None,
+    rate: float,
+    relu: bool,
+) -> Tensor:
     if backend == "reference":
-        y: Tensor = reference.dropout_add(x, residual, relu, torch_dropout(rate), lengths)
+        y: Tensor = reference.dropout_add(x, residual, relu, dropout_of(rate, seed), lengths)
         return layout.arrange_like(y, x)
-    y = _DropoutAdd.apply(backend, x, residual, lengths, library.draw_seed(x, rate), rate, relu)
+    y = _DropoutAdd.apply(backend, x, residual, lengths, seed, rate, relu)
     return y
+
+
+@first_use.trial("dropout_add")
+def _trial(backend: str, sample: first_use.Sample) -> Tensor:
+    x, residual = sample.input(), sample.input() if sample.has("residual") else None
+    options = (sample.lengths, sample.seeds(), sample.rate, sample.has("relu"))
+    return _run(backend, x, residual, *options)
 
 
 # residual + dropout(x where gate > 0). That serves backward too.
@@ -64,7 +96,7 @@ class _DropoutAdd(torch.autograd.Function):
     ) -> Any:
         gate = x if relu else None
         ctx.save_for_backward(gate, lengths, seed)
-        ctx.backend, ctx.rate = backend, rate
+        ctx.backend, ctx.rate, ctx.channels_last = backend, rate, layout.is_channels_last(x)
         return _forward(backend, x, gate, residual, lengths, seed, rate)
 
     @staticmethod
@@ -73,7 +105,8 @@ class _DropoutAdd(torch.autograd.Function):
         gate, lengths, seed = ctx.saved_tensors
         grad_x = grad_residual = None
         if ctx.needs_input_grad[1]:
-            grad_x = _forward(ctx.backend, grad_y, gate, None, lengths, seed, ctx.rate)
+            checked = library.as_checked(ctx.backend, grad_y, ctx.channels_last)
+            grad_x = _forward(ctx.backend, checked, gate, None, lengths, seed, ctx.rate)
         if ctx.needs_input_grad[2]:
             grad_residual = zero_padding(grad_y, lengths)
         return None, grad_x, grad_residual, None, None, None, None

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dass_kernels import dispatch, layout
-from dass_kernels.ops import checks
-from dass_kernels.ops.dilated_conv1d import fused_convolution
+from dass_kernels import layout
+from dass_kernels.ops import checks, dilated_conv1d, library
 from dass_kernels.ops.dropout_add import dropout_add
 from dass_kernels.reference import dual_residual as reference
-from dass_kernels.reference.dropout import torch_dropout
+from dass_kernels.reference.dropout import dropout_of
 from dass_kernels.reference.dual_residual import Convolution
 
 
@@ -45,16 +44,18 @@ def dual_residual(
         checks.check_parameter(name, bias, (channels,), x)
 
     branches, fusion = [(w1, b1), (w2, b2)], (w_fusion, b_fusion)
-    backend = dispatch.select(x)
+    narrow, wide = min(dilations), max(dilations)
+    taps, spread = (3, 0) if wide == narrow else (5, wide - 2 * narrow)
+    last = layout.is_channels_last(x)
+    trains = library.wants_gradients(w1, b1, w2, b2, w_fusion, b_fusion)
+    backend = dilated_conv1d.backend_for(x, channels, taps, last, True, trains, 0.0, lengths)
     if backend == "reference":
-        y = reference.dual_residual(x, branches, fusion, dilations, torch_dropout(rate), lengths)
+        y = reference.dual_residual(x, branches, fusion, dilations, dropout_of(rate), lengths)
         return layout.arrange_like(y, x)
+    options = (narrow, spread, False, 0.0, checks.product_dtype(x))
     with torch.autocast(x.device.type, enabled=False):
         weight, bias = _fold(branches, fusion, dilations)
-    narrow, wide = min(dilations), max(dilations)
-    spread = 0 if wide == narrow else wide - 2 * narrow
-    last = layout.is_channels_last(x)
-    branch = fused_convolution(backend, x, weight, bias, lengths, narrow, spread, last)
+    branch = dilated_conv1d.run(backend, x, weight, bias, lengths, None, options, last)
     return dropout_add(branch, x, dropout=rate, training=True, relu=True, lengths=lengths)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dass_kernels.gpu import first_use
+from dass_kernels import layout
 
 _LIBRARY = torch.library.Library("dass_kernels", "DEF")
 
@@ -28,9 +28,6 @@ def register(op: str, direction: str, schema: str, fake: Callable[..., Any]) -> 
     def run(backend: str, x: Tensor, *args: Any) -> Any:
         if backend == "cpu":
             return getattr(_module("cpu", op), direction)(x, *args)
-        if direction == "forward":
-            dtype = next((arg for arg in args if isinstance(arg, torch.dtype)), x.dtype)
-            first_use.verify(backend, op, x, dtype)
         return getattr(_module("gpu", op), direction)(_module(backend, op), x, *args)
 
     name = f"{op}_{direction}"
@@ -51,9 +48,20 @@ def split_gradients(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def draw_seed(x: Tensor, rate: float) -> Tensor | None:
+def draw_seed(backend: str, x: Tensor, rate: float) -> Tensor | None:
     """Drawn as a tensor, so that checkpointing and graph capture treat it as they do dropout."""
-    return torch.randint(2**63 - 1, (1,), device=x.device) if rate > 0 else None
+    if rate == 0 or backend == "reference":
+        return None
+    return torch.randint(2**63 - 1, (1,), device=x.device)
+
+
+def wants_gradients(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def as_checked(backend: str, grad_y: Tensor, channels_last: bool) -> Tensor:
+    """Triton compiles a kernel for each layout, and the first-use check tries only the output's."""
+    return layout.arrange(grad_y, channels_last) if backend == "triton" else grad_y
 
 
 def refuse_second_derivative(op: str) -> None:

@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 
 from dass_kernels import dispatch, layout
+from dass_kernels.gpu import first_use
+from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import ltam as reference
 
@@ -24,11 +26,34 @@ def ltam(
     checks.check_centred_window(window)
     factor, per_frame = score_factor(scale, window, x.shape[1])
 
-    backend = dispatch.select(x)
+    def describe() -> Variant:
+        return Variant.of(
+            "ltam",
+            x,
+            taps=window,
+            per_frame=per_frame,
+            lengths=lengths is not None,
+            gradients=library.wants_gradients(x),
+        )
+
+    return _run(dispatch.select(x, "ltam", describe), x, lengths, window // 2, factor, per_frame)
+
+
+def _run(
+    backend: str, x: Tensor, lengths: Tensor | None, radius: int, factor: float, per_frame: bool
+) -> Tensor:
     if backend == "reference":
-        return layout.arrange_like(reference.ltam(x, window // 2, factor, per_frame, lengths), x)
-    y: Tensor = _Ltam.apply(backend, x, lengths, window // 2, factor, per_frame)
+        return layout.arrange_like(reference.ltam(x, radius, factor, per_frame, lengths), x)
+    y: Tensor = _Ltam.apply(backend, x, lengths, radius, factor, per_frame)
     return y
+
+
+@first_use.trial("ltam")
+def _trial(backend: str, sample: first_use.Sample) -> Tensor:
+    x, per_frame = sample.input(), sample.has("per_frame")
+    # The scores then differ by a few units, so no lag takes all the weight.
+    factor = 4 / x.shape[1] / (1 if per_frame else sample.frames)
+    return _run(backend, x, sample.lengths, sample.variant.taps // 2, factor, per_frame)
 
 
 def score_factor(scale: Scale, window: int, channels: int) -> tuple[float, bool]:

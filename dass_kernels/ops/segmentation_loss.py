@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 
 from dass_kernels import dispatch
+from dass_kernels.gpu import first_use
+from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import segmentation_loss as reference
 from dass_kernels.reference.padding import frame_counts, real_frames
@@ -28,18 +30,42 @@ def segmentation_loss(
     """
     stages = list(stages)
     _check(stages, labels, weights)
+    lengths, classes = checks.checked_lengths(lengths, stages[0]), stages[0].shape[1]
+    if checks.values_at_hand(labels):
+        labelled = labelled_frames(labels, frame_counts(stages[0], lengths))
+        if (unknown := labelled & ((labels < 0) | (labels >= classes))).any():
+            raise ValueError(
+                f"labels must lie in 0 to {classes - 1} or be {IGNORED_LABEL}, "
+                f"not {int(labels[unknown][0])}"
+            )
+
+    def describe() -> Variant:
+        return Variant.of(
+            "segmentation_loss",
+            stages[0],
+            weights=weights is not None,
+            lengths=lengths is not None,
+            gradients=library.wants_gradients(*stages),
+        )
+
+    backend = dispatch.select(stages[0], "segmentation_loss", describe)
+    return _run(backend, stages, labels, lengths, weights, float(smoothing), float(cap))
+
+
+def _run(
+    backend: str,
+    stages: list[Tensor],
+    labels: Tensor,
+    lengths: Tensor | None,
+    weights: Tensor | None,
+    smoothing: float,
+    cap: float,
+) -> Tensor:
     _, classes, frames = stages[0].shape
-    lengths = checks.checked_lengths(lengths, stages[0])
     counts = frame_counts(stages[0], lengths).clamp(0, frames)
     labelled = labelled_frames(labels, counts)
     known = labels.clamp(0, classes - 1)
     unknown = labelled & (labels != known)
-    if checks.values_at_hand(labels) and unknown.any():
-        raise ValueError(
-            f"labels must lie in 0 to {classes - 1} or be {IGNORED_LABEL}, "
-            f"not {int(labels[unknown][0])}"
-        )
-
     dtype = torch.promote_types(stages[0].dtype, torch.float32)
     shares = (labelled if weights is None else torch.where(labelled, weights.detach(), 0)).to(dtype)
     totals = shares.sum(1, keepdim=True).clamp(min=torch.finfo(dtype).tiny)
@@ -49,13 +75,22 @@ def segmentation_loss(
     if labels.shape[0] != 1:
         videos = (counts > 0).sum().clamp(min=1)
         entropy_weights, jump_weights = entropy_weights / videos, jump_weights / videos
-    rest = (known.contiguous(), lengths, entropy_weights.contiguous(), jump_weights, float(cap))
-
-    backend = dispatch.select(stages[0])
+    rest = (known.contiguous(), lengths, entropy_weights.contiguous(), jump_weights, cap)
     if backend == "reference":
         return reference.segmentation_loss(stages, *rest)
     loss: Tensor = _Loss.apply(backend, torch.stack(stages).float().contiguous(), *rest)
     return loss
+
+
+@first_use.trial("segmentation_loss")
+def _trial(backend: str, sample: first_use.Sample) -> Tensor:
+    shape, classes = (sample.videos, sample.frames), sample.variant.widths[0]
+    labels = torch.randint(classes, shape, generator=sample.random)
+    labels[:, ::7] = IGNORED_LABEL
+    weights = sample.place(sample.integers(*shape) + 2) if sample.has("weights") else None
+    # The gradient jumps at the cap, so no square of a jump may come near it.
+    rest = (labels.to(sample.device), sample.lengths, weights, 0.5 * classes, 100.0)
+    return _run(backend, [sample.input(), sample.input()], *rest)
 
 
 def labelled_frames(labels: Tensor, counts: Tensor) -> Tensor:

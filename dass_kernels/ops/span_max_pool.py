@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from dass_kernels import dispatch, layout
+from dass_kernels.gpu import first_use
+from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import span_max_pool as reference
 
@@ -29,12 +31,27 @@ def span_max_pool(x: Tensor, dense: int = 16, *, lengths: Tensor | None = None) 
     checks.check_input(x)
     _check(x.shape[2], dense)
     lengths = checks.checked_lengths(lengths, x)
-    backend = dispatch.select(x, ("cpu", "triton"))
+    training = library.wants_gradients(x)
+
+    def describe() -> Variant:
+        return Variant.of("span_max_pool", x, lengths=lengths is not None, gradients=training)
+
+    return _run(dispatch.select(x, "span_max_pool", describe), x, lengths, dense, training)
+
+
+def _run(backend: str, x: Tensor, lengths: Tensor | None, dense: int, training: bool) -> Tensor:
     if backend == "reference":
         return layout.arrange_like(reference.span_max_pool(x, dense, lengths), x)
-    training = x.requires_grad and torch.is_grad_enabled()
     y: Tensor = _SpanMaxPool.apply(backend, x, lengths, dense, training)
     return y if layout.is_channels_last(x) else y.contiguous()
+
+
+@first_use.trial("span_max_pool")
+def _trial(backend: str, sample: first_use.Sample) -> Tensor:
+    clips = 40
+    x = sample.input(values=sample.integers(sample.videos, sample.variant.widths[0], clips))
+    lengths = None if sample.lengths is None else sample.lengths.clamp(max=clips)
+    return _run(backend, x, lengths, 2, sample.has("gradients"))
 
 
 def _check(clips: int, dense: int) -> None:

@@ -5,6 +5,8 @@ import torch
 from torch import Tensor
 
 from dass_kernels import dispatch, layout
+from dass_kernels.gpu import first_use
+from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import window_attention as reference
 from dass_kernels.reference.window_attention import CORRECTED, EVERYTHING, HARD, RELEASED, Window
@@ -46,16 +48,47 @@ def window_attention(
     if mask is not None:
         v, biases = v * mask.to(dtype), reference.key_biases(mask, dtype)
 
-    # On a GPU, torch's own fused attention takes the whole video.
-    backend = dispatch.select(q, ("cpu", "triton"), default=window is not None or not q.is_cuda)
+    def describe() -> Variant:
+        return Variant.of(
+            "window_attention",
+            q,
+            widths=[v.shape[1]],
+            channels_last=[layout.is_channels_last(v)],
+            whole_video=window is None,
+            lengths=lengths is not None,
+            mask=mask is not None,
+            gradients=library.wants_gradients(q, k, v),
+        )
+
+    backend = dispatch.select(q, "window_attention", describe)
+    return _run(backend, q, k, v, lengths, biases, reach, scale)
+
+
+def _run(
+    backend: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor | None,
+    biases: Tensor | None,
+    window: Window,
+    scale: float,
+) -> Tensor:
     if backend == "reference":
-        y: Tensor = reference.window_attention(q, k, v, reach, scale, lengths, biases)
+        y: Tensor = reference.window_attention(q, k, v, window, scale, lengths, biases)
         return layout.arrange_like(y, v)
     # torch.compile refuses one tensor as two arguments of an autograd function.
     y = _Attention.apply(
-        backend, q, k.view_as(k), v.view_as(v), lengths, biases, tuple(reach), scale
+        backend, q, k.view_as(k), v.view_as(v), lengths, biases, tuple(window), scale
     )
     return y
+
+
+@first_use.trial("window_attention")
+def _trial(backend: str, sample: first_use.Sample) -> Tensor:
+    q, k, v, mask = sample.input(), sample.input(), sample.input(1, 1), sample.mask()
+    biases, window = None if mask is None else mask - 1, checked_window(32, False, "corrected")
+    return _run(backend, q, k, v, sample.lengths, biases, window, 2 * q.shape[1] ** -0.5)
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:

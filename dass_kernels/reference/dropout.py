@@ -3,7 +3,7 @@
 The reference ops themselves use PyTorch's dropout, which is faster than this in plain PyTorch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -18,11 +18,14 @@ _LOW_64 = 2**64 - 1
 Drop = Callable[[Tensor, int], Tensor]
 
 
-def torch_dropout(rate: float) -> Drop:
-    return lambda x, offset: F.dropout(x, rate)
+def dropout_of(rate: float, seed: Tensor | None = None) -> Drop:
+    """PyTorch's dropout or, given a seed, that of the fused backends."""
+    if seed is None:
+        return lambda x, offset: F.dropout(x, rate)
+    return lambda x, offset: x * keep_mask(int(seed), offset, x.shape, rate) / (1 - rate)
 
 
-def keep_mask(seed: int, offset: int, shape: tuple[int, int, int], rate: float) -> Tensor:
+def keep_mask(seed: int, offset: int, shape: Sequence[int], rate: float) -> Tensor:
     """True where an element survives."""
     videos, channels, frames = shape
     stream = _mix64(seed + _GOLDEN * (offset + 1))

@@ -6,6 +6,18 @@ import torch
 
 from dass_kernels.gpu import hardware
 
+OPS = frozenset(
+    {
+        "dilated_conv1d",
+        "dilated_stack",
+        "dropout_add",
+        "ltam",
+        "segmentation_loss",
+        "span_max_pool",
+        "window_attention",
+    }
+)
+
 
 @functools.cache
 def why_missing(device: torch.device) -> str | None:

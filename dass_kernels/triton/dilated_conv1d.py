@@ -1,7 +1,7 @@
 """y[t] = bias + Σ_tap x[t + offset(tap)] · weights[tap], with dropout before or after.
 
 With transposed weights and negated offsets this is the input's gradient. A program computes
-64 frames by up to 64 channels. Backward reads x again and recomputes the mask.
+32 frames by up to 64 channels. Backward reads x again and recomputes the mask.
 """
 
 import triton

@@ -1,6 +1,6 @@
 """hidden = relu(dilated_conv(x) + b1);  y = (x + dropout(w2 · hidden + b2)) · frame_mask.
 
-One launch a layer. A program takes 64 frames through both convolutions. Up to 64 channels the
+One launch a layer. A program takes 32 frames through both convolutions. Up to 64 channels the
 hidden tile stays in registers. A wider one, or one in strict float32, would spill from them, so
 the program writes it out and reads it back.
 Backward reads x and hidden and recomputes dropout. Its launch for a layer first finishes the

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dass_kernels import layout
-from dass_kernels.triton.arguments import LAUNCH, count_tiles, dense
+from dass_kernels.triton.arguments import LAUNCH, arranged, count_tiles, dense
 from dass_kernels.triton.tiles import (
     BLOCK_T,
     addresses,
@@ -24,7 +24,7 @@ from dass_kernels.triton.tiles import (
 
 # A correlating program takes FRAMES frames against HALO, which covers LAGS whole diagonals.
 FRAMES, HALO, LAGS = tl.constexpr(32), tl.constexpr(128), tl.constexpr(96)
-BLOCK_K = tl.constexpr(32)
+BLOCK_K = tl.constexpr(16)
 # The channels of a filtering program. With 64, backward spills registers.
 BLOCK_N = tl.constexpr(32)
 
@@ -47,7 +47,7 @@ def _load_centre(
     return tl.load(pointers, inside(t, c, length, C), other=0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=("frames", "rows"))
+@triton.jit(do_not_specialize=("frames", "rows", "lengths"))
 def _correlate(
     x: tl.tensor,
     grad_y: tl.tensor,
@@ -122,7 +122,7 @@ def _rise(sums: tl.tensor, lag: tl.tensor, RADIUS: tl.constexpr) -> tl.tensor:
     return 0.25 * (ahead + behind) - 0.5 * tl.load(sums + RADIUS)
 
 
-@triton.jit(do_not_specialize=("frames", "rows"))
+@triton.jit(do_not_specialize=("frames", "rows", "lengths"))
 def _make_taps(
     partials: tl.tensor,
     sums: tl.tensor,
@@ -203,7 +203,7 @@ def _filter(
     return sums + tl.load(taps) * own
 
 
-@triton.jit(do_not_specialize=("frames",))
+@triton.jit(do_not_specialize=("frames", "lengths"))
 def _apply_taps(
     signal: tl.tensor,
     x: tl.tensor,
@@ -236,7 +236,7 @@ def correlate(
     x: Tensor, grad_y: Tensor | None, partials: Tensor, lengths: Tensor | None, radius: int
 ) -> None:
     x, x_last = dense(x)
-    grad_y, grad_last = (None, False) if grad_y is None else dense(grad_y)
+    grad_y, grad_last = (None, False) if grad_y is None else (arranged(grad_y, x_last), x_last)
     videos, rows, lags = partials.shape
     _correlate[videos * rows, triton.cdiv(lags, LAGS.value)](
         x,
@@ -284,7 +284,8 @@ def make_taps(
 def apply_taps(
     signal: Tensor, x: Tensor | None, y: Tensor, taps: Tensor, lengths: Tensor | None
 ) -> None:
-    signal, signal_last = dense(signal)
+    signal_last = layout.is_channels_last(y)
+    signal = arranged(signal, signal_last)
     _, channels, frames = y.shape
     _apply_taps[count_tiles(y), triton.cdiv(channels, BLOCK_N.value)](
         signal,

@@ -1,6 +1,6 @@
 """Each frame's loss and gradient; csrc/cpu/segmentation_loss.cpp gives the formulas.
 
-A program takes 64 frames of one stage, and goes through their classes 32 at a time.
+A program takes 32 frames of one stage, and goes through their classes 32 at a time.
 """
 
 import triton

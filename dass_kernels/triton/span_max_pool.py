@@ -12,7 +12,7 @@ from torch import Tensor
 from dass_kernels.triton.arguments import LAUNCH
 
 _CLIPS, _CHANNELS = 32, 64
-_RUN_TIME = ["clips", "spans", "dense"]
+_RUN_TIME = ["clips", "spans", "dense", "lengths"]
 
 
 @triton.jit

@@ -3,13 +3,23 @@
 import triton
 import triton.language as tl
 
-from dass_kernels.gpu.arguments import TILE
+from dass_kernels.triton.arguments import ROWS
 
-BLOCK_T = tl.constexpr(TILE)
+BLOCK_T = tl.constexpr(ROWS)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-# Integers that change from call to call. Triton would compile anew when one is 1 or a multiple
-# of 16.
-RUN_TIME = ("frames", "first", "step", "spread", "offset", "threshold")
+# Numbers and small tensors that change from call to call. Triton would compile anew when a number
+# is 1, or it or an address is a multiple of 16.
+RUN_TIME = (
+    "frames",
+    "first",
+    "step",
+    "spread",
+    "offset",
+    "threshold",
+    "lengths",
+    "seed",
+    "frame_mask",
+)
 
 
 if INTERPRETED:
@@ -35,11 +45,13 @@ def video_length(lengths: tl.tensor, video: tl.tensor, frames: tl.tensor) -> tl.
 
 
 @triton.jit
-def locate(lengths: tl.tensor, frames: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def locate(
+    lengths: tl.tensor, frames: tl.tensor, ROWS: tl.constexpr = BLOCK_T
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's video, its frames, and that video's length."""
-    tiles = tl.cdiv(frames, BLOCK_T)
+    tiles = tl.cdiv(frames, ROWS)
     video = tl.program_id(0) // tiles
-    t = tl.program_id(0) % tiles * BLOCK_T + tl.arange(0, BLOCK_T)
+    t = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
     return video, t, video_length(lengths, video, frames)
 
 
@@ -139,5 +151,5 @@ def load_weights(
 ) -> tl.tensor:
     """(k, n) of weights that are packed as (taps, to, from), in whole tiles of 64."""
     ROW: tl.constexpr = (FROM + 63) // 64 * 64
-    ROWS: tl.constexpr = (TO + 63) // 64 * 64
-    return tl.load(weights + (tap * ROWS + n[None, :]) * ROW + k[:, None])
+    COLUMNS: tl.constexpr = (TO + 63) // 64 * 64
+    return tl.load(weights + (tap * COLUMNS + n[None, :]) * ROW + k[:, None])

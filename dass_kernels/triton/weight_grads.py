@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dass_kernels.gpu.arguments import Dropout, Precision
 from dass_kernels.taps import Taps
-from dass_kernels.triton.arguments import block, dense, mask, products
+from dass_kernels.triton.arguments import ROWS, block, dense, mask, products
 from dass_kernels.triton.dropout import drop
 from dass_kernels.triton.tiles import RUN_TIME, dot, load_tile, loop_bound, tap_offset, video_length
 
@@ -60,7 +60,11 @@ def _weight_grads(
         layer = (tap // (TAPS + 1)).to(tl.int64)
         tap %= TAPS + 1
         pointwise = tap == TAPS
-        plane = (2 * layer + pointwise.to(tl.int64)) * videos * frames * IN
+        plane = (
+            (2 * layer + pointwise.to(tl.int64))
+            * tl.cdiv(tl.cast(videos, tl.int64) * frames * IN, 8)
+            * 8
+        )
         x += plane
         grad += plane
         partials += layer * OUT * (IN * (TAPS + 1) + 2)
@@ -108,7 +112,7 @@ def weight_grads(
     videos, ins, frames = x.shape
     outs = grad.shape[1]
     all_taps = taps.size if dilations is None else len(dilations) * (taps.size + 1)
-    jobs = all_taps * triton.cdiv(ins, block(ins)) * triton.cdiv(outs, block(outs))
+    jobs = all_taps * triton.cdiv(ins, block(ins)) * triton.cdiv(outs, ROWS)
     options = products(precision)
     # This kernel also holds the bias's sums, and would spill with 64 frames at a time.
     options["BLOCK_K"] = min(options["BLOCK_K"], 32)
@@ -131,6 +135,6 @@ def weight_grads(
         X_LAST=x_last,
         GRAD_LAST=grad_last,
         BLOCK_IN=block(ins),
-        BLOCK_OUT=block(outs),
+        BLOCK_OUT=ROWS,
         **options,
     )

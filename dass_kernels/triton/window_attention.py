@@ -1,6 +1,6 @@
 """y[t] = Σ_j softmax_j(scale · q[t]·k[j]) · v[j], over a window of keys j for each frame t.
 
-A program holds 64 frames by 32 channels of a result, and meets the other side's frames 32 at a
+A program holds 16 frames by 32 channels of a result, and meets the other side's frames 64 at a
 time, with an online softmax in powers of two. Backward needs q, k, v, y and each frame's log-sum,
 and computes the weights again in each of its two launches, so it needs no atomics.
 """
@@ -17,7 +17,6 @@ from dass_kernels.reference import window_attention as reference
 from dass_kernels.reference.window_attention import Window
 from dass_kernels.triton.arguments import LAUNCH, count_tiles
 from dass_kernels.triton.tiles import (
-    BLOCK_T,
     dot,
     inside,
     load_frames,
@@ -27,10 +26,10 @@ from dass_kernels.triton.tiles import (
     store_tile,
 )
 
-STEP, BLOCK_N = tl.constexpr(32), tl.constexpr(32)
+BLOCK_T, STEP, BLOCK_N = tl.constexpr(16), tl.constexpr(64), tl.constexpr(32)
 HARD, RELEASED = tl.constexpr(reference.HARD), tl.constexpr(reference.RELEASED)
 LOG2_E, SOFT_LOG2 = tl.constexpr(1.4426950408889634), tl.constexpr(-19.93157001)
-RUN_TIME = ("frames", "block", "before", "after", "kind")
+RUN_TIME = ("frames", "block", "before", "after", "kind", "lengths", "biases")
 
 
 @triton.jit
@@ -115,7 +114,7 @@ def _attend(
     LAST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    video, t, length = locate(lengths, frames)
+    video, t, length = locate(lengths, frames, BLOCK_T)
     c = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     window = (block, before, after, kind)
     # Under a soft mask, each candidate outside the video is a zero key that still counts.
@@ -167,7 +166,7 @@ def _query_grads(
     PRECISION: tl.constexpr,
 ) -> None:
     """Also stores the mean of each frame's weight gradients, grad_y · y, for the next launch."""
-    video, t, length = locate(lengths, frames)
+    video, t, length = locate(lengths, frames, BLOCK_T)
     window = (block, before, after, kind)
     mean = tl.zeros((BLOCK_T,), tl.float32)
     for channel in range(0, DV, BLOCK_N):
@@ -221,9 +220,9 @@ def _key_grads(
     LAST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    # With two sums in float32, a longer step or a pipelined loop would spill.
-    QUERIES: tl.constexpr = STEP // 2 if q.dtype.element_ty == tl.float32 else STEP
-    video, j, length = locate(lengths, frames)
+    # With its two sums, a longer step or a pipelined loop would spill.
+    QUERIES: tl.constexpr = STEP // 2 if q.dtype.element_ty == tl.float32 or not LAST else STEP
+    video, j, length = locate(lengths, frames, BLOCK_T)
     c = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     window = (block, before, after, kind)
     key_sums = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
@@ -265,7 +264,7 @@ def _launch(
 ) -> None:
     """`tensors` start with q, k and v, and are dense in one layout."""
     q, _, v = tensors[:3]
-    kernel[count_tiles(q), triton.cdiv(channels, BLOCK_N.value)](
+    kernel[count_tiles(q, BLOCK_T.value), triton.cdiv(channels, BLOCK_N.value)](
         *tensors,
         lengths,
         biases,

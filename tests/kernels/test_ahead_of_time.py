@@ -29,14 +29,41 @@ WITHOUT_PRODUCTS = (
 )
 
 
+# Plain matrix-product loops, which are right with Hopper's wgmma when they have 4 warps.
+MAY_USE_WGMMA = ()
+
+
+def compiled(cards, *precisions, **variables):
+    variables |= {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    command = [sys.executable, "-m", "tests.support.compile_triton", cards, *precisions]
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-4000:]
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def assert_tile_rule(kernels):
+    for kernel in kernels:
+        assert kernel["warps"] == 4, kernel
+        assert not kernel["wgmma"] or kernel["kernel"] in MAY_USE_WGMMA, kernel
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+def test_the_tile_rule_holds_under_the_triton_that_miscompiles_larger_tiles(precision):
+    folder = Path(sys.prefix, "triton-3.6")
+    if not folder.is_dir():
+        pytest.skip(f"`make test` installs Triton 3.6 in {folder}")
+    kernels = compiled("90", precision, PYTHONPATH=str(folder))
+    assert {kernel["triton"] for kernel in kernels} == {"3.6.0"}
+    assert_tile_rule(kernels)
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("cards", ["80,86", "90"])
 def test_triton_kernels_fit(cards, precision):
-    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
-    command = [sys.executable, "-m", "tests.support.compile_triton", cards, precision]
-    result = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-4000:]
-    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    kernels = compiled(cards, precision)
+    assert_tile_rule(kernels)
     assert len({kernel["kernel"] for kernel in kernels}) == 14
     for kernel in kernels:
         assert kernel["spilled"] == 0 and kernel["shared"] <= MOST_SHARED_BYTES, kernel

@@ -14,7 +14,7 @@ import torch
 
 import dass_kernels as dk
 from dass_kernels import cuda, dispatch, triton
-from dass_kernels.gpu import first_use, hardware
+from dass_kernels.gpu import hardware
 from dass_kernels.gpu.arguments import Precision
 from tests.hosts import attending, convolutional
 from tests.support import emulation, tensors
@@ -25,9 +25,11 @@ from tests.support.compare import (
     assert_all_close,
     assert_all_equal,
 )
-from tests.support.ops import DROPOUT_OPS, OPS
+from tests.support.ops import DROPOUT_OPS
 from tests.support.shared import ROOT
 from tests.support.targets import GPU_TARGETS, tf32
+
+DEVICE = torch.device(GPU_TARGETS[0].device)
 
 
 @pytest.fixture(params=GPU_TARGETS, ids=str)
@@ -51,11 +53,13 @@ def test_tf32_follows_torchs_switch_in_convolutions_alone(target, op, channels):
 
 
 def test_tf32_is_on_by_default_and_either_switch_turns_it_off():
-    assert Precision.of(torch.float32).tf32 and not Precision.of(torch.bfloat16).tf32
+    assert (
+        Precision.of(torch.float32, DEVICE).tf32 and not Precision.of(torch.bfloat16, DEVICE).tf32
+    )
     with tf32(False):
-        assert not Precision.of(torch.float32).tf32
+        assert not Precision.of(torch.float32, DEVICE).tf32
     with mock.patch.object(torch.backends.cudnn, "conv", SimpleNamespace(fp32_precision="ieee")):
-        assert not Precision.of(torch.float32).tf32
+        assert not Precision.of(torch.float32, DEVICE).tf32
 
 
 @pytest.mark.parametrize("op", DROPOUT_OPS[:2], ids=str)
@@ -90,39 +94,6 @@ def test_a_stack_takes_one_launch_a_layer(target):
     with mock.patch.multiple(kernels, **spies):
         target.run(stack, inputs, inputs[0])
     assert [spy.call_count for spy in spies.values()] == [5, 6, 1]
-
-
-@pytest.mark.parametrize(
-    ("module", "launcher", "result", "name"),
-    [
-        ("ltam", "apply_taps", 2, "ltam"),
-        ("dilated_conv1d", "convolve", 1, "dilated_conv1d"),
-        ("dilated_stack", "weight_grads", 2, "dilated_residual"),
-        ("dropout_add", "drop_and_add", 3, "dropout_add"),
-    ],
-)
-def test_a_wrong_kernel_is_caught_on_first_use(target, monkeypatch, module, launcher, result, name):
-    kernels = importlib.import_module(f"dass_kernels.{target.backend}.{module}")
-    right = getattr(kernels, launcher)
-
-    def slightly_wrong(*args, **kwargs):
-        right(*args, **kwargs)
-        args[result].mul_(1.001)
-
-    op = next(op for op in OPS if op.name == name)
-    inputs = target.place(*op.inputs())
-    monkeypatch.setattr(first_use, "_passed", set())
-    with mock.patch.object(kernels, launcher, slightly_wrong):
-        for _ in range(2):
-            with pytest.raises(dk.BackendError, match=r'dk\.backend\("reference"\)'):
-                op.call(*inputs)
-
-    state = torch.get_rng_state()
-    with torch.inference_mode():
-        op.call(*inputs)
-    assert torch.equal(torch.get_rng_state(), state)
-    with mock.patch.object(first_use, "SmallCases", side_effect=AssertionError("checked twice")):
-        op.call(*inputs)
 
 
 @pytest.mark.without_gpu

@@ -97,7 +97,10 @@ def test_sparse_sampling_leaves_out_the_first_layers():
 
 
 def test_copies_compute_the_same():
-    stage, x = dk.nn.SingleStageTCN(5, 12, 3, 4).eval(), torch.randn(1, 5, 30)
+    # DataParallel moves its module to a GPU if there is one, so all must start there.
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    stage = dk.nn.SingleStageTCN(5, 12, 3, 4).to(device).eval()
+    x = torch.randn(1, 5, 30, device=device)
     for other in (copy.deepcopy(stage), pickle.loads(pickle.dumps(stage)), nn.DataParallel(stage)):
         assert_close(other(x), stage(x))
 

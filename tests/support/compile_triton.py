@@ -22,8 +22,7 @@ from triton.backends.compiler import GPUTarget
 
 import dass_kernels as dk
 from dass.models import build
-from dass_kernels.gpu import first_use
-from tests.support import tensors
+from tests.support import emulation, tensors
 from tests.support.targets import tf32
 
 # The stored dtype, the products' dtype, and whether TF32 is allowed.
@@ -78,6 +77,9 @@ def describe(kernel, card):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": kernel.metadata.shared,
         "tensor_cores": "mma" in kernel.asm["ptx"],
+        "wgmma": "wgmma" in kernel.asm["ptx"],
+        "warps": kernel.metadata.num_warps,
+        "triton": triton.__version__,
         "atomics": bool(re.search(r"\b(atom|red)\.", kernel.asm["ptx"])),
     }
 
@@ -104,7 +106,7 @@ def main(capabilities, *precisions):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(dk.triton, "why_missing", lambda device: None),
-        mock.patch.object(first_use, "verify"),
+        emulation.unchecked(),
         dk.backend("triton"),
     ):
         for name in precisions or PRECISIONS:

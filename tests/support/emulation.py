@@ -17,6 +17,7 @@ import torch
 from filelock import FileLock
 
 from dass_kernels import cuda
+from dass_kernels.gpu import first_use
 from tests.support.shared import ROOT
 
 GUARD_BYTES, GUARD_PATTERN = 4096, 0xFF
@@ -155,13 +156,18 @@ def _quicker_interpreter():
         yield
 
 
+def unchecked():
+    """Leaves out the first-use check, which would double the time of most emulated tests."""
+    return mock.patch.object(first_use, "failure", lambda *_: None)
+
+
 @contextmanager
-def emulate(backend):
+def emulate(*backends):
     with ExitStack() as stack:
-        if backend == "triton":
+        if "triton" in backends:
             stack.enter_context(_triton_bounds_checks())
             stack.enter_context(_quicker_interpreter())
-        else:
+        if "cuda" in backends:
             module = _emulated_cuda()
             stack.enter_context(
                 mock.patch.multiple(cuda, native=lambda: module, why_missing=lambda device: None)

@@ -1,12 +1,10 @@
 """Takes each CUDA kernel down each of its paths, in a process that a sanitizer watches."""
 
 import os
-from unittest import mock
 
 import torch
 
 import dass_kernels as dk
-from dass_kernels.gpu import first_use
 from tests.support import tensors
 from tests.support.compare import TOLERANCES, assert_all_close
 from tests.support.ops import DROPOUT_OPS, OPS
@@ -24,7 +22,7 @@ if os.environ["DASS_TEST_SANITIZER"] != "thread":
 def main():
     target = Target("cuda", "emulated")
     torch.manual_seed(0)
-    with target.active(), mock.patch.object(first_use, "verify"):
+    with target.active():
         for op in OPS[:2] + DROPOUT_OPS:
 
             def call(*inputs, op=op):

@@ -4,7 +4,7 @@ Without a GPU, the GPU kernels run in Triton's interpreter and in tests/emulator
 """
 
 import itertools
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest import mock
 
@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dass_kernels as dk
-from dass_kernels import cpu
+from dass_kernels import cpu, dispatch
 from dass_kernels.ops.library import draw_seed
 from dass_kernels.reference.dropout import keep_mask
 from tests.support import emulation
@@ -47,8 +47,8 @@ class Target:
         return "cuda" if self.variant == "gpu" else "cpu"
 
     @contextmanager
-    def active(self):
-        """With strict float32."""
+    def active(self, checked=False):
+        """With strict float32. Emulated kernels have their first-use check only if `checked`."""
         with ExitStack() as stack:
             if self.backend == "cpu":
                 stack.enter_context(cpu.instruction_set(self.variant))
@@ -56,6 +56,8 @@ class Target:
                 pytest.importorskip("triton")
             if self.emulated:
                 stack.enter_context(emulation.emulate(self.backend))
+                if not checked:
+                    stack.enter_context(emulation.unchecked())
             stack.enter_context(tf32(False))
             stack.enter_context(dk.backend(self.backend))
             yield
@@ -80,7 +82,7 @@ class Target:
         """drop(x, offset), with the masks that the first op under `run` will use."""
         with torch.random.fork_rng():
             torch.manual_seed(DROPOUT_SEED)
-            seed = int(draw_seed(torch.empty(0, device=self.device), 0.5))
+            seed = int(draw_seed(self.backend, torch.empty(0, device=self.device), 0.5))
         return lambda x, offset: x * keep_mask(seed, offset, x.shape, rate) / (1 - rate)
 
     def reference(self, function, inputs, grad_y):
@@ -98,6 +100,20 @@ class Target:
         actual = self.run(function, inputs, grad_y)
         assert_all_close(actual, self.reference(function, inputs, grad_y), tolerance)
         return actual
+
+
+@contextmanager
+def default_gpu_dispatch(checked=False):
+    """Each op gets the backend that a GPU gives it. Yields the device."""
+    if torch.cuda.is_available():
+        yield "cuda"
+        return
+    with (
+        emulation.emulate("cuda", "triton"),
+        nullcontext() if checked else emulation.unchecked(),
+        mock.patch.dict(dispatch._PREFERRED, cpu=dispatch._PREFERRED["cuda"]),
+    ):
+        yield "cpu"
 
 
 GPU_TARGETS = [
