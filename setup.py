@@ -28,8 +28,14 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"]
-# Other cards compile the PTX when they load it.
-CARDS = ["sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
+# By the virtual architecture that they are compiled from, since each of those costs a pass. Code
+# for sm_75 has no tensor-core kernels, and only that from compute_90 may overlap its launches.
+# Later cards compile the last PTX when they load it.
+CARDS = {
+    "compute_75": ["sm_75"],
+    "compute_80": ["sm_80", "sm_86"],
+    "compute_90": ["sm_90", "sm_100", "sm_120", "compute_90"],
+}
 
 
 class BuildError(Exception):
@@ -91,9 +97,13 @@ def plan_cuda(folder: Path) -> Plan:
     if found is None:
         raise BuildError(f"nvcc was not found (looked for {' and '.join(places)})")
     known = run([found, "--list-gpu-code"], folder).split()
-    # One virtual architecture for all cards compiles in half the time.
-    targets = ",".join([*(card for card in CARDS if card in known), "compute_80"])
-    nvcc = [found, f"-gencode=arch=compute_80,code=[{targets}]"]
+    known += [card.replace("sm", "compute") for card in known]
+    # The compiler itself, where $CXX also has a launcher before it or flags after it.
+    host = [word for word in shlex.split(os.environ.get("CXX", "")) if shutil.which(word)][-1:]
+    nvcc = [found, *(f"-ccbin={compiler}" for compiler in host)]
+    for virtual, cards in CARDS.items():
+        if targets := ",".join(card for card in cards if card in known):
+            nvcc.append(f"-gencode=arch={virtual},code=[{targets}]")
     flags = ["-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
     objects = [("bindings", "csrc/bindings/cuda.cpp", [*find_compiler(), *BINDING_FLAGS])]
     objects += [(Path(source).stem, source, nvcc + flags) for source in files("csrc/cuda/*.cu")]

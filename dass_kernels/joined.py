@@ -6,6 +6,7 @@ a stage in place of forty, which on a short video saves a tenth of the step.
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -30,3 +31,22 @@ def apart(parameters: Sequence[Tensor], channels: int, depth: int) -> list[Tenso
         piece if index % 2 else piece.view(channels, channels, 1 if index % 4 else kernel_size)
         for index, piece in enumerate(pieces)
     ]
+
+
+def sizes_of(parameters: Sequence[Tensor | None]) -> list[int]:
+    """Of weights and biases in turn, or flat runs of them. A missing bias has its size too."""
+    counts, outs = [], 0
+    for parameter in parameters:
+        counts.append(outs if parameter is None else parameter.numel())
+        outs = 0 if parameter is None else parameter.shape[0]
+    return counts
+
+
+def flat(parameters: Sequence[Tensor | None]) -> Tensor:
+    """From either form. A missing bias is zero."""
+    first = parameters[0]
+    assert first is not None
+    if len(parameters) == 1:
+        return first.contiguous()
+    pairs = zip(parameters, sizes_of(parameters), strict=True)
+    return torch.cat([first.new_zeros(size) if p is None else p.reshape(-1) for p, size in pairs])

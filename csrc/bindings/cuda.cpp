@@ -2,6 +2,7 @@
 // driver, so it builds and imports without a GPU. dass_kernels/cuda holds its only callers.
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <tuple>
 
@@ -13,15 +14,25 @@ namespace dass::gpu {
 namespace {
 
 using Address = std::uintptr_t;
-using StreamArg = std::tuple<int, Address>;
+// The device, the stream, and a function from a number of bytes to a new tensor of that size.
+using QueueArg = std::tuple<int, Address, py::object>;
 using BatchArg = std::tuple<int, int, Address>;
 using ViewArg = std::tuple<Address, int, int, Index, Index, Index>;
 using TapsArg = std::tuple<int, int, int, int>;
 using DropoutArg = std::tuple<Address, int, std::uint32_t, float>;
+using LtamArg = std::tuple<int, double, bool, Address>;
+using Addresses = std::vector<Address>;
 
 template <class T = void>
 T* pointer(Address address) {
   return reinterpret_cast<T*>(address);
+}
+
+template <class From, class Convert>
+auto each(const std::vector<From>& args, Convert convert) {
+  std::vector<decltype(convert(args[0]))> converted;
+  for (const From& arg : args) converted.push_back(convert(arg));
+  return converted;
 }
 
 Batch batch(const BatchArg& arg) {
@@ -48,85 +59,106 @@ Dropout dropout(const DropoutArg& arg) {
   return {pointer<const Index>(seed), offset, threshold, scale};
 }
 
-template <class Call>
-void submit(const StreamArg& stream, const Call& call) {
+Ltam ltam(const LtamArg& arg) {
+  const auto [radius, scale, per_frame, attention] = arg;
+  return {radius, scale, per_frame, pointer<double>(attention)};
+}
+
+// Scratch tensors live until the launches are queued. torch then reuses them in stream order.
+template <class Work>
+void submit(const QueueArg& arg, Work work) {
+  py::list scratch;
+  const Queue queue{std::get<0>(arg), pointer(std::get<1>(arg)), [&](Index bytes) {
+                      const py::gil_scoped_acquire acquire;
+                      const py::object tensor = std::get<2>(arg)(bytes);
+                      scratch.append(tensor);
+                      return pointer(tensor.attr("data_ptr")().cast<Address>());
+                    }};
   const py::gil_scoped_release release;
-  launch(call, {std::get<0>(stream), pointer(std::get<1>(stream))});
+  use_card(queue.device);
+  work(queue);
+}
+
+// For the ops whose backward pass is their forward call with somewhere to put the gradients.
+template <class Call>
+void submit_pass(const QueueArg& arg, const Call& call, Address grads) {
+  submit(arg, [&](const Queue& queue) {
+    grads ? backward(call, pointer<float>(grads), queue) : forward(call, queue);
+  });
+}
+
+template <class Call>
+void submit_run(const QueueArg& arg, const Call& call) {
+  submit(arg, [&](const Queue& queue) { run(call, queue); });
 }
 
 void bind_convolutions(py::module_& module) {
-  module.def("convolve", [](StreamArg stream, BatchArg videos, int precision, ViewArg from,
-                            ViewArg to, TapsArg reach, Address weights, Address bias,
-                            DropoutArg drop, bool drops_output) {
-    submit(stream, Convolve{batch(videos), Precision(precision), view(from), view(to), taps(reach),
-                            pointer(weights), pointer<float>(bias), dropout(drop), drops_output});
+  // Given `input`, this is the backward pass.
+  module.def("convolution", [](QueueArg arg, BatchArg videos, int precision, ViewArg x, ViewArg y,
+                               Addresses parameters, TapsArg reach, DropoutArg drop, ViewArg input,
+                               Address grads) {
+    const Convolution call{
+        batch(videos), Precision(precision), view(x), view(y), each(parameters, pointer<float>),
+        taps(reach),   dropout(drop)};
+    submit(arg, [&](const Queue& queue) {
+      if (view(input).data) return backward(call, view(input), pointer<float>(grads), queue);
+      forward(call, queue);
+    });
   });
-  module.def("weight_grads", [](StreamArg stream, BatchArg videos, int precision, ViewArg x,
-                                ViewArg grad, TapsArg reach, Address dilations, int layers,
-                                int splits, DropoutArg drop, Address partials) {
-    submit(stream, WeightGrads{batch(videos), Precision(precision), view(x), view(grad),
-                               taps(reach), pointer<int>(dilations), layers, splits, dropout(drop),
-                               pointer<float>(partials)});
+  module.def("stack", [](QueueArg arg, BatchArg videos, int precision, ViewArg x, ViewArg y,
+                         Addresses parameters, std::vector<int> dilations, TapsArg reach,
+                         DropoutArg drop, Address mask, Address saved, Address grads) {
+    submit_pass(arg,
+                Stack{batch(videos), Precision(precision), view(x), view(y),
+                      each(parameters, pointer<float>), dilations, taps(reach), dropout(drop),
+                      pointer<float>(mask), pointer(saved)},
+                grads);
   });
-  module.def("layer_forward", [](StreamArg stream, BatchArg videos, int precision, ViewArg x,
-                                 ViewArg y, ViewArg x_copy, ViewArg hidden, TapsArg reach,
-                                 Address weights, Address biases, DropoutArg drop, Address mask) {
-    submit(stream, LayerForward{batch(videos), Precision(precision), view(x), view(y), view(x_copy),
-                                view(hidden), taps(reach), pointer(weights), pointer<float>(biases),
-                                dropout(drop), pointer<float>(mask)});
-  });
-  module.def("layer_backward",
-             [](StreamArg stream, BatchArg videos, int precision, ViewArg upstream, ViewArg grad,
-                ViewArg hidden_grad_above, TapsArg taps_above, Address weights_above,
-                ViewArg hidden, ViewArg branch_grad, ViewArg hidden_grad, Address pointwise,
-                DropoutArg drop, Address mask, int dilation, Address dilation_slot) {
-               submit(stream,
-                      LayerBackward{batch(videos), Precision(precision), view(upstream), view(grad),
-                                    view(hidden_grad_above), taps(taps_above),
-                                    pointer(weights_above), view(hidden), view(branch_grad),
-                                    view(hidden_grad), pointer(pointwise), dropout(drop),
-                                    pointer<float>(mask), dilation, pointer<int>(dilation_slot)});
+  module.def("stage",
+             [](QueueArg arg, BatchArg videos, int precision, ViewArg x, ViewArg y,
+                Addresses parameters, int channels, bool has_softmax, bool has_entry, bool is_dual,
+                bool has_classifier, std::vector<int> dilations, TapsArg reach, DropoutArg drop,
+                Address mask, ViewArg positions, DropoutArg position_drop, LtamArg attention,
+                Address planes, Address packed, Address grads) {
+               submit_pass(arg,
+                           Stage{batch(videos), Precision(precision), view(x), view(y),
+                                 each(parameters, pointer<float>), channels, has_softmax, has_entry,
+                                 is_dual, has_classifier, dilations, taps(reach), dropout(drop),
+                                 pointer<float>(mask), view(positions), dropout(position_drop),
+                                 ltam(attention), pointer(planes), pointer(packed)},
+                           grads);
              });
 }
 
-void bind_ltam(py::module_& module) {
-  module.def("ltam_rows", ltam_rows);
-  module.def("ltam_correlate", [](StreamArg stream, BatchArg videos, ViewArg x, ViewArg grad_y,
-                                  int radius, int rows, Address partials) {
-    submit(stream, LtamCorrelate{batch(videos), view(x), view(grad_y), radius, rows,
-                                 pointer<float>(partials)});
+void bind_others(py::module_& module) {
+  module.def("ltam", [](QueueArg arg, BatchArg videos, LtamArg attention, ViewArg x, ViewArg grad_y,
+                        ViewArg result) {
+    submit(arg, [&](const Queue& queue) {
+      run(ltam(attention), batch(videos), view(x), view(grad_y), view(result), queue);
+    });
   });
-  module.def("ltam_taps", [](StreamArg stream, BatchArg videos, int radius, int rows, double scale,
-                             bool per_frame, bool backward, Address partials, Address sums,
-                             Address attention, Address taps) {
-    submit(stream, LtamTaps{batch(videos), radius, rows, scale, per_frame, backward,
-                            pointer<float>(partials), pointer<double>(sums),
-                            pointer<double>(attention), pointer<float>(taps)});
-  });
-  module.def("ltam_filter", [](StreamArg stream, BatchArg videos, ViewArg signal, ViewArg x,
-                               ViewArg y, int radius, Address taps) {
-    submit(stream,
-           LtamFilter{batch(videos), view(signal), view(x), view(y), radius, pointer<float>(taps)});
-  });
-}
-
-void bind_dropout_add(py::module_& module) {
-  module.def("dropout_add", [](StreamArg stream, BatchArg videos, ViewArg x, ViewArg gate,
+  module.def("dropout_add", [](QueueArg arg, BatchArg videos, ViewArg x, ViewArg gate,
                                ViewArg residual, ViewArg y, DropoutArg drop) {
-    submit(stream,
-           DropoutAdd{batch(videos), view(x), view(gate), view(residual), view(y), dropout(drop)});
+    submit_run(arg, DropoutAdd{batch(videos), view(x), View{}, view(gate), view(residual), view(y),
+                               dropout(drop)});
   });
-}
-
-void bind_segmentation_loss(py::module_& module) {
+  module.def("loss", [](QueueArg arg, BatchArg videos, std::vector<ViewArg> stages, Address labels,
+                        Address weights, float smoothing, float cap, Address loss, Address grad) {
+    submit_run(arg, Loss{batch(videos), each(stages, view), pointer<Index>(labels),
+                         pointer<float>(weights), smoothing, cap, pointer<float>(loss),
+                         pointer<float>(grad)});
+  });
+  module.def("scale",
+             [](QueueArg arg, Address values, Index size, Address to, int dtype, Address factor) {
+               submit_run(arg, SplitSum{pointer<float>(values), 1, size, pointer(to), Dtype(dtype),
+                                        pointer<float>(factor)});
+             });
   module.def(
-      "segmentation_loss", [](StreamArg stream, BatchArg videos, int stages, int classes, float cap,
-                              Address logits, Address labels, Address entropy_weights,
-                              Address jump_weights, Address losses, Address grad) {
-        submit(stream,
-               Loss{batch(videos), stages, classes, cap, pointer<float>(logits),
-                    pointer<Index>(labels), pointer<float>(entropy_weights),
-                    pointer<float>(jump_weights), pointer<float>(losses), pointer<float>(grad)});
+      "adam", [](QueueArg arg, Index size, Addresses state, double rate, double beta1, double beta2,
+                 double epsilon, double weight_decay, Address mean, double mean_power) {
+        const std::vector<float*> at = each(state, pointer<float>);
+        submit_run(arg, Adam{size, at.at(0), at.at(1), at.at(2), at.at(3), at.at(4), rate, beta1,
+                             beta2, epsilon, weight_decay, pointer<float>(mean), mean_power});
       });
 }
 
@@ -134,9 +166,11 @@ void bind_segmentation_loss(py::module_& module) {
 }  // namespace dass::gpu
 
 PYBIND11_MODULE(_cuda, module) {
-  module.def("why_unusable", dass::gpu::why_unusable);
+  module.attr("MAX_SLOTS") = dass::gpu::kMaxSlots;
+  module.def("card", [](int device) {
+    const dass::gpu::Card& card = dass::gpu::use_card(device);
+    return std::tuple(card.architecture, card.shared_bytes);
+  });
   dass::gpu::bind_convolutions(module);
-  dass::gpu::bind_ltam(module);
-  dass::gpu::bind_dropout_add(module);
-  dass::gpu::bind_segmentation_loss(module);
+  dass::gpu::bind_others(module);
 }

@@ -1,8 +1,10 @@
-// What each kernel is given. dass_kernels/gpu allocates the tensors and orders the launches.
+// What Python asks for. One call queues all the launches of an op's forward or backward pass.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
+#include <vector>
 
 namespace dass::gpu {
 
@@ -39,117 +41,129 @@ struct Taps {
   int count, first, step, spread;
 };
 
-// Weights are (taps, from, to) in the products' dtype, zero-padded to whole tiles.
-struct Convolve {
-  Batch batch;
-  Precision precision;
-  View from, to;
-  Taps taps;
-  const void* weights;
-  const float* bias;  // may be null
-  Dropout dropout;
-  bool drops_output;  // or else the input
+// Where a call's launches go, and where its scratch memory comes from.
+struct Queue {
+  int device;
+  void* stream;
+  std::function<void*(Index bytes)> allocate_bytes;
+
+  template <class T>
+  T* allocate(Index count) const {
+    return static_cast<T*>(allocate_bytes(count * sizeof(T)));
+  }
 };
 
-// With `dilations`, x and grad each hold two planes a layer, and taps.first and taps.step are in
-// units of that layer's dilation.
-struct WeightGrads {
+// Each convolution's weight, then its bias or null, dense in float32 as nn.Conv1d has them. One
+// pointer may stand for all of them, or all of a stage's layers, end to end. Their gradients always
+// come in that flat form.
+using Parameters = std::vector<float*>;
+
+// In a backward pass, x and y stand for their gradients.
+struct Convolution {
   Batch batch;
   Precision precision;
-  View x, grad;
+  View x, y;
+  Parameters parameters;
   Taps taps;
-  const int* dilations;
-  int layers, splits;
   Dropout dropout;
-  float* partials;  // (splits, layers, parameters), as nn.Conv1d orders weight and bias
 };
 
-struct LayerForward {
+// Residual layers of any width and precision.
+struct Stack {
   Batch batch;
   Precision precision;
-  View x, y, x_copy, hidden;  // x_copy may be none, and so may hidden up to 64 channels
-  Taps taps;
-  const void* weights;  // the dilated taps, then the 1×1
-  const float* biases;  // (2, padded channels)
+  View x, y;
+  Parameters parameters;
+  std::vector<int> dilations;
+  Taps taps;  // of a dilation of one
   Dropout dropout;
   const float* mask;  // (videos, frames); may be null
+  void* saved;        // (2 · layers, plane_size) in the dtype of x; null when nothing is saved
 };
 
-struct LayerBackward {
+struct Ltam {
+  int radius;
+  double scale;
+  bool per_frame;
+  double* attention;  // (videos, radius + 1), which forward writes and backward reads
+};
+
+// A stage of up to 64 channels; dass_kernels/reference/stage.py defines it. x and y have one dtype.
+struct Stage {
   Batch batch;
   Precision precision;
-  View upstream, grad;  // grad = (upstream + the branch of the layer above) · mask; may be none
-  View hidden_grad_above;
-  Taps taps_above;
-  const void* weights_above;
-  View hidden, branch_grad, hidden_grad;  // none below the first layer
-  const void* pointwise_weights;
+  View x, y;
+  Parameters parameters;
+  int channels;
+  bool has_softmax, has_entry, is_dual, has_classifier;
+  std::vector<int> dilations;  // two for each dual layer
+  Taps taps;                   // of a dilation of one
   Dropout dropout;
   const float* mask;
-  int dilation;
-  int* dilation_slot;  // where WeightGrads will look for it
+  View positions;  // none without local attention
+  Dropout position_dropout;
+  Ltam ltam;
+  // Both are null when nothing is saved. dass_kernels/cuda/stage.py has their shapes.
+  void *planes, *packed;
 };
 
-struct LtamCorrelate {
-  Batch batch;
-  View x, grad_y;  // without grad_y: the squared gaps of lags 0 to radius
-  int radius, rows;
-  float* partials;  // (videos, rows, lags)
-};
-
-struct LtamTaps {
-  Batch batch;
-  int radius, rows;
-  double scale;
-  bool per_frame, backward;
-  const float* partials;
-  double *sums, *attention;  // (videos, lags) of scratch, and (videos, radius + 1)
-  float* taps;               // (videos, 2, radius + 1): for the signal, and in backward for x
-};
-
-struct LtamFilter {
-  Batch batch;
-  View signal, x, y;  // x is none in the forward pass
-  int radius;
-  const float* taps;
-};
-
+// y = residual + dropout((x + addend) where gate > 0), in one dtype. Only x and y are needed.
 struct DropoutAdd {
   Batch batch;
-  View x, gate, residual, y;  // in one dtype; gate and residual may be none
+  View x, addend, gate, residual, y;
   Dropout dropout;
 };
 
-// As in csrc/cpu/calls.h.
 struct Loss {
   Batch batch;
-  int stages, classes;
-  float cap;
-  const float* logits;
-  const Index* labels;
-  const float *entropy_weights, *jump_weights;
-  float *losses, *grad;
+  std::vector<View> stages;  // in one dtype
+  const Index* labels;       // (videos, frames)
+  const float* weights;      // (videos, frames); may be null
+  float smoothing, cap;
+  float *loss, *grad;  // a number, and (stages, videos, classes, frames)
 };
 
-struct Stream {
-  int device;
-  void* handle;
+// total[i] = factor · Σ_split partials[split, i], in a fixed order.
+struct SplitSum {
+  const float* partials;
+  Index splits, size;
+  void* total;
+  Dtype dtype = Dtype::float32;
+  const float* factor = nullptr;
 };
 
-// Each queues one kernel, and throws std::runtime_error if CUDA refuses it.
-void launch(const Convolve& call, Stream stream);
-void launch(const WeightGrads& call, Stream stream);
-void launch(const LayerForward& call, Stream stream);
-void launch(const LayerBackward& call, Stream stream);
-void launch(const LtamCorrelate& call, Stream stream);
-void launch(const LtamTaps& call, Stream stream);
-void launch(const LtamFilter& call, Stream stream);
-void launch(const DropoutAdd& call, Stream stream);
-void launch(const Loss& call, Stream stream);
+struct Adam {
+  Index size;
+  float *weights, *grad, *exp_avg, *exp_avg_sq, *steps;
+  double rate, beta1, beta2, epsilon, weight_decay;
+  float* mean;  // may be null
+  double mean_power;
+};
 
-// How many rows of partial sums LtamCorrelate writes for each video.
-int ltam_rows(int frames, int channels, int radius, bool backward);
-// Empty if the kernels can run on the device.
-std::string why_unusable(int device);
+// Each throws std::runtime_error if CUDA refuses a launch. No batch may be empty.
+void forward(const Convolution& call, const Queue& queue);
+// The gradient of x may be none, and `grads` null.
+void backward(const Convolution& call, const View& input, float* grads, const Queue& queue);
+void forward(const Stack& call, const Queue& queue);
+void backward(const Stack& call, float* grads, const Queue& queue);
+void forward(const Stage& call, const Queue& queue);
+void backward(const Stage& call, float* grads, const Queue& queue);
+// The forward pass if grad_y is none, and otherwise the backward pass.
+void run(const Ltam& call, const Batch& batch, const View& x, const View& grad_y,
+         const View& result, const Queue& queue);
+void run(const DropoutAdd& call, const Queue& queue);
+void run(const Loss& call, const Queue& queue);
+void run(const SplitSum& call, const Queue& queue);
+void run(const Adam& call, const Queue& queue);
+
+// The most taps that a stage's convolutions may have in all.
+constexpr int kMaxSlots = 128;
+
+struct Card {
+  int multiprocessors, shared_bytes;
+  int architecture;  // that the loaded code was written for, such as 90
+};
+// Makes it the current device. Throws if the driver or the card cannot run this build.
+const Card& use_card(int device);
 
 }  // namespace dass::gpu

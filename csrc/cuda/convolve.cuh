@@ -2,11 +2,15 @@
 // its own shifted tile, and the cache serves the overlap.
 #pragma once
 
+#include "parameters.cuh"
 #include "product.cuh"
 
 namespace dass::gpu {
 
-DASS_DEVICE int padded(int channels) { return ceil_div(channels, kTile) * kTile; }
+// The taps that carry a gradient back to the input.
+inline Taps negated(const Taps& taps) {
+  return {taps.count, -taps.first, -taps.step, -taps.spread};
+}
 
 // The 64 columns from `first_column` of packed weights, a tile of rows at a time.
 template <class P>

@@ -8,8 +8,20 @@
 namespace dass::gpu {
 namespace {
 
+struct Convolve {
+  Batch batch;
+  Precision precision;
+  View from, to;
+  Taps taps;
+  const void* weights;
+  const float* bias;  // may be null
+  Dropout dropout;
+  bool drops_output;  // or else the input
+};
+
 template <class P, class T>
 __global__ void __launch_bounds__(kThreads) convolve_kernel(const Convolve call) {
+  if (!kIsCompiled<P>) return;
   TileMemory& memory = shared_memory<TileMemory>();
   const Tile tile = tile_at(call.batch, blockIdx.x);
   const int first_channel = blockIdx.y * kTile;
@@ -37,14 +49,36 @@ __global__ void __launch_bounds__(kThreads) convolve_kernel(const Convolve call)
   }
 }
 
+void launch(const Convolve& call, const Queue& queue) {
+  const Grid grid = tile_grid(count_tiles(call.batch), ceil_div(call.to.channels, kTile));
+  with_types(call.precision, call.from.dtype, [&](auto precision, auto stored) {
+    launch_kernel(convolve_kernel<decltype(precision), decltype(stored)>, grid, call, queue);
+  });
+}
+
+PackedParameters pack(const Convolution& call, bool transposed, const Queue& queue) {
+  const Shape shape{call.y.channels, call.x.channels, call.taps.count};
+  return gpu::pack(call.parameters, {shape}, call.precision, transposed, queue);
+}
+
 }  // namespace
 
-void launch(const Convolve& call, Stream stream) {
-  with_types(call.precision, call.from.dtype, [&](auto precision, auto stored) {
-    launch_kernel<TileMemory>(convolve_kernel<decltype(precision), decltype(stored)>,
-                              count_tiles(call.batch), ceil_div(call.to.channels, kTile), kThreads,
-                              call, stream);
-  });
+void forward(const Convolution& call, const Queue& queue) {
+  const PackedParameters packed = pack(call, false, queue);
+  launch(Convolve{call.batch, call.precision, call.x, call.y, call.taps, packed.weights[0],
+                  packed.biases, call.dropout, false},
+         queue);
+}
+
+void backward(const Convolution& call, const View& input, float* grads, const Queue& queue) {
+  if (call.x.data)
+    launch(Convolve{call.batch, call.precision, call.y, call.x, negated(call.taps),
+                    pack(call, true, queue).weights[0], nullptr, call.dropout, true},
+           queue);
+  if (grads)
+    sum_weight_grads(
+        {call.batch, call.precision, input, call.y, call.taps, nullptr, 1, call.dropout}, grads,
+        queue);
 }
 
 }  // namespace dass::gpu

@@ -1,5 +1,6 @@
 // hidden = relu(dilated_conv(x) + b1)        y = (x + dropout(w2 · hidden + b2)) · mask
 //
+// The general path, for what stage.cu does not take: strict float32, wide layers and large kernels.
 // One launch a layer. A block takes 64 frames through both convolutions, 64 channels at a time.
 // Backward reads x and hidden and recomputes dropout. Its launch for a layer first finishes the
 // input gradient of the layer above, which needed the hidden gradient of other blocks' frames.
@@ -9,6 +10,32 @@
 
 namespace dass::gpu {
 namespace {
+
+struct LayerForward {
+  Batch batch;
+  View x, y, x_copy, hidden;  // x_copy may be none, and so may hidden up to 64 channels
+  Taps taps;
+  const void* weights;  // the dilated taps, then the 1×1
+  const float* biases;  // (2, padded channels)
+  Dropout dropout;
+  const float* mask;
+};
+
+struct LayerBackward {
+  Batch batch;
+  View upstream, grad;  // grad = (upstream + the branch of the layer above) · mask; may be none
+  View hidden_grad_above;
+  Taps taps_above;
+  const void* weights_above;
+  View hidden, branch_grad, hidden_grad;  // none below the first layer
+  const void* pointwise_weights;
+  Dropout dropout;
+  const float* mask;
+  // The launch stores its dilation here for WeightGrads. Copying a table from the host could not
+  // be captured in a graph.
+  int dilation;
+  int* dilation_slot;
+};
 
 DASS_DEVICE Quad masked(Quad quad, const float* mask, const Batch& batch, const Tile& tile,
                         int row) {
@@ -21,6 +48,7 @@ DASS_DEVICE Quad masked(Quad quad, const float* mask, const Batch& batch, const 
 
 template <class P, class T>
 __global__ void __launch_bounds__(kThreads) layer_forward_kernel(const LayerForward call) {
+  if (!kIsCompiled<P>) return;
   TileMemory& memory = shared_memory<TileMemory>();
   const Tile tile = tile_at(call.batch, blockIdx.x);
   if (!tile.is_real(0)) return store_zeros<T>(call.y, call.batch, tile);
@@ -73,6 +101,7 @@ __global__ void __launch_bounds__(kThreads) layer_forward_kernel(const LayerForw
 template <class P, class T>
 __global__ void __launch_bounds__(kThreads) layer_backward_kernel(const LayerBackward call) {
   using Operand = typename P::Operand;
+  if (!kIsCompiled<P>) return;
   TileMemory& memory = shared_memory<TileMemory>();
   if (call.dilation_slot && blockIdx.x == 0 && threadIdx.x == 0)
     *call.dilation_slot = call.dilation;
@@ -123,20 +152,120 @@ __global__ void __launch_bounds__(kThreads) layer_backward_kernel(const LayerBac
   }
 }
 
-}  // namespace
+// Channels-last activations, one after another.
+class Planes {
+ public:
+  Planes(const Stack& call, Dtype dtype, void* data)
+      : first_{data,
+               dtype,
+               call.x.channels,
+               Index(call.batch.frames) * call.x.channels,
+               1,
+               call.x.channels,
+               call.x.channels % 4 == 0},
+        bytes_(plane_size(call.batch, call.x.channels) * bytes_of(dtype)) {}
+  Planes(const Stack& call, Dtype dtype, int count, const Queue& queue)
+      : Planes(call, dtype, nullptr) {
+    if (count > 0) first_.data = queue.allocate_bytes(count * bytes_);
+  }
 
-void launch(const LayerForward& call, Stream stream) {
-  with_types(call.precision, call.x.dtype, [&](auto precision, auto stored) {
-    launch_kernel<TileMemory>(layer_forward_kernel<decltype(precision), decltype(stored)>,
-                              count_tiles(call.batch), 1, kThreads, call, stream);
-  });
+  View operator[](int index) const {
+    View view = first_;
+    view.data = static_cast<char*>(view.data) + index * bytes_;
+    return view;
+  }
+
+ private:
+  View first_;
+  Index bytes_;
+};
+
+PackedParameters pack(const Stack& call, bool transposed, const Queue& queue) {
+  const int width = call.x.channels;
+  std::vector<Shape> shapes;
+  for (std::size_t layer = 0; layer < call.dilations.size(); ++layer)
+    shapes.insert(shapes.end(), {{width, width, call.taps.count}, {width, width, 1}});
+  return gpu::pack(call.parameters, shapes, call.precision, transposed, queue);
 }
 
-void launch(const LayerBackward& call, Stream stream) {
-  with_types(call.precision, call.upstream.dtype, [&](auto precision, auto stored) {
-    launch_kernel<TileMemory>(layer_backward_kernel<decltype(precision), decltype(stored)>,
-                              count_tiles(call.batch), 1, kThreads, call, stream);
-  });
+Taps taps_of(const Stack& call, int layer) {
+  return {call.taps.count, call.taps.first * call.dilations[layer], call.dilations[layer], 0};
+}
+
+Dropout dropout_of(const Stack& call, int layer) {
+  Dropout dropout = call.dropout;
+  dropout.offset = layer;
+  return dropout;
+}
+
+}  // namespace
+
+void forward(const Stack& call, const Queue& queue) {
+  const int depth = call.dilations.size(), channels = call.x.channels;
+  const PackedParameters packed = pack(call, false, queue);
+  // Without saving, the layers take turns with two planes, and a narrow hidden tile stays on chip.
+  const int turns = std::min(depth - 1, 2), wide = channels > kTile;
+  const Planes saved(call, call.x.dtype, call.saved);
+  const Planes spare(call, call.x.dtype, call.saved ? 0 : turns + wide, queue);
+  View x = call.x;
+  for (int layer = 0; layer < depth; ++layer) {
+    const View y = layer == depth - 1 ? call.y
+                   : call.saved       ? saved[2 * layer + 2]
+                                      : spare[layer % 2];
+    const View hidden = call.saved ? saved[2 * layer + 1] : wide ? spare[turns] : View{};
+    const LayerForward pass{call.batch,
+                            x,
+                            y,
+                            call.saved && layer == 0 ? saved[0] : View{},
+                            hidden,
+                            taps_of(call, layer),
+                            packed.weights[2 * layer],
+                            packed.biases + 2 * layer * padded(channels),
+                            dropout_of(call, layer),
+                            call.mask};
+    with_types(call.precision, call.x.dtype, [&](auto precision, auto stored) {
+      launch_kernel(layer_forward_kernel<decltype(precision), decltype(stored)>,
+                    tile_grid(count_tiles(call.batch)), pass, queue);
+    });
+    x = y;
+  }
+}
+
+void backward(const Stack& call, float* grads, const Queue& queue) {
+  const int depth = call.dilations.size();
+  const PackedParameters packed = pack(call, true, queue);
+  // Beside each saved input is the gradient of the convolution that read it.
+  const Planes saved(call, call.x.dtype, call.saved);
+  const Planes planes(call, operand_dtype(call.precision), 2 * depth, queue);
+  const Planes spare(call, call.x.dtype, std::min(depth, 2), queue);
+  int* dilations = queue.allocate<int>(depth);
+  const auto launch = [&](const LayerBackward& pass) {
+    with_types(call.precision, call.x.dtype, [&](auto precision, auto stored) {
+      launch_kernel(layer_backward_kernel<decltype(precision), decltype(stored)>,
+                    tile_grid(count_tiles(call.batch)), pass, queue);
+    });
+  };
+
+  LayerBackward pass{call.batch, call.y};
+  for (int layer = depth - 1; layer >= 0; --layer) {
+    if (layer < depth - 1 || call.mask) pass.grad = spare[layer % 2];
+    pass.hidden = saved[2 * layer + 1], pass.pointwise_weights = packed.weights[2 * layer + 1];
+    pass.hidden_grad = planes[2 * layer], pass.branch_grad = planes[2 * layer + 1];
+    pass.dropout = dropout_of(call, layer), pass.mask = call.mask;
+    pass.dilation = call.dilations[layer], pass.dilation_slot = dilations + layer;
+    launch(pass);
+    pass = {call.batch,
+            pass.grad.data ? pass.grad : pass.upstream,
+            View{},
+            pass.hidden_grad,
+            negated(taps_of(call, layer)),
+            packed.weights[2 * layer]};
+  }
+  pass.grad = call.x;
+  launch(pass);
+  sum_weight_grads(
+      {call.batch, call.precision, saved[0], planes[0], call.taps, dilations, depth, Dropout{}},
+      grads, queue);
 }
 
 }  // namespace dass::gpu

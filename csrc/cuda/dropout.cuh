@@ -5,6 +5,31 @@
 
 namespace dass::gpu {
 
+DASS_DEVICE std::uint64_t derive_key(std::uint64_t key, int index) {
+  std::uint64_t z = key + 0x9e3779b97f4a7c15 * (index + 1);
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return z ^ z >> 31;
+}
+
+DASS_DEVICE std::uint32_t mix32(std::uint32_t z) {
+  z = (z ^ z >> 16) * 0x7feb352du;
+  return (z ^ z >> 15) * 0x846ca68bu;
+}
+
+// Channels count from this key, and a video's frames from derive_key(it, video).
+DASS_DEVICE std::uint64_t stream_key(const Dropout& dropout) {
+  return derive_key(*dropout.seed, dropout.offset);
+}
+
+DASS_DEVICE std::uint32_t counter_key(std::uint64_t key, std::uint32_t counter) {
+  return mix32(mix32(counter + std::uint32_t(key)) ^ std::uint32_t(key >> 32));
+}
+
+DASS_DEVICE bool is_kept(const Dropout& dropout, std::uint32_t frame, std::uint32_t channel) {
+  return mix32(frame + channel) >= dropout.threshold;
+}
+
 // One tile's keys, in shared memory. A barrier must separate `prepare` from `apply`, both ways.
 class DropoutKeys {
  public:
@@ -12,11 +37,10 @@ class DropoutKeys {
     if (!dropout.seed || threadIdx.x >= 2 * kTile) return;
     const bool for_frames = threadIdx.x < kTile;
     const int index = threadIdx.x % kTile;
-    std::uint64_t key = mix64(*dropout.seed + kGolden * (dropout.offset + 1));
-    if (for_frames) key = mix64(key + kGolden * (tile.video + 1));
-    const std::uint32_t counter = (for_frames ? tile.first : first_channel) + index;
+    std::uint64_t key = stream_key(dropout);
+    if (for_frames) key = derive_key(key, tile.video);
     (for_frames ? frames_ : channels_)[index] =
-        mix32(mix32(counter + std::uint32_t(key)) ^ std::uint32_t(key >> 32));
+        counter_key(key, (for_frames ? tile.first : first_channel) + index);
   }
 
   // Multiplies, where a select would do, so that a dropped NaN stays NaN as in PyTorch.
@@ -24,25 +48,11 @@ class DropoutKeys {
     if (!dropout.seed) return quad;
     DASS_UNROLL
     for (int i = 0; i < 4; ++i)
-      quad.lane[i] *=
-          mix32(frames_[row] + channels_[column + i]) >= dropout.threshold ? dropout.scale : 0.f;
+      quad.lane[i] *= is_kept(dropout, frames_[row], channels_[column + i]) ? dropout.scale : 0.f;
     return quad;
   }
 
  private:
-  static constexpr std::uint64_t kGolden = 0x9e3779b97f4a7c15;
-
-  static DASS_DEVICE std::uint64_t mix64(std::uint64_t z) {
-    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-    z = (z ^ z >> 27) * 0x94d049bb133111eb;
-    return z ^ z >> 31;
-  }
-
-  static DASS_DEVICE std::uint32_t mix32(std::uint32_t z) {
-    z = (z ^ z >> 16) * 0x7feb352du;
-    return (z ^ z >> 15) * 0x846ca68bu;
-  }
-
   alignas(16) std::uint32_t frames_[kTile], channels_[kTile];
 };
 

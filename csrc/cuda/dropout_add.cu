@@ -1,4 +1,4 @@
-// y = residual + dropout(x where gate > 0), a tile to a block.
+// y = residual + dropout((x + addend) where gate > 0), a tile to a block.
 //
 // With x as its own gate that is a ReLU. Backward is the same launch on the gradient, gated by
 // x, and computes the mask again.
@@ -15,8 +15,9 @@ __global__ void __launch_bounds__(kThreads) dropout_add_kernel(const DropoutAdd 
   const int first = blockIdx.y * kTile;
   const Mapping mapping = mapping_for(call.y);
   // A view that is none has no channels, and so reads as zero.
-  Fetched<T> x, gate, residual;
+  Fetched<T> x, addend, gate, residual;
   x.fetch(call.x, mapping, tile, first);
+  addend.fetch(call.addend, mapping, tile, first);
   gate.fetch(call.gate, mapping, tile, first);
   residual.fetch(call.residual, mapping, tile, first);
   keys.prepare(call.dropout, tile, first);
@@ -24,7 +25,7 @@ __global__ void __launch_bounds__(kThreads) dropout_add_kernel(const DropoutAdd 
   DASS_UNROLL
   for (int q = 0; q < kQuads; ++q) {
     const int row = mapping.row(q), column = mapping.column(q);
-    Quad value = x.quad(call.x, q);
+    Quad value = x.quad(call.x, q) + addend.quad(call.addend, q);
     const Quad gates = gate.quad(call.gate, q);
     DASS_UNROLL
     for (int i = 0; i < 4; ++i)
@@ -36,10 +37,11 @@ __global__ void __launch_bounds__(kThreads) dropout_add_kernel(const DropoutAdd 
 
 }  // namespace
 
-void launch(const DropoutAdd& call, Stream stream) {
+void run(const DropoutAdd& call, const Queue& queue) {
+  const Grid grid{count_tiles(call.batch), ceil_div(call.y.channels, kTile), kThreads,
+                  sizeof(DropoutKeys)};
   with_dtype(call.y.dtype, [&](auto stored) {
-    launch_kernel<DropoutKeys>(dropout_add_kernel<decltype(stored)>, count_tiles(call.batch),
-                               ceil_div(call.y.channels, kTile), kThreads, call, stream);
+    launch_kernel(dropout_add_kernel<decltype(stored)>, grid, call, queue);
   });
 }
 

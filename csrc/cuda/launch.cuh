@@ -5,6 +5,8 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
+#include <cfloat>
 #include <stdexcept>
 #include <type_traits>
 
@@ -27,16 +29,42 @@ inline void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
-template <class Shared, class Call>
-void launch_kernel(void (*kernel)(Call), Index blocks, int blocks_y, int threads, Call call,
-                   Stream stream) {
-  static_assert(sizeof(Shared) <= 48 * 1024, "every card gives a block this much unasked");
-  if (blocks > INT32_MAX) throw std::runtime_error("the batch has too many tiles for one launch");
-  check(cudaSetDevice(stream.device), "select the device");
-  void* arguments[] = {&call};
-  check(cudaLaunchKernel(kernel, dim3(unsigned(blocks), blocks_y), dim3(threads), arguments,
-                         sizeof(Shared), static_cast<cudaStream_t>(stream.handle)),
-        "launch a kernel");
+// Code for sm_75 has only the strict float32 kernels; the others are empty there.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr bool kHasTensorCores = false;
+#else
+constexpr bool kHasTensorCores = true;
+#endif
+
+struct Grid {
+  Index blocks;
+  int blocks_y, threads;
+  std::size_t shared_bytes = 0;
+  bool overlaps = false;  // with the end of the previous kernel; see await_previous_kernel
+};
+
+void allow_all_shared_memory(const void* kernel, int device);
+
+template <class Call>
+void launch_kernel(void (*kernel)(Call), const Grid& grid, const Call& call, const Queue& queue) {
+  static_assert(sizeof(Call) <= 4096, "every card takes this many bytes of arguments");
+  if (grid.blocks > INT32_MAX)
+    throw std::runtime_error("the batch has too many tiles for one launch");
+  if (grid.shared_bytes > 48 * 1024)
+    allow_all_shared_memory(reinterpret_cast<const void*>(kernel), queue.device);
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      dim3(unsigned(grid.blocks), grid.blocks_y), dim3(grid.threads), grid.shared_bytes,
+      static_cast<cudaStream_t>(queue.stream),    &overlap,           grid.overlaps ? 1u : 0u};
+  check(cudaLaunchKernelEx(&config, kernel, call), "launch a kernel");
+}
+
+inline int bytes_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
+
+inline Dtype operand_dtype(Precision precision) {
+  if (precision == Precision::float16) return Dtype::float16;
+  return precision == Precision::bfloat16 ? Dtype::bfloat16 : Dtype::float32;
 }
 
 template <class Visit>
@@ -44,6 +72,14 @@ void with_dtype(Dtype dtype, Visit visit) {
   if (dtype == Dtype::float16) return visit(__half{});
   if (dtype == Dtype::bfloat16) return visit(__nv_bfloat16{});
   visit(float{});
+}
+
+// Calls visit(operand, stored). Tensors are stored in float32 or in the products' own dtype.
+template <class Visit>
+void with_operands(Precision precision, Dtype stored, Visit visit) {
+  with_dtype(operand_dtype(precision), [&](auto operand) {
+    stored == Dtype::float32 ? visit(operand, float{}) : visit(operand, operand);
+  });
 }
 
 template <class Shared>
@@ -56,6 +92,20 @@ DASS_DEVICE Shared& shared_memory() {
 #endif
 }
 
+// Combines, in a fixed order, the values of a block's threads that are a multiple of `width` apart.
+template <class T, int kCount, class Combine>
+DASS_DEVICE T reduce(T (&shared)[kCount], T value, int width, Combine combine) {
+  __syncthreads();
+  shared[threadIdx.x] = value;
+  for (int half = kCount / 2; half >= width; half /= 2) {
+    __syncthreads();
+    if (int(threadIdx.x) < half)
+      shared[threadIdx.x] = combine(shared[threadIdx.x], shared[threadIdx.x + half]);
+  }
+  __syncthreads();
+  return shared[threadIdx.x % width];
+}
+
 // Clamped, because nothing checks values that live on the device.
 DASS_DEVICE int video_length(const Batch& batch, int video) {
   if (!batch.lengths) return batch.frames;
@@ -63,13 +113,21 @@ DASS_DEVICE int video_length(const Batch& batch, int video) {
   return length < 0 ? 0 : length > batch.frames ? batch.frames : int(length);
 }
 
-DASS_DEVICE int tap_offset(const Taps& taps, int tap) {
+__host__ __device__ inline int tap_offset(const Taps& taps, int tap) {
   return taps.first + tap * taps.step + taps.spread * ((tap == taps.count - 1) - (tap == 0));
 }
 
 DASS_DEVICE float to_float(float value) { return value; }
 DASS_DEVICE float to_float(__half value) { return __half2float(value); }
 DASS_DEVICE float to_float(__nv_bfloat16 value) { return __bfloat162float(value); }
+
+template <class Half>
+DASS_DEVICE float half_bits_to_float(std::uint16_t bits) {
+  if constexpr (std::is_same_v<Half, __half>)
+    return to_float(__ushort_as_half(bits));
+  else
+    return to_float(__ushort_as_bfloat16(bits));
+}
 
 template <class T>
 DASS_DEVICE T from_float(float value) {

@@ -14,6 +14,30 @@ constexpr int kChannels = 32, kWarps = 8, kThreads = kChannels * kWarps;
 constexpr int kFrames = 96, kLags = 160;  // a wider window is taken kLags at a time
 constexpr int kRow = kChannels + 1;       // odd, so that columns too meet every bank
 
+struct LtamCorrelate {
+  Batch batch;
+  View x, grad_y;  // without grad_y: the squared gaps of lags 0 to radius
+  int radius;
+  float* partials;  // (videos, rows, lags)
+};
+
+struct LtamTaps {
+  Batch batch;
+  int radius, rows;
+  double scale;
+  bool per_frame, backward;
+  const float* partials;
+  double *sums, *attention;  // (videos, lags) of scratch, and (videos, radius + 1)
+  float* taps;               // (videos, 2, radius + 1): for the signal, and in backward for x
+};
+
+struct LtamFilter {
+  Batch batch;
+  View signal, x, y;  // x is none in the forward pass
+  int radius;
+  const float* taps;
+};
+
 struct StripMemory {
   float window[(kFrames + kLags) * kRow];
   float frames[kFrames * kRow];
@@ -134,24 +158,10 @@ struct TapsMemory {
   double values[kTapsThreads];
 };
 
-// Combines the values of threads that are a multiple of `width` apart, in a fixed order.
-template <class Combine>
-DASS_DEVICE double reduce(double value, int width, Combine combine) {
-  double* values = shared_memory<TapsMemory>().values;
-  __syncthreads();
-  values[threadIdx.x] = value;
-  for (int half = kTapsThreads / 2; half >= width; half /= 2) {
-    __syncthreads();
-    if (int(threadIdx.x) < half)
-      values[threadIdx.x] = combine(values[threadIdx.x], values[threadIdx.x + half]);
-  }
-  __syncthreads();
-  return values[threadIdx.x % width];
-}
-
 // One block a video.
 __global__ void __launch_bounds__(kTapsThreads) taps_kernel(const LtamTaps call) {
   constexpr int kWidth = 128;
+  auto& shared = shared_memory<TapsMemory>().values;
   const auto add = [](double a, double b) { return a + b; };
   const int video = blockIdx.x, radius = call.radius, lags = count_lags(radius, call.backward);
   const float* partials = call.partials + Index(video) * call.rows * lags;
@@ -165,7 +175,7 @@ __global__ void __launch_bounds__(kTapsThreads) taps_kernel(const LtamTaps call)
         sum += partials[Index(row) * lags + lag];
       }
     }
-    sum = reduce(sum, kWidth, add);
+    sum = reduce(shared, sum, kWidth, add);
     if (threadIdx.x < kWidth && lag < lags) sums[lag] = sum;
   }
   __syncthreads();
@@ -183,7 +193,7 @@ __global__ void __launch_bounds__(kTapsThreads) taps_kernel(const LtamTaps call)
     };
     double expected = 0;
     for_each_lag([&](int lag) { expected += 2 * attention[lag] * rise(lag); });
-    expected = reduce(expected, 1, add);
+    expected = reduce(shared, expected, 1, add);
     for_each_lag([&](int lag) {
       taps[radius + 1 + lag] = 2 * scale * attention[lag] * (rise(lag) - expected);
     });
@@ -191,9 +201,9 @@ __global__ void __launch_bounds__(kTapsThreads) taps_kernel(const LtamTaps call)
     const auto score = [&](int lag) { return -0.5 * scale * sums[lag]; };
     double largest = 0, total = 0;
     for_each_lag([&](int lag) { largest = fmax(largest, score(lag)); });
-    largest = reduce(largest, 1, [](double a, double b) { return fmax(a, b); });
+    largest = reduce(shared, largest, 1, [](double a, double b) { return fmax(a, b); });
     for_each_lag([&](int lag) { total += (lag == 0 ? 1 : 2) * exp(score(lag) - largest); });
-    total = reduce(total, 1, add);
+    total = reduce(shared, total, 1, add);
     for_each_lag([&](int lag) { attention[lag] = exp(score(lag) - largest) / total; });
   }
   for_each_lag([&](int lag) { taps[lag] = 0.5 * (attention[lag] + (lag == 0)); });
@@ -237,31 +247,30 @@ __global__ void __launch_bounds__(kThreads) filter_kernel(const LtamFilter call)
 
 }  // namespace
 
-int ltam_rows(int frames, int channels, int radius, bool backward) {
-  return ceil_div(channels, kChannels) * (lead_tiles(radius, backward) + ceil_div(frames, kFrames));
-}
-
-void launch(const LtamCorrelate& call, Stream stream) {
-  const bool backward = call.grad_y.data != nullptr;
-  const int lag_blocks = ceil_div(count_lags(call.radius, backward),
-                                  backward ? kLagsPerBlock<true> : kLagsPerBlock<false>);
-  with_dtype(call.x.dtype, [&](auto stored) {
+void run(const Ltam& call, const Batch& batch, const View& x, const View& grad_y,
+         const View& result, const Queue& queue) {
+  const bool backward = grad_y.data != nullptr;
+  const Index videos = batch.videos;
+  const int radius = call.radius, lags = count_lags(radius, backward);
+  const int strips = ceil_div(x.channels, kChannels), tiles = ceil_div(batch.frames, kFrames);
+  const int rows = strips * (lead_tiles(radius, backward) + tiles);
+  const int lag_blocks = ceil_div(lags, backward ? kLagsPerBlock<true> : kLagsPerBlock<false>);
+  float* partials = queue.allocate<float>(videos * rows * lags);
+  double* sums = queue.allocate<double>(videos * lags);
+  float* taps = queue.allocate<float>(videos * 2 * (radius + 1));
+  with_dtype(x.dtype, [&](auto stored) {
     using T = decltype(stored);
-    launch_kernel<StripMemory>(backward ? correlate_kernel<T, true> : correlate_kernel<T, false>,
-                               Index(call.batch.videos) * call.rows, lag_blocks, kThreads, call,
-                               stream);
-  });
-}
-
-void launch(const LtamTaps& call, Stream stream) {
-  launch_kernel<TapsMemory>(taps_kernel, call.batch.videos, 1, kTapsThreads, call, stream);
-}
-
-void launch(const LtamFilter& call, Stream stream) {
-  const Index strips = ltam_rows(call.batch.frames, call.y.channels, call.radius, true);
-  with_dtype(call.y.dtype, [&](auto stored) {
-    launch_kernel<StripMemory>(filter_kernel<decltype(stored)>, call.batch.videos * strips, 1,
-                               kThreads, call, stream);
+    launch_kernel(backward ? correlate_kernel<T, true> : correlate_kernel<T, false>,
+                  {videos * rows, lag_blocks, kThreads, sizeof(StripMemory)},
+                  LtamCorrelate{batch, x, grad_y, radius, partials}, queue);
+    launch_kernel(taps_kernel, {videos, 1, kTapsThreads, sizeof(TapsMemory)},
+                  LtamTaps{batch, radius, rows, call.scale, call.per_frame, backward, partials,
+                           sums, call.attention, taps},
+                  queue);
+    launch_kernel(
+        filter_kernel<T>, {videos * strips * tiles, 1, kThreads, sizeof(StripMemory)},
+        LtamFilter{batch, backward ? grad_y : x, backward ? x : View{}, result, radius, taps},
+        queue);
   });
 }
 

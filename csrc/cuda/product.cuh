@@ -4,17 +4,24 @@
 #include <mma.h>
 
 #include "dropout.cuh"
+#include "instructions.cuh"
 
 namespace dass::gpu {
 
 namespace wmma = nvcuda::wmma;
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+using Tf32Fragment = void;
+#else
+using Tf32Fragment = wmma::precision::tf32;
+#endif
 
 struct Float32 {
   using Operand = float;
 };
 struct Tf32 {
   using Operand = float;
-  using Fragment = wmma::precision::tf32;
+  using Fragment = Tf32Fragment;
   static constexpr int kDepth = 8;
 };
 struct Float16 {
@@ -45,6 +52,9 @@ void with_types(Precision precision, Dtype stored, Visit visit) {
   }
 }
 
+template <class P>
+constexpr bool kIsCompiled = kHasTensorCores || std::is_same_v<P, Float32>;
+
 // Row lengths that spread a warp's reads over all banks: for float32 read along its rows, and
 // for everything else.
 constexpr int kNarrowRow = kTile + 4, kWideRow = kTile + 8;
@@ -54,6 +64,10 @@ struct TileMemory {
   alignas(128) float right[kTile * kWideRow];
   DropoutKeys keys;
 };
+
+inline Grid tile_grid(Index blocks, int blocks_y = 1) {
+  return {blocks, blocks_y, kThreads, sizeof(TileMemory)};
+}
 
 // sums += left · right. `right` is stored (depth, column), and `left` (row, depth) or, with
 // kTransposed, (depth, row).
@@ -184,7 +198,7 @@ class Product {
     DASS_UNROLL
     for (int i = 0; i < 4; ++i) {
       if constexpr (std::is_same_v<P, Tf32>)
-        packed.lane[i] = wmma::__float_to_tf32(quad.lane[i]);
+        packed.lane[i] = __uint_as_float(round_to_tf32(quad.lane[i]));
       else
         packed.lane[i] = from_float<Operand>(quad.lane[i]);
     }
@@ -193,10 +207,13 @@ class Product {
 
   DASS_DEVICE Operand* left() const { return reinterpret_cast<Operand*>(memory_.left); }
   DASS_DEVICE Operand* right() const { return reinterpret_cast<Operand*>(memory_.right); }
-  DASS_DEVICE void multiply() { sums_.add(left(), right()); }
+  DASS_DEVICE void multiply() {
+    if constexpr (kIsCompiled<P>) sums_.add(left(), right());
+  }
 
   TileMemory& memory_;
-  std::conditional_t<std::is_same_v<P, Float32>, ScalarSums, TensorCoreSums> sums_;
+  std::conditional_t<std::is_same_v<P, Float32> || !kHasTensorCores, ScalarSums, TensorCoreSums>
+      sums_;
 };
 
 }  // namespace dass::gpu

@@ -54,12 +54,13 @@ DASS_DEVICE Mapping mapping_for(const View& a, const View& b) {
 
 // A thread's quads on their way from global memory, zero outside the video and its channels.
 // They stay raw bits until `quad`, so that nothing waits for a load while a product runs.
-template <class T>
+template <class T, int kCount = kQuads>
 class Fetched {
  public:
-  DASS_DEVICE void fetch(const View& view, Mapping mapping, const Tile& tile, int first_channel) {
+  template <class Map>
+  DASS_DEVICE void fetch(const View& view, Map mapping, const Tile& tile, int first_channel) {
     DASS_UNROLL
-    for (int q = 0; q < kQuads; ++q) {
+    for (int q = 0; q < kCount; ++q) {
       const int row = mapping.row(q), channel = first_channel + mapping.column(q);
       std::uint32_t (&words)[4] = words_[q];
       words[0] = words[1] = words[2] = words[3] = 0;
@@ -89,10 +90,7 @@ class Fetched {
         result.lane[i] = __uint_as_float(words_[q][i]);
       } else {
         const Bits bits = view.vectors ? words_[q][i / 2] >> (i % 2 * 16) : words_[q][i];
-        if constexpr (std::is_same_v<T, __half>)
-          result.lane[i] = to_float(__ushort_as_half(bits));
-        else
-          result.lane[i] = to_float(__ushort_as_bfloat16(bits));
+        result.lane[i] = half_bits_to_float<T>(bits);
       }
     }
     return result;
@@ -100,7 +98,7 @@ class Fetched {
 
  private:
   using Bits = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint16_t>;
-  std::uint32_t words_[kQuads][4];
+  std::uint32_t words_[kCount][4];
 };
 
 // Zero outside the video and its channels, even where the quad holds NaN.

@@ -4,10 +4,15 @@
 // One launch serves a convolution, or both convolutions of every layer in a stack. A block owns
 // a 64×64 piece of one tap and every `splits`-th tile of frames, and writes a partial sum.
 
+#include "parameters.cuh"
 #include "product.cuh"
 
 namespace dass::gpu {
 namespace {
+
+// About four blocks for each multiprocessor of a large card. A constant, so that the order of the
+// sums is the same on every card.
+constexpr Index kWantedBlocks = 512, kMinFramesPerSplit = 256;
 
 struct Job {
   View x, grad;
@@ -35,8 +40,7 @@ DASS_DEVICE Job find_job(const WeightGrads& call) {
   job.weight = call.partials + (Index(blockIdx.y) * call.layers + layer) * layer_size;
   if (call.dilations) {
     const bool pointwise = job.tap == call.taps.count;
-    const Index size = Index(call.batch.videos) * call.batch.frames * in;
-    const Index plane = (2 * layer + pointwise) * ceil_div<Index>(size, 8) * 8;
+    const Index plane = (2 * layer + pointwise) * plane_size(call.batch, in);
     job.x.data = static_cast<T*>(job.x.data) + plane;
     job.grad.data = static_cast<typename P::Operand*>(job.grad.data) + plane;
     job.offset = pointwise ? 0 : job.offset * call.dilations[layer];
@@ -47,6 +51,7 @@ DASS_DEVICE Job find_job(const WeightGrads& call) {
 
 template <class P, class T>
 __global__ void __launch_bounds__(kThreads) weight_grads_kernel(const WeightGrads call) {
+  if (!kIsCompiled<P>) return;
   TileMemory& memory = shared_memory<TileMemory>();
   const Job job = find_job<P, T>(call);
   const Mapping x_mapping = mapping_for(job.x), grad_mapping = mapping_for(job.grad);
@@ -109,13 +114,18 @@ __global__ void __launch_bounds__(kThreads) weight_grads_kernel(const WeightGrad
 
 }  // namespace
 
-void launch(const WeightGrads& call, Stream stream) {
-  const Index jobs = Index(call.layers) * taps_per_layer(call) * ceil_div(call.x.channels, kTile) *
-                     ceil_div(call.grad.channels, kTile);
+void sum_weight_grads(WeightGrads call, float* grads, const Queue& queue) {
+  const int ins = call.x.channels, outs = call.grad.channels, taps = taps_per_layer(call);
+  const Index jobs = Index(call.layers) * taps * ceil_div(ins, kTile) * ceil_div(outs, kTile);
+  const Index size = Index(call.layers) * outs * (Index(ins) * taps + (call.dilations ? 2 : 1));
+  const Index frames = Index(call.batch.videos) * call.batch.frames;
+  call.splits = std::max<Index>(std::min(kWantedBlocks / jobs, frames / kMinFramesPerSplit), 1);
+  call.partials = call.splits == 1 ? grads : queue.allocate<float>(call.splits * size);
   with_types(call.precision, call.x.dtype, [&](auto precision, auto stored) {
-    launch_kernel<TileMemory>(weight_grads_kernel<decltype(precision), decltype(stored)>, jobs,
-                              call.splits, kThreads, call, stream);
+    launch_kernel(weight_grads_kernel<decltype(precision), decltype(stored)>,
+                  tile_grid(jobs, call.splits), call, queue);
   });
+  if (call.splits > 1) run(SplitSum{call.partials, call.splits, size, grads}, queue);
 }
 
 }  // namespace dass::gpu

@@ -10,9 +10,13 @@ from torch import Tensor, nn
 import dass_kernels as dk
 from dass.models.output import Output
 from dass.models.segmenter import Segmenter
+from dass_kernels import dispatch
+from dass_kernels.hooks import is_plain
 from dass_kernels.layout import is_channels_last
 from dass_kernels.nn import DilatedConv1d, Projection
 from dass_kernels.ops.attention_residual import Convolution, is_one_op
+from dass_kernels.ops.attention_stack import try_attention_stack
+from dass_kernels.ops.checks import dropout_rate
 from dass_kernels.ops.window_attention import Blocks
 
 
@@ -74,16 +78,28 @@ class AttentionStage(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """The logits, and the features that they come from."""
         weight: Tensor = self.conv_in.weight
-        if len(x) == 1:
+        if self.training and channel_dropout and len(x) == 1:
             # Dropping one video's channels from the weights spares a pass over its frames.
             weight = weight * F.dropout(torch.ones_like(weight[:1]), channel_dropout, self.training)
         else:
             x = F.dropout1d(x, channel_dropout, self.training)
-        bias, inner = self.conv_in.bias, is_one_op(x) or None
+        bias, inner = self.conv_in.bias, is_one_op(x) or dispatch.is_for_gpu(x) or None
         features = dk.projection(x, weight, bias, lengths=lengths, channels_last=inner)
-        for layer in self.layers:
-            features = layer(features, memory, lengths)
+        features = self._through_layers(features, memory, lengths)
         return self.conv_out(features, lengths=lengths, channels_last=is_channels_last(x)), features
+
+    def _through_layers(self, x: Tensor, memory: Tensor | None, lengths: Tensor | None) -> Tensor:
+        layers: list[Any] = list(self.layers)
+        if dispatch.is_for_gpu(x) and all(is_plain(layer, AttentionLayer) for layer in layers):
+            settings = [(u.alpha, u.window, dropout_rate(u.dropout, u.training)) for u in layers]
+            if all(own == settings[0] for own in settings):
+                parts, sizes = [u.convolutions() for u in layers], [u.block for u in layers]
+                y = try_attention_stack(x, parts, sizes, memory, *settings[0], lengths)
+                if y is not None:
+                    return y
+        for layer in layers:
+            x = layer(x, memory, lengths)
+        return x
 
 
 class ASFormer(Segmenter):

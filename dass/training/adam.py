@@ -1,15 +1,13 @@
-"""Adam with each group of parameters in one flat buffer, so that its step is one kernel.
-
-It calls torch's functional form: torch's optimiser classes take over a second to import.
-"""
+"""Adam with each group of parameters in one flat buffer, so that its step is one kernel."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
+from dass.training.averaging import POWER, WeightAverage
 from dass_kernels.nn import DilatedStack
+from dass_kernels.ops.adam import AdamState, adam_step
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -43,7 +41,7 @@ class _Group:
         self.leaves[place], self.grads[place] = [leaf], [self.grad[flat]]
         return leaf
 
-    def step(self, rate: float, weight_decay: float) -> None:
+    def step(self, rate: float, weight_decay: float, mean: Tensor | None) -> None:
         grads = [leaf.grad for leaf in self.leaves]
         if all(grad is None for grad in grads):
             return
@@ -52,23 +50,9 @@ class _Group:
             for grad, piece in zip(grads, self.grads, strict=True)
         ]
         torch._foreach_copy_(self.grads, sources)
-        adam(
-            [self.weights],
-            [self.grad],
-            [self.moments["exp_avg"]],
-            [self.moments["exp_avg_sq"]],
-            [],
-            [self.steps],
-            fused=True,
-            capturable=self.weights.is_cuda,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=rate,
-            weight_decay=weight_decay,
-            eps=1e-8,
-            maximize=False,
-        )
+        exp_avg, exp_avg_sq = self.moments.values()
+        state = AdamState(self.weights, self.grad, exp_avg, exp_avg_sq, self.steps)
+        adam_step(state, rate, weight_decay, mean, POWER)
 
 
 class FlatAdam:
@@ -82,6 +66,16 @@ class FlatAdam:
     ) -> None:
         self.groups = [_Group(parameters) for parameters in groups]
         self.rates, self.weight_decay = [rate] * len(groups), weight_decay
+        self.mean: Tensor | None = None
+
+    def take_over(self, average: WeightAverage) -> bool:
+        """Whether each step now adds to the average too, in the same pass over the weights.
+
+        A second group could be frozen, and its count of steps would then not be the run's.
+        """
+        if len(self.groups) == 1:
+            (self.mean,) = average.means
+        return self.mean is not None
 
     def join_stacks(self, model: nn.Module) -> None:
         """Their parameters then get no `.grad`, so this does not go with DDP."""
@@ -105,11 +99,12 @@ class FlatAdam:
 
     def step(self) -> None:
         for group, rate in zip(self.groups, self.rates, strict=True):
-            group.step(rate, self.weight_decay)
+            group.step(rate, self.weight_decay, self.mean)
 
     def way_back(self) -> Callable[[], None]:
         """A function that undoes all steps from now on, in place."""
         tensors = [t for g in self.groups for t in (g.weights, g.steps, *g.moments.values())]
+        tensors += [] if self.mean is None else [self.mean]
         values = [tensor.clone() for tensor in tensors]
 
         def go_back() -> None:

@@ -41,6 +41,8 @@ class Step:
         self.model, self.optimizer = model, optimizer
         self.objective = _Objective(model, dtype, loss or model.loss)
         self.device = next(model.parameters()).device
+        # Without it, each backward pass would launch a kernel to make its own.
+        self.one = torch.ones((), device=self.device)
 
     def __call__(self, examples: Sequence[Example]) -> Tensor:
         """Returns the loss, without waiting for the device."""
@@ -49,7 +51,7 @@ class Step:
     def run(self, batch: Batch) -> Tensor:
         self.optimizer.zero_grad()
         loss: Tensor = self.objective(*batch)
-        loss.backward()
+        loss.backward(self.one)
         self.optimizer.step()
         return loss.detach()
 

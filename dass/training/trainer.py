@@ -64,6 +64,7 @@ class Trainer:
             self.optimizer.join_stacks(self.model)
         weights = (group.weights for group in self.optimizer.groups)
         self.average = WeightAverage(weights) if self.recipe.average else None
+        self.averages_in_step = self.average and self.optimizer.take_over(self.average)
         self.normalization: Normalization = (
             as_normalization(measure_moments(self.videos)) if self.recipe.standardize else {}
         )
@@ -129,7 +130,7 @@ class Trainer:
                 losses += self.step(examples, parts, len(group))
             else:
                 losses.append(self.step([examples[index] for index in group]))
-            if self.average:
+            if self.average and not self.averages_in_step:
                 self.average.add((epoch - 1) * len(groups) + number + 1)
             after_step()
         # Read once an epoch, because reading waits for the GPU.

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from dass_kernels import dispatch
 from dass_kernels.accelerate.calls import Signature
 from dass_kernels.accelerate.errors import AccelerateWarning
 from dass_kernels.accelerate.modules import host_class
 from dass_kernels.accelerate.plans import Plan
+from dass_kernels.hooks import has_global_hooks
 
 MIXES_VIDEOS = (
     "its attention mixes the videos of a batch: it orders queries by video and keys by block. "
@@ -62,16 +62,7 @@ def _has_kernels(x: Any) -> bool:
 
 def _is_observed() -> bool:
     """By a hook on every module, or by a transform that the fused ops do not have."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or (
-            len(torch_module._global_forward_hooks)
-            + len(torch_module._global_forward_pre_hooks)
-            + len(torch_module._global_backward_hooks)
-            + len(torch_module._global_backward_pre_hooks)
-        )
-        > 0
-    )
+    return torch._C._are_functorch_transforms_active() or has_global_hooks()
 
 
 def _gains(plan: Plan, x: torch.Tensor, name: str) -> bool:

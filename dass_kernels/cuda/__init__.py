@@ -1,4 +1,4 @@
-"""The `cuda` backend: CUDA C++, from csrc/cuda."""
+"""The `cuda` backend: CUDA C++, from csrc/cuda. Each pass of an op is one native call."""
 
 import functools
 from typing import Any
@@ -7,8 +7,14 @@ import torch
 
 from dass_kernels import extension
 from dass_kernels.gpu import hardware
+from dass_kernels.gpu.arguments import TILE, Precision
+from dass_kernels.gpu.variant import Variant
 
-OPS = frozenset({"dilated_conv1d", "dilated_stack", "dropout_add", "ltam", "segmentation_loss"})
+OPS = frozenset(
+    {"adam", "dilated_conv1d", "dilated_stack", "dropout_add", "ltam", "segmentation_loss", "stage"}
+)
+_CPU = torch.device("cpu")
+_TURING, _MAX_STAGE_TAPS = 75, 5
 
 
 @functools.cache
@@ -20,11 +26,57 @@ def native() -> Any:
     return load()[0]
 
 
+def index_of(device: torch.device) -> int:
+    """The emulated module of the tests takes CPU tensors, whose device has no index either."""
+    if device.index is not None:
+        return device.index
+    return torch.cuda.current_device() if device != _CPU else 0
+
+
 @functools.cache
 def why_missing(device: torch.device) -> str | None:
     if device.type != "cuda":
         return f"it does not take tensors on {device.type}"
-    if obstacle := load()[1] or hardware.why_unsuitable(device):
+    if obstacle := load()[1] or hardware.why_unsuitable(device, "the CUDA kernels", _TURING):
         return obstacle
-    with torch.cuda.device(device):
-        return native().why_unusable(torch.cuda.current_device()) or None
+    try:
+        _card(index_of(device))
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def _card(index: int) -> tuple[int, int]:
+    """The architecture of the code that it loaded, and the most shared memory of a block."""
+    # Asking makes it the current device, and this puts the caller's back.
+    with torch.cuda.device(index if torch.cuda.is_available() else -1):
+        architecture, shared_bytes = native().card(index)
+    return architecture, shared_bytes
+
+
+def why_unsupported(variant: Variant, device: torch.device) -> str | None:
+    if variant.op not in ("dilated_conv1d", "dilated_stack", "stage"):
+        return None
+    architecture, shared_bytes = _card(index_of(device))
+    strict = Precision.of(variant.products, device).strict
+    if architecture < hardware.AMPERE and not strict:
+        return "on this card the CUDA kernels convolve only in float32"
+    if variant.op != "stage":
+        return None
+    if strict:
+        return "the narrow stage kernels have no strict float32"
+    if max(variant.widths) > TILE or variant.taps > _MAX_STAGE_TAPS:
+        return f"the narrow stage kernels take up to {TILE} channels and {_MAX_STAGE_TAPS} taps"
+    slots = variant.taps + ("dual" not in variant.has)
+    if variant.depth * slots + 2 > native().MAX_SLOTS:
+        return "the stage has too many layers for the narrow stage kernels"
+    # The last layer's launch also holds the classifier.
+    if (slots + ("classifier" in variant.has)) * slot_bytes(variant.products) > shared_bytes:
+        return "a layer's weights do not fit in this card's shared memory"
+    return None
+
+
+def slot_bytes(products: torch.dtype) -> int:
+    """Of one packed tap of a narrow stage."""
+    return TILE * TILE * products.itemsize

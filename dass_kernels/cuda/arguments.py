@@ -1,12 +1,16 @@
 """Turns tensors into the addresses and strides that the compiled module takes."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from dass_kernels import cuda, joined
 from dass_kernels.gpu.arguments import Dropout, Precision
 
 # As in csrc/cuda/calls.h.
-_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _PRECISIONS = {
     Precision(torch.float32, tf32=False): 0,
     Precision(torch.float32, tf32=True): 1,
@@ -22,22 +26,34 @@ def address(tensor: Tensor | None) -> int:
 def view(tensor: Tensor | None) -> tuple[int, ...]:
     if tensor is None:
         return (0,) * 6
-    return tensor.data_ptr(), _DTYPES[tensor.dtype], tensor.shape[1], *tensor.stride()
+    return tensor.data_ptr(), DTYPES[tensor.dtype], tensor.shape[1], *tensor.stride()
 
 
-def stream(x: Tensor) -> tuple[int, int]:
-    if not x.is_cuda:
-        return 0, 0  # the emulated module of the tests
-    return x.get_device(), torch.cuda.current_stream(x.device).cuda_stream
+def queue(x: Tensor) -> tuple[int, int, Any]:
+    """The device and current stream of `x`, and a source of scratch memory there."""
+    index = cuda.index_of(x.device)
+    # torch.cuda.current_stream would take longer than a launch.
+    stream = torch._C._cuda_getCurrentRawStream(index) if x.is_cuda else 0
+    return index, stream, lambda size: x.new_empty((size,), dtype=torch.uint8)
 
 
 def batch(x: Tensor, lengths: Tensor | None) -> tuple[int, int, int]:
     return x.shape[0], x.shape[2], address(lengths)
 
 
-def products(precision: Precision) -> int:
-    return _PRECISIONS[precision]
+def products(dtype: torch.dtype, x: Tensor) -> int:
+    return _PRECISIONS[Precision.of(dtype, x.device)]
 
 
-def mask(dropout: Dropout) -> tuple[int, int, int, float]:
-    return address(dropout.seed), dropout.offset, dropout.threshold, dropout.scale
+def dropout(rate: float, seed: Tensor | None, index: int = 0) -> tuple[int, int, int, float]:
+    """With that one of the seeds."""
+    if seed is None or rate == 0:
+        return 0, 0, 0, 1.0
+    return seed.data_ptr() + index * seed.itemsize, *Dropout.of(rate, seed)[1:]
+
+
+def readable(parameters: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    """Dense and in float32: as they are, or else as one flat copy."""
+    if all(p is None or (p.dtype == torch.float32 and p.is_contiguous()) for p in parameters):
+        return parameters
+    return [joined.flat(parameters).float()]

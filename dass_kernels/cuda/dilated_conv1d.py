@@ -1,38 +1,60 @@
+import torch
 from torch import Tensor
 
-from dass_kernels import cuda
-from dass_kernels.cuda.arguments import address, batch, mask, products, stream, view
-from dass_kernels.cuda.weight_grads import weight_grads
-from dass_kernels.gpu.arguments import Dropout, Precision
+from dass_kernels import cuda, layout
+from dass_kernels.cuda.arguments import address, batch, dropout, products, queue, readable, view
+from dass_kernels.gpu.arguments import convolvable
 from dass_kernels.taps import Taps
 
-__all__ = ["DEPTH_LAST", "convolve", "weight_grads"]
 
-# Whether the axis that a product sums over is the contiguous one of its packed weights.
-DEPTH_LAST = False
-
-
-def convolve(
-    source: Tensor,
-    target: Tensor,
-    weights: Tensor,
+def forward(
+    x: Tensor,
+    weight: Tensor,
     bias: Tensor | None,
     lengths: Tensor | None,
-    taps: Taps,
-    dropout: Dropout,
-    precision: Precision,
-    *,
-    drops_output: bool,
-) -> None:
-    cuda.native().convolve(
-        stream(source),
-        batch(source, lengths),
-        products(precision),
-        view(source),
-        view(target),
-        taps,
-        address(weights),
-        address(bias),
-        mask(dropout),
-        drops_output,
-    )
+    seed: Tensor | None,
+    dilation: int,
+    spread: int,
+    causal: bool,
+    rate: float,
+    dtype: torch.dtype,
+    channels_last: bool,
+) -> Tensor:
+    y = layout.empty(x, channels_last, weight.shape[0], dtype)
+    if y.numel() > 0:
+        x, parameters = convolvable(x, dtype), readable([weight, bias])
+        cuda.native().convolution(
+            queue(x), batch(x, lengths), products(dtype, x), view(x), view(y),
+            list(map(address, parameters)), Taps.of(weight.shape[2], dilation, causal, spread),
+            dropout(rate, seed), view(None), 0,
+        )  # fmt: skip
+    return y
+
+
+def backward(
+    grad_y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    lengths: Tensor | None,
+    seed: Tensor | None,
+    dilation: int,
+    spread: int,
+    causal: bool,
+    rate: float,
+    dtype: torch.dtype,
+    for_input: bool,
+    for_parameters: bool,
+) -> list[Tensor]:
+    source, parameters = convolvable(x, dtype), readable([weight, None])
+    grad_x = layout.empty_like(x, dtype=source.dtype) if for_input else None
+    size = weight.numel() + weight.shape[0]
+    flat = x.new_empty(size, dtype=torch.float32) if for_parameters else None
+    if x.numel() > 0:
+        cuda.native().convolution(
+            queue(x), batch(x, lengths), products(dtype, x), view(grad_x), view(grad_y),
+            list(map(address, parameters)), Taps.of(weight.shape[2], dilation, causal, spread),
+            dropout(rate, seed), view(source), address(flat),
+        )  # fmt: skip
+    elif flat is not None:
+        flat.zero_()
+    return ([] if grad_x is None else [grad_x.to(x.dtype)]) + ([] if flat is None else [flat])

@@ -1,76 +1,73 @@
-from typing import Any
+"""The general kernels. dass_kernels/cuda/stage.py has the faster ones for narrow layers."""
 
+import torch
 from torch import Tensor
 
-from dass_kernels import cuda
-from dass_kernels.cuda.arguments import address, batch, mask, products, stream, view
-from dass_kernels.cuda.dilated_conv1d import DEPTH_LAST
-from dass_kernels.cuda.weight_grads import weight_grads
-from dass_kernels.gpu.arguments import Dropout, Precision
-from dass_kernels.gpu.dilated_stack import LayerAbove, OwnLayer
+from dass_kernels import cuda, joined, layout
+from dass_kernels.cuda.arguments import address, batch, dropout, products, queue, readable, view
+from dass_kernels.gpu.arguments import plane_size
 from dass_kernels.taps import Taps
 
-__all__ = ["DEPTH_LAST", "layer_backward", "layer_forward", "weight_grads"]
+
+def forward(
+    x: Tensor,
+    parameters: list[Tensor],
+    lengths: Tensor | None,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    dilations: list[int],
+    causal: bool,
+    rate: float,
+    dtype: torch.dtype,
+    save: bool,
+) -> tuple[Tensor, Tensor]:
+    y, saved = layout.empty_like(x), x.new_empty((2 * len(dilations) * save, plane_size(x)))
+    if x.numel() > 0:
+        options = (lengths, mask, seed, dilations, causal, rate, dtype)
+        _call(x, y, saved if save else None, None, parameters, *options)
+    return y, saved
 
 
-def layer_forward(
+def backward(
+    grad_y: Tensor,
+    saved: Tensor,
+    parameters: list[Tensor],
+    lengths: Tensor | None,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    dilations: list[int],
+    causal: bool,
+    rate: float,
+    dtype: torch.dtype,
+    channels_last: bool,
+) -> tuple[Tensor, Tensor]:
+    grad_x = layout.empty(grad_y, channels_last)
+    flat = grad_y.new_empty(sum(joined.sizes_of(parameters)), dtype=torch.float32)
+    if grad_y.numel() == 0:
+        return grad_x, flat.zero_()
+    options = (lengths, mask, seed, dilations, causal, rate, dtype)
+    _call(grad_x, grad_y, saved.contiguous(), flat, parameters, *options)
+    return grad_x, flat
+
+
+def _call(
     x: Tensor,
     y: Tensor,
-    x_copy: Tensor | None,
-    hidden: Tensor | None,
-    weights: Tensor,
-    biases: Tensor,
+    saved: Tensor | None,
+    grads: Tensor | None,
+    parameters: list[Tensor],
     lengths: Tensor | None,
-    taps: Taps,
-    dropout: Dropout,
-    frame_mask: Tensor | None,
-    precision: Precision,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    dilations: list[int],
+    causal: bool,
+    rate: float,
+    dtype: torch.dtype,
 ) -> None:
-    cuda.native().layer_forward(
-        stream(x),
-        batch(x, lengths),
-        products(precision),
-        view(x),
-        view(y),
-        view(x_copy),
-        view(hidden),
-        taps,
-        address(weights),
-        address(biases),
-        mask(dropout),
-        address(frame_mask),
-    )
-
-
-def layer_backward(
-    upstream: Tensor,
-    grad: Tensor | None,
-    above: LayerAbove | None,
-    own: OwnLayer | None,
-    lengths: Tensor | None,
-    precision: Precision,
-) -> None:
-    of_above: tuple[Any, ...] = (view(None), Taps(0, 0, 0), 0)
-    if above is not None:
-        of_above = (view(above.hidden_grad), above.taps, address(above.weights))
-    of_own: tuple[Any, ...] = (view(None), view(None), view(None), 0, mask(Dropout()), 0, 0, 0)
-    if own is not None:
-        of_own = (
-            view(own.hidden),
-            view(own.branch_grad),
-            view(own.hidden_grad),
-            address(own.weights),
-            mask(own.dropout),
-            address(own.mask),
-            own.dilation,
-            address(own.dilation_slot),
-        )
-    cuda.native().layer_backward(
-        stream(upstream),
-        batch(upstream, lengths),
-        products(precision),
-        view(upstream),
-        view(grad),
-        *of_above,
-        *of_own,
-    )
+    taps = Taps.of(joined.kernel_size_of(parameters, x.shape[1], len(dilations)), 1, causal)
+    dense = readable(parameters)
+    cuda.native().stack(
+        queue(x), batch(x, lengths), products(dtype, x), view(x), view(y),
+        list(map(address, dense)), dilations, taps, dropout(rate, seed), address(mask),
+        address(saved), address(grads),
+    )  # fmt: skip

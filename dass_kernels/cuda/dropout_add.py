@@ -1,17 +1,19 @@
 from torch import Tensor
 
-from dass_kernels import cuda
-from dass_kernels.cuda.arguments import batch, mask, stream, view
-from dass_kernels.gpu.arguments import Dropout
+from dass_kernels import cuda, layout
+from dass_kernels.cuda.arguments import batch, dropout, queue, view
 
 
-def drop_and_add(
+def forward(
     x: Tensor,
     gate: Tensor | None,
     residual: Tensor | None,
-    y: Tensor,
     lengths: Tensor | None,
-    dropout: Dropout,
-) -> None:
-    views = map(view, (x, gate, residual, y))
-    cuda.native().dropout_add(stream(x), batch(x, lengths), *views, mask(dropout))
+    seed: Tensor | None,
+    rate: float,
+) -> Tensor:
+    y = layout.empty_like(x)
+    if y.numel() > 0:
+        views = map(view, (x, gate, residual, y))
+        cuda.native().dropout_add(queue(x), batch(x, lengths), *views, dropout(rate, seed))
+    return y

@@ -1,4 +1,1 @@
-"""What the two GPU backends share: buffers, weight packing and the order of launches.
-
-Each function takes `kernels`, the backend's module of launchers for the same op.
-"""
+"""What the two GPU backends share: precision, the choice between them, and the first-use check."""

@@ -6,9 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dass_kernels.gpu import hardware
+
 TILE = 64
 # Frames are counted in 32 bits, and a tap may reach as far again.
 MOST_FRAMES = 2**30
+
+
+def tf32_switches() -> tuple[bool, bool]:
+    """Whether torch's convolutions may use TF32, and its matrix products."""
+    # What `torch.backends.cudnn.conv.fp32_precision` reads, in a fifth of the time.
+    setting = torch._C._get_fp32_precision_getter
+    return setting("cuda", "conv") == "tf32", setting("cuda", "matmul") == "tf32"
 
 
 class Precision(NamedTuple):
@@ -19,14 +28,12 @@ class Precision(NamedTuple):
 
     @staticmethod
     def of(dtype: torch.dtype, device: torch.device) -> "Precision":
-        # Reading `cudnn.allow_tf32` raises once this newer switch has been set; setting it works.
-        allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+        allowed = tf32_switches()[0] and hardware.capability(device) >= hardware.AMPERE
         return Precision(dtype, dtype == torch.float32 and allowed)
 
     @staticmethod
     def of_matmul(dtype: torch.dtype) -> "Precision":
-        allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return Precision(dtype, dtype == torch.float32 and allowed)
+        return Precision(dtype, dtype == torch.float32 and tf32_switches()[1])
 
     @property
     def strict(self) -> bool:
@@ -47,12 +54,16 @@ class Dropout(NamedTuple):
         return Dropout(seed, offset, int(rate * 2**32), 1 / (1 - rate))
 
 
-def padded(channels: int) -> int:
-    return -(-channels // TILE) * TILE
+def convolvable(x: Tensor, products: torch.dtype) -> Tensor:
+    """The kernels read float32 or the products' dtype; autocast allows the other half type too."""
+    return x if x.dtype == products else x.float()
+
+
+def plane_size(x: Tensor, channels: int | None = None) -> int:
+    """The elements from one saved activation to the next. Each starts on a multiple of 16 bytes."""
+    return (x.shape[0] * x.shape[2] * (channels or x.shape[1]) + 7) // 8 * 8
 
 
 def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
     """Kernels then go to the current stream of that device. Emulated kernels take CPU tensors."""
-    if x.shape[2] >= MOST_FRAMES:
-        raise ValueError(f"the GPU backends take fewer than {MOST_FRAMES} frames, not {x.shape[2]}")
-    return torch.cuda.device(x.device) if x.is_cuda else nullcontext()
+    return torch.cuda.device(x.get_device()) if x.is_cuda else nullcontext()

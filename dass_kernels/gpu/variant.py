@@ -49,7 +49,8 @@ class Variant(NamedTuple):
         )
 
     def __str__(self) -> str:
-        parts = [f"{'/'.join(map(str, self.widths))} channels {self.layouts[0]}"]
+        widths = "/".join(map(str, self.widths))
+        parts = [f"{widths} channels {self.layouts[0]}"] if widths else []
         parts += [f"{self.taps} taps"] * (self.taps > 1) + [f"{self.depth} layers"] * (
             self.depth > 1
         )

@@ -4,11 +4,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dass_kernels import dispatch
+from dass_kernels.gpu.arguments import TILE
+from dass_kernels.hooks import is_plain
 from dass_kernels.layout import is_channels_last
 from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
 from dass_kernels.ops.checks import times_mask
 from dass_kernels.ops.dilated_conv1d import inner_layout
 from dass_kernels.ops.dilated_stack import dilated_stack, joined_stack
+from dass_kernels.ops.stage import Layers, LocalAttention, try_stage
 
 
 class _EitherSpelling(nn.Module):
@@ -68,6 +72,21 @@ class DilatedStack(nn.ModuleList):
         trained = sum(parameter.requires_grad for parameter in self.parameters())
         return trained == 4 * len(layers) and len(set(map(_settings, layers))) == 1
 
+    def as_one_op(self) -> Layers | None:
+        """What a stage needs to run them itself, if that changes nothing."""
+        layers: list[Any] = list(self)
+        if not layers or not is_plain(self, DilatedStack):
+            return None
+        settings, parameters = _settings(layers[0]), [self.joined]
+        if self.joined is None:
+            if any(_settings(layer) != settings for layer in layers):
+                return None
+            pairs = [(layer.conv_dilated, layer.conv_in) for layer in layers]
+            parameters = [p for pair in pairs for part in pair for p in (part.weight, part.bias)]
+        rate, causal, kernel_size = settings
+        dilations = [layer.conv_dilated.dilation[0] for layer in layers]
+        return Layers(parameters, dilations, kernel_size, causal, False, rate)
+
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, lengths: Tensor | None = None
     ) -> Tensor:
@@ -119,9 +138,43 @@ class SingleStageTCN(_EitherSpelling):
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, lengths: Tensor | None = None
     ) -> Tensor:
-        projected = self.conv_in(x, lengths=lengths, channels_last=inner_layout(x))
-        features = self.layers(projected, mask, lengths=lengths)
-        return times_mask(self.classify(features, x, lengths), mask)
+        logits = self.as_one_op(x, lengths, mask)
+        if logits is None:
+            projected = self.conv_in(x, lengths=lengths, channels_last=inner_layout(x))
+            logits = self.as_one_op(x, lengths, mask, projected=projected)
+        if logits is None:
+            logits = self.classify(self.layers(projected, mask, lengths=lengths), x, lengths)
+        return times_mask(logits, mask)
+
+    def as_one_op(
+        self,
+        x: Tensor,
+        lengths: Tensor | None,
+        mask: Tensor | None = None,
+        *,
+        softmax: bool = False,
+        projected: Tensor | None = None,
+        attention: LocalAttention | None = None,
+    ) -> Tensor | None:
+        """The logits from `x` or its softmax or, if given, from the result of `conv_in`.
+
+        It is None unless a backend has all that as one op, and no hook would be left out.
+        """
+        if not dispatch.is_for_gpu(x) or not _is_bare(self.conv_out):
+            return None
+        first, last, entry = self.conv_in, self.conv_out, None
+        if projected is None:
+            if not _is_bare(first) or first.in_channels > TILE:
+                return None
+            entry = first.weight, first.bias
+        layers = self.layers.as_one_op() if hasattr(self.layers, "as_one_op") else None
+        if layers is None:
+            return None
+        return try_stage(
+            x if projected is None else projected, layers, lengths, mask, softmax=softmax,
+            entry=entry, attention=attention, classifier=(last.weight, last.bias),
+            channels_last=x.dim() == 3 and is_channels_last(x),
+        )  # fmt: skip
 
     def classify(self, features: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
         """The logits, in the layout of the stage's input `x`."""
@@ -141,6 +194,10 @@ class SingleStageModel(SingleStageTCN):
         causal_conv: bool = False,
     ) -> None:
         super().__init__(dim, num_f_maps, num_classes, num_layers, causal=causal_conv)
+
+
+def _is_bare(projection: Projection) -> bool:
+    return is_plain(projection, Projection) and not (projection.training and projection.dropout)
 
 
 def _run_layers(

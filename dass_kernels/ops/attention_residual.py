@@ -1,5 +1,5 @@
-"""ASFormer's layer. The `cpu` backend has it as one op in float32. Elsewhere it is `composed` of
-the other ops, which is also its definition.
+"""ASFormer's layer. The `cpu` backend has it as one op in float32, and the `triton` backend up to
+64 channels. Elsewhere it is `composed` of the other ops.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,12 +11,13 @@ from torch import Tensor
 from dass_kernels import dispatch, layout
 from dass_kernels.cpu.attention_residual import saved_size
 from dass_kernels.ops import checks, library
+from dass_kernels.ops.attention_stack import try_attention_stack
 from dass_kernels.ops.dilated_conv1d import dilated_conv1d, projection
 from dass_kernels.ops.dropout_add import dropout_add
 from dass_kernels.ops.window_attention import Blocks, checked_window, window_attention
+from dass_kernels.reference.attention_residual import Convolution, convolution_shapes
 from dass_kernels.reference.instance_norm import instance_norm
 
-Convolution = tuple[Tensor, Tensor]
 _NAMES = ("dilated", "query", "key", "value", "out", "pointwise")
 
 
@@ -42,10 +43,13 @@ def attention_residual(
     _check(x, memory, convolutions)
     checks.check_taps(3, block, causal=False)
     window = checked_window(block, False, blocks)
+    stack = ([convolutions], [block], memory, alpha, blocks, rate, lengths)
+    if (y := try_attention_stack(x, *stack)) is not None:
+        return y
     if not is_one_op(x):
         y = composed(x, memory, convolutions, block, blocks, alpha, rate, lengths)
         return layout.arrange_like(y, x)
-    y = _Layer.apply(
+    result = _Layer.apply(
         (block, tuple(window), float(alpha), rate),
         lengths,
         library.draw_seed("cpu", x, rate),
@@ -54,7 +58,7 @@ def attention_residual(
         None if memory is None else layout.arrange(memory, channels_last=True).view_as(x),
         *(parameter for convolution in convolutions for parameter in convolution),
     )
-    return layout.arrange_like(y, x)
+    return layout.arrange_like(result, x)
 
 
 def is_one_op(x: Tensor) -> bool:
@@ -100,12 +104,10 @@ def _check(x: Tensor, memory: Tensor | None, convolutions: Sequence[Convolution]
     width, keys, values = x.shape[1], convolutions[1][0].shape[0], convolutions[3][0].shape[0]
     if keys == 0 or values == 0:
         raise ValueError("the keys and the values need one channel or more")
-    sizes = [(width, width), (keys, width), (keys, width), (values, width), (width, values)]
-    for name, (weight, bias), size in zip(_NAMES, convolutions, [*sizes, sizes[0]], strict=True):
-        checks.check_parameter(
-            f"{name}'s weight", weight, (*size, 3 if name == "dilated" else 1), x
-        )
-        checks.check_parameter(f"{name}'s bias", bias, size[:1], x)
+    shapes = convolution_shapes(width, keys, values)
+    for name, (weight, bias), shape in zip(_NAMES, convolutions, shapes, strict=True):
+        checks.check_parameter(f"{name}'s weight", weight, shape, x)
+        checks.check_parameter(f"{name}'s bias", bias, shape[:1], x)
     checks.check_parameter("memory", memory, x.shape, x)
 
 
@@ -166,5 +168,5 @@ class _Layer(torch.autograd.Function):
         library.refuse_second_derivative("attention layer")
         saved, lengths, seed, x, memory, *parameters = ctx.saved_tensors
         grads = _backward("cpu", grad_y, saved, x, memory, parameters, lengths, seed, *ctx.options)
-        pieces = library.split_gradients(grads[0], parameters[::2])
+        pieces = library.split_gradients(grads[0], parameters)
         return None, None, None, grads[1], None if memory is None else grads[2], *pieces

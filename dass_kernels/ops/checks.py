@@ -1,5 +1,7 @@
 """Argument checks that the ops share. The kernels trust whatever passes them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -26,7 +28,9 @@ def checked_lengths(lengths: Tensor | None, x: Tensor) -> Tensor | None:
         raise ValueError(f"lengths must have shape ({x.shape[0]},), not {tuple(lengths.shape)}")
     if values_at_hand(lengths) and not all(0 <= n <= x.shape[2] for n in lengths.tolist()):
         raise ValueError(f"lengths must lie in 0 to {x.shape[2]}, not {lengths.tolist()}")
-    return lengths.to(x.device, torch.int64).contiguous()
+    if lengths.dtype != torch.int64 or lengths.device != x.device:
+        lengths = lengths.to(x.device, torch.int64)
+    return lengths.contiguous()
 
 
 def checked_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
@@ -89,8 +93,30 @@ def check_parameter(name: str, parameter: Tensor | None, shape: tuple[int, ...],
         raise TypeError(f"{name} is {parameter.dtype} but x is {x.dtype}")
 
 
+def all_fit(tensors: Sequence[Tensor | None], shapes: Sequence[Sequence[int]], x: Tensor) -> bool:
+    """Whether `check_parameter` would pass each of them."""
+    device, dtype = x.device, product_dtype(x)
+    return len(tensors) == len(shapes) and all(
+        t is None
+        or (
+            t.shape == shape
+            and t.device == device
+            and (t.dtype == x.dtype or product_dtype(t) == dtype)
+        )
+        for t, shape in zip(tensors, shapes, strict=True)
+    )
+
+
+def with_biases(weights: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
+    """Each weight's shape, and then its bias's."""
+    return [part for shape in weights for part in (shape, shape[:1])]
+
+
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which torch's convolution would take `tensor`, and give its result."""
+    # The usual case, in a third of the time.
+    if (tensor.is_cuda or tensor.is_cpu) and not torch._C._is_any_autocast_enabled():
+        return tensor.dtype
     device = tensor.device.type
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and device != "meta"
     if eligible and torch.is_autocast_enabled(device):

@@ -138,7 +138,14 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
     bias = sample.parameter(sample.integers(outs)) if sample.has("bias") else None
     options = (5, 0, variant.taps % 2 == 0, sample.rate, variant.products)
     last = variant.layouts[1] == "last"
-    return run(backend, x, weight, bias, sample.lengths, sample.seeds(), options, last)
+    rest = (weight, bias, sample.lengths, sample.seeds(), options, last)
+    y = run(backend, x, *rest)
+    if variant.taps > 1 or variant.layouts[0] == "last":
+        return y
+    # Such a 1×1 has another kernel for a number of frames that four does not divide.
+    values = sample.integers(sample.videos, ins, sample.frames + 1)
+    odd = sample.input(grad=sample.has("input_gradient"), values=values)
+    return torch.cat([y, run(backend, odd, *rest)], 2)
 
 
 def _fake_forward(backend: str, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -198,15 +205,11 @@ class _Conv(torch.autograd.Function):
         library.refuse_second_derivative("convolution")
         for_input, for_weight, for_bias = ctx.needs_input_grad[1:4]
         x, weight, lengths, seed = ctx.saved_tensors
-        grad_y = library.as_checked(ctx.backend, grad_y, ctx.channels_last)
+        if ctx.backend == "triton":
+            # It compiles a kernel for each layout, and the first-use check tries the output's.
+            grad_y = layout.arrange(grad_y, ctx.channels_last)
         wanted = (for_input, for_weight or for_bias)
         grads = _backward(ctx.backend, grad_y, x, weight, lengths, seed, *ctx.options, *wanted)
-        if for_weight or for_bias:
-            grads = [*grads[:-1], *library.split_gradients(grads[-1], [weight])]
-        return (
-            None,
-            grads[0] if for_input else None,
-            grads[-2] if for_weight else None,
-            grads[-1] if for_bias else None,
-            *[None] * 4,
-        )
+        grad_weight = grads[-1][: weight.numel()].view_as(weight) if for_weight else None
+        grad_bias = grads[-1][weight.numel() :] if for_bias else None
+        return None, grads[0] if for_input else None, grad_weight, grad_bias, *[None] * 4

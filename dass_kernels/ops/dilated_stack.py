@@ -6,9 +6,10 @@ from torch import Tensor
 
 from dass_kernels import dispatch, joined, layout
 from dass_kernels.gpu import first_use
-from dass_kernels.gpu.dilated_stack import plane_size
+from dass_kernels.gpu.arguments import plane_size
 from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
+from dass_kernels.ops.stage import Layers, try_stage
 from dass_kernels.reference import dilated_stack as reference
 from dass_kernels.reference.dilated_stack import Layer
 from dass_kernels.reference.dropout import dropout_of
@@ -93,6 +94,10 @@ def _dispatch(
     lengths: Tensor | None,
     mask: Tensor | None,
 ) -> Tensor:
+    kernel_size = joined.kernel_size_of(parameters, x.shape[1], len(dilations))
+    layers = Layers(parameters, dilations, kernel_size, causal, False, rate)
+    if (y := try_stage(x, layers, lengths, mask)) is not None:
+        return y
     save, dtype = library.wants_gradients(x, *parameters), checks.product_dtype(x)
     # The residual sum takes the wider of the input's dtype and the branch's.
     stored = torch.promote_types(x.dtype, dtype)
@@ -104,7 +109,7 @@ def _dispatch(
             x,
             dtype,
             stored=stored,
-            taps=joined.kernel_size_of(parameters, x.shape[1], len(dilations)),
+            taps=kernel_size,
             depth=len(dilations),
             dropout=rate > 0,
             lengths=lengths is not None,
@@ -231,10 +236,7 @@ class _Stack(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         library.refuse_second_derivative("residual layer")
         saved, lengths, mask, seed, *parameters = ctx.saved_tensors
-        grad_y = library.as_checked(ctx.backend, grad_y, ctx.options[-1])
         grad_x, flat = _backward(
             ctx.backend, grad_y, saved, parameters, lengths, mask, seed, *ctx.options
         )
-        pieces = [flat] if len(parameters) == 1 else library.split_gradients(flat, parameters[::2])
-        grads = [None if p is None else grad for p, grad in zip(parameters, pieces, strict=True)]
-        return None, None, None, None, None, None, grad_x, *grads
+        return *[None] * 6, grad_x, *library.split_gradients(flat, parameters)

@@ -105,8 +105,10 @@ class _DropoutAdd(torch.autograd.Function):
         gate, lengths, seed = ctx.saved_tensors
         grad_x = grad_residual = None
         if ctx.needs_input_grad[1]:
-            checked = library.as_checked(ctx.backend, grad_y, ctx.channels_last)
-            grad_x = _forward(ctx.backend, checked, gate, None, lengths, seed, ctx.rate)
+            if ctx.backend == "triton":
+                # It compiles a kernel for each layout, and the first-use check tries the output's.
+                grad_y = layout.arrange(grad_y, ctx.channels_last)
+            grad_x = _forward(ctx.backend, grad_y, gate, None, lengths, seed, ctx.rate)
         if ctx.needs_input_grad[2]:
             grad_residual = zero_padding(grad_y, lengths)
         return None, grad_x, grad_residual, None, None, None, None

@@ -10,6 +10,7 @@ from torch import Tensor
 from dass_kernels import layout
 from dass_kernels.ops import checks, dilated_conv1d, library
 from dass_kernels.ops.dropout_add import dropout_add
+from dass_kernels.ops.stage import DUAL_TAPS, Layers, try_stage
 from dass_kernels.reference import dual_residual as reference
 from dass_kernels.reference.dropout import dropout_of
 from dass_kernels.reference.dual_residual import Convolution
@@ -43,9 +44,12 @@ def dual_residual(
     for name, bias in (("b1", b1), ("b2", b2), ("b_fusion", b_fusion)):
         checks.check_parameter(name, bias, (channels,), x)
 
+    layers = Layers([w1, b1, w2, b2, w_fusion, b_fusion], dilations, DUAL_TAPS, False, True, rate)
+    if (y := try_stage(x, layers, lengths)) is not None:
+        return y
     branches, fusion = [(w1, b1), (w2, b2)], (w_fusion, b_fusion)
     narrow, wide = min(dilations), max(dilations)
-    taps, spread = (3, 0) if wide == narrow else (5, wide - 2 * narrow)
+    taps, spread = (3, 0) if wide == narrow else (DUAL_TAPS, wide - 2 * narrow)
     last = layout.is_channels_last(x)
     trains = library.wants_gradients(w1, b1, w2, b2, w_fusion, b_fusion)
     backend = dilated_conv1d.backend_for(x, channels, taps, last, True, trains, 0.0, lengths)

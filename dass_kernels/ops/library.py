@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dass_kernels import layout
+from dass_kernels import joined
+from dass_kernels.gpu.arguments import MOST_FRAMES, on_device_of
 
 _LIBRARY = torch.library.Library("dass_kernels", "DEF")
 
@@ -21,47 +22,58 @@ def _module(package: str, op: str) -> Any:
 def register(op: str, direction: str, schema: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     """Defines `dass_kernels::{op}_{direction}`, whose first argument names the backend.
 
-    The work is done by the function `direction` of `dass_kernels.cpu.{op}`, or by that of
-    `dass_kernels.gpu.{op}` with the launchers in `dass_kernels.{backend}.{op}`.
+    The work is done by the function `direction` of `dass_kernels.{backend}.{op}`.
     """
 
     def run(backend: str, x: Tensor, *args: Any) -> Any:
+        work = getattr(_module(backend, op), direction)
         if backend == "cpu":
-            return getattr(_module("cpu", op), direction)(x, *args)
-        return getattr(_module("gpu", op), direction)(_module(backend, op), x, *args)
+            return work(x, *args)
+        if x.shape[-1] >= MOST_FRAMES:
+            raise ValueError(f"the GPU backends take under {MOST_FRAMES} frames, not {x.shape[-1]}")
+        with on_device_of(x):
+            return work(x, *args)
 
     name = f"{op}_{direction}"
     _LIBRARY.define(name + schema, tags=(torch.Tag.needs_exact_strides,))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"dass_kernels::{name}", fake, lib=_LIBRARY)
     overload: Callable[..., Any] = getattr(torch.ops.dass_kernels, name).default
-    return overload
+
+    def call(backend: str, x: Tensor, *args: Any) -> Any:
+        # A GPU waits for its host, and torch's dispatcher takes as long as five launches.
+        is_direct = backend != "cpu" and not _is_traced(x)
+        return run(backend, x, *args) if is_direct else overload(backend, x, *args)
+
+    return call
 
 
-def split_gradients(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-    """A weight's gradient, then its bias's, for each weight in turn."""
-    sizes = [size for weight in weights for size in (weight.numel(), weight.shape[0])]
-    pieces = flat.split_with_sizes(sizes)
-    return [
-        piece if index % 2 else piece.view_as(weights[index // 2])
-        for index, piece in enumerate(pieces)
-    ]
+def _is_traced(x: Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch.jit.is_tracing()
+    )
 
 
-def draw_seed(backend: str, x: Tensor, rate: float) -> Tensor | None:
+def split_gradients(flat: Tensor, parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The gradient of each parameter, from all of them end to end."""
+    if len(parameters) == 1:
+        return [flat]
+    pieces = zip(parameters, flat.split_with_sizes(joined.sizes_of(parameters)), strict=True)
+    return [None if p is None else grad.view_as(p) if p.dim() > 1 else grad for p, grad in pieces]
+
+
+def draw_seed(backend: str, x: Tensor, rate: float, count: int = 1) -> Tensor | None:
     """Drawn as a tensor, so that checkpointing and graph capture treat it as they do dropout."""
     if rate == 0 or backend == "reference":
         return None
-    return torch.randint(2**63 - 1, (1,), device=x.device)
+    return torch.randint(2**63 - 1, (count,), device=x.device)
 
 
 def wants_gradients(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def as_checked(backend: str, grad_y: Tensor, channels_last: bool) -> Tensor:
-    """Triton compiles a kernel for each layout, and the first-use check tries only the output's."""
-    return layout.arrange(grad_y, channels_last) if backend == "triton" else grad_y
 
 
 def refuse_second_derivative(op: str) -> None:

@@ -9,9 +9,8 @@ from dass_kernels.gpu import first_use
 from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import segmentation_loss as reference
-from dass_kernels.reference.padding import frame_counts, real_frames
-
-IGNORED_LABEL = -100
+from dass_kernels.reference.padding import frame_counts
+from dass_kernels.reference.segmentation_loss import IGNORED_LABEL, labelled_frames
 
 
 def segmentation_loss(
@@ -48,6 +47,7 @@ def segmentation_loss(
             gradients=library.wants_gradients(*stages),
         )
 
+    weights = None if weights is None else weights.detach()
     backend = dispatch.select(stages[0], "segmentation_loss", describe)
     return _run(backend, stages, labels, lengths, weights, float(smoothing), float(cap))
 
@@ -61,24 +61,12 @@ def _run(
     smoothing: float,
     cap: float,
 ) -> Tensor:
-    _, classes, frames = stages[0].shape
-    counts = frame_counts(stages[0], lengths).clamp(0, frames)
-    labelled = labelled_frames(labels, counts)
-    known = labels.clamp(0, classes - 1)
-    unknown = labelled & (labels != known)
-    dtype = torch.promote_types(stages[0].dtype, torch.float32)
-    shares = (labelled if weights is None else torch.where(labelled, weights.detach(), 0)).to(dtype)
-    totals = shares.sum(1, keepdim=True).clamp(min=torch.finfo(dtype).tiny)
-    # Where the labels cannot be read without waiting, a bad one makes the loss NaN.
-    entropy_weights = (shares / totals).masked_fill_(unknown, torch.nan)
-    jump_weights = smoothing / classes / (counts - 1).clamp(min=1).to(dtype)
-    if labels.shape[0] != 1:
-        videos = (counts > 0).sum().clamp(min=1)
-        entropy_weights, jump_weights = entropy_weights / videos, jump_weights / videos
-    rest = (known.contiguous(), lengths, entropy_weights.contiguous(), jump_weights, cap)
     if backend == "reference":
-        return reference.segmentation_loss(stages, *rest)
-    loss: Tensor = _Loss.apply(backend, torch.stack(stages).float().contiguous(), *rest)
+        return reference.segmentation_loss(stages, labels, lengths, weights, smoothing, cap)
+    if torch.compiler.is_compiling():
+        # It refuses one tensor as two arguments of an autograd function.
+        stages = [stage.view_as(stage) for stage in stages]
+    loss: Tensor = _Loss.apply(backend, labels, lengths, weights, smoothing, cap, *stages)
     return loss
 
 
@@ -91,10 +79,6 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
     # The gradient jumps at the cap, so no square of a jump may come near it.
     rest = (labels.to(sample.device), sample.lengths, weights, 0.5 * classes, 100.0)
     return _run(backend, [sample.input(), sample.input()], *rest)
-
-
-def labelled_frames(labels: Tensor, counts: Tensor) -> Tensor:
-    return real_frames(counts, labels.shape[1])[:, 0] & (labels != IGNORED_LABEL)
 
 
 def _check(stages: list[Tensor], labels: Tensor, weights: Tensor | None) -> None:
@@ -113,18 +97,26 @@ def _check(stages: list[Tensor], labels: Tensor, weights: Tensor | None) -> None
         raise TypeError(f"labels must be int64, not {labels.dtype}")
 
 
-def _fake_forward(backend: str, logits: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    stages, videos, _classes, frames = logits.shape
-    return logits.new_empty((stages, videos, frames)), logits.new_empty(logits.shape)
+def _fake_forward(
+    backend: str, labels: Tensor, stages: list[Tensor], *_: Any
+) -> tuple[Tensor, Tensor]:
+    loss = stages[0].new_empty((), dtype=torch.float32)
+    return loss, loss.new_empty((len(stages), *stages[0].shape))
 
 
-# Returns each frame's loss and the gradient of their sum, so backward has only to scale that.
+# Returns the loss and its gradient, so backward has only to scale that.
 _forward = library.register(
     "segmentation_loss",
     "forward",
-    "(str backend, Tensor logits, Tensor labels, Tensor? lengths, Tensor entropy_weights,"
-    " Tensor jump_weights, float cap) -> (Tensor, Tensor)",
+    "(str backend, Tensor labels, Tensor[] stages, Tensor? lengths, Tensor? weights,"
+    " float smoothing, float cap) -> (Tensor, Tensor)",
     _fake_forward,
+)
+_scale = library.register(
+    "segmentation_loss",
+    "backward",
+    "(str backend, Tensor grad, Tensor grad_loss, ScalarType dtype) -> Tensor",
+    lambda backend, grad, grad_loss, dtype: grad.new_empty(grad.shape, dtype=dtype),
 )
 
 
@@ -133,20 +125,24 @@ class _Loss(torch.autograd.Function):
     def forward(
         ctx: Any,
         backend: str,
-        logits: Tensor,
         labels: Tensor,
         lengths: Tensor | None,
-        entropy_weights: Tensor,
-        jump_weights: Tensor,
+        weights: Tensor | None,
+        smoothing: float,
         cap: float,
+        *stages: Tensor,
     ) -> Any:
-        losses, grad = _forward(
-            backend, logits, labels, lengths, entropy_weights, jump_weights, cap
-        )
+        loss, grad = _forward(backend, labels, list(stages), lengths, weights, smoothing, cap)
         ctx.save_for_backward(grad)
-        return losses.sum()
+        dtypes = {stage.dtype for stage in stages}
+        ctx.backend, ctx.dtype = backend, stages[0].dtype if len(dtypes) == 1 else torch.float32
+        return loss
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> Any:
         library.refuse_second_derivative("loss")
-        return None, ctx.saved_tensors[0] * grad_loss, None, None, None, None, None
+        (grad,) = ctx.saved_tensors
+        # The cuda backend's scaling also converts, which spares a launch for each stage.
+        on_cuda = ctx.backend == "cuda"
+        grads = _scale("cuda", grad, grad_loss, ctx.dtype) if on_cuda else grad * grad_loss
+        return *[None] * 6, *grads.unbind()

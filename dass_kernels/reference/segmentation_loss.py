@@ -3,18 +3,45 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dass_kernels.reference.padding import zero_padding
+from dass_kernels.reference.padding import frame_counts, real_frames, zero_padding
+
+IGNORED_LABEL = -100
+
+
+def labelled_frames(labels: Tensor, counts: Tensor) -> Tensor:
+    return real_frames(counts, labels.shape[1])[:, 0] & (labels != IGNORED_LABEL)
+
+
+def weigh(
+    logits: Tensor, labels: Tensor, lengths: Tensor | None, weights: Tensor | None, smoothing: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Labels that are all classes, each frame's weight in the cross-entropy, and each video's in
+    the smoothing. The weights are zero where a frame does not count."""
+    _, classes, frames = logits.shape
+    counts = frame_counts(logits, lengths).clamp(0, frames)
+    labelled = labelled_frames(labels, counts)
+    known = labels.clamp(0, classes - 1)
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    shares = (labelled if weights is None else torch.where(labelled, weights, 0)).to(dtype)
+    totals = shares.sum(1, keepdim=True).clamp(min=torch.finfo(dtype).tiny)
+    # Where the labels cannot be read without waiting, a bad one makes the loss NaN.
+    entropy_weights = (shares / totals).masked_fill_(labelled & (labels != known), torch.nan)
+    jump_weights = smoothing / classes / (counts - 1).clamp(min=1).to(dtype)
+    if labels.shape[0] != 1:
+        videos = (counts > 0).sum().clamp(min=1)
+        entropy_weights, jump_weights = entropy_weights / videos, jump_weights / videos
+    return known.contiguous(), entropy_weights.contiguous(), jump_weights
 
 
 def segmentation_loss(
     stages: Sequence[Tensor],
     labels: Tensor,
     lengths: Tensor | None,
-    entropy_weights: Tensor,
-    jump_weights: Tensor,
+    weights: Tensor | None,
+    smoothing: float,
     cap: float,
 ) -> Tensor:
-    """The weights are by frame and by video, and zero where a frame or a video does not count."""
+    labels, entropy_weights, jump_weights = weigh(stages[0], labels, lengths, weights, smoothing)
     losses = []
     for logits in stages:
         logs = zero_padding(logits, lengths).log_softmax(1, dtype=entropy_weights.dtype)

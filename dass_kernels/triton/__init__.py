@@ -1,13 +1,18 @@
 """The `triton` backend. Triton itself is imported only when it is needed."""
 
 import functools
+import os
+import shutil
 
 import torch
 
 from dass_kernels.gpu import hardware
+from dass_kernels.gpu.arguments import TILE, plane_size
+from dass_kernels.gpu.variant import Variant
 
 OPS = frozenset(
     {
+        "attention_stack",
         "dilated_conv1d",
         "dilated_stack",
         "dropout_add",
@@ -26,7 +31,39 @@ def why_missing(device: torch.device) -> str | None:
     except ImportError as error:
         return f"Triton does not import: {error}"
     if device.type == "cuda":
-        return hardware.why_unsuitable(device)
+        unsuitable = hardware.why_unsuitable(device, "the Triton kernels", hardware.AMPERE)
+        return unsuitable or _why_no_compiler()
     if device.type == "cpu" and triton.knobs.runtime.interpret:
         return None
     return f"it does not take tensors on {device.type}"
+
+
+def _why_no_compiler() -> str | None:
+    """Triton builds a small C module before its first launch, and looks for a compiler so."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if any(map(shutil.which, compilers)):
+        return None
+    return (
+        f"Triton needs a C compiler, and finds no {' or '.join(compilers)}; install one or set CC"
+    )
+
+
+def why_unsupported(variant: Variant, device: torch.device) -> str | None:
+    if variant.op == "attention_stack" and max(variant.widths) > TILE:
+        return f"ASFormer's layer is one op up to {TILE} channels"
+    return None
+
+
+def empty_attention_stack(
+    x: torch.Tensor, keys: int, values: int, depth: int, dtype: torch.dtype
+) -> list[torch.Tensor]:
+    """What that op saves: wide planes, narrow planes, log-sums and the norms' statistics.
+
+    Tracing needs their shapes too, and must not import Triton.
+    """
+    return [
+        x.new_empty((3, depth, plane_size(x)), dtype=torch.float32),
+        x.new_empty((4, depth, plane_size(x, max(keys, values))), dtype=dtype),
+        x.new_empty((depth, plane_size(x, 1)), dtype=torch.float32),
+        x.new_empty((depth, x.shape[0] * 2 * TILE), dtype=torch.float32),
+    ]

@@ -2,15 +2,17 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dass_kernels import layout
-from dass_kernels.gpu.arguments import TILE, Dropout, Precision
+from dass_kernels.gpu.arguments import TILE, Dropout, Precision, plane_size
+from dass_kernels.taps import Taps
 
 # The tile rule: a tile has 32 rows at most, unless its kernel is a plain matrix-product loop, which
 # may have 64 with 4 warps. Triton takes Hopper's wgmma from 64 rows on, and Triton 3.6 compiles
 # that wrongly with 8 warps. tests/kernels/test_ahead_of_time.py holds every kernel to the rule.
-ROWS = 32
+ROWS, PRODUCT_ROWS = 32, 64
 LAUNCH = {
     "num_warps": 4,
     # Without a stated limit, ptxas spills a few registers to stay at a round number.
@@ -35,19 +37,59 @@ def arranged(x: Tensor, channels_last: bool) -> Tensor:
     return x if is_dense and x.data_ptr() % 16 == 0 else layout.empty(x, channels_last).copy_(x)
 
 
-def block(channels: int) -> int:
-    return TILE if channels > TILE // 2 else TILE // 2
+def in_fours(x: Tensor, channels_last: bool, taps: Taps) -> bool:
+    """Whether a 1×1 can load four frames of a channel at a time.
+
+    This is all that a kernel knows of a video's length. The first-use check compiles both forms.
+    """
+    return taps.size == 1 and not channels_last and x.shape[2] % 4 == 0
+
+
+def planes(buffer: Tensor, like: Tensor, channels: int | None = None) -> list[Tensor]:
+    """Each row of `buffer` as a channels-last batch with the videos and frames of `like`."""
+    videos, width, frames = like.shape[0], channels or like.shape[1], like.shape[2]
+    rows = buffer[:, : videos * frames * width].unflatten(1, (videos, frames, width))
+    return list(rows.mT.unbind())
+
+
+def new_planes(like: Tensor, count: int, dtype: torch.dtype, channels: int | None = None) -> Tensor:
+    return like.new_empty((count, plane_size(like, channels)), dtype=dtype)
+
+
+def packed(weights: Tensor, dtype: torch.dtype, *, transposed: bool = False) -> Tensor:
+    """(..., out, in, taps) as (..., taps, to, from), aligned. `transposed` goes from out to in.
+
+    The axis that a product sums over is then contiguous, as Hopper's TF32 instructions need.
+    """
+    taps = weights.movedim(-1, -3).mT if transposed else weights.movedim(-1, -3)
+    if taps.is_contiguous() and taps.dtype == dtype and taps.data_ptr() % 16 == 0:
+        return taps
+    return taps.new_empty(taps.shape, dtype=dtype).copy_(taps)
+
+
+def ceil_div(a: int, b: int) -> int:
+    """Triton's own takes several microseconds."""
+    return -(-a // b)
+
+
+def block(channels: int, widest: int = TILE) -> int:
+    return min(max(1 << (channels - 1).bit_length(), 16), widest)
 
 
 def products(precision: Precision) -> dict[str, Any]:
-    """Options of every kernel that multiplies by weights or sums their gradients."""
+    """Options of the loops that multiply by weights or sum their gradients."""
     return {
         # Half-precision operands are exact under either.
         "PRECISION": "ieee" if precision.strict else "tf32",
-        "BLOCK_K": 16 if precision.strict else 32 if precision.tf32 else 64,
+        "BLOCK_K": 128 // precision.dtype.itemsize,
         "num_stages": 3,
         **LAUNCH,
     }
+
+
+def on_tensor_cores(precision: Precision) -> str:
+    """Three TF32 products keep float32's accuracy."""
+    return "tf32x3" if precision.strict else "tf32"
 
 
 def mask(dropout: Dropout) -> dict[str, Any]:
@@ -61,4 +103,4 @@ def mask(dropout: Dropout) -> dict[str, Any]:
 
 
 def count_tiles(x: Tensor, rows: int = ROWS) -> int:
-    return x.shape[0] * -(-x.shape[2] // rows)
+    return x.shape[0] * ceil_div(x.shape[2], rows)

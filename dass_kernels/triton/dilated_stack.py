@@ -1,25 +1,31 @@
 """hidden = relu(dilated_conv(x) + b1);  y = (x + dropout(w2 · hidden + b2)) · frame_mask.
 
-One launch a layer. A program takes 32 frames through both convolutions. Up to 64 channels the
-hidden tile stays in registers. A wider one, or one in strict float32, would spill from them, so
-the program writes it out and reads it back.
-Backward reads x and hidden and recomputes dropout. Its launch for a layer first finishes the
-input gradient of the layer above, which needed the hidden gradient of other programs' frames.
+A narrow layer is one launch each way, in which a program takes 32 frames through both convolutions
+in its registers. Any other is two launches of dilated_conv1d.py.
+Backward reads x and hidden and recomputes dropout. It takes a layer's taps together with the top of
+the layer below, because they need the hidden gradient of other programs' frames.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from dass_kernels import layout
-from dass_kernels.gpu.arguments import Dropout, Precision
-from dass_kernels.gpu.dilated_stack import LayerAbove, OwnLayer
+from dass_kernels import joined, layout
+from dass_kernels.gpu.arguments import TILE, Dropout, Precision
 from dass_kernels.taps import Taps
-from dass_kernels.triton.arguments import block, count_tiles, dense, mask, products
-from dass_kernels.triton.dilated_conv1d import DEPTH_LAST, convolve_tile
+from dass_kernels.triton.arguments import (
+    LAUNCH,
+    arranged,
+    block,
+    count_tiles,
+    mask,
+    new_planes,
+    planes,
+)
+from dass_kernels.triton.dilated_conv1d import convolve
 from dass_kernels.triton.dropout import drop
 from dass_kernels.triton.tiles import (
-    BLOCK_T,
     RUN_TIME,
     dot,
     inside,
@@ -29,45 +35,43 @@ from dass_kernels.triton.tiles import (
     locate,
     store_tile,
 )
-from dass_kernels.triton.weight_grads import weight_grads
+from dass_kernels.triton.weight_grads import Sources, weight_grads
 
-__all__ = ["DEPTH_LAST", "layer_backward", "layer_forward", "weight_grads"]
+_POINTWISE, _MAX_NARROW_TAPS = Taps(1, 0, 1), 3
 
 
 @triton.jit
-def _convolve_own(
-    held: tl.tensor,
-    written: tl.tensor,
+def _add_taps(
+    sums: tl.tensor,
+    x: tl.tensor,
     weights: tl.tensor,
     video: tl.tensor,
     t: tl.tensor,
-    n: tl.tensor,
     length: tl.tensor,
     frames: tl.tensor,
+    first: tl.tensor,
+    step: tl.tensor,
     C: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """A 1×1 of the tile that this program has just computed."""
-    if n.shape[0] >= C and PRECISION != "ieee":
-        right = load_weights(weights, 0, n, n, C, C)
-        sums = dot(held.to(right.dtype), right, tl.zeros(held.shape, tl.float32), PRECISION)
-    else:
-        tl.debug_barrier()
-        sums = convolve_tile(
-            written, weights, video, t, n, length, frames, 0, 0, C, C, 1, True, PRECISION, BLOCK_K
-        )
+    """Unrolled, so that the loads of all the taps are in flight together."""
+    c = tl.arange(0, sums.shape[1])
+    for tap in tl.static_range(TAPS):
+        tile = load_tile(x, video, t + first + tap * step, c, length, frames, C, True)
+        right = load_weights(weights, tap, c, c, C, C)
+        sums = dot(tile.to(right.dtype), right, sums, "tf32")
     return sums
 
 
-@triton.jit(do_not_specialize=RUN_TIME)
+@triton.jit(do_not_specialize=(*RUN_TIME, "hidden_bias"))
 def _layer_forward(
     x: tl.tensor,
     y: tl.tensor,
-    x_copy: tl.tensor,
     hidden: tl.tensor,
     weights: tl.tensor,
-    biases: tl.tensor,
+    pointwise: tl.tensor,
+    hidden_bias: tl.tensor,
+    bias: tl.tensor,
     lengths: tl.tensor,
     frame_mask: tl.tensor,
     frames: int,
@@ -79,70 +83,41 @@ def _layer_forward(
     keep_scale: float,
     C: tl.constexpr,
     TAPS: tl.constexpr,
-    X_LAST: tl.constexpr,
     Y_LAST: tl.constexpr,
-    PRECISION: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
-    PADDED: tl.constexpr = (C + 63) // 64 * 64
     video, t, length = locate(lengths, frames)
-    held = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
-    for start in range(0, C, BLOCK_N):
-        n = start + tl.arange(0, BLOCK_N)
-        sums = convolve_tile(
-            x,
-            weights,
-            video,
-            t,
-            n,
-            length,
-            frames,
-            first,
-            step,
-            C,
-            C,
-            TAPS,
-            X_LAST,
-            PRECISION,
-            BLOCK_K,
-        )
-        sums += tl.load(biases + n)[None, :]
-        # A comparison, where a maximum would swallow NaN.
-        held = tl.where((sums < 0) | ~inside(t, n, length, C), 0.0, sums)
-        if hidden is not None:
-            store_tile(hidden, held, video, t, n, frames, C, True)
-
-    pointwise = weights + TAPS * PADDED * PADDED
-    for start in range(0, C, BLOCK_N):
-        n = start + tl.arange(0, BLOCK_N)
-        own = load_tile(x, video, t, n, length, frames, C, X_LAST)
-        sums = _convolve_own(
-            held, hidden, pointwise, video, t, n, length, frames, C, PRECISION, BLOCK_K
-        )
-        sums += tl.load(biases + PADDED + n)[None, :]
-        sums = own.to(tl.float32) + drop(sums, video, t, n, seed, offset, threshold, keep_scale)
-        if frame_mask is not None:
-            sums *= load_frames(frame_mask, video, t, length, frames)[:, None]
-        store_tile(y, tl.where(inside(t, n, length, C), sums, 0.0), video, t, n, frames, C, Y_LAST)
-        if x_copy is not None:
-            store_tile(x_copy, own, video, t, n, frames, C, True)
+    c = tl.arange(0, BLOCK_N)
+    zeros, real = tl.zeros((t.shape[0], BLOCK_N), tl.float32), inside(t, c, length, C)
+    own = load_tile(x, video, t, c, length, frames, C, True).to(tl.float32)
+    sums = _add_taps(zeros, x, weights, video, t, length, frames, first, step, C, TAPS)
+    sums += tl.load(hidden_bias + c, c < C, other=0.0)[None, :]
+    # A comparison, where a maximum would swallow NaN.
+    sums = tl.where((sums < 0) | ~real, 0.0, sums)
+    if hidden is not None:
+        store_tile(hidden, sums, video, t, c, frames, C, True)
+    right = load_weights(pointwise, 0, c, c, C, C)
+    sums = dot(sums.to(right.dtype), right, zeros, "tf32")
+    sums += tl.load(bias + c, c < C, other=0.0)[None, :]
+    sums = own + drop(sums, video, t, c, seed, offset, threshold, keep_scale)
+    if frame_mask is not None:
+        sums *= load_frames(frame_mask, video, t, length, frames)[:, None]
+    store_tile(y, tl.where(real, sums, 0.0), video, t, c, frames, C, Y_LAST)
 
 
-@triton.jit(do_not_specialize=(*RUN_TIME, "dilation", "dilation_slot"))
+@triton.jit(do_not_specialize=RUN_TIME)
 def _layer_backward(
     upstream: tl.tensor,
-    grad: tl.tensor,
     hidden_grad_above: tl.tensor,
     weights_above: tl.tensor,
+    dilation_slot: tl.tensor,
+    grad: tl.tensor,
     hidden: tl.tensor,
-    weights: tl.tensor,
+    pointwise: tl.tensor,
     branch_grad: tl.tensor,
     hidden_grad: tl.tensor,
-    dilation_slot: tl.tensor,
     lengths: tl.tensor,
     frame_mask: tl.tensor,
-    dilation: int,
     frames: int,
     first: int,
     step: int,
@@ -152,112 +127,158 @@ def _layer_backward(
     keep_scale: float,
     C: tl.constexpr,
     TAPS: tl.constexpr,
-    UPSTREAM_LAST: tl.constexpr,
-    GRAD_LAST: tl.constexpr,
-    PRECISION: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
 ) -> None:
     video, t, length = locate(lengths, frames)
-    held = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
-    for start in range(0, C, BLOCK_N):
-        n = start + tl.arange(0, BLOCK_N)
-        sums = load_tile(upstream, video, t, n, length, frames, C, UPSTREAM_LAST).to(tl.float32)
-        if hidden_grad_above is not None:
-            # fmt: off
-            sums += convolve_tile(hidden_grad_above, weights_above, video, t, n, length, frames,
-                                  first, step, C, C, TAPS, True, PRECISION, BLOCK_K)
-            # fmt: on
-        if frame_mask is not None:
-            sums *= load_frames(frame_mask, video, t, length, frames)[:, None]
-        if grad is not None:
-            sums = tl.where(inside(t, n, length, C), sums, 0.0)
-            store_tile(grad, sums, video, t, n, frames, C, GRAD_LAST)
-        if hidden is not None:
-            held = drop(sums, video, t, n, seed, offset, threshold, keep_scale)
-            store_tile(branch_grad, held, video, t, n, frames, C, True)
-
-    if hidden is not None:
-        for start in range(0, C, BLOCK_N):
-            n = start + tl.arange(0, BLOCK_N)
-            output = load_tile(hidden, video, t, n, length, frames, C, True).to(tl.float32)
-            sums = _convolve_own(
-                held, branch_grad, weights, video, t, n, length, frames, C, PRECISION, BLOCK_K
-            )
-            store_tile(hidden_grad, tl.where(output <= 0, 0.0, sums), video, t, n, frames, C, True)
-        if tl.program_id(0) == 0:
-            tl.store(dilation_slot, dilation)
+    c = tl.arange(0, BLOCK_N)
+    sums = load_tile(upstream, video, t, c, length, frames, C, True).to(tl.float32)
+    output = load_tile(hidden, video, t, c, length, frames, C, True).to(tl.float32)
+    if hidden_grad_above is not None:
+        sums = _add_taps(
+            sums, hidden_grad_above, weights_above, video, t, length, frames, first, step, C, TAPS
+        )
+        tl.store(dilation_slot, -step, tl.program_id(0) == 0)
+    if frame_mask is not None:
+        sums *= load_frames(frame_mask, video, t, length, frames)[:, None]
+    sums = tl.where(inside(t, c, length, C), sums, 0.0)
+    store_tile(grad, sums, video, t, c, frames, C, True)
+    sums = drop(sums, video, t, c, seed, offset, threshold, keep_scale)
+    store_tile(branch_grad, sums, video, t, c, frames, C, True)
+    right = load_weights(pointwise, 0, c, c, C, C)
+    sums = dot(sums.to(right.dtype), right, tl.zeros(sums.shape, tl.float32), "tf32")
+    store_tile(hidden_grad, tl.where(output <= 0, 0.0, sums), video, t, c, frames, C, True)
 
 
-def layer_forward(
+class _Layers:
+    """The parameters of all the layers, each kind packed in one launch."""
+
+    def __init__(self, x: Tensor, parameters: list[Tensor], depth: int, dtype: torch.dtype) -> None:
+        self.width, self.precision = x.shape[1], Precision.of(dtype, x.device)
+        self.taps = joined.kernel_size_of(parameters, self.width, depth)
+        rows = joined.flat(parameters).view(depth, -1)
+        self.parts = rows.split_with_sizes(joined.sizes(self.width, self.taps, 1), 1)
+        self.is_narrow = (
+            self.width <= TILE and self.taps <= _MAX_NARROW_TAPS and not self.precision.strict
+        )
+
+    def weights(self, transposed: bool) -> list[list[Tensor]]:
+        """The dilated weights by layer, and then the 1×1's."""
+        shape, dtype = (self.width, self.width, -1), self.precision.dtype
+        return [
+            packed_layers(part.unflatten(1, shape), dtype, transposed) for part in self.parts[::2]
+        ]
+
+    def biases(self) -> list[tuple[Tensor, ...]]:
+        return [part.float().unbind() for part in self.parts[1::2]]
+
+
+def packed_layers(weights: Tensor, dtype: torch.dtype, transposed: bool) -> list[Tensor]:
+    """`packed` for each of (layers, out, in, taps), in one launch, and each of them aligned."""
+    taps = weights.movedim(-1, 1).mT if transposed else weights.movedim(-1, 1)
+    size = taps[0].numel()
+    buffer = taps.new_empty((len(taps), (size + 7) // 8 * 8), dtype=dtype)
+    return list(buffer[:, :size].unflatten(1, taps.shape[1:]).copy_(taps).unbind())
+
+
+def forward(
     x: Tensor,
-    y: Tensor,
-    x_copy: Tensor | None,
-    hidden: Tensor | None,
-    weights: Tensor,
-    biases: Tensor,
+    parameters: list[Tensor],
     lengths: Tensor | None,
-    taps: Taps,
-    dropout: Dropout,
     frame_mask: Tensor | None,
-    precision: Precision,
-) -> None:
-    x, x_last = dense(x)
-    _, channels, frames = x.shape
-    _layer_forward[count_tiles(x),](
-        x,
-        y,
-        x_copy,
-        hidden,
-        weights,
-        biases,
-        lengths,
-        frame_mask,
-        frames,
-        taps.first,
-        taps.step,
-        **mask(dropout),
-        C=channels,
-        TAPS=taps.size,
-        X_LAST=x_last,
-        Y_LAST=layout.is_channels_last(y),
-        BLOCK_N=block(channels),
-        **products(precision),
-    )
+    seed: Tensor | None,
+    dilations: list[int],
+    causal: bool,
+    rate: float,
+    dtype: torch.dtype,
+    save: bool,
+) -> tuple[Tensor, Tensor]:
+    depth = len(dilations)
+    y, saved = layout.empty_like(x), new_planes(x, 2 * depth * save, x.dtype)
+    if x.numel() == 0:
+        return y, saved
+    layers = _Layers(x, parameters, depth, dtype)
+    (dilated, pointwise), (hidden_biases, biases) = layers.weights(False), layers.biases()
+    hiddens: list[Tensor] | list[None]
+    if save:
+        inputs, hiddens = planes(saved[::2], x), planes(saved[1::2], x)
+        inputs[0].copy_(x)
+    else:
+        # The layers take turns with two planes, and a narrow hidden tile never leaves the chip.
+        spare = planes(new_planes(x, min(depth - 1, 2) + (not layers.is_narrow), x.dtype), x)
+        inputs = [arranged(x, True), *(spare[layer % 2] for layer in range(depth - 1))]
+        hiddens = [None] * depth if layers.is_narrow else [spare[-1]] * depth
+
+    for n, (source, target, hidden) in enumerate(
+        zip(inputs, [*inputs[1:], y], hiddens, strict=True)
+    ):
+        taps, dropout = Taps.of(layers.taps, dilations[n], causal), Dropout.of(rate, seed, n)
+        if hidden is None or layers.is_narrow:
+            _layer_forward[count_tiles(x),](
+                source, target, hidden, dilated[n], pointwise[n], hidden_biases[n], biases[n],
+                lengths, frame_mask, x.shape[2], taps.first, taps.step, **mask(dropout),
+                C=layers.width, TAPS=taps.size, Y_LAST=layout.is_channels_last(target),
+                BLOCK_N=block(layers.width), **LAUNCH,
+            )  # fmt: skip
+        else:
+            common = (lengths, layers.precision)
+            convolve(source, hidden, dilated[n], *common, taps, bias=hidden_biases[n], relu=True)
+            convolve(
+                hidden, target, pointwise[n], *common, _POINTWISE, dropout,
+                bias=biases[n], residual=source, frame_mask=frame_mask,
+            )  # fmt: skip
+    return y, saved
 
 
-def layer_backward(
-    upstream: Tensor,
-    grad: Tensor | None,
-    above: LayerAbove | None,
-    own: OwnLayer | None,
+def backward(
+    grad_y: Tensor,
+    saved: Tensor,
+    parameters: list[Tensor],
     lengths: Tensor | None,
-    precision: Precision,
-) -> None:
-    upstream, upstream_last = dense(upstream)
-    _, channels, frames = upstream.shape
-    taps = above.taps if above else Taps(0, 0, 0)
-    _layer_backward[count_tiles(upstream),](
-        upstream,
-        grad,
-        above and above.hidden_grad,
-        above and above.weights,
-        own and own.hidden,
-        own and own.weights,
-        own and own.branch_grad,
-        own and own.hidden_grad,
-        own and own.dilation_slot,
-        lengths,
-        own and own.mask,
-        own.dilation if own else 0,
-        frames,
-        taps.first,
-        taps.step,
-        **mask(own.dropout if own else Dropout()),
-        C=channels,
-        TAPS=taps.size,
-        UPSTREAM_LAST=upstream_last,
-        GRAD_LAST=grad is None or layout.is_channels_last(grad),
-        BLOCK_N=block(channels),
-        **products(precision),
-    )
+    frame_mask: Tensor | None,
+    seed: Tensor | None,
+    dilations: list[int],
+    causal: bool,
+    rate: float,
+    dtype: torch.dtype,
+    channels_last: bool,
+) -> tuple[Tensor, Tensor]:
+    depth, grad_x = len(dilations), layout.empty(grad_y, channels_last)
+    if grad_y.numel() == 0:
+        return grad_x, grad_y.new_zeros(sum(joined.sizes_of(parameters)), dtype=torch.float32)
+    layers = _Layers(grad_y, parameters, depth, dtype)
+    (dilated, pointwise), common = layers.weights(True), (lengths, layers.precision)
+    # Beside each saved input is the gradient of the convolution that read it.
+    activations = planes(saved.contiguous(), grad_y)
+    grads = planes(new_planes(grad_y, 2 * depth, dtype), grad_y)
+    spare = planes(new_planes(grad_y, min(depth, 2), grad_y.dtype), grad_y)
+    table = grad_y.new_empty(depth, dtype=torch.int32)
+
+    upstream, taps = arranged(grad_y, True), Taps(0, 0, 0)
+    above: Tensor | None = None
+    weights = slot = above
+    for n in reversed(range(depth)):
+        grad, hidden, dropout = spare[n % 2], activations[2 * n + 1], Dropout.of(rate, seed, n)
+        hidden_grad, branch_grad = grads[2 * n : 2 * n + 2]
+        if layers.is_narrow:
+            _layer_backward[count_tiles(grad),](
+                upstream, above, weights, slot, grad, hidden, pointwise[n], branch_grad,
+                hidden_grad, lengths, frame_mask, grad.shape[2], taps.first, taps.step,
+                **mask(dropout), C=layers.width, TAPS=taps.size, BLOCK_N=block(layers.width),
+                **LAUNCH,
+            )  # fmt: skip
+        else:
+            convolve(
+                above, grad, weights, *common, taps, dropout, "copy",
+                residual=upstream, frame_mask=frame_mask, dropped=branch_grad, dilation_slot=slot,
+            )  # fmt: skip
+            convolve(branch_grad, hidden_grad, pointwise[n], *common, _POINTWISE, gate=hidden)
+        upstream, above, weights, slot = grad, hidden_grad, dilated[n], table[n]
+        taps = Taps.of(layers.taps, dilations[n], causal).negated()
+    convolve(above, grad_x, weights, *common, taps, residual=upstream, dilation_slot=slot)
+
+    strides = (2 * saved.shape[1],) * 2
+    convolutions = [
+        Sources(activations[0], grads[0], Taps.of(layers.taps, 1, causal), *strides, table),
+        Sources(activations[1], grads[1], _POINTWISE, *strides),
+    ]
+    return grad_x, weight_grads(convolutions, depth, *common)

@@ -24,6 +24,30 @@ def _keys(key: tl.tensor, counters: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def frame_keys(video: tl.tensor, t: tl.tensor, seed: tl.tensor, offset: tl.tensor) -> tl.tuple:
+    """The part of the hash that a loop over channels need not repeat."""
+    stream = _derive(tl.load(seed).to(tl.uint64), offset)
+    return stream, _keys(_derive(stream, video), t)
+
+
+@triton.jit
+def drop_keyed(
+    tile: tl.tensor,
+    keys: tl.tuple,
+    c: tl.tensor,
+    threshold: tl.tensor,
+    keep_scale: tl.tensor,
+    FRAMES_AXIS: tl.constexpr = 0,
+) -> tl.tensor:
+    """Multiplies, where a select would do, so that a dropped NaN stays NaN as in PyTorch."""
+    stream, frames = keys
+    channels = _keys(stream, c)
+    draws = _mix32(tl.expand_dims(frames, 1 - FRAMES_AXIS) + tl.expand_dims(channels, FRAMES_AXIS))
+    keep = draws >= threshold.to(tl.uint32) + tl.full((), 2**31, tl.uint32)
+    return tile.to(tl.float32) * tl.where(keep, keep_scale, 0.0)
+
+
+@triton.jit
 def drop(
     tile: tl.tensor,
     video: tl.tensor,
@@ -34,10 +58,6 @@ def drop(
     threshold: tl.tensor,
     keep_scale: tl.tensor,
 ) -> tl.tensor:
-    """Multiplies, where a select would do, so that a dropped NaN stays NaN as in PyTorch."""
     if seed is not None:
-        stream = _derive(tl.load(seed).to(tl.uint64), offset)
-        draws = _mix32(_keys(_derive(stream, video), t)[:, None] + _keys(stream, c)[None, :])
-        keep = draws >= threshold.to(tl.uint32) + tl.full((), 2**31, tl.uint32)
-        tile = tile.to(tl.float32) * tl.where(keep, keep_scale, 0.0)
+        tile = drop_keyed(tile, frame_keys(video, t, seed, offset), c, threshold, keep_scale)
     return tile

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dass_kernels import layout
 from dass_kernels.gpu.arguments import Dropout
-from dass_kernels.triton.arguments import LAUNCH, block, count_tiles, mask
+from dass_kernels.triton.arguments import LAUNCH, arranged, block, ceil_div, count_tiles, mask
 from dass_kernels.triton.dropout import drop
 from dass_kernels.triton.tiles import RUN_TIME, load_tile, locate, store_tile
 
@@ -43,23 +43,20 @@ def _drop_and_add(
     store_tile(y, tile, video, t, c, frames, C, LAST)
 
 
-def drop_and_add(
+def forward(
     x: Tensor,
     gate: Tensor | None,
     residual: Tensor | None,
-    y: Tensor,
     lengths: Tensor | None,
-    dropout: Dropout,
-) -> None:
-    _, channels, frames = y.shape
-    _drop_and_add[count_tiles(y), triton.cdiv(channels, block(channels))](
-        *(u if u is None else layout.arrange_like(u, y) for u in (x, gate, residual)),
-        y,
-        lengths,
-        frames,
-        **mask(dropout),
-        C=channels,
-        LAST=layout.is_channels_last(y),
-        BLOCK_N=block(channels),
-        **LAUNCH,
-    )
+    seed: Tensor | None,
+    rate: float,
+) -> Tensor:
+    y, (_, channels, frames) = layout.empty_like(x), x.shape
+    if y.numel() > 0:
+        last = layout.is_channels_last(y)
+        _drop_and_add[count_tiles(y), ceil_div(channels, block(channels))](
+            *(u if u is None else arranged(u, last) for u in (x, gate, residual)),
+            y, lengths, frames, **mask(Dropout.of(rate, seed)),
+            C=channels, LAST=last, BLOCK_N=block(channels), **LAUNCH,
+        )  # fmt: skip
+    return y

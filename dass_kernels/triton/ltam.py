@@ -1,16 +1,18 @@
 """LTAM as banded matrix products; csrc/cpu/ltam.cpp gives the formulas.
 
 A tile of frames times its halo gives every pair's product, and each lag is a diagonal of that.
-The filter is a Toeplitz matrix. Three TF32 products stand for each float32 one, which keeps
-float32's accuracy, and the softmax is in float64. Backward needs x and the attention weights.
+The filter is a Toeplitz matrix, written out once for each video. Three TF32 products stand for each
+float32 one, which keeps float32's accuracy, and the softmax is in float64. Backward needs x and the
+attention weights.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from dass_kernels import layout
-from dass_kernels.triton.arguments import LAUNCH, arranged, count_tiles, dense
+from dass_kernels.triton.arguments import LAUNCH, arranged, block, ceil_div, count_tiles, dense
 from dass_kernels.triton.tiles import (
     BLOCK_T,
     addresses,
@@ -18,15 +20,15 @@ from dass_kernels.triton.tiles import (
     inside,
     load_tile,
     locate,
+    loop_bound,
     store_tile,
     video_length,
 )
 
-# A correlating program takes FRAMES frames against HALO, which covers LAGS whole diagonals.
-FRAMES, HALO, LAGS = tl.constexpr(32), tl.constexpr(128), tl.constexpr(96)
-BLOCK_K = tl.constexpr(16)
-# The channels of a filtering program. With 64, backward spills registers.
-BLOCK_N = tl.constexpr(32)
+# A correlating program takes TILES tiles, each against HALO frames, which cover LAGS diagonals.
+TILES, HALO, LAGS = tl.constexpr(2), tl.constexpr(128), tl.constexpr(96)
+# The frames of a filter's step, and the channels of a correlation's, which would spill with more.
+BLOCK_K, CHUNK = tl.constexpr(32), tl.constexpr(16)
 
 
 @triton.jit
@@ -57,42 +59,47 @@ def _correlate(
     rows: int,
     RADIUS: tl.constexpr,
     C: tl.constexpr,
-    X_LAST: tl.constexpr,
-    GRAD_LAST: tl.constexpr,
+    LAST: tl.constexpr,
 ) -> None:
     """Forward: Σ (x[t+l] − x[t])² for l from 0. Backward: Σ grad_y[t] · x[t+l] from −RADIUS."""
     video = tl.program_id(0) // rows
     length = video_length(lengths, video, frames)
     # Forward has extra rows before frame 0, because the zeros there differ from the first frames.
-    start = (tl.program_id(0) % rows - rows + tl.cdiv(frames, FRAMES)) * FRAMES
-    t = start + tl.arange(0, FRAMES)
-    halo = start + tl.program_id(1) * LAGS + tl.arange(0, HALO)
-    if grad_y is not None:
-        halo -= RADIUS
-
-    pairs = tl.zeros((FRAMES, HALO), tl.float32)
-    own_norms, halo_norms = tl.zeros((FRAMES,), tl.float32), tl.zeros((HALO,), tl.float32)
-    for first in range(0, C, BLOCK_K):
-        c = first + tl.arange(0, BLOCK_K)
-        centre = _load_centre(x, video, start, c, length, frames, C, X_LAST)
-        other = load_tile(x, video, halo, c, length, frames, C, X_LAST).to(tl.float32) - centre
+    begin = (tl.program_id(0) % rows - rows + tl.cdiv(frames, TILES * BLOCK_T)) * TILES * BLOCK_T
+    CHUNKS: tl.constexpr = (C + CHUNK - 1) // CHUNK
+    # The tiles' pairs are added first, so that the diagonals are gathered once.
+    totals = tl.zeros((BLOCK_T, HALO), tl.float32)
+    for start in range(
+        loop_bound(begin), loop_bound(tl.minimum(begin + TILES * BLOCK_T, length)), BLOCK_T
+    ):
+        t = start + tl.arange(0, BLOCK_T)
+        halo = start + tl.program_id(1) * LAGS + tl.arange(0, HALO)
+        if grad_y is not None:
+            halo -= RADIUS
+        pairs = tl.zeros((BLOCK_T, HALO), tl.float32)
+        own_norms, halo_norms = tl.zeros((BLOCK_T,), tl.float32), tl.zeros((HALO,), tl.float32)
+        for chunk in range(CHUNKS):
+            c = chunk * CHUNK + tl.arange(0, CHUNK)
+            centre = _load_centre(x, video, start, c, length, frames, C, LAST)
+            other = load_tile(x, video, halo, c, length, frames, C, LAST).to(tl.float32) - centre
+            if grad_y is None:
+                own = load_tile(x, video, t, c, length, frames, C, LAST).to(tl.float32) - centre
+                own_norms += tl.sum(own * own, 1)
+                halo_norms += tl.sum(other * other, 1)
+            else:
+                own = load_tile(grad_y, video, t, c, length, frames, C, LAST).to(tl.float32)
+            pairs = dot(own, tl.trans(other), pairs, "tf32x3")
         if grad_y is None:
-            own = load_tile(x, video, t, c, length, frames, C, X_LAST).to(tl.float32) - centre
-            own_norms += tl.sum(own * own, 1)
-            halo_norms += tl.sum(other * other, 1)
-        else:
-            own = load_tile(grad_y, video, t, c, length, frames, C, GRAD_LAST).to(tl.float32)
-        pairs = dot(own, tl.trans(other), pairs, "tf32x3")
-    if grad_y is None:
-        pairs = own_norms[:, None] + halo_norms[None, :] - 2 * pairs
-        # A frame's gap to itself is exactly zero, unless it is NaN, and so is that of two zeros.
-        pairs *= tl.where(t[:, None] == halo[None, :], 0.0, 1.0)
-        real, other_real = (t >= 0) & (t < length), (halo >= 0) & (halo < length)
-        pairs = tl.where(real[:, None] | other_real[None, :], pairs, 0.0)
+            pairs = own_norms[:, None] + halo_norms[None, :] - 2 * pairs
+            # A frame's gap to itself is exactly zero, unless it is NaN, as is that of two zeros.
+            pairs *= tl.where(t[:, None] == halo[None, :], 0.0, 1.0)
+            real, other_real = (t >= 0) & (t < length), (halo >= 0) & (halo < length)
+            pairs = tl.where(real[:, None] | other_real[None, :], pairs, 0.0)
+        totals += pairs
 
     diagonal = tl.arange(0, HALO)
-    columns = tl.minimum(tl.arange(0, FRAMES)[:, None] + diagonal[None, :], HALO - 1)
-    sums = tl.sum(tl.gather(pairs, columns, 1), 0)
+    columns = tl.minimum(tl.arange(0, BLOCK_T)[:, None] + diagonal[None, :], HALO - 1)
+    sums = tl.sum(tl.gather(totals, columns, 1), 0)
     lags = RADIUS + 1 if grad_y is None else 2 * RADIUS + 1
     lag = tl.program_id(1) * LAGS + diagonal
     row = partials + tl.program_id(0).to(tl.int64) * lags
@@ -128,11 +135,13 @@ def _make_taps(
     sums: tl.tensor,
     attention: tl.tensor,
     taps: tl.tensor,
+    bands: tl.tensor,
     lengths: tl.tensor,
     frames: int,
     rows: int,
     scale: float,
     RADIUS: tl.constexpr,
+    WIDTH: tl.constexpr,
     PER_FRAME: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
@@ -175,11 +184,26 @@ def _make_taps(
         output_taps = 0.5 * tl.where(lag == 0, weights + 1, weights)
         tl.store(taps + lag, output_taps.to(tl.float32), lag <= RADIUS)
 
+    # Row r of a band has the taps around column r + RADIUS, without that of lag 0.
+    tl.debug_barrier()
+    row = tl.arange(0, BLOCK_T)[:, None]
+    for which in tl.static_range(1 + BACKWARD):
+        for first in range(0, WIDTH, HALO):
+            column = first + tl.arange(0, HALO)[None, :]
+            gap = tl.abs(column - row - RADIUS)
+            band = tl.load(
+                taps + which * (RADIUS + 1) + gap, (gap > 0) & (gap <= RADIUS), other=0.0
+            )
+            at = ((2 * video + which) * BLOCK_T + row) * WIDTH + column
+            tl.store(bands + at, band, column < WIDTH)
+
 
 @triton.jit
 def _filter(
+    sums: tl.tensor,
     x: tl.tensor,
     taps: tl.tensor,
+    band: tl.tensor,
     centre: tl.tensor,
     video: tl.tensor,
     t: tl.tensor,
@@ -187,19 +211,21 @@ def _filter(
     length: tl.tensor,
     frames: tl.tensor,
     RADIUS: tl.constexpr,
+    WIDTH: tl.constexpr,
     C: tl.constexpr,
     LAST: tl.constexpr,
 ) -> tl.tensor:
-    start = tl.min(t) - RADIUS
-    sums = tl.zeros((BLOCK_T, c.shape[0]), tl.float32)
-    for first in range(0, BLOCK_T + 2 * RADIUS, BLOCK_K):
-        source = start + first + tl.arange(0, BLOCK_K)
-        lag = tl.abs(source[None, :] - t[:, None])
-        band = tl.load(taps + lag, (lag > 0) & (lag <= RADIUS), other=0.0)
-        tile = load_tile(x, video, source, c, length, frames, C, LAST).to(tl.float32) - centre
-        sums = dot(band, tile, sums, "tf32x3")
+    start, k = tl.min(t) - RADIUS, tl.arange(0, BLOCK_K)
+    band += tl.arange(0, BLOCK_T)[:, None] * WIDTH + k[None, :]
+    for first in range(0, WIDTH, BLOCK_K):
+        tile = load_tile(x, video, start + first + k, c, length, frames, C, LAST).to(tl.float32)
+        if centre is not None:
+            tile -= centre
+        sums = dot(tl.load(band + first), tile, sums, "tf32x3")
     # Lag 0 stays off the tensor cores, so that a saturated softmax is exactly the identity.
-    own = load_tile(x, video, t, c, length, frames, C, LAST).to(tl.float32) - centre
+    own = load_tile(x, video, t, c, length, frames, C, LAST).to(tl.float32)
+    if centre is not None:
+        own -= centre
     return sums + tl.load(taps) * own
 
 
@@ -209,95 +235,74 @@ def _apply_taps(
     x: tl.tensor,
     y: tl.tensor,
     taps: tl.tensor,
+    bands: tl.tensor,
     lengths: tl.tensor,
     frames: int,
     RADIUS: tl.constexpr,
+    WIDTH: tl.constexpr,
     C: tl.constexpr,
-    SIGNAL_LAST: tl.constexpr,
     LAST: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    """y = taps[0] ∗ signal, plus taps[1] ∗ x in backward. x has the layout of y."""
+    """y = taps[0] ∗ signal, plus taps[1] ∗ x in backward."""
     video, t, length = locate(lengths, frames)
     c = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     taps += video.to(tl.int64) * 2 * (RADIUS + 1)
-    sums = _filter(signal, taps, 0.0, video, t, c, length, frames, RADIUS, C, SIGNAL_LAST)
+    bands += video.to(tl.int64) * 2 * BLOCK_T * WIDTH
+    sums = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
+    sums = _filter(
+        sums, signal, taps, bands, None, video, t, c, length, frames, RADIUS, WIDTH, C, LAST
+    )
     if x is not None:
         centre = _load_centre(x, video, tl.min(t), c, length, frames, C, LAST)
-        sums += _filter(x, taps + RADIUS + 1, centre, video, t, c, length, frames, RADIUS, C, LAST)
+        taps, bands = taps + RADIUS + 1, bands + BLOCK_T * WIDTH
+        sums = _filter(
+            sums, x, taps, bands, centre, video, t, c, length, frames, RADIUS, WIDTH, C, LAST
+        )
     store_tile(y, tl.where(inside(t, c, length, C), sums, 0.0), video, t, c, frames, C, LAST)
 
 
-def partial_rows(frames: int, channels: int, radius: int, backward: bool) -> int:
-    lead = 0 if backward else triton.cdiv(radius, FRAMES.value)
-    return int(lead + triton.cdiv(frames, FRAMES.value))
+def forward(
+    x: Tensor, lengths: Tensor | None, radius: int, scale: float, per_frame: bool
+) -> tuple[Tensor, Tensor]:
+    attention = x.new_empty((x.shape[0], radius + 1), dtype=torch.float64)
+    if x.numel() == 0:
+        attention.zero_()
+    return backward(None, x, attention, lengths, scale, per_frame), attention
 
 
-def correlate(
-    x: Tensor, grad_y: Tensor | None, partials: Tensor, lengths: Tensor | None, radius: int
-) -> None:
-    x, x_last = dense(x)
-    grad_y, grad_last = (None, False) if grad_y is None else (arranged(grad_y, x_last), x_last)
-    videos, rows, lags = partials.shape
-    _correlate[videos * rows, triton.cdiv(lags, LAGS.value)](
-        x,
-        grad_y,
-        partials,
-        lengths,
-        x.shape[2],
-        rows,
-        RADIUS=radius,
-        C=x.shape[1],
-        X_LAST=x_last,
-        GRAD_LAST=grad_last,
-        num_stages=2,
-        **LAUNCH,
-    )
-
-
-def make_taps(
+def backward(
+    grad_y: Tensor | None,
     x: Tensor,
-    partials: Tensor,
-    sums: Tensor,
     attention: Tensor,
-    taps: Tensor,
     lengths: Tensor | None,
     scale: float,
     per_frame: bool,
-    backward: bool,
-) -> None:
-    _make_taps[len(x),](
-        partials,
-        sums,
-        attention,
-        taps,
-        lengths,
-        x.shape[2],
-        partials.shape[1],
-        scale,
-        RADIUS=attention.shape[1] - 1,
-        PER_FRAME=per_frame,
-        BACKWARD=backward,
-        **LAUNCH,
-    )
+) -> Tensor:
+    """Without `grad_y`, the same three launches are the forward pass."""
+    result, (videos, channels, frames) = layout.empty_like(x), x.shape
+    if x.numel() == 0:
+        return result
+    (x, last), radius, is_backward = dense(x), attention.shape[1] - 1, grad_y is not None
+    grad_y = None if grad_y is None else arranged(grad_y, last)
+    span, lags = TILES.value * BLOCK_T.value, radius + 1 + radius * is_backward
+    rows = ceil_div(frames, span) + (0 if is_backward else ceil_div(radius, span))
+    width = ceil_div(BLOCK_T.value + 2 * radius, BLOCK_K.value) * BLOCK_K.value
+    partials = x.new_empty((videos, rows, lags), dtype=torch.float32)
+    sums = x.new_empty((videos, lags), dtype=torch.float64)
+    taps = partials.new_empty((videos, 2, radius + 1))
+    bands = partials.new_empty((videos, 2, BLOCK_T.value, width))
+    sizes = {"RADIUS": radius, "C": channels, "LAST": last, "num_stages": 2, **LAUNCH}
 
-
-def apply_taps(
-    signal: Tensor, x: Tensor | None, y: Tensor, taps: Tensor, lengths: Tensor | None
-) -> None:
-    signal_last = layout.is_channels_last(y)
-    signal = arranged(signal, signal_last)
-    _, channels, frames = y.shape
-    _apply_taps[count_tiles(y), triton.cdiv(channels, BLOCK_N.value)](
-        signal,
-        None if x is None else dense(x)[0],
-        y,
-        taps,
-        lengths,
-        frames,
-        RADIUS=taps.shape[2] - 1,
-        C=channels,
-        SIGNAL_LAST=signal_last,
-        LAST=layout.is_channels_last(y),
-        num_stages=2,
-        **LAUNCH,
+    _correlate[videos * rows, ceil_div(lags, LAGS.value)](
+        x, grad_y, partials, lengths, frames, rows, **sizes
     )
+    _make_taps[videos,](
+        partials, sums, attention.contiguous(), taps, bands, lengths, frames, rows, scale,
+        RADIUS=radius, WIDTH=width, PER_FRAME=per_frame, BACKWARD=is_backward, **LAUNCH,
+    )  # fmt: skip
+    _apply_taps[count_tiles(x), ceil_div(channels, block(channels))](
+        *((grad_y, x) if is_backward else (x, None)), result, taps, bands, lengths, frames,
+        WIDTH=width, BLOCK_N=block(channels), **sizes,
+    )  # fmt: skip
+    return result

@@ -3,10 +3,12 @@
 A program takes 32 frames of one stage, and goes through their classes 32 at a time.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from dass_kernels.reference.segmentation_loss import weigh
 from dass_kernels.triton.arguments import LAUNCH, count_tiles
 from dass_kernels.triton.tiles import RUN_TIME, inside, load_tile, locate, store_tile
 
@@ -83,18 +85,20 @@ def _loss_and_gradient(
     tl.store(losses + row.to(tl.int64) * frames + t, loss, t < frames)
 
 
-def loss_and_gradient(
-    logits: Tensor,
+def forward(
     labels: Tensor,
-    entropy_weights: Tensor,
-    jump_weights: Tensor,
-    losses: Tensor,
-    grad: Tensor,
+    stages: list[Tensor],
     lengths: Tensor | None,
+    weights: Tensor | None,
+    smoothing: float,
     cap: float,
-) -> None:
-    stages, videos, classes, frames = logits.shape
-    tensors = (logits, labels, entropy_weights, jump_weights, losses, grad, lengths)
-    _loss_and_gradient[count_tiles(logits[0]), stages](
-        *tensors, videos, frames, cap, C=classes, **LAUNCH
-    )
+) -> tuple[Tensor, Tensor]:
+    weighed = weigh(stages[0], labels, lengths, weights, smoothing)
+    logits = torch.stack(stages).float().contiguous()
+    count, videos, classes, frames = logits.shape
+    losses, grad = logits.new_empty((count, videos, frames)), logits.new_empty(logits.shape)
+    if logits.numel() > 0:
+        _loss_and_gradient[count_tiles(logits[0]), count](
+            logits, *weighed, losses, grad, lengths, videos, frames, cap, C=classes, **LAUNCH
+        )
+    return losses.sum(), grad

@@ -5,11 +5,14 @@ span each lies, as a byte. Backward, a program owns a block of clips and visits 
 reach them, so it needs no atomics.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from dass_kernels.triton.arguments import LAUNCH
+from dass_kernels import layout
+from dass_kernels.reference.span_max_pool import count_spans
+from dass_kernels.triton.arguments import LAUNCH, arranged, ceil_div
 
 _CLIPS, _CHANNELS = 32, 64
 _RUN_TIME = ["clips", "spans", "dense", "lengths"]
@@ -94,18 +97,27 @@ def _unpool_spans(
 
 
 def _grid(x: Tensor) -> tuple[int, int, int]:
-    return x.shape[0], triton.cdiv(x.shape[2], _CLIPS), triton.cdiv(x.shape[1], _CHANNELS)
+    return x.shape[0], ceil_div(x.shape[2], _CLIPS), ceil_div(x.shape[1], _CHANNELS)
 
 
-def pool(x: Tensor, y: Tensor, winners: Tensor | None, lengths: Tensor | None, dense: int) -> None:
-    sizes = {"C": x.shape[1], "BLOCK_T": _CLIPS, "BLOCK_N": _CHANNELS}
-    _pool_spans[_grid(x)](x, y, winners, lengths, x.shape[2], y.shape[2], dense, **sizes, **LAUNCH)
+def forward(x: Tensor, lengths: Tensor | None, dense: int, training: bool) -> tuple[Tensor, Tensor]:
+    y = layout.empty_spans(x, count_spans(x.shape[2], dense))
+    winners = x.new_empty(y.mT.shape if training else 0, dtype=torch.uint8)
+    if y.numel() > 0:
+        _pool_spans[_grid(x)](
+            arranged(x, True), y, winners if training else None, lengths, x.shape[2], y.shape[2],
+            dense, C=x.shape[1], BLOCK_T=_CLIPS, BLOCK_N=_CHANNELS, **LAUNCH,
+        )  # fmt: skip
+    return y, winners
 
 
-def unpool(
-    grad_y: Tensor, winners: Tensor, grad_x: Tensor, lengths: Tensor | None, dense: int
-) -> None:
-    sizes = {"C": grad_x.shape[1], "BLOCK_T": _CLIPS, "BLOCK_N": _CHANNELS}
-    _unpool_spans[_grid(grad_x)](
-        grad_y, winners, grad_x, lengths, grad_x.shape[2], grad_y.shape[2], dense, **sizes, **LAUNCH
-    )
+def backward(
+    grad_y: Tensor, winners: Tensor, lengths: Tensor | None, clips: int, dense: int
+) -> Tensor:
+    grad_x = layout.empty_spans(grad_y, clips)
+    if grad_x.numel() > 0:
+        _unpool_spans[_grid(grad_x)](
+            arranged(grad_y, True), winners.contiguous(), grad_x, lengths, clips, grad_y.shape[2],
+            dense, C=grad_x.shape[1], BLOCK_T=_CLIPS, BLOCK_N=_CHANNELS, **LAUNCH,
+        )  # fmt: skip
+    return grad_x

@@ -18,6 +18,8 @@ RUN_TIME = (
     "threshold",
     "lengths",
     "seed",
+    "bias",
+    "dilation_slot",
     "frame_mask",
 )
 
@@ -46,13 +48,14 @@ def video_length(lengths: tl.tensor, video: tl.tensor, frames: tl.tensor) -> tl.
 
 @triton.jit
 def locate(
-    lengths: tl.tensor, frames: tl.tensor, ROWS: tl.constexpr = BLOCK_T
+    lengths: tl.tensor, frames: tl.tensor, ROWS: tl.constexpr = BLOCK_T, index: tl.tensor = None
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's video, its frames, and that video's length."""
+    """The video of that tile, by default this program's; its frames; and that video's length."""
+    if index is None:
+        index = tl.program_id(0)
     tiles = tl.cdiv(frames, ROWS)
-    video = tl.program_id(0) // tiles
-    t = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
-    return video, t, video_length(lengths, video, frames)
+    video = index // tiles
+    return video, index % tiles * ROWS + tl.arange(0, ROWS), video_length(lengths, video, frames)
 
 
 @triton.jit
@@ -149,7 +152,6 @@ def load_weights(
     FROM: tl.constexpr,
     TO: tl.constexpr,
 ) -> tl.tensor:
-    """(k, n) of weights that are packed as (taps, to, from), in whole tiles of 64."""
-    ROW: tl.constexpr = (FROM + 63) // 64 * 64
-    COLUMNS: tl.constexpr = (TO + 63) // 64 * 64
-    return tl.load(weights + (tap * COLUMNS + n[None, :]) * ROW + k[:, None])
+    """(k, n) of weights that lie as (taps, to, from), and zero outside them."""
+    pointers = weights + (tap * TO + n[None, :]) * FROM + k[:, None]
+    return tl.load(pointers, (k < FROM)[:, None] & (n < TO)[None, :], other=0.0)

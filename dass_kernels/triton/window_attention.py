@@ -2,11 +2,12 @@
 
 A program holds 16 frames by 32 channels of a result, and meets the other side's frames 64 at a
 time, with an online softmax in powers of two. Backward needs q, k, v, y and each frame's log-sum,
-and computes the weights again in each of its two launches, so it needs no atomics.
+and computes the weights again for the queries and for the keys, so it needs no atomics.
 """
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +16,7 @@ from dass_kernels import layout
 from dass_kernels.gpu.arguments import Precision
 from dass_kernels.reference import window_attention as reference
 from dass_kernels.reference.window_attention import Window
-from dass_kernels.triton.arguments import LAUNCH, count_tiles
+from dass_kernels.triton.arguments import LAUNCH, arranged, ceil_div, count_tiles, on_tensor_cores
 from dass_kernels.triton.tiles import (
     dot,
     inside,
@@ -165,18 +166,20 @@ def _query_grads(
     LAST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Also stores the mean of each frame's weight gradients, grad_y · y, for the next launch."""
+    """With y, it first stores the mean of each frame's weight gradients, grad_y · y."""
     video, t, length = locate(lengths, frames, BLOCK_T)
     window = (block, before, after, kind)
-    mean = tl.zeros((BLOCK_T,), tl.float32)
-    for channel in range(0, DV, BLOCK_N):
-        n = channel + tl.arange(0, BLOCK_N)
-        own = load_tile(y, video, t, n, length, frames, DV, LAST).to(tl.float32)
-        grad = load_tile(grad_y, video, t, n, length, frames, DV, LAST).to(tl.float32)
-        mean += tl.sum(own * grad, 1)
-    at = video.to(tl.int64) * frames + t
-    if tl.program_id(1) == 0:
-        tl.store(means + at, mean, t < frames)
+    if y is None:
+        mean = load_frames(means, video, t, length, frames)
+    else:
+        mean = tl.zeros((BLOCK_T,), tl.float32)
+        for channel in range(0, DV, BLOCK_N):
+            n = channel + tl.arange(0, BLOCK_N)
+            own = load_tile(y, video, t, n, length, frames, DV, LAST).to(tl.float32)
+            grad = load_tile(grad_y, video, t, n, length, frames, DV, LAST).to(tl.float32)
+            mean += tl.sum(own * grad, 1)
+        if tl.program_id(1) == 0:
+            tl.store(means + video.to(tl.int64) * frames + t, mean, t < frames)
     log_sum = load_frames(log_sums, video, t, length, frames)
 
     c = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -251,6 +254,43 @@ def _key_grads(
     store_tile(grad_v, value_sums, video, j, c, frames, DV, LAST)
 
 
+@triton.jit(do_not_specialize=RUN_TIME)
+def _all_grads(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    grad_y: tl.tensor,
+    grad_q: tl.tensor,
+    grad_k: tl.tensor,
+    grad_v: tl.tensor,
+    log_sums: tl.tensor,
+    means: tl.tensor,
+    lengths: tl.tensor,
+    biases: tl.tensor,
+    frames: int,
+    block: int,
+    before: int,
+    after: int,
+    kind: int,
+    scale: float,
+    D: tl.constexpr,
+    DV: tl.constexpr,
+    LAST: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Both in one launch, for a caller that already has the means. The keys take longer."""
+    if tl.program_id(2) == 0:
+        _key_grads(
+            q, k, v, grad_y, grad_k, grad_v, log_sums, means, lengths, biases,
+            frames, block, before, after, kind, scale, D, DV, LAST, PRECISION,
+        )  # fmt: skip
+    else:
+        _query_grads(
+            q, k, v, None, grad_y, grad_q, log_sums, means, lengths, biases,
+            frames, block, before, after, kind, scale, D, DV, LAST, PRECISION,
+        )  # fmt: skip
+
+
 def _launch(
     kernel: Any,
     tensors: list[Tensor],
@@ -264,49 +304,72 @@ def _launch(
 ) -> None:
     """`tensors` start with q, k and v, and are dense in one layout."""
     q, _, v = tensors[:3]
-    kernel[count_tiles(q, BLOCK_T.value), triton.cdiv(channels, BLOCK_N.value)](
-        *tensors,
-        lengths,
-        biases,
-        q.shape[2],
-        *window,
-        scale,
-        D=q.shape[1],
-        DV=v.shape[1],
-        LAST=channels_last,
-        # Three TF32 products keep float32's accuracy.
-        PRECISION="tf32x3" if precision.strict else "tf32",
-        num_stages=2,
-        **LAUNCH,
-    )
+    tiles, columns = count_tiles(q, BLOCK_T.value), ceil_div(channels, BLOCK_N.value)
+    kernel[tiles, columns, 2 if kernel is _all_grads else 1](
+        *tensors, lengths, biases, q.shape[2], *window, scale, D=q.shape[1], DV=v.shape[1],
+        LAST=channels_last, PRECISION=on_tensor_cores(precision), num_stages=2, **LAUNCH,
+    )  # fmt: skip
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, y: Tensor, log_sums: Tensor, *options: Any) -> None:
-    inputs = [layout.arrange_like(tensor, y) for tensor in (q, k, v)]
-    _launch(_attend, [*inputs, y, log_sums], v.shape[1], layout.is_channels_last(y), *options)
+    """On channels-last tensors. `options` are the last five of `_launch`."""
+    _launch(_attend, [q, k, v, y, log_sums], v.shape[1], True, *options)
 
 
-def attention_grads(
+def grads_from_means(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grad_y: Tensor,
+    log_sums: Tensor,
+    means: Tensor,
+    grads: tuple[Tensor, ...],
+    *options: Any,
+) -> None:
+    tensors = [q, k, v, grad_y, *grads, log_sums, means]
+    _launch(_all_grads, tensors, max(q.shape[1], v.shape[1]), True, *options)
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Tensor | None,
+    biases: Tensor | None,
+    window: list[int],
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    y, log_sums = layout.empty_like(v), q.new_empty((q.shape[0], q.shape[2]), dtype=torch.float32)
+    if y.numel() > 0:
+        last = layout.is_channels_last(y)
+        options = (last, lengths, biases, Window(*window), scale, Precision.of_matmul(q.dtype))
+        inputs = [arranged(tensor, last) for tensor in (q, k, v)]
+        _launch(_attend, [*inputs, y, log_sums], v.shape[1], *options)
+    return y, log_sums
+
+
+def backward(
+    grad_y: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     y: Tensor,
     log_sums: Tensor,
-    grad_y: Tensor,
-    grads: tuple[Tensor, ...],
-    *options: Any,
-) -> None:
-    like = grads[2]
-    last = layout.is_channels_last(like)
-    q, k, v, y, grad_y = (layout.arrange_like(tensor, like) for tensor in (q, k, v, y, grad_y))
-    grad_q, grad_k = (
-        grad if layout.is_channels_last(grad) == last else layout.empty(grad, last)
-        for grad in grads[:2]
+    lengths: Tensor | None,
+    biases: Tensor | None,
+    window: list[int],
+    scale: float,
+) -> tuple[Tensor, ...]:
+    last, originals = layout.is_channels_last(v), (q, k, v)
+    grads = grad_q, grad_k, grad_v = [layout.empty(tensor, last) for tensor in originals]
+    if y.numel() > 0:
+        options = (last, lengths, biases, Window(*window), scale, Precision.of_matmul(q.dtype))
+        q, k, v, y, grad_y = (arranged(tensor, last) for tensor in (q, k, v, y, grad_y))
+        sums = [log_sums.contiguous(), log_sums.new_empty(log_sums.shape)]
+        _launch(_query_grads, [q, k, v, y, grad_y, grad_q, *sums], q.shape[1], *options)
+        widest = max(q.shape[1], v.shape[1])
+        _launch(_key_grads, [q, k, v, grad_y, grad_k, grad_v, *sums], widest, *options)
+    return tuple(
+        grad if layout.is_channels_last(like) == last else layout.empty_like(like).copy_(grad)
+        for grad, like in zip(grads, originals, strict=True)
     )
-    sums = [log_sums, log_sums.new_empty(log_sums.shape)]
-    _launch(_query_grads, [q, k, v, y, grad_y, grad_q, *sums], q.shape[1], last, *options)
-    widest = max(q.shape[1], v.shape[1])
-    _launch(_key_grads, [q, k, v, grad_y, grad_k, like, *sums], widest, last, *options)
-    for grad, written in zip(grads, (grad_q, grad_k), strict=False):
-        if written is not grad:
-            grad.copy_(written)

@@ -1,51 +1,31 @@
 // Runs CUDA source on the CPU, for tests. It shows that indexing, barriers and arithmetic are
 // right, and nothing about speed.
-//
-// A block's threads are fibres that __syncthreads switches between. Under a sanitizer they are
-// real threads, and two blocks run at once, so that races within and between blocks show.
 #pragma once
-
-#include <pthread.h>
-#include <ucontext.h>
 
 #include <algorithm>
 #include <cmath>
-#include <cstdint>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <functional>
-#include <memory>
-#include <thread>
-#include <vector>
+#include <map>
+
+#include "threads.h"
 
 #define __global__
 #define __device__
 #define __host__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 
 using std::abs, std::exp, std::fmax, std::max, std::min;
 
-struct dim3 {
-  unsigned x, y;
-  constexpr dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
+// tests/support/emulation.py reads and writes this.
+extern "C" {
+struct EmulatorState {
+  int launches, overlapped_launches, skips_kernels;
 };
-struct alignas(16) uint4 {
-  unsigned x, y, z, w;
-};
-struct alignas(8) uint2 {
-  unsigned x, y;
-};
-inline thread_local dim3 threadIdx, blockIdx;
+__attribute__((visibility("default"))) inline EmulatorState emulator_state;
+}
 
 namespace emulator {
-
-inline void require(bool condition, const char* rule) {
-  if (condition) return;
-  std::fprintf(stderr, "CUDA emulator: %s\n", rule);
-  std::abort();
-}
 
 template <class To, class From>
 To bit_cast(From value) {
@@ -55,130 +35,107 @@ To bit_cast(From value) {
   return result;
 }
 
-inline thread_local void* block_memory;
-inline void* shared_memory() { return block_memory; }
-
-struct Launch {
-  std::function<void()> kernel;
-  dim3 grid;
-  unsigned threads;
-  std::size_t shared_bytes;
-
-  std::uint64_t blocks() const { return std::uint64_t(grid.x) * grid.y; }
-  // Last first, since a GPU promises no order.
-  dim3 block(std::uint64_t index) const {
-    index = blocks() - 1 - index;
-    return {unsigned(index % grid.x), unsigned(index / grid.x)};
-  }
-  auto allocate_shared() const {
-    void* memory = nullptr;
-    require(posix_memalign(&memory, 128, shared_bytes) == 0, "out of memory");
-    return std::unique_ptr<void, void (*)(void*)>(memory, std::free);
-  }
-  // All ones is NaN in every floating-point format.
-  void poison(void* memory) const { std::memset(memory, 0xff, shared_bytes); }
+struct Device {
+  int architecture, shared_bytes;
 };
-
-#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
-
-inline thread_local pthread_barrier_t* block_barrier;
-inline void barrier() { pthread_barrier_wait(block_barrier); }
-
-inline void run(const Launch& launch) {
-  constexpr unsigned kAtOnce = 2;
-  const decltype(launch.allocate_shared()) memory[] = {launch.allocate_shared(),
-                                                       launch.allocate_shared()};
-  pthread_barrier_t barriers[kAtOnce];
-  std::vector<std::thread> threads;
-  for (unsigned slot = 0; slot < kAtOnce; ++slot) {
-    pthread_barrier_init(&barriers[slot], nullptr, launch.threads);
-    for (unsigned thread = 0; thread < launch.threads && slot < launch.blocks(); ++thread)
-      threads.emplace_back([&, slot, thread] {
-        threadIdx = {thread, 0};
-        block_memory = memory[slot].get();
-        block_barrier = &barriers[slot];
-        for (std::uint64_t index = slot; index < launch.blocks(); index += kAtOnce) {
-          if (thread == 0) launch.poison(block_memory);
-          barrier();
-          blockIdx = launch.block(index);
-          launch.kernel();
-          barrier();
-        }
-      });
-  }
-  for (std::thread& thread : threads) thread.join();
-  for (pthread_barrier_t& each : barriers) pthread_barrier_destroy(&each);
-}
-
-#else
-
-struct Fibres {
-  static constexpr std::size_t kStackBytes = 64 << 10, kMost = 1024;
-  std::unique_ptr<char[]> stacks{new char[kMost * kStackBytes]};
-  std::vector<ucontext_t> contexts{kMost};
-  ucontext_t scheduler;
-  const Launch* launch;
-  unsigned finished;
-};
-inline thread_local Fibres fibres;
-
-inline void barrier() { swapcontext(&fibres.contexts[threadIdx.x], &fibres.scheduler); }
-
-inline void run(const Launch& launch) {
-  const auto memory = launch.allocate_shared();
-  block_memory = memory.get();
-  fibres.launch = &launch;
-  for (unsigned thread = 0; thread < launch.threads; ++thread) getcontext(&fibres.contexts[thread]);
-  for (std::uint64_t index = 0; index < launch.blocks(); ++index) {
-    blockIdx = launch.block(index);
-    launch.poison(block_memory);
-    for (unsigned thread = 0; thread < launch.threads; ++thread) {
-      ucontext_t& context = fibres.contexts[thread];
-      context.uc_stack.ss_sp = &fibres.stacks[thread * Fibres::kStackBytes];
-      context.uc_stack.ss_size = Fibres::kStackBytes;
-      context.uc_link = &fibres.scheduler;
-      makecontext(&context, [] { fibres.launch->kernel(), ++fibres.finished; }, 0);
-    }
-    // The order flips at each barrier, so that a missing one gives a wrong result.
-    fibres.finished = 0;
-    for (bool ascending = index % 2; fibres.finished == 0; ascending = !ascending) {
-      for (unsigned i = 0; i < launch.threads; ++i) {
-        threadIdx = {ascending ? i : launch.threads - 1 - i, 0};
-        swapcontext(&fibres.scheduler, &fibres.contexts[threadIdx.x]);
-      }
-    }
-    require(fibres.finished == launch.threads, "only some threads reached a barrier");
-  }
-}
-
-#endif
+// An H100, an RTX 3090 and a T4, each with so few multiprocessors that a warp takes several tiles.
+constexpr Device kDevices[] = {{90, 227 << 10}, {80, 99 << 10}, {75, 64 << 10}};
+constexpr int kMultiprocessors = 2;
+inline thread_local int device;
+inline std::map<std::pair<const void*, int>, std::size_t> allowed_shared_bytes;
 
 }  // namespace emulator
 
-inline void __syncthreads() { emulator::barrier(); }
+inline void __syncthreads() { emulator::wait_at(emulator::Barrier::block); }
 inline float __uint_as_float(unsigned bits) { return emulator::bit_cast<float>(bits); }
 
+inline float __shfl_xor_sync(unsigned, float value, int distance) {
+  return emulator::share_with_warp(value)[threadIdx.x % 32 ^ distance];
+}
+
+// The planes of the narrow kernels go through these two.
+template <class T>
+T& checked_vector(T* address) {
+  emulator::require(!emulator::thread().must_wait,
+                    "a plane is used before the previous kernel ends");
+  emulator::require(reinterpret_cast<std::uintptr_t>(address) % sizeof(T) == 0,
+                    "a vector is misaligned");
+  return *address;
+}
+template <class T>
+T __ldcg(const T* from) {
+  return checked_vector(from);
+}
+template <class T>
+void __stwb(T* to, T value) {
+  checked_vector(to) = value;
+}
+
 enum cudaError_t { cudaSuccess, cudaErrorInvalidDevice, cudaErrorInvalidConfiguration };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
 using cudaStream_t = void*;
-struct cudaFuncAttributes {};
+
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  std::size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t status) {
   return status == cudaErrorInvalidDevice ? "invalid device" : "invalid configuration";
 }
+
 inline cudaError_t cudaSetDevice(int device) {
-  return device == 0 ? cudaSuccess : cudaErrorInvalidDevice;
+  if (device >= int(std::size(emulator::kDevices))) return cudaErrorInvalidDevice;
+  emulator::device = device;
+  return cudaSuccess;
 }
+
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device) {
+  *value = name == cudaDevAttrMultiProcessorCount ? emulator::kMultiprocessors
+                                                  : emulator::kDevices[device].shared_bytes;
+  return cudaSuccess;
+}
+
 template <class Kernel>
-cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel) {
+  attributes->ptxVersion = emulator::kDevices[emulator::device].architecture;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, int bytes) {
+  emulator::allowed_shared_bytes[{kernel, emulator::device}] = bytes;
   return cudaSuccess;
 }
 
 template <class Call>
-cudaError_t cudaLaunchKernel(void (*kernel)(Call), dim3 grid, dim3 block, void** arguments,
-                             std::size_t shared_bytes, cudaStream_t) {
-  if (grid.x == 0 || grid.y == 0 || grid.y > 65535 || block.x > 1024 || shared_bytes > 48 << 10)
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Call),
+                               const Call& call) {
+  const dim3 grid = config->gridDim;
+  const std::size_t bytes = config->dynamicSmemBytes;
+  const std::pair key{reinterpret_cast<const void*>(kernel), emulator::device};
+  if (grid.x == 0 || grid.y == 0 || grid.y > 65535 || config->blockDim.x > 1024 ||
+      (bytes > 48 << 10 && bytes > emulator::allowed_shared_bytes[key]))
     return cudaErrorInvalidConfiguration;
-  emulator::run({[=] { kernel(*static_cast<Call*>(arguments[0])); }, grid, block.x, shared_bytes});
+  const bool overlaps = config->numAttrs > 0;
+  emulator::require(!overlaps || emulator::kDevices[emulator::device].architecture >= 90,
+                    "a launch overlaps, but this card's code cannot wait for the previous one");
+  ++emulator_state.launches, emulator_state.overlapped_launches += overlaps;
+  if (!emulator_state.skips_kernels)
+    emulator::run({[&] { kernel(call); }, grid, config->blockDim.x, bytes, overlaps});
   return cudaSuccess;
 }

@@ -27,11 +27,6 @@ struct fragment {
                                                : 8];
 };
 
-inline float __float_to_tf32(float value) {
-  if (!std::isfinite(value)) return value;
-  return __uint_as_float((emulator::bit_cast<unsigned>(value) + 0x1000) & ~0x1fffu);
-}
-
 namespace detail {
 
 inline int row() { return threadIdx.x % 32 / 2; }

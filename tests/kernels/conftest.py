@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.support import emulation
 from tests.support.ops import OPS
 from tests.support.targets import TARGETS
 
@@ -27,6 +28,12 @@ def pytest_collection_modifyitems(items):
         return (str(given.get("op")), backend) != ("window_attention", "cuda")
 
     items[:] = filter(exists, items)
+
+
+@pytest.fixture(autouse=True)
+def _no_choices_yet():
+    with emulation.no_choices():
+        yield
 
 
 @pytest.fixture(autouse=True)

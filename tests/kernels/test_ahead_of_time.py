@@ -12,25 +12,18 @@ from pathlib import Path
 import pytest
 
 from dass_kernels import cuda
-from tests.support.compile_triton import PRECISIONS
 from tests.support.shared import ROOT
 
 pytestmark = pytest.mark.without_gpu
 
-CARDS = (80, 86, 90)
-# The least that any of them gives a block, with room for two blocks on most.
-MOST_SHARED_BYTES = 64 * 1024
+# The least that any card gives a block.
+MOST_SHARED_BYTES = 99 * 1024
 WITHOUT_PRODUCTS = (
-    "_make_taps",
-    "_drop_and_add",
-    "_loss_and_gradient",
-    "_pool_spans",
-    "_unpool_spans",
+    *("_make_taps", "_drop_and_add", "_loss_and_gradient", "_pool_spans", "_unpool_spans"),
+    *("_sum_splits", "add_tiles"),
 )
-
-
 # Plain matrix-product loops, which are right with Hopper's wgmma when they have 4 warps.
-MAY_USE_WGMMA = ()
+MAY_USE_WGMMA = ("_convolve", "_weight_grads")
 
 
 def compiled(cards, *precisions, **variables):
@@ -50,29 +43,40 @@ def assert_tile_rule(kernels):
 
 
 @pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
-def test_the_tile_rule_holds_under_the_triton_that_miscompiles_larger_tiles(precision):
+def test_the_tile_rule_holds_under_the_triton_that_miscompiles_larger_tiles(precision, tmp_path):
     folder = Path(sys.prefix, "triton-3.6")
     if not folder.is_dir():
         pytest.skip(f"`make test` installs Triton 3.6 in {folder}")
-    kernels = compiled("90", precision, PYTHONPATH=str(folder))
+    # Its own cache, which must not hand kernels without machine code to a real run.
+    variables = {"PYTHONPATH": str(folder), "TRITON_CACHE_DIR": str(tmp_path)}
+    kernels = compiled("90", precision, DASS_TEST_PTX_ONLY="1", **variables)
     assert {kernel["triton"] for kernel in kernels} == {"3.6.0"}
     assert_tile_rule(kernels)
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("cards", ["80,86", "90"])
+# Triton gives both half types the same code, and cards before Hopper the same PTX.
+@pytest.mark.parametrize(
+    ("cards", "precision"),
+    [
+        ("90", "float32"),
+        ("90", "tf32"),
+        ("90", "float16"),
+        ("80,86", "tf32"),
+        ("80,86", "autocast"),
+    ],
+)
 def test_triton_kernels_fit(cards, precision):
     kernels = compiled(cards, precision)
     assert_tile_rule(kernels)
-    assert len({kernel["kernel"] for kernel in kernels}) == 14
+    # Strict float32 has no kernels for narrow layers.
+    assert len({kernel["kernel"] for kernel in kernels}) == (20 if precision == "float32" else 22)
     for kernel in kernels:
         assert kernel["spilled"] == 0 and kernel["shared"] <= MOST_SHARED_BYTES, kernel
         assert not kernel["atomics"], kernel
         strict = kernel["options"].get("PRECISION") == "ieee"
         assert not strict or precision == "float32", kernel
-        assert kernel["tensor_cores"] == (
-            not strict and kernel["kernel"] not in WITHOUT_PRODUCTS
-        ), kernel
+        multiplies = kernel["kernel"] not in WITHOUT_PRODUCTS and kernel["has_input"]
+        assert kernel["tensor_cores"] == (multiplies and not strict), kernel
 
 
 @pytest.fixture(scope="module")
@@ -93,24 +97,41 @@ def cuobjdump():
     return dump
 
 
-@pytest.mark.parametrize("card", CARDS)
+GENERAL, NARROW = (
+    "convolve_kernel|layer_(for|back)ward_kernel|weight_grads",
+    "narrow_(for|back)ward",
+)
+
+
+def named(kernels, pattern):
+    return {name: text for name, text in kernels.items() if re.search(pattern, name)}
+
+
+@pytest.mark.parametrize("card", [75, 80, 86, 90])
 def test_cuda_kernels_fit(cuobjdump, card):
-    # Their shared memory is dynamic, and a static_assert in launch.cuh holds it to 48 KB.
+    # Their shared memory is dynamic, and the emulator holds it to each card's limit.
     usage = cuobjdump(card, "--dump-resource-usage")
-    assert len(usage) == 4 * 6 + 4 * 3 + 3
+    assert (len(named(usage, GENERAL)), len(named(usage, NARROW))) == (4 * 6, 2 * 5)
     for name, report in usage.items():
         assert "STACK:0 SHARED:0 " in report.replace("SHARED:1024", "SHARED:0"), (name, report)
 
 
 def test_cuda_products_use_tensor_cores_and_wide_loads_and_no_atomics(cuobjdump):
     kernels = cuobjdump(90, "--dump-sass")
-    products = {
-        name: code
-        for name, code in kernels.items()
-        if re.search("Convolve|Layer|WeightGrads", name)
-    }
-    assert len(products) == 4 * 6
+    products = named(kernels, f"{GENERAL}|{NARROW}|partial_grads")
+    assert len(products) == 4 * 6 + 2 * 5 + 3
     for name, code in products.items():
         assert ("HMMA" in code) == ("Float32" not in name), name
         assert re.search(r"LDG\.E\.(64|128)", code), name
     assert not any(re.search(r"\b(ATOM|RED)[GS]?\.", code) for code in kernels.values())
+
+    # A launch that overlaps would race without its wait, or with a store or a plane's load before.
+    for name, code in named(kernels, NARROW).items():
+        before, wait, after = code.partition("ACQBULK")
+        assert wait and re.search(r"LDG\S*STRONG", after), name
+        assert not re.search(r"STG|LDG\S*STRONG", before), name
+
+
+def test_a_t4_has_the_strict_float32_kernels(cuobjdump):
+    for name, code in named(cuobjdump(75, "--dump-sass"), GENERAL).items():
+        assert ("FFMA" in code) == ("Float32" in name) and "HMMA" not in code, name

@@ -5,9 +5,16 @@ import torch
 import torch.nn.functional as F
 
 import dass_kernels as dk
+from dass.models import build
 from tests.support import tensors
-from tests.support.compare import assert_all_close, assert_all_equal
-from tests.support.targets import TARGETS
+from tests.support.compare import (
+    TF32_TOLERANCE,
+    TOLERANCES,
+    assert_all_close,
+    assert_all_equal,
+    assert_close,
+)
+from tests.support.targets import GPU_TARGETS, TARGETS, tf32
 
 
 def inputs_for(videos=2, channels=24, frames=230, keys=12, values=12, memory=False):
@@ -31,7 +38,7 @@ def layer(block=4, **options):
     return call
 
 
-@pytest.fixture(params=[target for target in TARGETS if target.backend == "cpu"], ids=str)
+@pytest.fixture(params=[target for target in TARGETS if target.backend != "cuda"], ids=str)
 def target(request):
     with request.param.active():
         yield request.param
@@ -43,7 +50,7 @@ def target(request):
 )
 def test_it_is_its_definition(target, block, blocks, memory):
     torch.set_num_threads(3)
-    inputs = inputs_for(memory=memory)
+    inputs = inputs_for(memory=memory, frames=70 if target.emulated else 230)
     call = layer(block, blocks=blocks, alpha=0.3)
     actual = target.run(call, inputs, inputs[0])
     expected = target.reference(call, inputs, inputs[0])
@@ -54,13 +61,13 @@ def test_it_is_its_definition(target, block, blocks, memory):
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (64, 32, 32), (33, 150, 5), (20, 3, 140)])
 def test_widths_with_dropout(target, sizes):
-    inputs = inputs_for(1, sizes[0], 100, *sizes[1:])
+    inputs = inputs_for(1, sizes[0], 20 if target.emulated else 100, *sizes[1:])
     target.check(layer(dropout=0.5, training=True), inputs, torch.randn_like(inputs[0]))
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
 def test_the_output_keeps_the_layout(target, layout):
-    x, _, *parameters = inputs_for()
+    x, _, *parameters = target.place(*inputs_for(frames=20))
     x = tensors.arranged(x, layout)
     convolutions = list(zip(parameters[::2], parameters[1::2], strict=True))
     assert dk.attention_residual(x, convolutions, 4, memory=x).stride() == x.stride()
@@ -68,8 +75,9 @@ def test_the_output_keeps_the_layout(target, layout):
 
 def test_a_padded_video_gives_exactly_what_it_gives_alone(target):
     torch.set_num_threads(2)
-    lengths = torch.tensor([137, 0, 230, 1])
-    x, memory, *parameters = inputs_for(4, memory=True)
+    frames = 50 if target.emulated else 230
+    lengths = torch.tensor([frames * 3 // 5 - 1, 0, frames, 1])
+    x, memory, *parameters = inputs_for(4, frames=frames, memory=True)
     grad_y = torch.randn_like(x)
     padded = [tensors.nan_padded(tensor, lengths) for tensor in (x, memory, grad_y)]
     together = target.run(layer(lengths=lengths), [*padded[:2], *parameters], padded[2])
@@ -78,8 +86,56 @@ def test_a_padded_video_gives_exactly_what_it_gives_alone(target):
         alone = target.run(layer(), [x[own], memory[own], *parameters], grad_y[own])
         assert_all_equal(
             [result[video, None] for result in together[:3]],
-            [F.pad(result, (0, 230 - length)) for result in alone[:3]],
+            [F.pad(result, (0, frames - length)) for result in alone[:3]],
         )
+
+
+@pytest.mark.without_gpu
+def test_a_whole_model_on_triton_drops_what_it_drops_on_the_cpu_backend():
+    model, results = build("asformer", 6, 3, n_stages=2, n_layers=3, n_features=10), []
+    x, labels, lengths = torch.randn(2, 6, 20), torch.randint(3, (2, 20)), torch.tensor([20, 9])
+    for target in (GPU_TARGETS[1], TARGETS[0]):
+        torch.manual_seed(0)
+        with target.active():
+            loss = model.loss(model(x, lengths), labels)
+            grads = torch.autograd.grad(loss, list(model.parameters()))
+        results.append([loss, torch.cat([grad.flatten() for grad in grads])])
+    assert_all_close(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_stage_on_triton_is_one_op_unless_a_layer_is_hooked(dtype):
+    target, seen = GPU_TARGETS[1], []
+    model = build("asformer", 6, 3, n_stages=1, n_layers=3, n_features=10).to(target.device).eval()
+    x = torch.randn(1, 6, 20, device=target.device)
+    with (
+        target.active(),
+        tf32(True),
+        torch.autocast(target.device, torch.bfloat16, dtype != x.dtype),
+    ):
+        expected = model(x).logits
+        (stack, _), *_ = expected.grad_fn.next_functions
+        assert (stack.name(), stack.next_functions[0][0].name()) == (
+            "_StackBackward",
+            "_ConvBackward",
+        )
+        with torch.inference_mode():
+            assert torch.equal(model(x).logits, expected)
+            model.stage1.layers[1].register_forward_hook(lambda *arguments: seen.append(arguments))
+            tolerance = max(TF32_TOLERANCE, TOLERANCES[dtype])
+            assert_close(model(x).logits, expected, tolerance)
+            with dk.backend("reference"):
+                assert_close(expected, model(x).logits, tolerance)
+    assert expected.dtype == dtype and len(seen) == 2
+
+
+def test_a_stage_on_triton_compiles_in_one_graph():
+    torch.compiler.reset()
+    target = GPU_TARGETS[1]
+    compiled = torch.compile(layer(), fullgraph=True, dynamic=True, backend="aot_eager")
+    x, _, *parameters = inputs_for(1, frames=9)
+    with target.active():
+        assert_all_equal(*(target.run(f, [x, x, *parameters], x) for f in (compiled, layer())))
 
 
 def test_it_compiles_in_one_graph_for_every_length():

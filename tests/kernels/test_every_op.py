@@ -18,7 +18,9 @@ from tests.support.ops import OPS
 
 @pytest.mark.parametrize("channels", [1, 24, 33, 256, 512])
 def test_widths(target, op, channels):
-    inputs = op.inputs(1, channels, 40)
+    # The interpreter's time goes by tiles, and two of them each way already take every path.
+    is_interpreted = target.emulated and target.backend == "triton"
+    inputs = op.inputs(1, channels // 4 + 8 if is_interpreted and channels > 64 else channels, 40)
     target.check(op.call, inputs, torch.randn_like(inputs[0]))
 
 

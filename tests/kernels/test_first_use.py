@@ -32,12 +32,12 @@ def target(request):
 @contextmanager
 def spoilt(backend, op, direction, factor=1.001, when=lambda *arguments: True):
     """Multiplies the first result of that pass."""
-    passes = importlib.import_module(f"dass_kernels.gpu.{op}")
+    passes = importlib.import_module(f"dass_kernels.{backend}.{op}")
     right = getattr(passes, direction)
 
-    def wrong(kernels, *arguments):
-        results = right(kernels, *arguments)
-        if kernels.__name__.split(".")[1] == backend and when(*arguments):
+    def wrong(*arguments):
+        results = right(*arguments)
+        if when(*arguments):
             (results if torch.is_tensor(results) else results[0]).mul_(factor)
         return results
 
@@ -111,7 +111,7 @@ def test_by_default_a_wrong_backend_warns_once_and_the_next_runs(wrong):
 def test_kernels_that_do_not_compile_count_as_wrong():
     with (
         default_gpu_dispatch(checked=True) as device,
-        mock.patch("dass_kernels.triton.span_max_pool.pool", side_effect=OSError("no Python.h")),
+        mock.patch("dass_kernels.triton.span_max_pool.forward", side_effect=OSError("no Python.h")),
         pytest.warns(dk.SlowBackendWarning, match="OSError: no Python.h"),
     ):
         assert dk.span_max_pool(torch.ones(1, 1, 2, device=device)).tolist() == [[[1, 1, 1]]]

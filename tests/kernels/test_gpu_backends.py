@@ -1,20 +1,17 @@
 """What is particular to the two GPU backends, on a card or emulated."""
 
 import copy
-import importlib
 import os
 import subprocess
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
 
 import dass_kernels as dk
 from dass_kernels import cuda, dispatch, triton
-from dass_kernels.gpu import hardware
 from dass_kernels.gpu.arguments import Precision
 from tests.hosts import attending, convolutional
 from tests.support import emulation, tensors
@@ -58,8 +55,12 @@ def test_tf32_is_on_by_default_and_either_switch_turns_it_off():
     )
     with tf32(False):
         assert not Precision.of(torch.float32, DEVICE).tf32
-    with mock.patch.object(torch.backends.cudnn, "conv", SimpleNamespace(fp32_precision="ieee")):
+    switch = torch.backends.cudnn.conv
+    try:
+        switch.fp32_precision = "ieee"
         assert not Precision.of(torch.float32, DEVICE).tf32
+    finally:
+        torch.backends.cudnn.allow_tf32 = True
 
 
 @pytest.mark.parametrize("op", DROPOUT_OPS[:2], ids=str)
@@ -81,25 +82,10 @@ def test_every_pair_of_dtypes_on_a_wide_padded_batch(target, op, stored, dtype):
     )
 
 
-def test_a_stack_takes_one_launch_a_layer(target):
-    inputs = [torch.randn(1, 8, 20), *tensors.layers(5, 8)]
-
-    def stack(x, *parameters):
-        return dk.dilated_stack(x, tensors.in_fours(parameters), [1] * 5)
-
-    target.run(stack, inputs, inputs[0])
-    kernels = importlib.import_module(f"dass_kernels.{target.backend}.dilated_stack")
-    names = ("layer_forward", "layer_backward", "weight_grads")
-    spies = {name: mock.Mock(wraps=getattr(kernels, name)) for name in names}
-    with mock.patch.multiple(kernels, **spies):
-        target.run(stack, inputs, inputs[0])
-    assert [spy.call_count for spy in spies.values()] == [5, 6, 1]
-
-
 @pytest.mark.without_gpu
 def test_a_refused_launch_raises(monkeypatch):
     with emulation.emulate("cuda"), dk.backend("cuda"):
-        monkeypatch.setattr("dass_kernels.cuda.ltam.stream", lambda x: (7, 0))
+        monkeypatch.setattr("dass_kernels.cuda.ltam.queue", lambda x: (7, 0, None))
         with pytest.raises(RuntimeError, match="CUDA failed to select the device: invalid device"):
             dk.ltam(torch.randn(1, 2, 9))
 
@@ -112,18 +98,11 @@ def test_the_choice_on_a_gpu(monkeypatch, without_cuda, without_triton, expected
     monkeypatch.setattr(cuda, "why_missing", lambda device: without_cuda)
     monkeypatch.setattr(triton, "why_missing", lambda device: without_triton)
     monkeypatch.setattr(dispatch, "_warned", set())
-    x = SimpleNamespace(device=torch.device("cuda", 0), dtype=torch.float32)
+    x = SimpleNamespace(device=torch.device("cuda", 0), dtype=torch.float32, is_cuda=True)
     with (
         pytest.warns(dk.SlowBackendWarning, match="nvcc choked") if without_cuda else nullcontext()
     ):
         assert dispatch.select(x) == expected
-
-
-def test_a_card_that_is_too_old_is_named(monkeypatch):
-    card = SimpleNamespace(name="Tesla T4", major=7, minor=5)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
-    assert "Tesla T4 has 7.5" in hardware.why_unsuitable(torch.device("cuda"))
 
 
 def test_the_cuda_backend_refuses_cpu_tensors():

@@ -79,8 +79,18 @@ def test_bfloat16_trains_float32_weights(config, run, tmp_path):
 
 
 @pytest.mark.without_gpu
-def test_a_step_on_a_gpu_never_waits_and_has_few_launches():
-    counts = launches.count_step()
-    assert counts["dass layer_forward"] == 38 and counts["_fused_adam_"] == 1
-    assert not any(counts[name] for name in launches.WAITS)
-    assert counts.total() <= 232
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_dass_step_on_a_gpu_never_waits_and_has_few_launches(dtype):
+    counts = launches.Counts("dass", dtype)
+    assert not any(counts.torch[name] for name in launches.WAITS)
+    assert counts.native_calls == {"stage": 8, "loss": 1, "scale": 1, "adam": 1}
+    assert counts.cuda > 84 and counts.triton["_convolve"] == 2
+    assert counts.total <= 135 and counts.torch.total() <= 10
+
+
+@pytest.mark.without_gpu
+@pytest.mark.parametrize(("name", "most"), [("mstcn2", 135), ("asformer", 500)])
+def test_the_other_models_steps_have_few_launches(name, most):
+    counts = launches.Counts(name)
+    assert not any(counts.torch[name] for name in launches.WAITS)
+    assert 84 < counts.total <= most

@@ -8,23 +8,25 @@ arguments, so each kernel gets the specialisations and alignment hints of a real
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 
 import dass_kernels as dk
 from dass.models import build
 from tests.support import emulation, tensors
 from tests.support.targets import tf32
 
+# The tile rule shows in the PTX, and assembling takes half the time.
+WITHOUT_ASSEMBLING = bool(os.environ.get("DASS_TEST_PTX_ONLY"))
 # The stored dtype, the products' dtype, and whether TF32 is allowed.
 PRECISIONS = {
     "float32": (torch.float32, torch.float32, False),
@@ -35,31 +37,46 @@ PRECISIONS = {
 }
 
 
-def model_step(stored, frames=100):
-    """Every kernel in the layouts and at the widths of the standard model."""
-    model = build("dass", 2048, 19, n_stages=1, n_layers=3, first_dilation=1).to(stored)
+def model_steps(stored, frames):
+    """Every kernel in the layouts and at the widths of the standard models."""
     x = torch.zeros(1, 2048, frames, dtype=stored)
-    lengths = torch.tensor([frames])
-    model.loss(model(x, lengths), torch.zeros(1, frames).long()).backward()
+    lengths, labels = torch.tensor([frames]), torch.zeros(1, frames).long()
+    for model, own in (
+        (build("dass", 2048, 19, n_stages=1, n_layers=2, first_dilation=1), x),
+        (build("asformer", 64, 19, n_stages=1, n_layers=2), x[:, :64].mT.contiguous().mT),
+    ):
+        model.loss(model.to(stored)(own, lengths), labels).backward()
     q = x[:, :32].clone().requires_grad_()
     options = {"blocks": "released", "lengths": lengths, "mask": x}
-    dk.window_attention(q, q, q, frames, **options).sum().backward()
+    dk.window_attention(q, q, q, frames // 2 * 2, **options).sum().backward()
     dk.span_max_pool(q[..., :256], lengths=lengths.clamp(max=256)).sum().backward()
 
 
-def other_tiles(stored):
-    """The layer's narrow tile and its wide path, with a mask."""
-    for channels in (24, 256):
-        x, *parameters = (
-            tensor.to(stored).requires_grad_()
-            for tensor in (torch.zeros(1, 100, channels).mT, *tensors.layers(2, channels))
-        )
-        options = {"dropout": 0.5, "training": True, "lengths": torch.tensor([100])}
-        options["mask"] = x.detach()
-        dk.dilated_stack(x, tensors.in_fours(parameters), [1, 2], **options).backward(x.detach())
+def wide_layers(stored):
+    x, *parameters = (
+        tensor.to(stored).requires_grad_()
+        for tensor in (torch.zeros(1, 100, 256).mT, *tensors.layers(2, 256))
+    )
+    options = {"dropout": 0.5, "training": True, "lengths": torch.tensor([100]), "mask": x.detach()}
+    dk.dilated_stack(x, tensors.in_fours(parameters), [1, 2], **options).backward(x.detach())
+
+
+def describe_code(kernel, card):
+    return {
+        "kernel": kernel.name,
+        "card": card,
+        "triton": triton.__version__,
+        "warps": kernel.metadata.num_warps,
+        "wgmma": "wgmma" in kernel.asm["ptx"],
+        "shared": kernel.metadata.shared,
+        "tensor_cores": "mma" in kernel.asm["ptx"],
+        "atomics": bool(re.search(r"\b(atom|red)\.", kernel.asm["ptx"])),
+    }
 
 
 def describe(kernel, card):
+    if WITHOUT_ASSEMBLING:
+        return describe_code(kernel, card)
     tools = triton.knobs.nvidia
     with tempfile.TemporaryDirectory() as folder:
         ptx, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
@@ -70,29 +87,17 @@ def describe(kernel, card):
             subprocess.run([tools.ptxas.path, f"-arch=sm_{card}", ptx, "-o", cubin], check=True)
         command = [tools.cuobjdump.path, "--dump-resource-usage", cubin]
         usage = subprocess.check_output(command, text=True)
-    return {
-        "kernel": kernel.name,
-        "card": card,
+    return describe_code(kernel, card) | {
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "shared": kernel.metadata.shared,
-        "tensor_cores": "mma" in kernel.asm["ptx"],
-        "wgmma": "wgmma" in kernel.asm["ptx"],
-        "warps": kernel.metadata.num_warps,
-        "triton": triton.__version__,
-        "atomics": bool(re.search(r"\b(atom|red)\.", kernel.asm["ptx"])),
     }
 
 
 def main(capabilities, *precisions):
     cards = [int(card) for card in capabilities.split(",")]
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", cards[0], 32),
-        )
-    )
+    triton.runtime.driver.set_active(emulation.triton_driver(cards[0]))
+    if WITHOUT_ASSEMBLING:
+        CUDABackend.make_cubin = lambda *_: b""
     launch, kernels = triton.JITFunction.run, {}
 
     def compile_only(self, *args, warmup, **kwargs):
@@ -101,7 +106,12 @@ def main(capabilities, *precisions):
             kernels[kernel.hash] = kernel
             sizes = {key: value for key, value in kwargs.items() if key.isupper()}
             for card in cards:
-                print(json.dumps(describe(kernel, card) | {"precision": name, "options": sizes}))
+                print(
+                    json.dumps(
+                        describe(kernel, card)
+                        | {"precision": name, "options": sizes, "has_input": args[0] is not None}
+                    )
+                )
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
@@ -113,12 +123,14 @@ def main(capabilities, *precisions):
             stored, dtype, allowed = PRECISIONS[name]
             torch.backends.cuda.matmul.allow_tf32 = allowed
             with tf32(allowed), torch.autocast("cpu", dtype, enabled=dtype != stored):
-                model_step(stored)
+                # A channels-first 1×1 has two kernels, which the first-use check compiles together.
+                model_steps(stored, 100)
+                model_steps(stored, 101)
                 count = len(kernels)
-                for frames in (2, 16, 64, 1000, 1024):
-                    model_step(stored, frames)
+                for frames in (2, 16, 1024):
+                    model_steps(stored, frames)
                 assert len(kernels) == count, "a video's length caused a compilation"
-                other_tiles(stored)
+                wide_layers(stored)
 
 
 if __name__ == "__main__":

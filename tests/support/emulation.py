@@ -1,5 +1,6 @@
 """Runs the GPU kernels' own source on the CPU, and watches their memory accesses."""
 
+import ctypes
 import dataclasses
 import functools
 import hashlib
@@ -7,8 +8,10 @@ import importlib.util
 import os
 import subprocess
 import sysconfig
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -16,8 +19,8 @@ import pybind11
 import torch
 from filelock import FileLock
 
-from dass_kernels import cuda
-from dass_kernels.gpu import first_use
+from dass_kernels import cuda, dispatch
+from dass_kernels.gpu import first_use, hardware
 from tests.support.shared import ROOT
 
 GUARD_BYTES, GUARD_PATTERN = 4096, 0xFF
@@ -25,9 +28,12 @@ GUARD_BYTES, GUARD_PATTERN = 4096, 0xFF
 
 def build_emulated_cuda(sanitizer=""):
     """csrc/cuda compiled against tests/emulator. The result is kept until a source changes."""
-    sources = [ROOT / "csrc/bindings/cuda.cpp", *sorted(ROOT.glob("csrc/cuda/*.cu"))]
+    sources = [ROOT / "csrc/bindings/cuda.cpp", ROOT / "tests/emulator/instructions.cpp"]
+    sources += sorted(ROOT.glob("csrc/cuda/*.cu"))
     headers = sorted([*ROOT.glob("csrc/cuda/*h"), *ROOT.glob("tests/emulator/*")])
     flags = ["-std=c++17", "-fPIC", "-pthread", "-fno-strict-aliasing", "-fvisibility=hidden"]
+    # A fortified _longjmp refuses to change stacks.
+    flags += ["-U_FORTIFY_SOURCE"]
     flags += (
         ["-O1", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"] if sanitizer else ["-O2"]
     )
@@ -131,6 +137,7 @@ def _triton_bounds_checks():
 @contextmanager
 def _quicker_interpreter():
     """Leaves out work that takes most of its time and changes no result."""
+    from triton.language import core
     from triton.runtime import interpreter
 
     patched = set()
@@ -145,6 +152,22 @@ def _quicker_interpreter():
             patched.add(function.__module__)
             return patch_language(function)
 
+    block_types, make_block_type = {}, core.block_type.__init__
+
+    def make_each_block_type_once(self, element, shape):
+        key = element.name, *map(int, shape)
+        if key not in block_types:
+            make_block_type(self, element, shape)
+            block_types[key] = vars(self)
+        self.__dict__ = block_types[key]
+
+    numpy_dtypes, find_numpy_dtype = {}, interpreter._get_np_dtype
+
+    def find_each_dtype_once(dtype):
+        if dtype.name not in numpy_dtypes:
+            numpy_dtypes[dtype.name] = find_numpy_dtype(dtype)
+        return numpy_dtypes[dtype.name]
+
     # It works out every overflow check, and then ignores them outside debug mode.
     builder = interpreter.interpreter_builder
     options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -152,26 +175,112 @@ def _quicker_interpreter():
         mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
         mock.patch.object(interpreter, "_patch_lang", patch_once_a_launch),
         mock.patch.object(builder, "options", options),
+        mock.patch.object(core.block_type, "__init__", make_each_block_type_once),
+        mock.patch.object(interpreter, "_get_np_dtype", find_each_dtype_once),
     ):
         yield
 
 
+class _State(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int) for name in ("launches", "overlapped", "skips_kernels")]
+
+
+def cuda_state():
+    """The emulator's counts of launches, and its switch that makes them do nothing."""
+    return _State.in_dll(ctypes.CDLL(_emulated_cuda().__file__), "emulator_state")
+
+
+@contextmanager
+def card(name):
+    """In place of the H100. tests/emulator/cuda_runtime.h describes them."""
+    index, capability = {"RTX 3090": (1, 86), "T4": (2, 75)}[name]
+    with (
+        mock.patch.object(cuda, "index_of", lambda device: index),
+        mock.patch.object(hardware, "capability", lambda device: capability),
+        no_choices(),
+    ):
+        yield
+
+
+@contextmanager
 def unchecked():
-    """Leaves out the first-use check, which would double the time of most emulated tests."""
-    return mock.patch.object(first_use, "failure", lambda *_: None)
+    """Every first-use check passes unrun, since it would double the time of most emulated tests."""
+    with mock.patch.multiple(first_use, _find_fault=lambda *_: None, _verdicts={}), no_choices():
+        yield
+
+
+def no_choices():
+    """Dispatch remembers its choices, which a test's stand-ins would outdate."""
+    return mock.patch.object(dispatch, "_chosen", {})
+
+
+def dispatched_as_on_a_gpu():
+    return mock.patch.dict(dispatch._PREFERRED, cpu=dispatch._PREFERRED["cuda"])
+
+
+@contextmanager
+def _cuda_backend_on_the_cpu():
+    module = _emulated_cuda()
+    cuda._card.cache_clear()
+    try:
+        with mock.patch.multiple(cuda, native=lambda: module, why_missing=lambda device: None):
+            yield
+    finally:
+        cuda._card.cache_clear()
+
+
+def triton_driver(capability):
+    """Lets Triton compile for a card that is not there."""
+    from triton.backends.compiler import GPUTarget
+
+    return SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+
+
+@contextmanager
+def stubbed_launches():
+    """Ops on CPU tensors do all their host's work for a GPU, and no kernel runs.
+
+    Yields the count of each Triton kernel. Outside its interpreter, Triton still compiles them.
+    """
+    import triton
+    from triton.runtime.interpreter import InterpretedFunction
+
+    counts, find, state = Counter(), triton.JITFunction.run, cuda_state()
+
+    def count(self, *args, warmup, **kwargs):
+        counts[self.__name__] += 1
+        if isinstance(self, triton.JITFunction):
+            find(self, *args, warmup=True, **kwargs)
+
+    state.skips_kernels = True
+    try:
+        with (
+            _cuda_backend_on_the_cpu(),
+            dispatched_as_on_a_gpu(),
+            unchecked(),
+            mock.patch("dass_kernels.triton.why_missing", lambda device: None),
+            mock.patch.object(triton.runtime.driver, "_active", triton_driver(90)),
+            mock.patch.object(triton.JITFunction, "run", count),
+            mock.patch.object(InterpretedFunction, "run", count),
+        ):
+            yield counts
+    finally:
+        state.skips_kernels = False
 
 
 @contextmanager
 def emulate(*backends):
     with ExitStack() as stack:
+        stack.enter_context(no_choices())
         if "triton" in backends:
             stack.enter_context(_triton_bounds_checks())
             stack.enter_context(_quicker_interpreter())
         if "cuda" in backends:
-            module = _emulated_cuda()
-            stack.enter_context(
-                mock.patch.multiple(cuda, native=lambda: module, why_missing=lambda device: None)
-            )
+            stack.enter_context(_cuda_backend_on_the_cpu())
         # A sanitizer has its own zones around each allocation, and sees reads too.
         if not os.environ.get("DASS_TEST_SANITIZER"):
             stack.enter_context(guard_zones())

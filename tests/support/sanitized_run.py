@@ -5,10 +5,14 @@ import os
 import torch
 
 import dass_kernels as dk
+from dass.models import build
+from dass.training.adam import FlatAdam
+from dass.training.batches import Batch
+from dass.training.steps import Step
 from tests.support import tensors
 from tests.support.compare import TOLERANCES, assert_all_close
 from tests.support.ops import DROPOUT_OPS, OPS
-from tests.support.targets import Target
+from tests.support.targets import Target, tf32
 
 CASES = [
     (33, "contiguous", torch.float32),
@@ -36,6 +40,14 @@ def main():
                     run(call, inputs, grad_y) for run in (target.run, target.reference)
                 )
                 assert_all_close(actual, expected, TOLERANCES[dtype])
+
+        # Every part of a narrow stage, with both kinds of layer, and then Adam.
+        for name, options in (("dass", {"first_dilation": 1}), ("mstcn2", {"first_layers": 1})):
+            model = build(name, 3, 5, n_stages=2, n_layers=1, n_features=6, **options)
+            batch = Batch(torch.randn(2, 3, 17), torch.randint(5, (2, 17)), torch.tensor([3, 17]))
+            with tf32(True):
+                step = Step(model, FlatAdam([model.parameters()], 1e-3), torch.float32)
+                assert step.run(batch).isfinite()
 
         labels, lengths = torch.randint(5, (2, 130)), torch.tensor([9, 130])
         target.check(

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dass_kernels as dk
-from dass_kernels import cpu, dispatch
+from dass_kernels import cpu
 from dass_kernels.ops.library import draw_seed
 from dass_kernels.reference.dropout import keep_mask
 from tests.support import emulation
@@ -111,7 +111,7 @@ def default_gpu_dispatch(checked=False):
     with (
         emulation.emulate("cuda", "triton"),
         nullcontext() if checked else emulation.unchecked(),
-        mock.patch.dict(dispatch._PREFERRED, cpu=dispatch._PREFERRED["cuda"]),
+        emulation.dispatched_as_on_a_gpu(),
     ):
         yield "cpu"
 

@@ -1,0 +1,168 @@
+"""ASFormer's layers of one stage as one op, on the `triton` backend.
+
+Wherever it cannot run, `try_attention_stack` gives None, and the caller runs the layers in turn.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dass_kernels import dispatch, layout
+from dass_kernels.gpu import first_use
+from dass_kernels.gpu.variant import Variant
+from dass_kernels.ops import checks, library
+from dass_kernels.ops.window_attention import Blocks, checked_window
+from dass_kernels.reference import attention_residual as reference
+from dass_kernels.reference.attention_residual import Convolution, convolution_shapes
+from dass_kernels.reference.dropout import dropout_of
+from dass_kernels.triton import empty_attention_stack
+
+
+def try_attention_stack(
+    x: Tensor,
+    layers: Sequence[Sequence[Convolution]],
+    block_sizes: Sequence[int],
+    memory: Tensor | None,
+    alpha: float,
+    blocks: Blocks,
+    rate: float,
+    lengths: Tensor | None,
+) -> Tensor | None:
+    """`attention_residual` for each layer's convolutions and block size in turn."""
+    if not dispatch.is_for_gpu(x) or x.dim() != 3 or x.numel() == 0:
+        return None
+    lengths, dtype = checks.checked_lengths(lengths, x), checks.product_dtype(x)
+    parameters = [parameter for layer in layers for pair in layer for parameter in pair]
+    keys, values = layers[0][1][0].shape[0], layers[0][3][0].shape[0]
+    shapes = convolution_shapes(x.shape[1], keys, values) * len(block_sizes)
+    tensors, sizes = [*parameters, memory], [*checks.with_biases(shapes), x.shape]
+    if any(p is None for p in parameters) or not checks.all_fit(tensors, sizes, x):
+        return None
+    stored, save = torch.promote_types(x.dtype, dtype), library.wants_gradients(x, *tensors)
+
+    def describe() -> Variant:
+        return Variant.of(
+            "attention_stack", x, dtype, [keys, values], depth=len(layers), stored=stored,
+            memory=memory is not None, dropout=rate > 0, lengths=lengths is not None,
+            gradients=save,
+        )  # fmt: skip
+
+    if (backend := dispatch.select(x, "attention_stack", describe)) == dispatch.COMPOSED:
+        return None
+    windows = [n for size in block_sizes for n in checked_window(size, False, blocks)]
+    options = (tuple(block_sizes), tuple(windows), float(alpha), rate, dtype)
+    seeds = library.draw_seed(backend, x, rate, len(layers))
+    # torch.compile refuses one tensor as two arguments of an autograd function.
+    memory = None if memory is None else memory.to(stored).view_as(x)
+    y: Tensor = _Stack.apply(
+        backend, options, save, lengths, seeds, x.to(stored), memory, *parameters
+    )
+    return y if layout.is_channels_last(x) else y.contiguous()
+
+
+@first_use.trial("attention_stack")
+def _trial(backend: str, sample: first_use.Sample) -> Tensor:
+    x, memory = sample.input(), sample.input() if sample.has("memory") else None
+    sizes, parameters = [2 * dilation for dilation in sample.dilations], []
+    for index, (outs, ins, taps) in enumerate(
+        convolution_shapes(*sample.variant.widths) * len(sizes)
+    ):
+        weight, bias = (
+            sample.integers(outs, ins, taps, density=4 / (ins * taps)),
+            sample.integers(outs),
+        )
+        weight[:, 0, -1] = 1
+        # A norm and a softmax are not exact, so each ReLU's input gets small weights and a bias
+        # that keeps it on one side. The others are as large as that allows.
+        if index % 6 in (0, 3):
+            weight /= 4 * weight.abs().sum((1, 2), keepdim=True)
+            bias = 8 * bias.clamp(max=0) + 4
+        else:
+            weight, bias = weight / 4, bias / 4
+        parameters += [sample.parameter(weight), sample.parameter(bias)]
+    windows, seeds = [checked_window(n, False, "released") for n in sizes], sample.seeds(len(sizes))
+    if backend == "reference":
+        pairs = list(zip(parameters[::2], parameters[1::2], strict=True))
+        for n, (size, window) in enumerate(zip(sizes, windows, strict=True)):
+            drop = dropout_of(sample.rate, None if seeds is None else seeds[n])
+            options: Any = (size, window, 0.5, drop, sample.lengths)
+            x = reference.attention_residual(x, memory, pairs[6 * n : 6 * n + 6], *options)
+        return x
+    options = (sizes, [*itertools.chain(*windows)], 0.5, sample.rate, sample.variant.products)
+    inputs = (sample.has("gradients"), sample.lengths, seeds, x, memory)
+    y: Tensor = _Stack.apply(backend, options, *inputs, *parameters)
+    return y
+
+
+def _fake_forward(
+    backend: str, x: Tensor, memory: Tensor | None, parameters: list[Tensor], *rest: Any
+) -> list[Tensor]:
+    dilations, dtype, save = rest[2], rest[-2], rest[-1]
+    keys, values, depth = (
+        parameters[2].shape[0],
+        parameters[6].shape[0],
+        len(dilations) if save else 1,
+    )
+    flat = x.new_empty(sum(parameter.numel() for parameter in parameters), dtype=torch.float32)
+    return [layout.empty(x, True), flat, *empty_attention_stack(x, keys, values, depth, dtype)]
+
+
+def _fake_backward(
+    backend: str, grad_y: Tensor, saved: list[Tensor], memory: Tensor | None, *_: Any
+) -> list[Tensor]:
+    grads = [torch.empty_like(saved[0]), layout.empty(grad_y, True)]
+    return grads if memory is None else [*grads, layout.empty(grad_y, True, dtype=torch.float32)]
+
+
+_OPTIONS = (
+    "Tensor? lengths, Tensor? seeds, int[] dilations, int[] windows, float alpha, float rate,"
+    " ScalarType dtype"
+)
+# Returns the output, channels last, and then what backward needs.
+_forward = library.register(
+    "attention_stack",
+    "forward",
+    f"(str backend, Tensor x, Tensor? memory, Tensor[] parameters, {_OPTIONS}, bool save)"
+    " -> Tensor[]",
+    _fake_forward,
+)
+# Returns the parameters' gradients, flat, then that of x and of any memory.
+_backward = library.register(
+    "attention_stack",
+    "backward",
+    "(str backend, Tensor grad_y, Tensor[] saved, Tensor? memory, int keys, int values,"
+    f" {_OPTIONS}) -> Tensor[]",
+    _fake_backward,
+)
+
+
+class _Stack(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        options: tuple[Any, ...],
+        save: bool,
+        lengths: Tensor | None,
+        seeds: Tensor | None,
+        x: Tensor,
+        memory: Tensor | None,
+        *parameters: Tensor,
+    ) -> Any:
+        y, *saved = _forward(backend, x, memory, list(parameters), lengths, seeds, *options, save)
+        ctx.save_for_backward(*saved, memory, lengths, seeds, *parameters)
+        ctx.backend, ctx.options = backend, options
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> Any:
+        library.refuse_second_derivative("attention layer")
+        tensors = ctx.saved_tensors
+        saved, (memory, lengths, seeds), parameters = list(tensors[:5]), tensors[5:8], tensors[8:]
+        widths = parameters[2].shape[0], parameters[6].shape[0]
+        grads = _backward(ctx.backend, grad_y, saved, memory, *widths, lengths, seeds, *ctx.options)
+        memory_grad = None if memory is None else grads[2]
+        return *[None] * 5, grads[1], memory_grad, *library.split_gradients(grads[0], parameters)
