@@ -91,6 +91,18 @@ def test_a_failed_cuda_build_is_never_silent(checkout, broken_toolkit, tmp_path,
     assert cause in " ".join(info.stdout.split())
 
 
+def test_nvcc_is_given_the_chosen_compiler(checkout, broken_toolkit):
+    script = (
+        '#!/bin/sh\n[ "$1" = --list-gpu-code ] && exec echo sm_75 sm_90\necho "error: $@"; exit 1\n'
+    )
+    (broken_toolkit / "bin/nvcc").write_text(script)
+    variables = {"DASS_CPU": "0", "DASS_CUDA": "1", "CUDA_HOME": str(broken_toolkit)}
+    (broken_toolkit / "c++").symlink_to(shutil.which("true"))
+    result = build(checkout, "wheel", CXX=f"env {broken_toolkit}/c++ -m64", **variables)
+    cards = "-gencode=arch=compute_75,code=[sm_75] -gencode=arch=compute_90,code=[sm_90,compute_90]"
+    assert f"error: -ccbin={broken_toolkit}/c++ {cards}" in result.stderr
+
+
 def test_a_broken_extension_and_no_triton(checkout):
     module = checkout / "dass_kernels" / f"_cpu{sysconfig.get_config_var('EXT_SUFFIX')}"
     module.write_bytes(b"not a library")

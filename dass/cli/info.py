@@ -12,7 +12,8 @@ def info() -> None:
     import torch
 
     import dass_kernels
-    from dass_kernels import cpu, cuda
+    from dass_kernels import cpu, cuda, triton
+    from dass_kernels.gpu.hardware import why_torch_cannot_use
 
     choice = dass_kernels.explain()
     rows = {
@@ -28,13 +29,16 @@ def info() -> None:
         threaded = cpu.native.threaded
         rows["threads"] = str(torch.get_num_threads()) if threaded else "1: built without OpenMP"
     rows["CUDA kernels"] = cuda.load()[1] or "built"
-    rows["GPU"] = "torch finds none"
+    if not torch.cuda.device_count():
+        rows["GPU"] = "torch finds none"
     for index in range(torch.cuda.device_count()):
-        choice = dass_kernels.explain(f"cuda:{index}")
-        rows["GPU"] = "both GPU backends are unproven, and check themselves on first use"
-        rows[f"backend on cuda:{index}"] = (
-            f"{choice.backend}: {choice.reason} ({torch.cuda.get_device_name(index)})"
-        )
+        device = torch.device("cuda", index)
+        if obstacle := why_torch_cannot_use(device):
+            rows[str(device)] = f"not used: {obstacle}"
+            continue
+        rows[str(device)] = torch.cuda.get_device_name(index)
+        for name, backend in (("cuda", cuda), ("triton", triton)):
+            rows[f"{name} backend on {device}"] = backend.why_missing(device) or "ready"
     rows["backends"] = ", ".join(dass_kernels.dispatch.BACKENDS)
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)

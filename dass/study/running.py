@@ -18,7 +18,7 @@ from dass.study.lanes import MOST_LANES
 from dass.study.pool import Job, run_jobs
 from dass.study.summary import Summary, summarise
 from dass.training.config import TrainConfig
-from dass.training.devices import choose_device
+from dass.training.devices import choose_device, usable_gpus
 from dass.training.loop import as_resumed
 from dass.training.records import check_same_run, checked_model, plan_run, with_absolute_paths
 from dass.training.run_folder import RunFolder, RunRecord
@@ -145,7 +145,7 @@ def _devices(device: str | None, jobs: int | None, threads: int) -> list[str]:
     chosen = choose_device(device)
     if chosen.type == "cpu":
         return ["cpu"] * (jobs or max(1, torch.get_num_threads() // threads))
-    cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    cards = [str(gpu) for gpu in usable_gpus()]
     cards = cards if device in (None, "cuda") else [str(chosen)]
     return [cards[worker % len(cards)] for worker in range(jobs or len(cards))]
 

@@ -1,18 +1,30 @@
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
 from dass.errors import DassError
+from dass_kernels.gpu.hardware import why_torch_cannot_use
 
 _GENERATORS_IN_USE = threading.RLock()
 
 
+class UnusableGpuWarning(UserWarning):
+    """The machine has a GPU, but torch cannot use it, so the work runs on the CPU."""
+
+
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """Without a name: the current GPU if there is one, or else the CPU."""
+    """Without a name: a GPU if torch can use one, the current one first, or else the CPU."""
     if name is None:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        if usable := usable_gpus():
+            current = torch.device("cuda", torch.cuda.current_device())
+            return current if current in usable else usable[0]
+        if torch.cuda.device_count():
+            obstacle = why_torch_cannot_use(torch.device("cuda", 0))
+            warnings.warn(f"running on the CPU: {obstacle}", UnusableGpuWarning, stacklevel=2)
+        return torch.device("cpu")
     try:
         device = torch.device(name)
     except RuntimeError:
@@ -21,12 +33,16 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         raise DassError(f"unknown device {str(name)!r}; choose cpu, cuda or cuda:N")
     if device.type == "cpu":
         return torch.device("cpu")
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise DassError(
-            f"cannot use {device}: torch {torch.__version__} finds "
-            f"{torch.cuda.device_count()} CUDA devices"
-        )
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    if device.index is None and usable_gpus():
+        return choose_device(None)
+    if obstacle := why_torch_cannot_use(device):
+        raise DassError(f"cannot use {device}: {obstacle}")
+    return device
+
+
+def usable_gpus() -> list[torch.device]:
+    gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    return [gpu for gpu in gpus if why_torch_cannot_use(gpu) is None]
 
 
 def forked_generators(device: torch.device) -> AbstractContextManager[None]:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dass.training.devices import choose_device
+from dass.training.devices import choose_device, usable_gpus
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ def joined(device_name: str | torch.device | None) -> Iterator[Team]:
     if not launched_together():
         yield Team(choose_device(device_name))
         return
-    if str(device_name) in ("None", "cuda") and torch.cuda.is_available():
+    if str(device_name) in ("None", "cuda") and usable_gpus():
         device_name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     device, is_ours = choose_device(device_name), not dist.is_initialized()
     if is_ours:

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 
 import torch
 
@@ -17,8 +16,7 @@ def why_torch_cannot_use(device: torch.device) -> str | None:
         return f"torch {torch.__version__} finds {count} CUDA devices"
     # The count comes from the driver's management library, which works with any driver.
     try:
-        with warnings.catch_warnings(action="ignore"):
-            card = torch.cuda.get_device_properties(index)
+        card = torch.cuda.get_device_properties(index)
     except (RuntimeError, AssertionError) as error:
         return f"torch {torch.__version__} cannot start CUDA: {' '.join(str(error).split())}"
     built = torch.cuda.get_arch_list()
