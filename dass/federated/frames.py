@@ -91,11 +91,11 @@ class VideoLessons:
     def shuffled(
         self, seed: Sequence[int], guesses: Sequence[Tensor]
     ) -> Iterator[tuple[Batch, Tensor | None]]:
-        seeds = self.augmenter.versions(seed).seeds
-        versions = [self.augmenter.plan(video, own) for video, own in enumerate(seeds)]
-        lengths = [len(version.frames) for version in versions]
-        for group in group_by_length(lengths, self.size, np.random.default_rng(seed)):
-            own = [versions[video] for video in group]
+        versions, count = self.augmenter.versions(seed), len(self.examples.videos)
+        for group in group_by_length(
+            count, versions.length, self.size, np.random.default_rng(seed)
+        ):
+            own = [versions.plan(video) for video in group]
             moved = [
                 torch.cat([guesses[v][start:stop] for v, start, stop in spans])[frames]
                 for spans, frames, _ in (own if guesses else [])

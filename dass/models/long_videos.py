@@ -141,7 +141,8 @@ def ltam_weights(model: nn.Module, x: Tape) -> Tensor | None:
     stage = getattr(model, "stage1", None)
     if not isinstance(stage, FirstStage) or stage.attention is None:
         return None
-    return _ltam_weights(stage, _before_ltam(stage, x))
+    # A GPU would plan its FFT anew for each length, which takes longer than the sums.
+    return _ltam_weights(stage, _through(Tensor.cpu, _before_ltam(stage, x)))
 
 
 def _encoder_decoder(stage: EncoderDecoder, x: Tape) -> Tape:

@@ -1,9 +1,17 @@
+import importlib
 import io
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from dass.files import write_atomically
+
+
+def import_in_background() -> None:
+    """For a caller that will draw after other work, some of which it spends waiting."""
+    modules = ("matplotlib.figure", "matplotlib.backends.backend_agg")
+    threading.Thread(target=lambda: [importlib.import_module(name) for name in modules]).start()
 
 
 def write_figure(path: Path, draw: Callable[[], Any]) -> None:

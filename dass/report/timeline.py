@@ -42,9 +42,13 @@ def _draw(predictions: Labels, truths: Labels | None, title: str) -> Any:
         sorted({name for row in rows.values() for v in videos for name in row[v]})
     )
     legend_rows = math.ceil(len(colours) / _LEGEND_COLUMNS)
-    height = 0.7 + 0.22 * legend_rows + len(videos) * (0.5 + 0.22 * len(rows))
-    figure = Figure(figsize=(10, height), layout="constrained")
-    all_axes = figure.subplots(len(videos), squeeze=False)[:, 0]
+    # In inches. An automatic layout would draw everything twice.
+    bars, gap, above, below = 0.24 * len(rows), 0.46, 0.55, 0.6 + 0.2 * legend_rows
+    height = above + len(videos) * (bars + gap) - gap + below
+    figure = Figure(figsize=(10, height))
+    margins = {"left": 0.08, "right": 0.98, "top": 1 - above / height, "bottom": below / height}
+    grid = margins | {"hspace": gap / bars}
+    all_axes = figure.subplots(len(videos), squeeze=False, gridspec_kw=grid)[:, 0]
     for video, axes in zip(videos, all_axes, strict=True):
         for level, row in enumerate(rows.values()):
             runs = segments(row[video])
@@ -53,16 +57,16 @@ def _draw(predictions: Labels, truths: Labels | None, title: str) -> Any:
                 (level - 0.44, 0.88),
                 facecolors=[colours[str(label)] for label, _, _ in runs],
             )
-        axes.set_title(video, loc="left", fontsize=9, pad=2)
+        axes.set_title(video, loc="left", fontsize=9, pad=2, y=1)
         axes.set_yticks(range(len(rows)), list(rows))
         axes.set_xlim(0, len(predictions[video]))
         axes.tick_params(axis="y", length=0)
         axes.spines[:].set_visible(False)
     all_axes[-1].set_xlabel("frame")
-    figure.suptitle(title, fontweight="bold")
+    figure.suptitle(title, y=1 - 0.08 / height, fontweight="bold")
     legend = figure.legend(
         handles=[Patch(color=colour, label="class") for colour in colours.values()],
-        loc="outside lower center",
+        loc="lower center",
         ncols=_LEGEND_COLUMNS,
         frameon=False,
     )

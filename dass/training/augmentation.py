@@ -1,5 +1,6 @@
 """Each epoch's own version of each training video: other takes, another pace, and confusions."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -76,13 +77,14 @@ class Augmenter:
 
 
 class Versions:
-    """One epoch's videos. Each is made when it is asked for."""
+    """One epoch's videos. Each is planned once, and made when it is asked for."""
 
     def __init__(self, augmenter: Augmenter, seeds: list[np.random.SeedSequence]) -> None:
-        self.augmenter, self.seeds = augmenter, seeds
+        self.augmenter = augmenter
+        self.plan = functools.cache(lambda video: augmenter.plan(video, seeds[video]))
 
     def length(self, video: int) -> int:
-        return len(self.augmenter.plan(video, self.seeds[video]).frames)
+        return len(self.plan(video).frames)
 
     def __getitem__(self, video: int) -> Example:
-        return self.augmenter.make(self.augmenter.plan(video, self.seeds[video]))
+        return self.augmenter.make(self.plan(video))

@@ -1,7 +1,8 @@
 """Videos as the tensors that a model takes."""
 
 import hashlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,13 +80,21 @@ class Examples:
         channels: int,
         normalization: Normalization,
         device: torch.device,
+        joins: bool = True,
     ) -> None:
+        """With `joins`, they lie end to end in one tensor, so that `join` is a single gather."""
         self.videos, self.normalization = videos, normalization
-        size = sum(len(video.labels) for video in videos) * (4 * channels + 8)
+        self.starts = np.cumsum([0, *(len(video.labels) for video in videos)])
+        self.pool: Example | None = None
+        size = self.starts[-1] * (4 * channels + 8)
         self.resident: list[Example] = []
         on_gpu = device.type == "cuda"
         room = torch.cuda.mem_get_info(device)[0] / 2 if on_gpu else _MOST_RESIDENT_BYTES_ON_A_CPU
-        if size <= room:
+        if size <= room and joins:
+            self.pool = self._pooled(channels, device)
+            places = itertools.pairwise(self.starts.tolist())
+            self.resident = [Example(*(t[..., a:b] for t in self.pool)) for a, b in places]
+        elif size <= room:
             self.resident = [
                 Example(*(tensor.to(device, copy=True) for tensor in self._read(video)))
                 for video in videos
@@ -99,16 +108,16 @@ class Examples:
 
     def join(self, spans: Sequence[Span], frames: NDArray[np.int64]) -> Example:
         """A new example: these frames of the spans, laid end to end."""
+        if self.pool is not None:
+            places = [np.arange(a, b) + self.starts[video] for video, a, b in spans]
+            index = self.beside(np.concatenate(places)[frames])
+            return Example(*(tensor.index_select(-1, index) for tensor in self.pool))
         labels = np.concatenate([self.videos[v].labels[start:stop] for v, start, stop in spans])
-        if self.resident:
-            parts = [self.resident[v].features[:, start:stop] for v, start, stop in spans]
-            features = torch.cat(parts, 1).index_select(1, self.beside(frames))
-        else:
-            arrays = [self.videos[v].stored.read(a, b, frugal=False) for v, a, b in spans]
-            features = torch.from_numpy(np.concatenate(arrays, 1).take(frames, 1))
-            if self.normalization:
-                features.sub_(self.normalization["mean"]).div_(self.normalization["deviation"])
-        return Example(features, self.beside(labels[frames]))
+        arrays = [self.videos[v].stored.read(a, b, frugal=False) for v, a, b in spans]
+        features = torch.from_numpy(np.concatenate(arrays, 1).take(frames, 1))
+        if self.normalization:
+            features.sub_(self.normalization["mean"]).div_(self.normalization["deviation"])
+        return Example(features, torch.from_numpy(labels[frames]))
 
     def beside(self, array: NDArray[Any]) -> Tensor:
         """On the examples' device, without waiting for it."""
@@ -117,22 +126,33 @@ class Examples:
             return tensor.pin_memory().to(self.resident[0].features.device, non_blocking=True)
         return tensor
 
+    def _pooled(self, channels: int, device: torch.device) -> Example:
+        examples = map(self._read, self.videos)
+        first, frames = next(examples), int(self.starts[-1])
+        # In the layout of the files, so that nothing is transposed on the way in.
+        features = first.features.new_empty((channels, frames), device=device)
+        if first.features.stride(0) == 1:
+            features = features.view(frames, channels).T
+        pool = Example(features, first.labels.new_empty(frames, device=device))
+        for start, own in zip(self.starts, itertools.chain([first], examples), strict=False):
+            for whole, part in zip(pool, own, strict=True):
+                whole[..., start : start + len(own.labels)] = part
+        return pool
+
     def _read(self, video: Video) -> Example:
         features = model_input(video.features(), self.normalization)
         return Example(features[0], torch.from_numpy(video.labels))
 
 
 def group_by_length(
-    lengths: Sequence[int], size: int, random: np.random.Generator
+    count: int, length_of: Callable[[int], int], size: int, random: np.random.Generator
 ) -> list[list[int]]:
     """The videos of each step. Sorting within shuffled pools spares padding, and still varies."""
-    order = random.permutation(len(lengths)).tolist()
+    order = random.permutation(count).tolist()
     if size == 1:
         return [[index] for index in order]
     pool = size * max(2, min(_MOST_STEPS_IN_A_POOL, len(order) // size // 2))
-    pools = (
-        sorted(order[n : n + pool], key=lengths.__getitem__) for n in range(0, len(order), pool)
-    )
+    pools = (sorted(order[n : n + pool], key=length_of) for n in range(0, len(order), pool))
     groups = [own[first : first + size] for own in pools for first in range(0, len(own), size)]
     return [groups[index] for index in random.permutation(len(groups))]
 
@@ -163,7 +183,8 @@ def fill_batch(batch: Batch, examples: Sequence[Example]) -> None:
         batch.labels[row, : len(labels)] = labels
         # An assignment would copy the number from the host, and wait for that.
         batch.lengths[row].fill_(len(labels))
-    batch.lengths[len(examples) :].zero_()
+    if len(examples) < len(batch.lengths):
+        batch.lengths[len(examples) :].zero_()
 
 
 def label_digest(video: Video, classes: Sequence[str]) -> str:

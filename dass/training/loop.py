@@ -15,6 +15,7 @@ from dass.data.dataset import DataSet, Split
 from dass.data.options import ReadOptions
 from dass.errors import DassError
 from dass.files import locked, write_json
+from dass.report.figures import import_in_background
 from dass.report.predictions import write_labels
 from dass.report.timeline import write_timeline
 from dass.training.config import TrainConfig
@@ -95,6 +96,8 @@ def train(
                 checkpoint = folder.read_checkpoint()
         if checkpoint := team.gather(checkpoint)[0]:
             trainer.restore(checkpoint, folder)
+        if team.leads:
+            import_in_background()
         trainer.prepare(graphs)
         if team.leads:
             for message in data.save():
@@ -102,7 +105,7 @@ def train(
             folder.start(record, keep_checkpoint=checkpoint is not None)
 
         steps_per_epoch = math.ceil(len(videos.train) / record.videos_per_step)
-        where = f"{_describe(team)} with the {dass_kernels.explain(team.device).backend} backend"
+        where = f"{_describe(team)} with the {_backends(team.device)} backend"
         monitor.started(
             Split(data, videos.train, videos.test), where, len(trainer.losses), steps_per_epoch
         )
@@ -152,6 +155,12 @@ def _describe(team: Team) -> str:
     return name if team.size == 1 else f"{name}, in {team.size} processes,"
 
 
+def _backends(device: torch.device) -> str:
+    """On a GPU, each op chooses its own."""
+    choice = dass_kernels.explain(device)
+    return " and ".join(sorted({own.backend for own in choice.ops.values()})) or choice.backend
+
+
 def write_predictions(folder: RunFolder, evaluation: Evaluation) -> None:
     for video, labels in evaluation.predictions.items():
         write_labels(folder.prediction(video), labels)
@@ -164,7 +173,7 @@ def _write_results(
     write_predictions(folder, evaluation)
     details = {
         "device": _describe(Team(trainer.device)),
-        "backend": dass_kernels.explain(trainer.device).backend,
+        "backend": _backends(trainer.device),
         "train_seconds": seconds,
         "losses": trainer.losses,
         "epoch_scores": trainer.scores,

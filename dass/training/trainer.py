@@ -81,9 +81,12 @@ class Trainer:
 
     def prepare(self, graphs: bool) -> None:
         """Call after any `restore`, and before the first epoch."""
-        self.examples = Examples(self.videos, self.record.channels, self.normalization, self.device)
+        augments = bool(self.recipe.swap or self.recipe.warp or self.recipe.class_noise)
+        self.examples = Examples(
+            self.videos, self.record.channels, self.normalization, self.device, augments
+        )
         self.graphs, self.augmenter = graphs, None
-        if self.recipe.swap or self.recipe.warp or self.recipe.class_noise:
+        if augments:
             labels = len(self.record.classes) + len(self.sets)
             self.augmenter = Augmenter(self.examples, labels, self.recipe)
         self._make_step()
@@ -119,8 +122,8 @@ class Trainer:
         self.model.train()
         epoch, augmenter = len(self.losses) + 1, self.augmenter
         examples = augmenter.versions([self.config.seed, epoch]) if augmenter else self.examples
-        lengths = [examples.length(index) for index in range(len(self.videos))]
-        groups = group_by_length(lengths, self.record.videos_per_step, self._seed(epoch))
+        count, per_step = len(self.videos), self.record.videos_per_step
+        groups = group_by_length(count, examples.length, per_step, self._seed(epoch))
         batches, losses = [], []
         for number, group in enumerate(groups):
             own, size = group[self.team.rank :: self.team.size], self.config.batch_size

@@ -1,6 +1,7 @@
 """What the default recipe does to the training videos, and to the weights."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -144,3 +145,10 @@ def test_each_part_of_the_recipe_can_be_turned_off(config, data, tmp_path, setti
     train(replace(config, **{setting: 0}), tmp_path / "without")
     losses = [RunFolder(path).read_results()["losses"] for path in (run, tmp_path / "without")]
     assert losses[0] != losses[1]
+
+
+def test_each_version_is_planned_once(config, tmp_path):
+    with mock.patch.object(Augmenter, "plan", autospec=True, side_effect=Augmenter.plan) as plan:
+        train(replace(config, batch_size=2), tmp_path / "run")
+    videos = len(dass.load(tmp_path / "run").record.training_videos)
+    assert plan.call_count == config.epochs * videos

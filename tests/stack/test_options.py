@@ -53,7 +53,9 @@ def test_a_bad_setting_is_named(dass, data, tmp_path, text, cause):
 
 def test_batches_hold_like_lengths_and_change_between_epochs():
     lengths = np.random.default_rng(0).integers(100, 10_000, 203)
-    first, second = (group_by_length(lengths.tolist(), 4, np.random.default_rng(n)) for n in (1, 2))
+    first, second = (
+        group_by_length(len(lengths), lengths.item, 4, np.random.default_rng(n)) for n in (1, 2)
+    )
     assert sorted(index for group in first for index in group) == list(range(203))
     # Random batches would hold 1.6 times the real frames.
     assert sum(len(group) * lengths[group].max() for group in first) < 1.1 * lengths.sum()
