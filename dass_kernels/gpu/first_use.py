@@ -31,6 +31,8 @@ class Sample:
         self.device = device or torch.device("cpu")
         self.random = torch.Generator().manual_seed(0)
         self.leaves: list[Tensor] = []
+        # A trial sets this if rounded attention weights then pass through further layers.
+        self.amplifies_rounding = False
         self.videos, self.frames = len(_LENGTHS), max(_LENGTHS)
         self.lengths = torch.tensor(_LENGTHS, device=self.device) if self.has("lengths") else None
         self.rate = 0.5 if self.has("dropout") else 0.0
@@ -115,7 +117,8 @@ def is_capturing(device: torch.device) -> bool:
 def _find_fault(
     backend: str, variant: Variant, device: torch.device, tolerance: float
 ) -> str | None:
-    expected = _results("reference", Sample(variant, None))
+    sample = Sample(variant, None)
+    expected = _results("reference", sample)
     try:
         actual = _results(backend, Sample(variant, device))
     except torch.OutOfMemoryError:
@@ -123,11 +126,13 @@ def _find_fault(
     except Exception as error:
         lines = str(error).strip().splitlines() or [""]
         return f"{type(error).__name__}: {lines[-1]}"
-    for (name, wanted), got in zip(expected.items(), actual.values(), strict=True):
-        error_size, size = float((got - wanted).abs().max()), float(wanted.abs().max())
+    if sample.amplifies_rounding:
+        tolerance *= 2 if variant.products == torch.float32 else 8
+    for name, wanted in expected.items():
+        difference, size = float((actual[name] - wanted).abs().max()), float(wanted.abs().max())
         # The inputs have a size of one, so a smaller result may be nothing but cancellation.
-        if not error_size <= tolerance * max(size, 1):
-            return f"{name} is off by {error_size:.3g}, beside a size of {size:.3g}"
+        if not difference <= tolerance * max(size, 1):
+            return f"{name} is off by {difference:.3g}, beside a size of {size:.3g}"
     return None
 
 

@@ -66,7 +66,8 @@ def try_attention_stack(
 @first_use.trial("attention_stack")
 def _trial(backend: str, sample: first_use.Sample) -> Tensor:
     x, memory = sample.input(), sample.input() if sample.has("memory") else None
-    sizes, parameters = [2 * dilation for dilation in sample.dilations], []
+    sample.amplifies_rounding = True
+    sizes, parameters = [16, 64][: sample.variant.depth], []
     for index, (outs, ins, taps) in enumerate(
         convolution_shapes(*sample.variant.widths) * len(sizes)
     ):
@@ -77,11 +78,12 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
         weight[:, 0, -1] = 1
         # A norm and a softmax are not exact, so each ReLU's input gets small weights and a bias
         # that keeps it on one side. The others are as large as that allows.
-        if index % 6 in (0, 3):
-            weight /= 4 * weight.abs().sum((1, 2), keepdim=True)
-            bias = 8 * bias.clamp(max=0) + 4
+        part = index % 6
+        if part in (0, 3):
+            weight /= (4, 2)[part == 3] * weight.abs().sum((1, 2), keepdim=True)
+            bias = 4 * bias.clamp(max=0) + 2
         else:
-            weight, bias = weight / 4, bias / 4
+            weight, bias = weight / (4 if part == 5 else 1.5), bias / 4 * (part != 2)
         parameters += [sample.parameter(weight), sample.parameter(bias)]
     windows, seeds = [checked_window(n, False, "released") for n in sizes], sample.seeds(len(sizes))
     if backend == "reference":

@@ -123,7 +123,9 @@ def _fits(x: Tensor, stage: Stage, parameters: Sequence[Tensor | None]) -> bool:
 def _trial(backend: str, sample: first_use.Sample) -> Tensor:
     variant, has = sample.variant, sample.has
     ins, channels, outs = variant.widths
-    dilations = [d for own in sample.dilations for d in ((own, 3) if has("dual") else (own,))]
+    sample.amplifies_rounding = has("attention")
+    layers = sample.dilations[:2] if has("attention") else sample.dilations
+    dilations = [d for own in layers for d in ((own, 3) if has("dual") else (own,))]
     stage = Stage(
         channels, outs, dilations, variant.taps, variant.taps % 2 == 0, has("dual"), sample.rate,
         has("softmax"), has("entry"), has("classifier"),

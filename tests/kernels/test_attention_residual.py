@@ -90,7 +90,7 @@ def test_a_padded_video_gives_exactly_what_it_gives_alone(target):
         )
 
 
-@pytest.mark.without_gpu
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU draws other seeds than the CPU")
 def test_a_whole_model_on_triton_drops_what_it_drops_on_the_cpu_backend():
     model, results = build("asformer", 6, 3, n_stages=2, n_layers=3, n_features=10), []
     x, labels, lengths = torch.randn(2, 6, 20), torch.randint(3, (2, 20)), torch.tensor([20, 9])

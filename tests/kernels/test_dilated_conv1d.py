@@ -88,3 +88,18 @@ def test_a_projection_can_choose_its_layout(target, layout, channels_last):
         target.reference(project, inputs, grad_y)[0],
     ):
         assert y.stride() == ((150, 1, 5) if channels_last else (150, 30, 1))
+
+
+@pytest.mark.parametrize("frames", [20, 21])
+def test_a_projection_of_many_channels_with_nan_in_its_padding(target, frames):
+    x, parameters, lengths = (
+        torch.randn(2, 1030, frames),
+        tensors.convolution(5, 1030, 1),
+        torch.tensor([20, 7]),
+    )
+
+    def project(weight, bias):
+        padded = tensors.nan_padded(x, lengths).to(weight)
+        return dk.projection(padded, weight, bias, dropout=0.5, training=True, lengths=lengths)
+
+    target.check(project, parameters, torch.randn(2, 5, frames))

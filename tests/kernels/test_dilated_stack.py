@@ -132,3 +132,13 @@ def test_a_layer_saves_two_tensors_of_its_size(target):
 def test_bad_layers_are_named(layers, dilations, message):
     with pytest.raises(ValueError, match=message):
         dk.dilated_stack(torch.zeros(1, 4, 9), tensors.in_fours(layers), dilations)
+
+
+def test_a_stack_of_forty_layers(target):
+    x, *parameters = (
+        tensors.small_integers(t, 0.3) / 2 for t in (torch.empty(1, 2, 9), *tensors.layers(40, 2))
+    )
+    tensors.steer_clear_of_zero(x, parameters, [1] * 40)
+    target.check(
+        lambda x, *p: dk.dilated_stack(x, tensors.in_fours(p), [1] * 40), [x, *parameters], x + 1
+    )

@@ -49,6 +49,21 @@ def test_tf32_follows_torchs_switch_in_convolutions_alone(target, op, channels):
             assert_all_close(rounded, strict)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_narrow_stack_in_tf32_with_a_mask_and_dropout(target, causal):
+    x, *parameters = DROPOUT_OPS[1].inputs_for_low_precision()
+    mask, lengths = torch.randint(2, (2, 1, 70)).float(), torch.tensor([70, 9])
+
+    def stack(x, *parameters):
+        options = {"dropout": 0.5, "training": True, "causal": causal, "lengths": lengths}
+        return dk.dilated_stack(x, tensors.in_fours(parameters), [1, 4, 16], mask=mask, **options)
+
+    with tf32(True):
+        target.check(
+            stack, [tensors.nan_padded(x, lengths), *parameters], tensors.small_integers(x)
+        )
+
+
 def test_tf32_is_on_by_default_and_either_switch_turns_it_off():
     assert (
         Precision.of(torch.float32, DEVICE).tf32 and not Precision.of(torch.bfloat16, DEVICE).tf32

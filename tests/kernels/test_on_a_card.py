@@ -3,17 +3,20 @@
 import pytest
 import torch
 
+import dass_kernels as dk
 from dass.models import build
+from tests.support import tensors
 from tests.support.compare import assert_all_close, assert_all_equal, outputs_and_gradients
 from tests.support.ops import DROPOUT_OPS, OPS
-from tests.support.targets import GPU_TARGETS
+from tests.support.targets import GPU_TARGETS, tf32
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(params=GPU_TARGETS, ids=str)
 def target(request):
-    with request.param.active():
+    """With TF32, as by default, since the narrow stage's kernels need it."""
+    with request.param.active(), tf32(True):
         yield request.param
 
 
@@ -53,7 +56,7 @@ def test_kernels_run_on_the_tensors_device(target, op):
     second = [tensor.to("cuda:1") for tensor in inputs]
     actual = outputs_and_gradients(op.call, second, inputs[0])
     assert torch.cuda.current_device() == 0
-    assert_all_close(actual, target.reference(op.call, inputs, inputs[0]))
+    assert_all_close(actual, target.run(op.call, inputs, inputs[0]))
 
 
 @pytest.mark.parametrize("op", OPS + DROPOUT_OPS, ids=str)
@@ -104,6 +107,37 @@ def test_two_hundred_lengths_compile_no_new_triton_kernel():
         for frames in range(20, 220):
             step(frames)
     assert not compiled
+
+
+@pytest.mark.parametrize("name", ["dass", "mstcn2", "asformer"])
+@pytest.mark.parametrize("videos", [1, 8])
+@pytest.mark.filterwarnings("error::dass_kernels.SlowBackendWarning")
+def test_overlapped_launches_do_not_race(name, videos):
+    model, x = build(name, 2048, 19).cuda().eval(), torch.randn(videos, 2048, 3000, device="cuda")
+
+    def run():
+        logits = model(x).logits
+        return [
+            logits.detach(),
+            *torch.autograd.grad(logits.square().mean(), list(model.parameters())),
+        ]
+
+    expected, replay = run(), captured(run)
+    for _ in range(10):
+        assert_all_equal(run(), expected)
+        assert_all_equal(replay(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "sizes", [(19, 64), (64, 19), (72, 72), (100, 100), (256, 256), (2048, 64)]
+)
+def test_the_widths_that_triton_has_miscompiled(target, sizes, dtype):
+    inputs = [torch.empty(2, sizes[0], 300), *tensors.convolution(*sizes[::-1], 1)]
+    x, *parameters = (tensors.small_integers(tensor).to(dtype) for tensor in inputs)
+    for layout in ("contiguous", "transposed"):
+        grad_y = tensors.small_integers(torch.empty(2, sizes[1], 300))
+        target.check(dk.projection, [tensors.arranged(x, layout), *parameters], grad_y)
 
 
 def test_torch_compile_takes_one_graph(target, op):

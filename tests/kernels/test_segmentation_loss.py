@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 import dass_kernels as dk
+from dass_kernels.ops import checks
 from tests.support import strategies
 from tests.support.compare import assert_all_close, outputs_and_gradients
 
@@ -75,6 +76,19 @@ def test_large_logits_give_a_float32_loss(target, dtype):
         lambda z: dk.segmentation_loss([z], labels.to(z.device), cap=17.3), [logits], TWO
     )
     assert loss.dtype == torch.float32
+
+
+def test_many_stages_in_different_dtypes(target):
+    stages, labels = list(torch.randint(-2, 3, (18, 2, 3, 9)).float()), labels_for(2, 3, 9)
+    stages[1] = stages[1].half()
+    target.check(lambda *z: dk.segmentation_loss(z, labels.to(z[0].device), cap=99), stages, TWO)
+
+
+def test_a_bad_label_that_cannot_be_read_gives_nan(target, monkeypatch):
+    monkeypatch.setattr(checks, "values_at_hand", lambda tensor: False)
+    logits, labels = target.place(torch.randn(1, 5, 9), torch.tensor([[0] * 8 + [5]]))
+    assert dk.segmentation_loss([logits], labels).isnan()
+    assert dk.segmentation_loss([logits], labels, lengths=torch.tensor([8])).isfinite()
 
 
 def test_nan_reaches_the_loss(target):

@@ -33,7 +33,7 @@ from tests.support.compare import (
 from tests.support.models import without_dropout
 from tests.support.ops import OPS
 from tests.support.shared import shared
-from tests.support.targets import DROPOUT_SEED, GPU_TARGETS, default_gpu_dispatch, tf32
+from tests.support.targets import DROPOUT_SEED, GPU_TARGETS, Target, default_gpu_dispatch, tf32
 
 LAYER_OPS = [op for op in OPS if op.dilations]
 WIDTHS = st.sampled_from([1, 2, 7, 16, 19, 33, 48, 63, 64])
@@ -43,6 +43,12 @@ WIDTHS = st.sampled_from([1, 2, 7, 16, 19, 33, 48, 63, 64])
 def target(request):
     with request.param.active(), tf32(True):
         yield request.param
+
+
+@pytest.fixture
+def emulated():
+    with Target("cuda", "emulated").active(), tf32(True):
+        yield
 
 
 @contextmanager
@@ -205,7 +211,7 @@ def loss_and_gradient(model, batch, seed=0):
 
 @pytest.mark.without_gpu
 @pytest.mark.parametrize("key", MODELS)
-def test_a_model_drops_what_it_drops_on_the_cpu_backend(target, key):
+def test_a_model_drops_what_it_drops_on_the_cpu_backend(emulated, key):
     model, batch = model_and_batch(key, "cpu")
     with stage_calls() as calls:
         actual = loss_and_gradient(model, batch)
@@ -325,7 +331,7 @@ def test_after_a_failed_check_the_general_kernels_run(monkeypatch, named):
         ("T4", 3, 0, 0),
     ],
 )
-def test_each_card_gets_the_kernels_that_it_can_run(target, card, size, narrow, overlapped):
+def test_each_card_gets_the_kernels_that_it_can_run(emulated, card, size, narrow, overlapped):
     stage, x = dk.nn.SingleStageTCN(5, 8, 3, 3, kernel_size=size).eval(), torch.randn(1, 5, 40)
     before = emulation.cuda_state().overlapped
     with nullcontext() if card == "H100" else emulation.card(card), stage_calls() as calls:

@@ -8,7 +8,10 @@ import torch
 import dass_kernels as dk
 from dass.models import build
 from dass.training.adam import FlatAdam
+from dass.training.averaging import WeightAverage
+from tests.support.compare import assert_all_close
 from tests.support.models import without_dropout
+from tests.support.targets import GPU_TARGETS, TARGETS
 
 
 def take_steps(model, optimizer, steps):
@@ -38,6 +41,30 @@ def test_it_trains_as_torchs_adam_does(backend):
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     state = {f"{n}/{k}": v for p, n in names(twin).items() for k, v in theirs.state[p].items()}
     torch.testing.assert_close(ours.state(names(model)), state)
+
+
+@pytest.mark.parametrize("target", [TARGETS[0], GPU_TARGETS[0]], ids=str)
+def test_a_step_that_also_averages_is_torchs_adam_and_then_the_average(target):
+    ours = torch.nn.Parameter(torch.randn(1500, device=target.device))
+    theirs = torch.nn.Parameter(ours.detach().double())
+    optimizer, plain = (
+        FlatAdam([[ours]], 0.1, 0.3),
+        torch.optim.Adam([theirs], 0.1, weight_decay=0.3),
+    )
+    average, expected = WeightAverage([optimizer.groups[0].weights]), WeightAverage([theirs.data])
+    assert optimizer.take_over(average)
+    with target.active(checked=True):
+        for step in range(1, 13):
+            ours.grad = torch.randn_like(ours)
+            theirs.grad = ours.grad.double()
+            if step == 3:  # as recording a graph does
+                go_back = optimizer.way_back()
+                optimizer.step()
+                go_back()
+            optimizer.step()
+            plain.step()
+            expected.add(step)
+    assert_all_close([ours, *average.means], [theirs, *expected.means])
 
 
 def test_a_frozen_group_takes_no_step_and_counts_none():

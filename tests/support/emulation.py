@@ -181,6 +181,21 @@ def _quicker_interpreter():
         yield
 
 
+def _bfloat16_rounded_to_nearest():
+    """The interpreter cuts a float32 down to bfloat16, where a GPU rounds it."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def rounded(values, source, target, mode):
+        if (source, target) != (tl.float32, tl.bfloat16):
+            return convert(values, source, target, mode)
+        return torch.tensor(np.array(values)).bfloat16().view(torch.uint16).numpy()
+
+    return mock.patch.object(interpreter, "_convert_float", rounded)
+
+
 class _State(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int) for name in ("launches", "overlapped", "skips_kernels")]
 
@@ -279,6 +294,7 @@ def emulate(*backends):
         if "triton" in backends:
             stack.enter_context(_triton_bounds_checks())
             stack.enter_context(_quicker_interpreter())
+            stack.enter_context(_bfloat16_rounded_to_nearest())
         if "cuda" in backends:
             stack.enter_context(_cuda_backend_on_the_cpu())
         # A sanitizer has its own zones around each allocation, and sees reads too.
