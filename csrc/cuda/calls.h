@@ -100,7 +100,8 @@ struct Stage {
   Taps taps;                   // of a dilation of one
   Dropout dropout;
   const float* mask;
-  View positions;  // none without local attention
+  bool attends;
+  View positions;  // only forward reads them
   Dropout position_dropout;
   Ltam ltam;
   // Both are null when nothing is saved. dass_kernels/cuda/stage.py has their shapes.

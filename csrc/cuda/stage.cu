@@ -135,7 +135,7 @@ void leave(Pass& pass, const View& to, int channels, bool projects) {
 void forward(const Stage& call, const Queue& queue) {
   const Plan plan(call, queue);
   const Parameters parameters = unflatten(call.parameters, plan.shapes, call.has_entry);
-  const bool attends = call.positions.data, saves = call.planes;
+  const bool attends = call.attends, saves = call.planes;
 
   float* folded = nullptr;
   if (call.is_dual) {
@@ -204,7 +204,7 @@ void backward(const Stage& call, float* grads, const Queue& queue) {
   const Plan plan(call, queue);
   const int depth = plan.depth;
   const int grad_count = plan.grad_of(depth) + call.has_classifier;
-  void* grad_planes = plan.new_planes(grad_count + (call.positions.data ? 3 : 2));
+  void* grad_planes = plan.new_planes(grad_count + (call.attends ? 3 : 2));
   void* spare = plan.plane(grad_planes, grad_count);
   const auto saved = [&](int index) { return plan.plane(call.planes, index); };
   const auto grad = [&](int index) { return plan.plane(grad_planes, index); };
@@ -220,7 +220,7 @@ void backward(const Stage& call, float* grads, const Queue& queue) {
   pass.from = call.y, pass.from_projects = call.has_classifier, pass.slots = call.has_classifier;
   pass.from_copy = call.has_classifier ? grad(plan.grad_of(depth)) : nullptr;
   void* bypass = nullptr;
-  if (call.positions.data) {
+  if (call.attends) {
     const auto view_of = [&](void* plane) { return plan.view_of(plane, call.channels); };
     void* features_grad = pass.grad = plan.plane(spare, depth % 2);
     run_pass(pass);

@@ -105,7 +105,8 @@ def train(
             folder.start(record, keep_checkpoint=checkpoint is not None)
 
         steps_per_epoch = math.ceil(len(videos.train) / record.videos_per_step)
-        where = f"{_describe(team)} with the {_backends(team.device)} backend"
+        backends = _backends(team.device)
+        where = f"{_describe(team)} with the {backends} backend{'s' * (' and ' in backends)}"
         monitor.started(
             Split(data, videos.train, videos.test), where, len(trainer.losses), steps_per_epoch
         )

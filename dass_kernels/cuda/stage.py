@@ -74,7 +74,7 @@ def _call(
         stage.has_softmax, stage.has_entry, stage.is_dual, stage.has_classifier,
         stage.dilations, Taps.of(stage.kernel_size, 1, stage.causal),
         dropout(stage.rate, seeds), address(mask),
-        view(table), dropout(stage.position_rate, seeds, stage.layer_seeds),
+        stage.attends, view(table), dropout(stage.position_rate, seeds, stage.layer_seeds),
         (stage.radius, stage.scale, stage.per_frame, address(attention)),
         *((address(planes), address(packed)) if planes.numel() else (0, 0)), address(grads),
     )  # fmt: skip

@@ -124,8 +124,8 @@ def _find_fault(
     except torch.OutOfMemoryError:
         raise  # It says nothing about the kernels, so it must not be remembered.
     except Exception as error:
-        lines = str(error).strip().splitlines() or [""]
-        return f"{type(error).__name__}: {lines[-1]}"
+        # A compiler's message starts with the source, and ends with the cause.
+        return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
     if sample.amplifies_rounding:
         tolerance *= 2 if variant.products == torch.float32 else 8
     for name, wanted in expected.items():

@@ -198,7 +198,8 @@ class _Stage(torch.autograd.Function):
         y, *saved = _forward(
             backend, x, list(parameters), *inputs, *stage, dtype, channels_last, save
         )
-        ctx.save_for_backward(*saved, *inputs, *parameters)
+        # Backward needs no positions, and a table from inference mode could not be saved.
+        ctx.save_for_backward(*saved, lengths, mask, seeds, None, *parameters)
         ctx.backend, ctx.options = backend, (*stage, dtype, layout.is_channels_last(x), x.shape[1])
         return y
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from dass_kernels import layout
 from dass_kernels.reference.span_max_pool import count_spans
 from dass_kernels.triton.arguments import LAUNCH, arranged, ceil_div
+from dass_kernels.triton.tiles import loop_bound
 
 _CLIPS, _CHANNELS = 32, 64
 _RUN_TIME = ["clips", "spans", "dense", "lengths"]
@@ -46,7 +47,7 @@ def _pool_spans(
     best = tl.full((BLOCK_T, BLOCK_N), float("-inf"), tl.float32)
     winner = tl.zeros((BLOCK_T, BLOCK_N), tl.int32)
     stride, first = tl.full((), 1, tl.int32), tl.full((), 0, tl.int32)
-    for size in range(1, clips + 1):
+    for size in range(1, loop_bound(clips + 1)):
         stride = tl.where(size > dense * stride, 2 * stride, stride)
         aligned, real = (start % stride == 0) & (c < C), start + size <= length
         value = tl.load(x + (video * clips + start + size - 1) * C + c, aligned & real, other=0)
@@ -81,12 +82,12 @@ def _unpool_spans(
     length = _real_clips(lengths, video, clips)
     total = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
     stride, first = tl.full((), 1, tl.int32), tl.full((), 0, tl.int32)
-    for size in range(1, length + 1):
+    for size in range(1, loop_bound(length + 1)):
         stride = tl.where(size > dense * stride, 2 * stride, stride)
         if size % stride == 0:
             earliest = (tl.maximum(low - size + 1, 0) + stride - 1) // stride
             latest = tl.minimum(low + BLOCK_T - 1, length - size) // stride
-            for index in range(earliest, latest + 1):
+            for index in range(loop_bound(earliest), loop_bound(latest + 1)):
                 at = (video * spans + first + index) * C + c
                 clip = index * stride + tl.load(winners + at, c < C, other=0).to(tl.int32)
                 grad = tl.load(grad_y + at, c < C, other=0).to(tl.float32)

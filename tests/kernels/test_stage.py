@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import dass_kernels as dk
 from dass.data import read_split
 from dass.models import build
+from dass.models.positions import _kept as kept_positions
 from dass.training.adam import FlatAdam
 from dass.training.averaging import WeightAverage
 from dass.training.batches import Batch
@@ -244,6 +245,14 @@ def test_a_hook_is_still_called(target, name):
     model.get_submodule(name).register_forward_hook(lambda *arguments: seen.append(arguments))
     assert_all_close(loss_and_gradient(model, batch), expected, TF32_TOLERANCE)
     assert len(seen) == 1
+
+
+def test_training_can_follow_inference_mode(target):
+    kept_positions.cache_clear()
+    model, batch = model_and_batch("dass", target.device)
+    with torch.inference_mode():
+        model(batch.features)
+    assert loss_and_gradient(model, batch)[2].isfinite().all()
 
 
 def test_bad_parameters_are_named_and_never_reach_the_kernels(target):
