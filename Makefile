@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The version that the tests and figures are from. Any from 2.11 works.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
-OLDEST_TESTS ?= golden or first_use or half_precision or opcheck or once_in_one_graph or export or 90-tf32
+OLDEST_TESTS ?= golden or first_use or half_precision or opcheck or in_one_graph or export or 90-tf32 or test_stage
 
 # A worker for each core, so no worker's threads may spin.
 SHARED_CORES := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
@@ -59,5 +59,5 @@ gpu-check:
 .venv-oldest/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet torch==2.11.0 triton==3.6.0 numpy filelock hypothesis \
-		pybind11 pytest pytest-xdist
+		pybind11 pydantic pytest pytest-xdist rich safetensors typer
 	touch $@

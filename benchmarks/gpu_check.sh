@@ -10,9 +10,11 @@ mkdir -p "$out"
 left() { echo $((SECONDS < 465 ? 470 - SECONDS : 5)); }
 
 selection="not cpu-"
+timed="gpu and not cpu"
 rehearse=()
 if [ "${REHEARSE:-}" = 1 ]; then
-  selection="emulated and (golden or one_launch)"
+  selection="emulated and (golden or is_still_called)"
+  timed="$timed and (ops or bfloat16)"
   rehearse=(--rehearse)
   export TRITON_INTERPRET=1
 elif ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
@@ -30,13 +32,16 @@ export PYTHONPATH=$site
 workers=$(($(nproc) < 12 ? $(nproc) : 12))
 status=0
 OMP_NUM_THREADS=1 timeout --signal=INT --kill-after=5 $(($(left) * 6 / 10)) "$python" -m pytest -q -n "$workers" \
-  tests/kernels --ignore=tests/kernels/test_{compile,cpu}.py tests/stack/test_steps.py \
+  tests/kernels --ignore=tests/kernels/test_{compile,cpu}.py tests/stack/test_{adam,steps}.py \
   -m "not without_gpu" -k "$selection" > "$out/tests.log" 2>&1 || status=1
 tail -n 25 "$out/tests.log"
 
 rm -f "$out/table.md"
-timeout "$(left)" "$python" -m benchmarks.gpu --out "$out/table.md" "${rehearse[@]}" || status=1
-printf '\nTests: %s\n' "$(tail -n 1 "$out/tests.log")" >> "$out/table.md"
+timeout --signal=INT --kill-after=5 "$(left)" "$python" -m pytest -q benchmarks --benchmark \
+  -k "$timed" --table "$out/table.md" --benchmark-json "$out/benchmark.json" \
+  "${rehearse[@]}" > "$out/benchmarks.log" 2>&1 || status=1
+printf '\nTests: %s\n\nBenchmarks: %s\n' "$(tail -n 1 "$out/tests.log")" \
+  "$(tail -n 1 "$out/benchmarks.log")" >> "$out/table.md"
 cat "$out/table.md"
 echo "Took $SECONDS s. The table is $out/table.md."
 exit $status

@@ -9,9 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dass_kernels as dk
-from benchmarks.work import CLASSES, FUSED, INPUTS, Work, loss_and_gradient, random_video
+from benchmarks.work import (
+    CLASSES,
+    CPU,
+    FUSED,
+    INPUTS,
+    Work,
+    check_step,
+    loss_and_gradient,
+    random_video,
+)
 from tests.hosts import attending, convolutional
-from tests.support.compare import GOLDEN_GRADIENT, GOLDEN_OUTPUT, assert_close
 
 _SIZES = {"inputs": INPUTS, "classes": CLASSES, "stages": 4, "width": 64, "depth": 10}
 HOSTS = {
@@ -26,7 +34,7 @@ HOSTS = {
 
 def _loss(model: nn.Module, name: str, x: Tensor, labels: Tensor) -> Tensor:
     masked = name in ("MS-TCN", "ASFormer")
-    stages: Any = model(x, torch.ones(1, CLASSES, x.shape[2])) if masked else model(x)
+    stages: Any = model(x, x.new_ones(1, CLASSES, x.shape[2])) if masked else model(x)
     losses = []
     if name == "ASRF":
         stages, boundaries = stages if model.training else ([stages[0]], [stages[1]])
@@ -39,10 +47,10 @@ def _loss(model: nn.Module, name: str, x: Tensor, labels: Tensor) -> Tensor:
     return torch.stack(losses).sum()
 
 
-def step(form: str, frames: int, name: str) -> Work:
+def step(form: str, frames: int, name: str, device: torch.device = CPU) -> Work:
     """Forward, loss, backward and Adam."""
     torch.manual_seed(0)
-    model, (x, labels) = HOSTS[name](**_SIZES), random_video(frames)
+    model, (x, labels) = HOSTS[name](**_SIZES).to(device), random_video(frames, 1, device)
     untouched = copy.deepcopy(model)
     optimizer = torch.optim.Adam(model.parameters(), 5e-4, fused=True)
     if form == FUSED:
@@ -59,8 +67,7 @@ def step(form: str, frames: int, name: str) -> Work:
             for each in (model, untouched)
         )
         model.train()
-        assert_close(actual[0], expected[0], GOLDEN_OUTPUT, "loss")
-        assert_close(actual[1], expected[1], GOLDEN_GRADIENT, "gradient")
+        check_step(actual, expected, x)
 
     return Work(run, check)
 

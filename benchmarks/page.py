@@ -3,7 +3,7 @@
     python -m benchmarks.page build/benchmark.json
 
 Given several files, a later one replaces the benchmarks that it repeats. Each of the page's blocks
-names an instruction set, and only those of the measured one change.
+names an instruction set, and only those of the measured one change. A GPU's go to docs/gpu.md.
 """
 
 import json
@@ -27,9 +27,18 @@ def main(paths: list[str]) -> None:
     tests = {test["name"]: test for output in outputs for test in output["benchmarks"]}
     groups: dict[str, list[Row]] = defaultdict(list)
     for name, test in tests.items():
-        groups[summary.topic(name)] += [Row(**row) for row in test["extra_info"]["rows"]]
-    rows = [row for group in groups.values() for row in group]
+        own = [Row(**row) for row in test["extra_info"]["rows"]]
+        groups[summary.topic(name) if own[0].threads else "gpu"] += own
     machine = outputs[-1]["machine_info"]
+    if on_gpu := groups.pop("gpu", None):
+        commit = outputs[-1]["commit_info"]["id"][:7]
+        heading = (
+            f"Measured at commit {commit} on an {machine['gpu']}, with torch {machine['torch']}."
+        )
+        docs.fill("gpu.md", {"measured": [heading, "", *summary.table(on_gpu)]})
+    if not groups:
+        return
+    rows = [row for group in groups.values() for row in group]
     blocks = {name: summary.table(group) for name, group in groups.items()}
     blocks["machine"] = _machine(machine, rows)
     if machine["instruction_set"] == _GOALS_ARE_FOR:

@@ -7,15 +7,25 @@ from torch import Tensor
 
 import dass_kernels as dk
 from benchmarks import plain
-from benchmarks.work import CLASSES, FUSED, INPUTS, Work, evaluated, in_float64, random_video
+from benchmarks.work import (
+    CLASSES,
+    CPU,
+    FUSED,
+    INPUTS,
+    Work,
+    check_step,
+    convolution_tolerance,
+    evaluated,
+    exactly,
+    in_float64,
+    make_exact,
+    random_video,
+)
 from dass.models import build
 from dass.training.adam import FlatAdam
 from tests.support import tensors
 from tests.support.compare import (
-    GOLDEN_GRADIENT,
-    TOLERANCES,
     assert_all_close,
-    assert_close,
     outputs_and_gradients,
 )
 
@@ -25,20 +35,28 @@ ATTENTION_PRODUCTS = 6
 
 
 def _on_backend(form: str, function: Any) -> Any:
-    return dk.backend("cpu" if form == FUSED else REFERENCE)(function)
+    return function if form == FUSED else dk.backend(REFERENCE)(function)
 
 
-def _op_work(function: Any, exact: Any, inputs: list[Tensor], grad_y: Tensor, flops: float) -> Work:
-    def check() -> None:
-        expected = outputs_and_gradients(exact, [tensor.double() for tensor in inputs], grad_y)
-        assert_all_close(outputs_and_gradients(function, inputs, grad_y), expected)
+def _op_work(
+    function: Any,
+    exact: Any,
+    inputs: list[Tensor],
+    grad_y: Tensor,
+    flops: float,
+    tolerance: float | None = None,
+) -> Work:
+    def run() -> Any:
+        return outputs_and_gradients(function, inputs, grad_y)
 
-    return Work(lambda: outputs_and_gradients(function, inputs, grad_y), check, flops)
+    return Work(
+        run, lambda: assert_all_close(run(), exactly(exact, inputs, grad_y), tolerance), flops
+    )
 
 
-def block_attention(form: str, frames: int, block: int) -> Work:
+def block_attention(form: str, frames: int, block: int, device: torch.device = CPU) -> Work:
     torch.manual_seed(0)
-    *inputs, grad_y = torch.randn(4, 1, 32, frames)
+    *inputs, grad_y = torch.randn(4, 1, 32, frames).to(device)
 
     def ours(*qkv: Tensor) -> Tensor:
         return dk.window_attention(*qkv, block, blocks="released")
@@ -49,45 +67,48 @@ def block_attention(form: str, frames: int, block: int) -> Work:
     )
 
 
-def gtam(form: str, frames: int) -> Work:
+def gtam(form: str, frames: int, device: torch.device = CPU) -> Work:
     torch.manual_seed(0)
 
     def attend(x: Tensor) -> Tensor:
         return dk.window_attention(x, x, x, scale=1 / 64)
 
-    x, grad_y = torch.randn(2, 1, 64, frames)
+    x, grad_y = torch.randn(2, 1, 64, frames).to(device)
     flops = 2 * ATTENTION_PRODUCTS * 64 * frames**2
     return _op_work(_on_backend(form, attend), attend, [x], grad_y, flops)
 
 
-def dual_layer(form: str, frames: int) -> Work:
+def dual_layer(form: str, frames: int, device: torch.device = CPU) -> Work:
     torch.manual_seed(0)
-    (x, grad_y), parameters = torch.randn(2, 1, 64, frames), tensors.dual_layer(64)
-    tensors.steer_dual_clear_of_zero(x, parameters, (128, 8))
+    x, grad_y = torch.randn(2, 1, 64, frames).to(device)
+    parameters = [parameter.to(device) for parameter in tensors.dual_layer(64)]
+    make_exact(x, parameters)
 
     def layer(*inputs: Tensor, training: bool = False) -> Tensor:
         return dk.dual_residual(*inputs, (128, 8), dropout=0.5, training=training)
 
     inputs, train = [x, *parameters], _on_backend(form, lambda *t: layer(*t, training=True))
-    check = _op_work(_on_backend(form, layer), layer, inputs, grad_y, 0).check
+    check = _op_work(
+        _on_backend(form, layer), layer, inputs, grad_y, 0, convolution_tolerance(x)
+    ).check
     return Work(lambda: outputs_and_gradients(train, inputs, grad_y), check, 6 * 5 * 64 * x.numel())
 
 
-def loss(form: str, frames: int) -> Work:
+def loss(form: str, frames: int, device: torch.device = CPU) -> Work:
     torch.manual_seed(0)
-    labels = torch.randint(CLASSES, (1, frames))
+    labels = torch.randint(CLASSES, (1, frames)).to(device)
 
     def function(*stages: Tensor) -> Tensor:
         return dk.segmentation_loss(stages, labels)
 
-    stages = list(torch.randn(4, 1, CLASSES, frames) / 2)
-    return _op_work(_on_backend(form, function), function, stages, torch.ones(()), 0)
+    stages = list(torch.randn(4, 1, CLASSES, frames).to(device) / 2)
+    return _op_work(_on_backend(form, function), function, stages, torch.ones((), device=device), 0)
 
 
-def peer_step(form: str, frames: int, name: str) -> Work:
+def peer_step(form: str, frames: int, name: str, device: torch.device = CPU) -> Work:
     """Forward, loss, backward and Adam."""
     torch.manual_seed(0)
-    model, (x, labels) = build(name, INPUTS, CLASSES), random_video(frames)
+    model, (x, labels) = build(name, INPUTS, CLASSES).to(device), random_video(frames, 1, device)
     optimizer = FlatAdam([model.parameters()], 5e-4)
     if form == FUSED:
         optimizer.join_stacks(model)
@@ -98,10 +119,9 @@ def peer_step(form: str, frames: int, name: str) -> Work:
         optimizer.step()
 
     def check() -> None:
-        value, gradient = evaluated(model, x, labels)
+        actual = evaluated(model, x, labels)
         with dk.backend(REFERENCE):
             expected = evaluated(in_float64(model), x.double(), labels)
-        assert_close(value, expected[0], TOLERANCES[torch.float32], "loss")
-        assert_close(gradient, expected[1], GOLDEN_GRADIENT, "gradient")
+        check_step(actual, expected, x)
 
     return Work(_on_backend(form, run), _on_backend(form, check))

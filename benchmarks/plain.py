@@ -28,7 +28,7 @@ def ltam_conv1d(x: Tensor) -> Tensor:
 
 
 def ltam_fft(x: Tensor) -> Tensor:
-    frames = x.shape[2]
+    x, frames = x.float() if x.dtype == torch.bfloat16 else x, x.shape[2]
     size = _fast_size(frames + RADIUS)
     spectrum = torch.fft.rfft(x, size)
     power = (spectrum * spectrum.conj()).real.sum(1)

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.work import FUSED
+from benchmarks.work import FUSED, GRAPH
 
 
 @dataclass
 class Row:
     work: str
     form: str
-    threads: int
+    threads: int  # 0 on a GPU
     seconds: float
     # Each ratio is the median over the rounds, of times taken next to each other.
     against_fused: float = 1.0
@@ -25,10 +25,12 @@ def topic(test: str) -> str:
     return test.split("_")[1]
 
 
-def duration(seconds: float) -> str:
+def duration(seconds: float, precise: bool = False) -> str:
     if seconds >= 10:
         return f"{seconds:.1f} s"
-    decimals = 2 if seconds < 0.01 else 1 if seconds < 0.1 else 0
+    decimals = (
+        3 if seconds < 0.001 and precise else 2 if seconds < 0.01 else 1 if seconds < 0.1 else 0
+    )
     return f"{seconds * 1e3:.{decimals}f} ms"
 
 
@@ -41,7 +43,11 @@ def table(rows: Sequence[Row]) -> list[str]:
     counts = sorted({row.threads for row in rows})
     heading = ["Work", "Form"]
     for count in counts:
-        heading += [f"{count} thread{'s' * (count > 1)}", "Fused is", "Share of peak"]
+        heading += [
+            f"{count} thread{'s' * (count > 1)}" if count else "Time",
+            "Fused is",
+            "Share of peak",
+        ]
     cells = [[*heading, "Peak MB"]]
     for work, form in dict.fromkeys((row.work, row.form) for row in rows):
         own = {row.threads: row for row in rows if (row.work, row.form) == (work, form)}
@@ -55,8 +61,12 @@ def table(rows: Sequence[Row]) -> list[str]:
 def _figures(row: Row | None) -> list[str]:
     if row is None:
         return ["", "", ""]
-    ratio = "" if row.form == FUSED else times(row.against_fused)
-    return [duration(row.seconds), ratio, "" if row.share is None else f"{row.share:.0%}"]
+    ratio = "" if row.form in (FUSED, FUSED + GRAPH) else times(row.against_fused)
+    return [
+        duration(row.seconds, not row.threads),
+        ratio,
+        "" if row.share is None else f"{row.share:.0%}",
+    ]
 
 
 def markdown(cells: Iterable[Sequence[str]]) -> list[str]:

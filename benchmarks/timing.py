@@ -9,24 +9,25 @@ import torch
 
 from benchmarks import machine
 from benchmarks.summary import Row
-from benchmarks.work import COMPILED, FUSED, Work
+from benchmarks.work import COMPILED, FUSED, GRAPH, Work
 
 _SHORT_SECONDS = 0.03
 
 
 class Turns:
     def __init__(self, works: Mapping[str, Work], threads: Sequence[int]) -> None:
+        """A GPU's work has the one thread count 0."""
         self.works = works
         # A compiled graph holds the number of threads that it was compiled with.
-        self.cases = [(f, n) for n in threads for f in works if n == 1 or f != COMPILED]
+        self.cases = [(f, n) for n in threads for f in works if n <= 1 or f != COMPILED]
         self.seconds: dict[tuple[str, int], list[float]] = defaultdict(list)
         self.peaks: dict[int, list[float]] = defaultdict(list)
 
     def round(self) -> None:
         for form, threads in self.cases:
-            torch.set_num_threads(threads)
+            torch.set_num_threads(threads or 1)
             work = self.works[form]
-            if form == FUSED and work.flops:
+            if form == FUSED and work.flops and threads:
                 self.peaks[threads].append(machine.fma_peak())
             times = [_timed(work)]
             # The first of several short calls finds another form's data in the cache.
@@ -49,7 +50,7 @@ class Turns:
         for case in self.cases:
             form, threads = case
             row = Row(title, form, threads, statistics.median(self.seconds[case]))
-            row.against_fused = ratio(case, (FUSED, threads))
+            row.against_fused = ratio(case, (FUSED + GRAPH * form.endswith(GRAPH), threads))
             if threads > 1:
                 row.against_one_thread = ratio((form, 1), case)
             if form == FUSED and self.peaks[threads]:

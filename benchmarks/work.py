@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,11 @@ import dass_kernels as dk
 from benchmarks import plain
 from dass.models import MultiStageTCN, build
 from dass.training.adam import FlatAdam
-from dass_kernels import layout
+from dass_kernels import dispatch, layout
 from tests.support import tensors
 from tests.support.compare import (
     GOLDEN_GRADIENT,
+    TF32_TOLERANCE,
     TOLERANCES,
     assert_all_close,
     assert_close,
@@ -25,6 +26,8 @@ from tests.support.compare import (
 
 FUSED = "fused"
 COMPILED = "torch.compile"
+GRAPH = ", graph"
+CPU = torch.device("cpu")
 INPUTS, CLASSES = 2048, 19
 LTAM_MULTIPLY_ADDS = 680  # per element, forward and backward, without using the symmetry
 
@@ -37,14 +40,32 @@ class Work:
     repeats: int = 1  # how many times `run` does the work
 
 
-def ltam(form: str, frames: int) -> Work:
+def exactly(function: Callable[..., Tensor], inputs: list[Tensor], grad_y: Tensor) -> list[Tensor]:
+    """The output and the gradients, from the reference in float64."""
+    with dk.backend("reference"):
+        return outputs_and_gradients(function, [tensor.double() for tensor in inputs], grad_y)
+
+
+def convolution_tolerance(x: Tensor) -> float | None:
+    """A GPU's convolutions use TF32, as torch's do by default."""
+    return TF32_TOLERANCE if dispatch.is_for_gpu(x) else None
+
+
+def make_exact(x: Tensor, parameters: Iterable[Tensor]) -> None:
+    """Multiples of an eighth, so that rounding cannot flip a ReLU and a check can be tight."""
+    x.data.copy_(tensors.small_integers(x))
+    for parameter in parameters:
+        parameter.data.copy_(tensors.small_integers(parameter) / 8)
+
+
+def ltam(form: str, frames: int, videos: int = 1, device: torch.device = CPU) -> Work:
     torch.manual_seed(0)
-    x = (tensors.smooth(1, 64, frames) * (600 / frames) ** 0.5).requires_grad_()
+    x = (tensors.smooth(videos, 64, frames) * (600 / frames) ** 0.5).to(device).requires_grad_()
     grad_y = torch.randn_like(x)
     function = dk.ltam if form == FUSED else plain.LTAM_FORMS[form]
 
     def check() -> None:
-        expected = outputs_and_gradients(dk.ltam, [x.double()], grad_y)
+        expected = exactly(dk.ltam, [x], grad_y)
         assert (expected[0] - x).std() > 0.05 * x.std(), "the softmax is saturated"
         # The baselines sum their large scores in float32, and are held to less.
         tolerance = None if form == FUSED else GOLDEN_GRADIENT
@@ -54,15 +75,22 @@ def ltam(form: str, frames: int) -> Work:
     return Work(lambda: torch.autograd.grad(function(x), x, grad_y), check, flops)
 
 
-def layer(form: str, frames: int, channels: int = 64, channels_last: bool = False) -> Work:
+def layer(
+    form: str,
+    frames: int,
+    channels: int = 64,
+    channels_last: bool = False,
+    videos: int = 1,
+    device: torch.device = CPU,
+) -> Work:
     torch.manual_seed(0)
     dilation = 16
     module: nn.Module = plain.Layer(dilation, channels)
     if form == FUSED:
         module = dk.nn.DilatedResidualLayer(dilation, channels, channels)
-    x, grad_y = (layout.arrange(u, channels_last) for u in torch.randn(2, 1, channels, frames))
-    with torch.no_grad():
-        tensors.steer_clear_of_zero(x, list(module.parameters()), [dilation])
+    pair = torch.randn(2, videos, channels, frames).to(device)
+    x, grad_y = (layout.arrange(u, channels_last) for u in pair)
+    make_exact(x, module.to(device).conv_dilated.parameters())
     leaves = [x.requires_grad_(), *module.parameters()]
     call = torch.compile(module, dynamic=False) if form == COMPILED else module
 
@@ -70,12 +98,9 @@ def layer(form: str, frames: int, channels: int = 64, channels_last: bool = Fals
         module.eval()
         y = call(x)
         module.train()
-        expected = outputs_and_gradients(
-            lambda *inputs: dk.dilated_residual(*inputs, dilation),
-            [leaf.double() for leaf in leaves],
-            grad_y,
-        )
-        assert_all_close([y, *torch.autograd.grad(y, leaves, grad_y)], expected)
+        expected = exactly(lambda *inputs: dk.dilated_residual(*inputs, dilation), leaves, grad_y)
+        actual = [y, *torch.autograd.grad(y, leaves, grad_y)]
+        assert_all_close(actual, expected, convolution_tolerance(x))
 
     flops = 3 * 2 * 4 * channels * x.numel()
     return Work(lambda: torch.autograd.grad(call(x), leaves, grad_y), check, flops)
@@ -91,9 +116,9 @@ def _our_model(name: str) -> MultiStageTCN:
     return MultiStageTCN(INPUTS, CLASSES, ["local", "dilated", "dilated", "dilated"])
 
 
-def random_video(frames: int) -> tuple[Tensor, Tensor]:
-    labels = torch.randint(CLASSES, (frames // 300 + 1,)).repeat_interleave(300)[None, :frames]
-    return torch.rand(1, INPUTS, frames), labels
+def random_video(frames: int, videos: int = 1, device: torch.device = CPU) -> tuple[Tensor, Tensor]:
+    labels = torch.randint(CLASSES, (videos, frames // 300 + 1)).repeat_interleave(300, 1)
+    return torch.rand(videos, INPUTS, frames).to(device), labels[:, :frames].contiguous().to(device)
 
 
 def loss_and_gradient(model: Any, loss: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,26 +145,80 @@ def in_float64(model: Any) -> Any:
     return twin
 
 
-def _step_inputs(name: str, lengths: tuple[int, ...]) -> tuple[MultiStageTCN, list[Any]]:
+def check_step(
+    actual: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    x: Tensor,
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Each is a loss and a gradient."""
+    tolerances = (TOLERANCES[torch.float32], GOLDEN_GRADIENT)
+    if dtype != torch.float32 or dispatch.is_for_gpu(x):
+        tolerances = (max(TF32_TOLERANCE, TOLERANCES[dtype]),) * 2
+    for got, wanted, most, name in zip(
+        actual, expected, tolerances, ("loss", "gradient"), strict=True
+    ):
+        assert_close(got, wanted, most, name)
+
+
+def _step_inputs(
+    name: str, lengths: tuple[int, ...], videos: int, device: torch.device
+) -> tuple[MultiStageTCN, list[Any]]:
     torch.manual_seed(0)
-    return _our_model(name), [random_video(frames) for frames in lengths]
+    return _our_model(name).to(device), [random_video(n, videos, device) for n in lengths]
 
 
 @functools.cache
-def _expected_step(name: str, lengths: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    model, [(x, labels), *_] = _step_inputs(name, lengths)
-    return evaluated(model.double(), x.double(), labels)
+def _expected_step(*inputs: Any) -> tuple[Tensor, Tensor]:
+    model, [(x, labels), *_] = _step_inputs(*inputs)
+    with dk.backend("reference"):
+        return evaluated(model.double(), x.double(), labels)
 
 
-def step(form: str, lengths: tuple[int, ...], name: str = "dass") -> Work:
+def _in_form(model: MultiStageTCN, form: str, name: str, device: torch.device) -> Any:
+    if form == FUSED:
+        return model
+    attention = plain.LTAM_FORMS.get(form, plain.ltam_fft) if name == "dass" else None
+    twin: Any = plain.Model(INPUTS, CLASSES, attention).to(device)
+    twin.load_state_dict(model.state_dict())
+    if form == COMPILED and device.type == "cuda":
+        # Stage by stage, so that the three later ones share a compilation. It takes minutes whole.
+        for part in (twin.stage1.layers, *twin.stages):
+            part.forward = torch.compile(part.forward, dynamic=False)
+        twin.loss = torch.compile(twin.loss, dynamic=False)
+    return twin
+
+
+def inference(form: str, frames: int, device: torch.device = CPU) -> Work:
+    """The standard DASS, from features on the device to logits."""
+    ours, [(x, _)] = _step_inputs("dass", (frames,), 1, device)
+    model = _in_form(ours.eval(), form, "dass", device).eval()
+
+    @torch.no_grad()
+    def run() -> Tensor:
+        return model(x).logits if form == FUSED else model(x)[-1]
+
+    def check() -> None:
+        with dk.backend("reference"):
+            expected = in_float64(ours)(x.double()).logits
+        assert_close(run(), expected, convolution_tolerance(x))
+
+    return Work(run, check)
+
+
+def step(
+    form: str,
+    lengths: tuple[int, ...],
+    name: str = "dass",
+    videos: int = 1,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device = CPU,
+) -> Work:
     """Forward, loss, backward and Adam, once for each length."""
-    model: Any
-    model, videos = _step_inputs(name, lengths)
+    ours, batches = _step_inputs(name, lengths, videos, device)
+    model, on_gpu = _in_form(ours, form, name, device), device.type == "cuda"
     if form != FUSED:
-        attention = plain.LTAM_FORMS.get(form, plain.ltam_fft) if name == "dass" else None
-        state, model = model.state_dict(), plain.Model(INPUTS, CLASSES, attention)
-        model.load_state_dict(state)
-        optimizer: Any = torch.optim.Adam(model.parameters(), 5e-4, fused=True)
+        optimizer: Any = torch.optim.Adam(model.parameters(), 5e-4, fused=True, capturable=on_gpu)
     else:
         optimizer = FlatAdam([model.parameters()], 5e-4)
         optimizer.join_stacks(model)
@@ -147,21 +226,33 @@ def step(form: str, lengths: tuple[int, ...], name: str = "dass") -> Work:
     def eager_loss(x: Tensor, labels: Tensor) -> Tensor:
         return model.loss(model(x), labels)
 
-    loss = torch.compile(eager_loss, dynamic=False) if form == COMPILED else eager_loss
+    loss = (
+        torch.compile(eager_loss, dynamic=False) if form == COMPILED and not on_gpu else eager_loss
+    )
+
+    def autocast() -> Any:
+        return torch.autocast(
+            device.type, torch.bfloat16, dtype != torch.float32, cache_enabled=False
+        )
 
     def run() -> None:
-        for x, labels in videos:
+        for x, labels in batches:
             optimizer.zero_grad()
-            loss(x, labels).backward()
+            with autocast():
+                value = loss(x, labels)
+            value.backward()
             optimizer.step()
 
     def check() -> None:
-        value, gradient = evaluated(model, *videos[0])
-        expected_value, expected_gradient = _expected_step(name, lengths)
-        assert_close(value, expected_value, TOLERANCES[torch.float32], "loss")
-        assert_close(gradient, expected_gradient, GOLDEN_GRADIENT, "gradient")
+        with autocast():
+            value = model.eval().loss(model(batches[0][0]), batches[0][1])
+        actual, expected = (
+            loss_and_gradient(model.train(), value),
+            _expected_step(name, lengths, videos, device),
+        )
+        check_step(actual, expected, batches[0][0], dtype)
 
     # The features take no gradient, so their projection costs two products and not three.
     per_frame = 2 * INPUTS * 64 + 3 * (40 * 4 * 64 * 64 + 7 * 64 * CLASSES)
     per_frame += LTAM_MULTIPLY_ADDS * 64 if name == "dass" else 0
-    return Work(run, check, 2 * per_frame * sum(lengths))
+    return Work(run, check, 2 * per_frame * videos * sum(lengths))
