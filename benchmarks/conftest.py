@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 import os
 import time
 from pathlib import Path
@@ -105,29 +104,29 @@ def measure(benchmark, report, place):
             works = {form: maker(form, *arguments) for form in (work.FUSED, *forms)}
             for piece in works.values():
                 piece.check()
-            return in_turns(title, works, threads, seconds, least, memory and (maker, arguments))
-        with default_gpu_dispatch(checked=True) as device:
-            make = functools.partial(_make, maker, arguments, torch.device(device))
-            works = on_gpu.forms(make, forms, backends, graphs)
-            in_turns(title, works, [0], 0, 5 if device == "cuda" else 1, None)
+            rows = in_turns(title, works, threads, seconds, least)
+        else:
+            with default_gpu_dispatch(checked=True) as device:
 
-    def in_turns(title, works, threads, seconds, least, memory):
+                def make(form):
+                    return maker(form, *arguments, device=torch.device(device))
+
+                works = on_gpu.forms(make, forms, backends, graphs)
+                rows = in_turns(title, works, [0], 0, 5 if device == "cuda" else 1)
+        for row in rows:
+            if memory and row.threads == 1 and row.form != work.COMPILED:
+                row.memory = machine.peak_memory(maker, row.form, *arguments)
+        report(rows)
+
+    def in_turns(title, works, threads, seconds, least):
         turns, start = Turns(works, threads), time.perf_counter()
         turns.round()
         rounds = max(least, int(seconds / (time.perf_counter() - start)))
         turns.forget()
         benchmark.pedantic(turns.round, rounds=rounds)
-        rows = turns.rows(title)
-        for row in rows:
-            if memory and row.threads == 1 and row.form != work.COMPILED:
-                row.memory = machine.peak_memory(memory[0], row.form, *memory[1])
-        report(rows)
+        return turns.rows(title)
 
     return run
-
-
-def _make(maker, arguments, device, form):
-    return maker(form, *arguments, device=device)
 
 
 def _tables(config):

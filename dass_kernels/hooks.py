@@ -13,13 +13,20 @@ def has_global_hooks() -> bool:
     ) > 0
 
 
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling it runs more than its class's `forward`."""
+    return (
+        "forward" in module.__dict__
+        or (
+            len(module._forward_pre_hooks)
+            + len(module._forward_hooks)
+            + len(module._backward_pre_hooks)
+            + len(module._backward_hooks)
+        )
+        > 0
+    )
+
+
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """It runs the `forward` of that class, and no hook watches it."""
-    hooks = (
-        len(module._forward_hooks)
-        + len(module._forward_pre_hooks)
-        + len(module._backward_hooks)
-        + len(module._backward_pre_hooks)
-    )
-    is_replaced = type(module).forward is not kind.forward or "forward" in module.__dict__
-    return hooks == 0 and not is_replaced and not has_global_hooks()
+    return type(module).forward is kind.forward and not is_hooked(module) and not has_global_hooks()

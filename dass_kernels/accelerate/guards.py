@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dass_kernels.accelerate.errors import Refusal
-from dass_kernels.accelerate.modules import host_class, is_hooked, is_library, join
+from dass_kernels.accelerate.modules import host_class, is_library, join
 from dass_kernels.accelerate.reads import Reads
+from dass_kernels.hooks import is_hooked
 
 _PLAIN = (numbers.Number, str, type(None), Enum, torch.dtype, torch.device, range)
 _DEEPEST, _MOST_ITEMS = 4, 64

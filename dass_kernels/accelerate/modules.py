@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from dass_kernels.hooks import is_hooked
+
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _LIBRARIES = {"torch", "numpy", "einops", "dass_kernels", *sys.stdlib_module_names}
 
@@ -27,20 +29,6 @@ def is_hosts_own(module: nn.Module) -> bool:
 def is_container(module: nn.Module) -> bool:
     """A ModuleList or the like, which is never called."""
     return host_class(module).forward is nn.Module.forward
-
-
-def is_hooked(module: nn.Module) -> bool:
-    """Whether calling it runs more than its class's `forward`."""
-    return (
-        "forward" in module.__dict__
-        or (
-            len(module._forward_pre_hooks)
-            + len(module._forward_hooks)
-            + len(module._backward_pre_hooks)
-            + len(module._backward_hooks)
-        )
-        > 0
-    )
 
 
 def callees(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:

@@ -15,7 +15,6 @@ from dass_kernels.accelerate.modules import (
     describe,
     host_class,
     is_container,
-    is_hooked,
     is_hosts_own,
 )
 from dass_kernels.accelerate.patching import patched_class
@@ -23,6 +22,7 @@ from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.probing import DoesNotRun, Prober
 from dass_kernels.accelerate.reads import Reads, reads_of
 from dass_kernels.accelerate.twin import probing
+from dass_kernels.hooks import is_hooked
 
 # The modules of torch that a recording goes into. It keeps the others as calls.
 _RECORDED = (

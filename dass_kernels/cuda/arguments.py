@@ -11,7 +11,7 @@ from dass_kernels.gpu.arguments import Dropout, Precision
 
 # As in csrc/cuda/calls.h.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_PRECISIONS = {
+PRECISIONS = {
     Precision(torch.float32, tf32=False): 0,
     Precision(torch.float32, tf32=True): 1,
     Precision(torch.float16, tf32=False): 2,
@@ -42,7 +42,7 @@ def batch(x: Tensor, lengths: Tensor | None) -> tuple[int, int, int]:
 
 
 def products(dtype: torch.dtype, x: Tensor) -> int:
-    return _PRECISIONS[Precision.of(dtype, x.device)]
+    return PRECISIONS[Precision.of(dtype, x.device)]
 
 
 def dropout(rate: float, seed: Tensor | None, index: int = 0) -> tuple[int, int, int, float]:

@@ -45,7 +45,7 @@ def backward(
     for_input: bool,
     for_parameters: bool,
 ) -> list[Tensor]:
-    source, parameters = convolvable(x, dtype), readable([weight, None])
+    source, parameters = convolvable(x, dtype), readable([weight, None]) if for_input else []
     grad_x = layout.empty_like(x, dtype=source.dtype) if for_input else None
     size = weight.numel() + weight.shape[0]
     flat = x.new_empty(size, dtype=torch.float32) if for_parameters else None

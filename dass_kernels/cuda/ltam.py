@@ -1,16 +1,14 @@
-import torch
 from torch import Tensor
 
 from dass_kernels import cuda, layout
 from dass_kernels.cuda.arguments import address, batch, queue, view
+from dass_kernels.gpu.arguments import new_ltam_weights
 
 
 def forward(
     x: Tensor, lengths: Tensor | None, radius: int, scale: float, per_frame: bool
 ) -> tuple[Tensor, Tensor]:
-    attention = x.new_empty((x.shape[0], radius + 1), dtype=torch.float64)
-    if x.numel() == 0:
-        attention.zero_()
+    attention = new_ltam_weights(x, radius)
     return backward(None, x, attention, lengths, scale, per_frame), attention
 
 

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from dass_kernels import cuda, joined, layout
-from dass_kernels.cuda.arguments import address, batch, dropout, products, queue, readable, view
+from dass_kernels.cuda.arguments import PRECISIONS, address, batch, dropout, queue, readable, view
 from dass_kernels.gpu.arguments import Precision
 from dass_kernels.reference.stage import Stage
 from dass_kernels.taps import Taps
-
-_TF32 = 1
 
 
 def empty_results(
@@ -69,7 +67,7 @@ def _call(
     (planes, packed, attention), dense = saved, readable(parameters)
     table = None if positions is None else positions.expand(x.shape[0], -1, -1)
     cuda.native().stage(
-        queue(x), batch(x, lengths), _TF32 if dtype == torch.float32 else products(dtype, x),
+        queue(x), batch(x, lengths), PRECISIONS[Precision(dtype, tf32=dtype == torch.float32)],
         view(x), view(y), list(map(address, dense)), stage.channels,
         stage.has_softmax, stage.has_entry, stage.is_dual, stage.has_classifier,
         stage.dilations, Taps.of(stage.kernel_size, 1, stage.causal),

@@ -64,6 +64,12 @@ def plane_size(x: Tensor, channels: int | None = None) -> int:
     return (x.shape[0] * x.shape[2] * (channels or x.shape[1]) + 7) // 8 * 8
 
 
+def new_ltam_weights(x: Tensor, radius: int) -> Tensor:
+    """For lags 0 to `radius` of each video. An empty batch has no launch to fill them."""
+    weights = x.new_empty((x.shape[0], radius + 1), dtype=torch.float64)
+    return weights if x.numel() > 0 else weights.zero_()
+
+
 def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
     """Kernels then go to the current stream of that device. Emulated kernels take CPU tensors."""
     return torch.cuda.device(x.get_device()) if x.is_cuda else nullcontext()

@@ -19,7 +19,7 @@ _TF32_TOLERANCE = 1e-2
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _LENGTHS, _SEED = (100, 37), 0x1234_5678_9ABC_DEF0
 # A stack's first, middle and last layers each run their own code.
-_MAX_DEPTH = 3
+_DILATIONS = (1, 40, 8)
 
 
 class Sample:
@@ -36,7 +36,7 @@ class Sample:
         self.videos, self.frames = len(_LENGTHS), max(_LENGTHS)
         self.lengths = torch.tensor(_LENGTHS, device=self.device) if self.has("lengths") else None
         self.rate = 0.5 if self.has("dropout") else 0.0
-        self.dilations = [1, 40, 8][: min(variant.depth, _MAX_DEPTH)]
+        self.dilations = list(_DILATIONS[: variant.depth])
 
     def has(self, part: str) -> bool:
         return part in self.variant.has

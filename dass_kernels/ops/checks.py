@@ -122,3 +122,9 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
     if eligible and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return tensor.dtype
+
+
+def residual_dtype(skip: torch.dtype, branch: torch.dtype, mask: Tensor | None) -> torch.dtype:
+    """The dtype in which torch would give (skip + branch) · mask."""
+    dtype = torch.promote_types(skip, branch)
+    return dtype if mask is None else torch.promote_types(dtype, mask.dtype)

@@ -99,9 +99,7 @@ def _dispatch(
     if (y := try_stage(x, layers, lengths, mask)) is not None:
         return y
     save, dtype = library.wants_gradients(x, *parameters), checks.product_dtype(x)
-    # The residual sum takes the wider of the input's dtype and the branch's.
-    stored = torch.promote_types(x.dtype, dtype)
-    stored = stored if mask is None else torch.promote_types(stored, mask.dtype)
+    stored = checks.residual_dtype(x.dtype, dtype, mask)
 
     def describe() -> Variant:
         return Variant.of(

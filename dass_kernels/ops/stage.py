@@ -68,9 +68,7 @@ def try_stage(
         *(() if attention is None else _attention_options(attention, channels)),
     )
     parameters = [*(entry or ()), *layers.parameters, *(classifier or ())]
-    # The residual sum takes the wider of its input's dtype and the branch's.
-    stored = dtype if entry is not None else torch.promote_types(x.dtype, dtype)
-    stored = stored if mask is None else torch.promote_types(stored, mask.dtype)
+    stored = checks.residual_dtype(x.dtype if entry is None else dtype, dtype, mask)
     # The ends give the products' dtype, and a softmax must not round its input.
     if (classifier is not None and stored != dtype) or (softmax and stored != x.dtype):
         return None

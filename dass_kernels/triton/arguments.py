@@ -56,15 +56,25 @@ def new_planes(like: Tensor, count: int, dtype: torch.dtype, channels: int | Non
     return like.new_empty((count, plane_size(like, channels)), dtype=dtype)
 
 
-def packed(weights: Tensor, dtype: torch.dtype, *, transposed: bool = False) -> Tensor:
-    """(..., out, in, taps) as (..., taps, to, from), aligned. `transposed` goes from out to in.
+def _by_tap(weights: Tensor, transposed: bool) -> Tensor:
+    """(..., out, in, taps) as (..., taps, to, from). `transposed` goes from out to in."""
+    return weights.movedim(-1, -3).mT if transposed else weights.movedim(-1, -3)
 
-    The axis that a product sums over is then contiguous, as Hopper's TF32 instructions need.
-    """
-    taps = weights.movedim(-1, -3).mT if transposed else weights.movedim(-1, -3)
+
+def packed(weights: Tensor, dtype: torch.dtype, *, transposed: bool = False) -> Tensor:
+    """Aligned, and with the summed axis contiguous, as Hopper's TF32 instructions need."""
+    taps = _by_tap(weights, transposed)
     if taps.is_contiguous() and taps.dtype == dtype and taps.data_ptr() % 16 == 0:
         return taps
     return taps.new_empty(taps.shape, dtype=dtype).copy_(taps)
+
+
+def packed_layers(weights: Tensor, dtype: torch.dtype, transposed: bool) -> list[Tensor]:
+    """`packed` for each of (layers, out, in, taps), in one launch, and each of them aligned."""
+    taps = _by_tap(weights, transposed)
+    size = taps[0].numel()
+    buffer = taps.new_empty((len(taps), (size + 7) // 8 * 8), dtype=dtype)
+    return list(buffer[:, :size].unflatten(1, taps.shape[1:]).copy_(taps).unbind())
 
 
 def ceil_div(a: int, b: int) -> int:

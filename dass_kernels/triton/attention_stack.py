@@ -24,9 +24,9 @@ from dass_kernels.triton.arguments import (
     mask,
     new_planes,
     on_tensor_cores,
+    packed_layers,
     planes,
 )
-from dass_kernels.triton.dilated_stack import packed_layers
 from dass_kernels.triton.weight_grads import Sources, weight_grads
 
 

@@ -21,6 +21,7 @@ from dass_kernels.triton.arguments import (
     count_tiles,
     mask,
     new_planes,
+    packed_layers,
     planes,
 )
 from dass_kernels.triton.dilated_conv1d import convolve
@@ -170,14 +171,6 @@ class _Layers:
 
     def biases(self) -> list[tuple[Tensor, ...]]:
         return [part.float().unbind() for part in self.parts[1::2]]
-
-
-def packed_layers(weights: Tensor, dtype: torch.dtype, transposed: bool) -> list[Tensor]:
-    """`packed` for each of (layers, out, in, taps), in one launch, and each of them aligned."""
-    taps = weights.movedim(-1, 1).mT if transposed else weights.movedim(-1, 1)
-    size = taps[0].numel()
-    buffer = taps.new_empty((len(taps), (size + 7) // 8 * 8), dtype=dtype)
-    return list(buffer[:, :size].unflatten(1, taps.shape[1:]).copy_(taps).unbind())
 
 
 def forward(

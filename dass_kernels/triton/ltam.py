@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dass_kernels import layout
+from dass_kernels.gpu.arguments import new_ltam_weights
 from dass_kernels.triton.arguments import LAUNCH, arranged, block, ceil_div, count_tiles, dense
 from dass_kernels.triton.tiles import (
     BLOCK_T,
@@ -265,9 +266,7 @@ def _apply_taps(
 def forward(
     x: Tensor, lengths: Tensor | None, radius: int, scale: float, per_frame: bool
 ) -> tuple[Tensor, Tensor]:
-    attention = x.new_empty((x.shape[0], radius + 1), dtype=torch.float64)
-    if x.numel() == 0:
-        attention.zero_()
+    attention = new_ltam_weights(x, radius)
     return backward(None, x, attention, lengths, scale, per_frame), attention
 
 

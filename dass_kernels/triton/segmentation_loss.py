@@ -3,12 +3,11 @@
 A program takes 32 frames of one stage, and goes through their classes 32 at a time.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from dass_kernels.reference.segmentation_loss import weigh
+from dass_kernels.loss_operands import LossOperands
 from dass_kernels.triton.arguments import LAUNCH, count_tiles
 from dass_kernels.triton.tiles import RUN_TIME, inside, load_tile, locate, store_tile
 
@@ -93,12 +92,10 @@ def forward(
     smoothing: float,
     cap: float,
 ) -> tuple[Tensor, Tensor]:
-    weighed = weigh(stages[0], labels, lengths, weights, smoothing)
-    logits = torch.stack(stages).float().contiguous()
-    count, videos, classes, frames = logits.shape
-    losses, grad = logits.new_empty((count, videos, frames)), logits.new_empty(logits.shape)
-    if logits.numel() > 0:
-        _loss_and_gradient[count_tiles(logits[0]), count](
-            logits, *weighed, losses, grad, lengths, videos, frames, cap, C=classes, **LAUNCH
+    operands = LossOperands.of(stages, labels, lengths, weights, smoothing)
+    count, videos, classes, frames = operands.logits.shape
+    if operands.logits.numel() > 0:
+        _loss_and_gradient[count_tiles(stages[0]), count](
+            *operands, lengths, videos, frames, cap, C=classes, **LAUNCH
         )
-    return losses.sum(), grad
+    return operands.losses.sum(), operands.grad

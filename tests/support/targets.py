@@ -14,7 +14,7 @@ import torch
 import dass_kernels as dk
 from dass_kernels import cpu
 from dass_kernels.ops.library import draw_seed
-from dass_kernels.reference.dropout import keep_mask
+from dass_kernels.reference.dropout import dropout_of
 from tests.support import emulation
 from tests.support.compare import assert_all_close, outputs_and_gradients
 
@@ -82,8 +82,8 @@ class Target:
         """drop(x, offset), with the masks that the first op under `run` will use."""
         with torch.random.fork_rng():
             torch.manual_seed(DROPOUT_SEED)
-            seed = int(draw_seed(self.backend, torch.empty(0, device=self.device), 0.5))
-        return lambda x, offset: x * keep_mask(seed, offset, x.shape, rate) / (1 - rate)
+            seed = draw_seed(self.backend, torch.empty(0, device=self.device), 0.5)
+        return dropout_of(rate, seed)
 
     def reference(self, function, inputs, grad_y):
         offsets = itertools.count()
