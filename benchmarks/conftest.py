@@ -9,7 +9,7 @@ import torch
 from benchmarks import machine, on_gpu, summary, work
 from benchmarks.timing import Turns
 from dass_kernels import cpu
-from tests.support.targets import default_gpu_dispatch
+from testing.targets import default_gpu_dispatch
 
 TABLES = pytest.StashKey[dict]()
 ALL_THREADS = sorted({1, torch.get_num_threads()})

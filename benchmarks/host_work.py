@@ -19,7 +19,7 @@ from benchmarks.work import (
     loss_and_gradient,
     random_video,
 )
-from tests.hosts import attending, convolutional
+from testing.hosts import attending, convolutional
 
 _SIZES = {"inputs": INPUTS, "classes": CLASSES, "stages": 4, "width": 64, "depth": 10}
 HOSTS = {

@@ -23,7 +23,7 @@ from dass.training.batches import Batch
 from dass.training.steps import Step
 from dass_kernels import cuda
 from dass_kernels.ops import checks
-from tests.support import emulation
+from testing import emulation
 
 MODELS = ("dass", "mstcn", "mstcn2", "asformer")
 WAITS = ("_local_scalar_dense", "nonzero")

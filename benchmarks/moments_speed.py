@@ -11,7 +11,7 @@ from benchmarks.timing import Turns
 from benchmarks.work import FUSED, Work
 from dass.moments import Config, Finder, Source
 from dass.moments.record import Record, build_network
-from tests.support.compare import assert_all_close, assert_close, outputs_and_gradients
+from testing.compare import assert_all_close, assert_close, outputs_and_gradients
 
 CLIPS, VIDEOS, WIDTH, SENTENCES = 128, 8, 512, 100
 FIRST, PACKED, MAP = "fused, channels first", "stacked pools, packed", "stacked pools, into the map"

@@ -23,8 +23,8 @@ from benchmarks.work import (
 )
 from dass.models import build
 from dass.training.adam import FlatAdam
-from tests.support import tensors
-from tests.support.compare import (
+from testing import tensors
+from testing.compare import (
     assert_all_close,
     outputs_and_gradients,
 )

@@ -11,7 +11,7 @@ from benchmarks import host_work, launches, peer_work, prediction_work, processe
 from benchmarks.peer_work import REFERENCE
 from benchmarks.summary import Row
 from benchmarks.work import COMPILED, FUSED
-from tests.support.shared import shared
+from testing.shared import shared
 
 pytestmark = pytest.mark.benchmark(disable_gc=True)
 gpu, gpu_only = pytest.mark.gpu, pytest.mark.gpu(only=True)

@@ -16,7 +16,7 @@ from dass.tubes.evaluation import LABELLED, LINKED
 from dass.tubes.linking import link
 from dass.tubes.scores import Tally, boxes_of_frames
 from dass.video.pipeline import resized
-from tests.video.films import write_film
+from testing.films import write_film
 
 _FOLDS, _ROUNDS = 3, 3
 _THRESHOLDS = (0.1, 0.2, 0.5, 0.75)

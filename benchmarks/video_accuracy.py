@@ -13,7 +13,7 @@ from dass.study import run_study
 from dass.training import TrainConfig
 from dass.video import Extractor, extract, two_stream
 from dass.video.decoding import open_video
-from tests.video.films import write_film
+from testing.films import write_film
 
 _FOLDS = 3
 # Each with whether it has the motion stream.

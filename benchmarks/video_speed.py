@@ -13,7 +13,7 @@ import torch
 from benchmarks import docs
 from dass.video import Extractor, Monitor, flow
 from dass.video.decoding import open_video
-from tests.video.films import sliding, write_film
+from testing.films import sliding, write_film
 
 _FRAMES, _ROUNDS = 96, 5
 

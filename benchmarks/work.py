@@ -14,8 +14,8 @@ from benchmarks import plain
 from dass.models import MultiStageTCN, build
 from dass.training.adam import FlatAdam
 from dass_kernels import dispatch, layout
-from tests.support import tensors
-from tests.support.compare import (
+from testing import tensors
+from testing.compare import (
     GOLDEN_GRADIENT,
     TF32_TOLERANCE,
     TOLERANCES,

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-pytest.register_assert_rewrite("tests.support", "tests.accelerate.checks", "tests.stack.lab")
+pytest.register_assert_rewrite("testing", "tests.accelerate.checks", "tests.stack.lab")
 
 # Hypothesis draws constants from whichever of the project's modules have been imported, so its
 # examples would otherwise depend on the tests that ran before.

@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from tests.support.shared import ROOT
+from testing.shared import ROOT
 
 COMPUTE = "import torch, dass_kernels as dk; print(dk.ltam(torch.ones(1, 1, 1), 1).item())"
 

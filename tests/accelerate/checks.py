@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten
 
 import dass_kernels as dk
-from tests.support.compare import GOLDEN_GRADIENT, GOLDEN_OUTPUT, assert_close
+from testing.compare import GOLDEN_GRADIENT, GOLDEN_OUTPUT, assert_close
 
 
 def pair(model):

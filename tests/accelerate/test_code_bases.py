@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import dass_kernels as dk
+from testing.hosts import attending as a
+from testing.hosts import convolutional as c
 from tests.accelerate.checks import assert_same, assert_same_now, calls, holes, pair, video
-from tests.hosts import attending as a
-from tests.hosts import convolutional as c
 
 
 def plain(frames, videos):

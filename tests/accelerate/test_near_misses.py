@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import dass_kernels as dk
 from dass_kernels.accelerate import steps
+from testing.hosts import attending as a
+from testing.hosts import convolutional as c
 from tests.accelerate.checks import assert_same, assert_same_now, calls, holes, pair, video
-from tests.hosts import attending as a
-from tests.hosts import convolutional as c
 
 SETTINGS = {"gain": 1}
 

@@ -14,6 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import dass_kernels as dk
 from dass_kernels import cpu
+from testing.compare import GOLDEN_GRADIENT, GOLDEN_OUTPUT, TOLERANCES, assert_close
+from testing.hosts import attending as a
+from testing.hosts import convolutional as c
 from tests.accelerate.checks import (
     assert_same,
     assert_same_now,
@@ -23,9 +26,6 @@ from tests.accelerate.checks import (
     set_rates,
     video,
 )
-from tests.hosts import attending as a
-from tests.hosts import convolutional as c
-from tests.support.compare import GOLDEN_GRADIENT, GOLDEN_OUTPUT, TOLERANCES, assert_close
 
 HOSTS = {
     "ms-tcn": (c.MSTCN, lambda frames=41: (video(5, frames), holes(frames))),

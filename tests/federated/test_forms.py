@@ -16,10 +16,10 @@ from dass.federated import join, site_app
 from dass.federated.form import Form
 from dass.federated.site import LocalTrainer
 from dass.video import VideoPredictor, extract
+from testing.films import write_film
 from tests.federated.conftest import PATIENCE, wait_for
 from tests.stack.conftest import assert_same_weights
 from tests.video.conftest import backbone, extractor  # noqa: F401
-from tests.video.films import write_film
 from tests.video.test_runs import coloured, red_then_blue
 
 COLUMNS = [f"sensor_{letter}" for letter in "abcdefghij"]

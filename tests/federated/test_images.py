@@ -11,8 +11,8 @@ from dass.federated.images import ImageModel
 from dass.federated.images.files import read_images
 from dass.federated.images.holding import ImageLessons
 from dass.federated.images.scores import score_pixels
-from tests.support.big_runs import unpack_run
-from tests.support.shared import shared
+from testing.big_runs import unpack_run
+from testing.shared import shared
 
 
 def test_scores_come_from_one_confusion_matrix_without_the_void():

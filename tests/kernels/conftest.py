@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from tests.support import emulation
-from tests.support.ops import OPS
-from tests.support.targets import TARGETS
+from testing import emulation
+from testing.ops import OPS
+from testing.targets import TARGETS
 
 
 @pytest.fixture(params=TARGETS, ids=str)

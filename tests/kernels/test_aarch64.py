@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.shared import ROOT
+from testing.shared import ROOT
 
 COMPILER = "aarch64-linux-gnu-g++"
 pytestmark = pytest.mark.skipif(not shutil.which(COMPILER), reason=f"needs {COMPILER}")

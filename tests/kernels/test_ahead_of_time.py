@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from dass_kernels import cuda
-from tests.support.shared import ROOT
+from testing.shared import ROOT
 
 pytestmark = pytest.mark.without_gpu
 
@@ -28,7 +28,7 @@ MAY_USE_WGMMA = ("_convolve", "_weight_grads")
 
 def compiled(cards, *precisions, **variables):
     variables |= {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
-    command = [sys.executable, "-m", "tests.support.compile_triton", cards, *precisions]
+    command = [sys.executable, "-m", "testing.compile_triton", cards, *precisions]
     result = subprocess.run(
         command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
     )

@@ -6,15 +6,15 @@ import torch.nn.functional as F
 
 import dass_kernels as dk
 from dass.models import build
-from tests.support import tensors
-from tests.support.compare import (
+from testing import tensors
+from testing.compare import (
     TF32_TOLERANCE,
     TOLERANCES,
     assert_all_close,
     assert_all_equal,
     assert_close,
 )
-from tests.support.targets import GPU_TARGETS, TARGETS, tf32
+from testing.targets import GPU_TARGETS, TARGETS, tf32
 
 
 def inputs_for(videos=2, channels=24, frames=230, keys=12, values=12, memory=False):

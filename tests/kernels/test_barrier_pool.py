@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 
 import dass_kernels as dk
-from tests.support import tensors
-from tests.support.compare import (
+from testing import tensors
+from testing.compare import (
     GOLDEN_OUTPUT,
     assert_all_close,
     assert_close,
     outputs_and_gradients,
 )
-from tests.support.shared import golden
+from testing.shared import golden
 
 
 def unfolded(x, barrier, window, alpha):

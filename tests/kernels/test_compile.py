@@ -9,10 +9,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dass.models import build
-from tests.support import tensors
-from tests.support.compare import assert_all_close, assert_close, outputs_and_gradients
-from tests.support.models import SMALL_MODELS
-from tests.support.ops import DROPOUT_OPS, OPS
+from testing import tensors
+from testing.compare import assert_all_close, assert_close, outputs_and_gradients
+from testing.models import SMALL_MODELS
+from testing.ops import DROPOUT_OPS, OPS
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import torch
 
 import dass_kernels as dk
 from dass_kernels import cpu
-from tests.support import tensors
-from tests.support.compare import assert_all_close, assert_all_equal, outputs_and_gradients
+from testing import tensors
+from testing.compare import assert_all_close, assert_all_equal, outputs_and_gradients
 
 
 def test_the_instruction_set_is_the_best_that_torch_finds():

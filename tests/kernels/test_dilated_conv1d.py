@@ -3,7 +3,7 @@ import torch
 from hypothesis import strategies as st
 
 import dass_kernels as dk
-from tests.support import strategies, tensors
+from testing import strategies, tensors
 
 
 @strategies.given_on_each_target(

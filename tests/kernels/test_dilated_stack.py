@@ -3,8 +3,8 @@ import torch
 from hypothesis import strategies as st
 
 import dass_kernels as dk
-from tests.support import strategies, tensors
-from tests.support.compare import assert_all_close, assert_close, outputs_and_gradients
+from testing import strategies, tensors
+from testing.compare import assert_all_close, assert_close, outputs_and_gradients
 
 
 @strategies.given_on_each_target(

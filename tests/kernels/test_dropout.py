@@ -6,9 +6,9 @@ from torch.utils.checkpoint import checkpoint
 
 import dass_kernels as dk
 from dass_kernels.reference.dropout import keep_mask
-from tests.support import tensors
-from tests.support.compare import assert_all_equal, assert_close
-from tests.support.ops import DROPOUT_OPS
+from testing import tensors
+from testing.compare import assert_all_equal, assert_close
+from testing.ops import DROPOUT_OPS
 
 IDENTITY = torch.eye(32)[:, :, None]
 

@@ -5,15 +5,15 @@ import torch
 import torch.nn.functional as F
 
 import dass_kernels as dk
-from tests.support import tensors
-from tests.support.compare import (
+from testing import tensors
+from testing.compare import (
     TOLERANCES,
     assert_all_close,
     assert_all_equal,
     assert_close,
     outputs_and_gradients,
 )
-from tests.support.ops import OPS
+from testing.ops import OPS
 
 
 @pytest.mark.parametrize("channels", [1, 24, 33, 256, 512])

@@ -11,10 +11,10 @@ import torch
 import dass_kernels as dk
 from dass_kernels import dispatch
 from dass_kernels.gpu import first_use
-from tests.support import tensors
-from tests.support.compare import assert_all_close, outputs_and_gradients
-from tests.support.ops import DROPOUT_OPS, OPS
-from tests.support.targets import GPU_TARGETS, default_gpu_dispatch, tf32
+from testing import tensors
+from testing.compare import assert_all_close, outputs_and_gradients
+from testing.ops import DROPOUT_OPS, OPS
+from testing.targets import GPU_TARGETS, default_gpu_dispatch, tf32
 
 
 @pytest.fixture(autouse=True)

@@ -13,18 +13,18 @@ import torch
 import dass_kernels as dk
 from dass_kernels import cuda, dispatch, triton
 from dass_kernels.gpu.arguments import Precision
-from tests.hosts import attending, convolutional
-from tests.support import emulation, tensors
-from tests.support.compare import (
+from testing import emulation, tensors
+from testing.compare import (
     GOLDEN_GRADIENT,
     TF32_TOLERANCE,
     TOLERANCES,
     assert_all_close,
     assert_all_equal,
 )
-from tests.support.ops import DROPOUT_OPS
-from tests.support.shared import ROOT
-from tests.support.targets import GPU_TARGETS, tf32
+from testing.hosts import attending, convolutional
+from testing.ops import DROPOUT_OPS
+from testing.shared import ROOT
+from testing.targets import GPU_TARGETS, tf32
 
 DEVICE = torch.device(GPU_TARGETS[0].device)
 
@@ -143,7 +143,7 @@ def test_the_cuda_source_under_a_sanitizer(sanitizer, library):
         "OMP_NUM_THREADS": "1",
     }
     # ThreadSanitizer cannot map its memory under some kernels' address randomisation.
-    command = ["setarch", "-R", sys.executable, "-m", "tests.support.sanitized_run"]
+    command = ["setarch", "-R", sys.executable, "-m", "testing.sanitized_run"]
     result = subprocess.run(
         command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True
     )

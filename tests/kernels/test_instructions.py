@@ -5,8 +5,8 @@ import ctypes
 import numpy as np
 import pytest
 
-from tests.support import emulation
-from tests.support.shared import shared
+from testing import emulation
+from testing.shared import shared
 
 pytestmark = pytest.mark.without_gpu
 

@@ -3,9 +3,9 @@ import torch
 from hypothesis import strategies as st
 
 import dass_kernels as dk
-from tests.support import strategies, tensors
-from tests.support.compare import GOLDEN_GRADIENT, GOLDEN_OUTPUT, assert_close
-from tests.support.shared import golden
+from testing import strategies, tensors
+from testing.compare import GOLDEN_GRADIENT, GOLDEN_OUTPUT, assert_close
+from testing.shared import golden
 
 
 def assert_attention_is_spread(y, x):

@@ -11,9 +11,9 @@ from dass.cli import main
 from dass.training.devices import UnusableGpuWarning, choose_device
 from dass_kernels import cuda, dispatch, triton
 from dass_kernels.gpu import hardware
-from tests.support import emulation, tensors
-from tests.support.compare import assert_close
-from tests.support.targets import tf32
+from testing import emulation, tensors
+from testing.compare import assert_close
+from testing.targets import tf32
 
 pytestmark = pytest.mark.without_gpu
 

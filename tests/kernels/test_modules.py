@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import dass_kernels as dk
-from tests.hosts import convolutional as hosts
-from tests.support.compare import assert_close
+from testing.compare import assert_close
+from testing.hosts import convolutional as hosts
 
 
 class PlainLayer(nn.Module):

@@ -5,10 +5,10 @@ import torch
 
 import dass_kernels as dk
 from dass.models import build
-from tests.support import tensors
-from tests.support.compare import assert_all_close, assert_all_equal, outputs_and_gradients
-from tests.support.ops import DROPOUT_OPS, OPS
-from tests.support.targets import GPU_TARGETS, tf32
+from testing import tensors
+from testing.compare import assert_all_close, assert_all_equal, outputs_and_gradients
+from testing.ops import DROPOUT_OPS, OPS
+from testing.targets import GPU_TARGETS, tf32
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

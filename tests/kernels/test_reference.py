@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import dass_kernels as dk
-from tests.support import tensors
-from tests.support.compare import assert_all_close, assert_close, outputs_and_gradients
+from testing import tensors
+from testing.compare import assert_all_close, assert_close, outputs_and_gradients
 
 
 @pytest.mark.parametrize(("frames", "window"), [(1, 1), (3, 151), (106, 151), (300, 21)])

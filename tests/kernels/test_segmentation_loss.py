@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 import dass_kernels as dk
 from dass_kernels.ops import checks
-from tests.support import strategies
-from tests.support.compare import assert_all_close, outputs_and_gradients
+from testing import strategies
+from testing.compare import assert_all_close, outputs_and_gradients
 
 TWO = torch.tensor(2.0)
 

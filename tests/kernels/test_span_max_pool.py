@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dass_kernels as dk
-from tests.support import tensors
-from tests.support.compare import assert_all_equal, outputs_and_gradients
-from tests.support.targets import TARGETS
+from testing import tensors
+from testing.compare import assert_all_equal, outputs_and_gradients
+from testing.targets import TARGETS
 
 
 @pytest.fixture(params=[t for t in TARGETS if t.backend != "cuda"], ids=str)

@@ -22,8 +22,8 @@ from dass_kernels.cuda import stage as passes
 from dass_kernels.gpu import first_use
 from dass_kernels.ops.stage import DUAL_TAPS, Layers, LocalAttention, try_stage
 from dass_kernels.reference.stage import Stage, convolution_shapes, whole_stage
-from tests.support import emulation, strategies, tensors
-from tests.support.compare import (
+from testing import emulation, strategies, tensors
+from testing.compare import (
     TF32_TOLERANCE,
     TOLERANCES,
     assert_all_close,
@@ -31,10 +31,10 @@ from tests.support.compare import (
     assert_close,
     outputs_and_gradients,
 )
-from tests.support.models import without_dropout
-from tests.support.ops import OPS
-from tests.support.shared import shared
-from tests.support.targets import DROPOUT_SEED, GPU_TARGETS, Target, default_gpu_dispatch, tf32
+from testing.models import without_dropout
+from testing.ops import OPS
+from testing.shared import shared
+from testing.targets import DROPOUT_SEED, GPU_TARGETS, Target, default_gpu_dispatch, tf32
 
 LAYER_OPS = [op for op in OPS if op.dilations]
 WIDTHS = st.sampled_from([1, 2, 7, 16, 19, 33, 48, 63, 64])

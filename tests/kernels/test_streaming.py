@@ -3,7 +3,7 @@ import torch
 
 import dass_kernels as dk
 from dass_kernels import cpu
-from tests.support.compare import assert_close
+from testing.compare import assert_close
 
 
 @pytest.fixture(params=[*cpu.instruction_sets(), "reference"])

@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dass_kernels as dk
-from tests.support import strategies, tensors
-from tests.support.compare import (
+from testing import strategies, tensors
+from testing.compare import (
     TF32_TOLERANCE,
     assert_all_close,
     assert_close,
     outputs_and_gradients,
 )
-from tests.support.targets import GPU_TARGETS, TARGETS
+from testing.targets import GPU_TARGETS, TARGETS
 
 WINDOWS = [
     {},

@@ -10,7 +10,7 @@ from dass.moments import Source
 from dass.moments.corpus import read_corpus, templates
 from dass.moments.sentences import mended, read_durations, read_sentences
 from dass.moments.text import read_glove
-from tests.support.shared import shared
+from testing.shared import shared
 
 
 def write(path, text):

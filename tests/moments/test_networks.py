@@ -12,7 +12,7 @@ from dass.moments import Config, videos
 from dass.moments.config import PRESETS
 from dass.moments.networks import Detector, Grounder
 from dass.moments.text import WordEncoder
-from tests.support.compare import assert_all_close, assert_close
+from testing.compare import assert_all_close, assert_close
 
 
 def grounder(**changes):

@@ -13,9 +13,9 @@ from dass.metrics.spans import iou
 from dass.moments import Config, Source
 from dass.monitor import Monitor
 from dass.video import Extractor, extract
+from testing.films import write_film
 from tests.stack.conftest import snapshot
 from tests.video.conftest import save_backbone
-from tests.video.films import write_film
 
 NAMES = ["background", "cut_tomato", "pour_milk", "$stir$"]
 TINY = {"clips": 16, "dense": 4, "width": 16, "layers": 2, "dropout": 0, "learning_rate": 0.01}

@@ -6,8 +6,8 @@ import torch
 from dass.cli import main
 from dass.data import write_synthetic_data
 from dass.training import TrainConfig, load, train
+from testing.models import SMALL
 from tests.stack.lab import write_lab
-from tests.support.models import SMALL
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import dass_kernels as dk
 from dass.models import build
 from dass.training.adam import FlatAdam
 from dass.training.averaging import WeightAverage
-from tests.support.compare import assert_all_close
-from tests.support.models import without_dropout
-from tests.support.targets import GPU_TARGETS, TARGETS
+from testing.compare import assert_all_close
+from testing.models import without_dropout
+from testing.targets import GPU_TARGETS, TARGETS
 
 
 def take_steps(model, optimizer, steps):

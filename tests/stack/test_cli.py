@@ -8,8 +8,8 @@ import pytest
 
 from dass.report.predictions import TimedSegment, write_segments
 from dass.report.timeline import write_timeline
+from testing.models import SMALL_MODELS
 from tests.stack.conftest import snapshot
-from tests.support.models import SMALL_MODELS
 
 
 def quick(model):

@@ -7,10 +7,10 @@ import torch
 
 from dass import load
 from dass.models import build
+from testing.compare import GOLDEN_OUTPUT, assert_close
+from testing.models import SMALL
+from testing.shared import golden, golden_state, shared
 from tests.stack.conftest import snapshot
-from tests.support.compare import GOLDEN_OUTPUT, assert_close
-from tests.support.models import SMALL
-from tests.support.shared import golden, golden_state, shared
 
 
 @pytest.fixture

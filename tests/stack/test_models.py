@@ -8,10 +8,10 @@ from dass import DassError
 from dass.models import MultiStageTCN, build, import_state_dict
 from dass.models.asrf import refine_with_boundaries
 from dass.models.positions import position_table
-from tests.support import tensors
-from tests.support.compare import assert_all_close, assert_close
-from tests.support.models import SMALL, SMALL_MODELS, VARIANTS, without_dropout
-from tests.support.targets import GPU_TARGETS
+from testing import tensors
+from testing.compare import assert_all_close, assert_close
+from testing.models import SMALL, SMALL_MODELS, VARIANTS, without_dropout
+from testing.targets import GPU_TARGETS
 
 every_variant = pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
 

@@ -12,8 +12,8 @@ from dass import DassError, load
 from dass.training import evaluate_run, train
 from dass.training.batches import group_by_length
 from dass.training.run_folder import RunFolder
+from testing.models import without_dropout
 from tests.stack.conftest import assert_same_weights, weights
-from tests.support.models import without_dropout
 
 
 def stored_config(run):

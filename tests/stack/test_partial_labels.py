@@ -13,8 +13,8 @@ from dass.data.synthetic import CLASSES
 from dass.models.back_entropy import PartialLoss, back_cross_entropy
 from dass.models.output import Output
 from dass.training import evaluate_run, load, train
+from testing.models import SMALL_MODELS
 from tests.stack.conftest import assert_same_weights
-from tests.support.models import SMALL_MODELS
 
 SHAPES = [(), (9,), (4, 5), (2, 3, 4)]
 LABELLED = torch.tensor([True, False, True, False, False])

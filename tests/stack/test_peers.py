@@ -11,8 +11,8 @@ from dass.models.asrf import refine_with_boundaries
 from dass.models.barriers import barrier_loss, barrier_targets, select_barriers
 from dass.models.bcn import clamped_softmax
 from dass.models.peer_keys import recognise, translate
-from tests.support.compare import GOLDEN_GRADIENT, GOLDEN_OUTPUT, assert_close
-from tests.support.shared import golden, golden_state, shared
+from testing.compare import GOLDEN_GRADIENT, GOLDEN_OUTPUT, assert_close
+from testing.shared import golden, golden_state, shared
 
 PEERS = ["mstcn", "mstcn2", "asformer", "asrf", "edtcn", "bcn"]
 unpadded = pytest.mark.parametrize("case", ["", "short/"])

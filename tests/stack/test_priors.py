@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from dass.models import Output, build, import_state_dict, priors
 from dass.models.priors import SegmentPriors
-from tests.support.models import SMALL
+from testing.models import SMALL
 
 
 def labelled(*runs):

@@ -11,8 +11,8 @@ import torch
 
 from dass.training import train
 from dass.training.run_folder import RunFolder
+from testing.models import without_dropout
 from tests.stack.conftest import assert_same_weights, weights
-from tests.support.models import without_dropout
 
 
 def train_command(config, out):

@@ -10,7 +10,7 @@ from dass.models import MultiStageTCN, build
 from dass.models.barriers import barrier_loss, barrier_targets
 from dass.training import TrainConfig, recipes, train
 from dass.training.recipes import recipe_for
-from tests.support.models import SMALL_MODELS
+from testing.models import SMALL_MODELS
 
 
 def weights(run):

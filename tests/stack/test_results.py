@@ -17,10 +17,10 @@ from dass.data import read_split
 from dass.models import build, long_videos, resolve_options, tapes
 from dass.training import Predictor, TrainConfig, export_run, train
 from dass.training.run_folder import Checkpoint, RunFolder, RunRecord
+from testing import tensors
+from testing.models import SMALL_MODELS, VARIANTS
 from tests.stack.conftest import snapshot
 from tests.stack.lab import table
-from tests.support import tensors
-from tests.support.models import SMALL_MODELS, VARIANTS
 
 CLASSES = ["background", "<i>a & b", "c"]
 

@@ -12,9 +12,9 @@ import dass
 from benchmarks import launches
 from dass.training import train, trainer
 from dass.training.buckets import GRANULE, bucket_for, choose_buckets
-from tests.support.models import without_dropout
-from tests.support.recorder import ReplayByCalling
-from tests.support.targets import tf32
+from testing.models import without_dropout
+from testing.recorder import ReplayByCalling
+from testing.targets import tf32
 
 
 def padded_frames(lengths, buckets):

@@ -14,8 +14,8 @@ from dass.metrics.classes import class_scores
 from dass.report import study_tables
 from dass.study import StudyMonitor, run_study
 from dass.training import TrainConfig, train
+from testing.models import SMALL
 from tests.stack.conftest import assert_same_weights, snapshot
-from tests.support.models import SMALL
 
 ODD = r"=<b>$5_{x}&\input%"
 

@@ -12,8 +12,8 @@ from dass import DassError
 from dass.files import locked
 from dass.training import Monitor, TrainConfig, checkpoints, evaluate_run, train
 from dass.training.run_folder import RunFolder
+from testing.shared import shared
 from tests.stack.conftest import assert_same_weights, snapshot
-from tests.support.shared import shared
 
 
 class StopAtStep(Monitor):

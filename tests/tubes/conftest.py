@@ -5,8 +5,8 @@ import torch
 from dass.files import write_atomically
 from dass.tubes import Config, Tube
 from dass.tubes.boxes import Found
+from testing.films import write_film
 from tests.stack.conftest import dass  # noqa: F401
-from tests.video.films import write_film
 
 HEIGHT, WIDTH = 64, 96
 COLOURS = {"dark": 110, "bright": 255}

@@ -11,7 +11,7 @@ from dass.tubes import Source
 from dass.tubes.box_tables import read_box_table
 from dass.tubes.boxes import Mark, tubes_of
 from dass.tubes.corpus import read_corpus
-from tests.support.shared import shared
+from testing.shared import shared
 
 
 def described(tubes):

@@ -14,8 +14,8 @@ from dass.tubes.box_tables import read_box_table
 from dass.tubes.boxes import tubes_of
 from dass.tubes.corpus import read_corpus
 from dass.video.decoding import open_video
+from testing.big_runs import unpack_run
 from tests.stack.conftest import snapshot
-from tests.support.big_runs import unpack_run
 from tests.tubes.conftest import write_scenes
 
 

@@ -5,7 +5,7 @@ from dass.tubes.box_tables import read_box_table
 from dass.tubes.boxes import tube_iou, tubes_of
 from dass.tubes.scores import VIDEO_THRESHOLDS, Tally, boxes_of_frames, boxes_of_tubes
 from dass.tubes.ucf_layout import read_ucf_tubes
-from tests.support.shared import shared
+from testing.shared import shared
 from tests.tubes.conftest import found, tube
 
 BOX, NEXT, FAR = [0, 0, 10, 10], [3, 0, 13, 10], [50, 50, 60, 60]

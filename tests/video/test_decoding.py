@@ -16,8 +16,8 @@ from dass.data.video_files import find_videos
 from dass.video import decoding
 from dass.video.clock import timed
 from dass.video.decoding import open_video
-from tests.support.shared import shared
-from tests.video.films import HEIGHT, WIDTH, numbered, numbers, sliding, write_film
+from testing.films import HEIGHT, WIDTH, numbered, numbers, sliding, write_film
+from testing.shared import shared
 
 
 def pictures(path, fps=None):

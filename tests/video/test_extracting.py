@@ -15,10 +15,10 @@ from dass.video import Extractor, Monitor, extract, flow
 from dass.video.decoding import open_video
 from dass.video.hub import as_picture
 from dass.video.pipeline import ahead, resized, windows
+from testing.films import numbered, sliding, write_film
+from testing.shared import shared
 from tests.stack.conftest import snapshot
-from tests.support.shared import shared
 from tests.video.conftest import save_backbone
-from tests.video.films import numbered, sliding, write_film
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from dass import DassError
 from dass.video import Extractor, extract, flow, i3d
-from tests.video.films import sliding, write_film
+from testing.films import sliding, write_film
 
 # Inception-v1's, with the block's inputs first.
 TABLE = """3b 192 64 96 128 16 32 32; 3c 256 128 128 192 32 96 64; 4b 480 192 96 208 16 48 64;

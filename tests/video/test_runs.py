@@ -17,10 +17,10 @@ from dass.report.timeline import class_colours
 from dass.training import TrainConfig, evaluate_run, train
 from dass.video import Extractor, VideoPredictor, extract, render
 from dass.video.decoding import open_video
+from testing.films import HEIGHT, WIDTH, numbered, numbers, write_film
+from testing.models import SMALL
 from tests.stack.conftest import snapshot
-from tests.support.models import SMALL
 from tests.video.conftest import save_backbone
-from tests.video.films import HEIGHT, WIDTH, numbered, numbers, write_film
 
 COLOURS = {"red": (220, 30, 30), "blue": (30, 30, 220)}
 

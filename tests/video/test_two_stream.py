@@ -17,7 +17,7 @@ from dass.video.two_stream.fusion import fit_svm, fused
 from dass.video.two_stream.network import TwoStream, multi_task_loss
 from dass.video.two_stream.sampling import Class, draw_batch, held_out
 from dass.video.two_stream.stacking import Sample, stacked
-from tests.video.films import sliding, write_film
+from testing.films import sliding, write_film
 
 TINY = Config.preset(
     short_side=64, crop=60, widths=(8, 8, 8, 8, 8, 16, 16), length=2, batch_size=8, steps=60,

@@ -1,6 +1,6 @@
 """Compiles, for a card that need not be there, each Triton kernel that some calls would launch.
 
-    python -m tests.support.compile_triton 80,86 tf32
+    python -m testing.compile_triton 80,86 tf32
 
 Cards of one generation get the same PTX from Triton, so it is made for the first and assembled for
 each. This prints a line of JSON for each kernel and card. The real launchers choose the
@@ -22,8 +22,8 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 import dass_kernels as dk
 from dass.models import build
-from tests.support import emulation, tensors
-from tests.support.targets import tf32
+from testing import emulation, tensors
+from testing.targets import tf32
 
 # The tile rule shows in the PTX, and assembling takes half the time.
 WITHOUT_ASSEMBLING = bool(os.environ.get("DASS_TEST_PTX_ONLY"))

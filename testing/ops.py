@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import dass_kernels as dk
-from tests.support import tensors
+from testing import tensors
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A target is one way to run the fused ops. The kernel tests run on each that the machine has.
 
-Without a GPU, the GPU kernels run in Triton's interpreter and in tests/emulator.
+Without a GPU, the GPU kernels run in Triton's interpreter and in testing/emulator.
 """
 
 import itertools
@@ -15,8 +15,8 @@ import dass_kernels as dk
 from dass_kernels import cpu
 from dass_kernels.ops.library import draw_seed
 from dass_kernels.reference.dropout import dropout_of
-from tests.support import emulation
-from tests.support.compare import assert_all_close, outputs_and_gradients
+from testing import emulation
+from testing.compare import assert_all_close, outputs_and_gradients
 
 DROPOUT_SEED = 1234
 

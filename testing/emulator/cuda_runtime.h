@@ -17,7 +17,7 @@
 
 using std::abs, std::exp, std::fmax, std::max, std::min;
 
-// tests/support/emulation.py reads and writes this.
+// testing/emulation.py reads and writes this.
 extern "C" {
 struct EmulatorState {
   int launches, overlapped_launches, skips_kernels;

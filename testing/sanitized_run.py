@@ -9,10 +9,10 @@ from dass.models import build
 from dass.training.adam import FlatAdam
 from dass.training.batches import Batch
 from dass.training.steps import Step
-from tests.support import tensors
-from tests.support.compare import TOLERANCES, assert_all_close
-from tests.support.ops import DROPOUT_OPS, OPS
-from tests.support.targets import Target, tf32
+from testing import tensors
+from testing.compare import TOLERANCES, assert_all_close
+from testing.ops import DROPOUT_OPS, OPS
+from testing.targets import Target, tf32
 
 CASES = [
     (33, "contiguous", torch.float32),

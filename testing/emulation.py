@@ -21,23 +21,23 @@ from filelock import FileLock
 
 from dass_kernels import cuda, dispatch
 from dass_kernels.gpu import first_use, hardware
-from tests.support.shared import ROOT
+from testing.shared import ROOT
 
 GUARD_BYTES, GUARD_PATTERN = 4096, 0xFF
 
 
 def build_emulated_cuda(sanitizer=""):
-    """csrc/cuda compiled against tests/emulator. The result is kept until a source changes."""
-    sources = [ROOT / "csrc/bindings/cuda.cpp", ROOT / "tests/emulator/instructions.cpp"]
+    """csrc/cuda compiled against testing/emulator. The result is kept until a source changes."""
+    sources = [ROOT / "csrc/bindings/cuda.cpp", ROOT / "testing/emulator/instructions.cpp"]
     sources += sorted(ROOT.glob("csrc/cuda/*.cu"))
-    headers = sorted([*ROOT.glob("csrc/cuda/*h"), *ROOT.glob("tests/emulator/*")])
+    headers = sorted([*ROOT.glob("csrc/cuda/*h"), *ROOT.glob("testing/emulator/*")])
     flags = ["-std=c++17", "-fPIC", "-pthread", "-fno-strict-aliasing", "-fvisibility=hidden"]
     # A fortified _longjmp refuses to change stacks.
     flags += ["-U_FORTIFY_SOURCE"]
     flags += (
         ["-O1", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"] if sanitizer else ["-O2"]
     )
-    flags += [f"-I{p}" for p in (ROOT / "tests/emulator", pybind11.get_include())]
+    flags += [f"-I{p}" for p in (ROOT / "testing/emulator", pybind11.get_include())]
     flags += [f"-I{sysconfig.get_path('include')}"]
     digest = hashlib.sha256(
         b"".join([*(p.read_bytes() for p in sources + headers), str(flags).encode()])
@@ -207,7 +207,7 @@ def cuda_state():
 
 @contextmanager
 def card(name):
-    """In place of the H100. tests/emulator/cuda_runtime.h describes them."""
+    """In place of the H100. testing/emulator/cuda_runtime.h describes them."""
     index, capability = {"RTX 3090": (1, 86), "T4": (2, 75)}[name]
     with (
         mock.patch.object(cuda, "index_of", lambda device: index),

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.hosts.convolutional import Plain, Stage, dilated
+from testing.hosts.convolutional import Plain, Stage, dilated
 
 
 class BlockAttention(nn.Module):

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.tensors import LAYOUTS, arranged, nan_padded
+from testing.tensors import LAYOUTS, arranged, nan_padded
 
 widths = st.sampled_from([1, 2, 7, 16, 24, 33, 48, 64, 65, 100])
 dilations = st.sampled_from([1, 2, 3, 8, 17, 64, 100, 512])

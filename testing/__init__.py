@@ -1,0 +1,1 @@
+"""What the tests and the benchmarks share: inputs, comparisons, host models and GPU emulation."""
