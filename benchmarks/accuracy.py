@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from benchmarks import accuracy_page
 from dass.cli.progress import TerminalStudyMonitor
+from dass.runs.folder import RunFolder
 from dass.study import run_study
 from dass.training import TrainConfig
-from dass.training.run_folder import RunFolder
 
 SCORES = Path(__file__).with_name("accuracy.csv")
 

@@ -11,7 +11,7 @@ import torch
 from benchmarks import docs
 from dass.federated import Config, simulate
 from dass.files import write_json
-from dass.monitor import Monitor
+from dass.progress import Monitor
 from dass.training import TrainConfig, train
 
 # The defaults were chosen on split 1 of the videos, and on CamVid's validation images.

@@ -22,7 +22,7 @@ from benchmarks.work import (
     random_video,
 )
 from dass.models import build
-from dass.training.adam import FlatAdam
+from dass.runs.optimizers import FlatAdam
 from testing import tensors
 from testing.compare import (
     assert_all_close,

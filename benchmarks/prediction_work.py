@@ -8,10 +8,10 @@ import onnxruntime
 import torch
 
 from benchmarks.work import CLASSES, FUSED, INPUTS, Work, in_float64
+from dass.inference.exporting import convert
 from dass.models import build
+from dass.runs.folder import RunRecord
 from dass.training import Predictor, TrainConfig
-from dass.training.exporting import convert
-from dass.training.run_folder import RunRecord
 
 
 def untrained(name: str, channels: int = INPUTS, **options: Any) -> Predictor:

@@ -12,9 +12,9 @@ from benchmarks.work import CLASSES, FOUR_STAGES, INPUTS
 from dass.data.dataset import DataSet
 from dass.data.options import ReadOptions
 from dass.files import write_atomically
+from dass.runs.processes import ProcessGroup
 from dass.training import TrainConfig
-from dass.training.records import plan_run
-from dass.training.team import Team
+from dass.training.planning import plan_run
 from dass.training.trainer import Trainer
 
 _VIDEOS, _SEGMENTS, _ROUNDS = 8, 20, 5
@@ -40,7 +40,7 @@ def seconds_a_step(root: Path) -> list[float]:
         TrainConfig(str(root)),
         TrainConfig(str(root), model="mstcn", options=FOUR_STAGES),
     ):
-        trainers.append(Trainer(*plan_run(config, data), Team(torch.device("cpu"))))
+        trainers.append(Trainer(*plan_run(config, data), ProcessGroup(torch.device("cpu"))))
         trainers[-1].prepare(graphs=False)
 
     def epoch(trainer: Trainer) -> float:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import dass_kernels as dk
 from benchmarks import plain
 from dass.models import MultiStageTCN, build
-from dass.training.adam import FlatAdam
+from dass.runs.optimizers import FlatAdam
 from dass_kernels import dispatch, layout
 from testing import tensors
 from testing.compare import (

@@ -7,7 +7,7 @@ from dass.errors import DassError
 
 if TYPE_CHECKING:
     from dass import data, metrics, models, report, study, training
-    from dass.training.predictor import load
+    from dass.inference.predictor import load
 
 __all__ = ["DassError", "data", "load", "metrics", "models", "report", "study", "training"]
 
@@ -15,7 +15,7 @@ __all__ = ["DassError", "data", "load", "metrics", "models", "report", "study", 
 def __getattr__(name: str) -> Any:
     # Imported on first use: torch takes seconds, and `dass score` does not need it.
     if name == "load":
-        return importlib.import_module("dass.training.predictor").load
+        return importlib.import_module("dass.inference.predictor").load
     if name in __all__:
         return importlib.import_module(f"dass.{name}")
     raise AttributeError(f"module 'dass' has no attribute {name!r}")

@@ -11,11 +11,11 @@ import filelock
 
 from dass.errors import DassError
 
-LARGEST_TEXT_BYTES = 256 * 2**20
+MAX_TEXT_BYTES = 256 * 2**20
 
 
 def check_text_size(path: Path, largest: int | None = None) -> None:
-    largest = largest or LARGEST_TEXT_BYTES
+    largest = largest or MAX_TEXT_BYTES
     try:
         if path.stat().st_size > largest:
             raise DassError(f"{path}: larger than the limit of {largest >> 20} MB")

@@ -6,7 +6,7 @@ import torch
 
 import dass_kernels as dk
 from dass.models import build
-from dass.training.adam import FlatAdam
+from dass.runs.optimizers import FlatAdam
 from dass.training.batches import Batch
 from dass.training.steps import Step
 from testing import tensors

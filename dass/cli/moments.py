@@ -25,7 +25,7 @@ _Durations = Annotated[
 ]
 _Duration = Annotated[float | None, typer.Option(help="The video's length in seconds, for times.")]
 _Map = Annotated[Path | None, typer.Option("--map", help="Draw the score map in this .png file.")]
-_MOST_MARKS = 10
+_MAX_MARKS = 10
 
 
 @app.command()
@@ -159,7 +159,7 @@ def find(
         found = finder.find(features, sentence, top, **times)
         if score_map:
             scores = finder.sentence_scores(features, [sentence])[0]
-            finder.draw(score_map, features, scores, sentence, found[:_MOST_MARKS], **times)
+            finder.draw(score_map, features, scores, sentence, found[:_MAX_MARKS], **times)
     _print_moments(found, finder, as_json)
 
 
@@ -193,7 +193,7 @@ def detect(
             scores, classes = finder.action_scores(features)
             scores = scores * classes[:, finder.record.classes.index(name)] if name else scores
             title = name or "any action"
-            finder.draw(score_map, features, scores, title, found[:_MOST_MARKS], **times)
+            finder.draw(score_map, features, scores, title, found[:_MAX_MARKS], **times)
     if not found:
         say(f"Nothing has a score of {min_score:g}; a lower --min-score lists more.")
     _print_moments(found, finder, as_json)

@@ -41,9 +41,9 @@ def predict(
 ) -> None:
     """Find the named, timed segments of new videos."""
     from dass.data import features, video_files
+    from dass.inference.files import predict_files
+    from dass.runs.folder import is_image_run
     from dass.training import load
-    from dass.training.prediction_files import predict_files
-    from dass.training.run_folder import is_image_run
 
     if is_image_run(run):
         from dass.federated import images

@@ -7,7 +7,7 @@ import typer
 from dass.cli import common, settings
 from dass.cli.common import computing, results
 from dass.cli.federate import print_scores
-from dass.metrics.folders import score_folders
+from dass.report.folders import score_folders
 from dass.report.scores import scores_as_json, scores_table
 from dass.report.timeline import check_picture, write_timeline
 
@@ -27,8 +27,8 @@ def evaluate(
     threads: common.Threads = None,
 ) -> None:
     """Score a run on a split's test videos."""
+    from dass.runs.folder import is_image_run
     from dass.training import evaluate_run
-    from dass.training.run_folder import is_image_run
 
     if is_image_run(run):
         from dass.federated import images

@@ -7,7 +7,7 @@ import typer
 from dass.cli import common, settings
 from dass.cli.common import computing, results, say
 from dass.errors import DassError
-from dass.report.study_tables import for_terminal
+from dass.study.tables import for_terminal
 
 
 @settings.with_flags(settings.TRAINING, settings.FEATURES, settings.LABELS, settings.FOLDS)

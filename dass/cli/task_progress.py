@@ -3,7 +3,7 @@ from typing import Self
 
 from dass.cli.common import messages, say
 from dass.cli.progress import Bars
-from dass.monitor import Monitor
+from dass.progress import Monitor
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -29,7 +29,7 @@ class TerminalTaskMonitor(Bars, Monitor):
             self.said, task = time.monotonic(), self.bars.tasks[0]
             say(f"{task.description}: {task.percentage:.0f}%")
 
-    def finished(self, message: str) -> None:
+    def noted(self, message: str) -> None:
         say(message)
 
     def failed(self, message: str) -> None:

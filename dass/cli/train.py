@@ -80,8 +80,8 @@ def demo(
 def _train_and_report(config: "TrainConfig", out: Path, heading: str = "", **options: Any) -> None:
     from dass import training
     from dass.cli.progress import TerminalMonitor
+    from dass.runs.processes import is_follower
     from dass.training.recipes import recipe_for
-    from dass.training.team import is_follower
 
     monitor, start = TerminalMonitor(recipe_for(config).epochs), time.perf_counter()
     if is_follower():

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.data.lines import loosen
 from dass.data.options import FRAMES, FROM_ONE, INCLUSIVE, SECONDS, ReadOptions
+from dass.data.readers.lines import loosen
 from dass.errors import DassError
 from dass.metrics.scores import FRAME_TOLERANCE
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from dass.data.annotations import Span
-from dass.data.limits import MOST_CLASSES
-from dass.data.lines import loosen, quote, split_lines, unquote
+from dass.data.limits import MAX_CLASSES
+from dass.data.readers.lines import loosen, quote, split_lines, unquote
 from dass.errors import DassError
 from dass.files import read_text, write_atomically
 
@@ -57,8 +57,8 @@ def read_mapping(path: Path) -> ClassNames:
         if name.startswith("#"):
             raise DassError(f"{path}, line {number}: {name!r} would be a comment in a label file")
         names[identifier] = name
-        if len(names) > MOST_CLASSES:
-            raise DassError(f"{path}, line {number}: past the limit of {MOST_CLASSES:,} classes")
+        if len(names) > MAX_CLASSES:
+            raise DassError(f"{path}, line {number}: past the limit of {MAX_CLASSES:,} classes")
     if not names:
         raise DassError(f"{path}: has no lines of the form '<id> <name>'")
     return ClassNames([names[identifier] for identifier in sorted(names)], str(path))
@@ -85,8 +85,8 @@ def classes_of(files: Iterable[tuple[Path, Sequence[Span]]], source: str) -> Cla
                 raise DassError(
                     f"{path}, {span.where}: {span.label!r} would be a comment in a label file"
                 )
-            if len(spellings) > MOST_CLASSES:
-                raise DassError(f"{path}, {span.where}: past the limit of {MOST_CLASSES:,} classes")
+            if len(spellings) > MAX_CLASSES:
+                raise DassError(f"{path}, {span.where}: past the limit of {MAX_CLASSES:,} classes")
     order = sorted(
         spellings, key=lambda name: (name != "background", name.zfill(9 * name.isdigit()))
     )

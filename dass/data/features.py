@@ -12,10 +12,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.data import containers, limits, tables
-from dass.data.feature_tables import read_feature_table
+from dass.data import limits
 from dass.data.options import CHANNELS_FIRST, FRAMES_FIRST, LAYOUTS, ReadOptions
 from dass.data.origins import Origin, origin_path, read_origin
+from dass.data.readers import containers, tables
+from dass.data.readers.feature_tables import read_feature_table
 from dass.errors import DassError
 
 SUFFIXES = (".npy", *containers.READERS, *tables.SUFFIXES)

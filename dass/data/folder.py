@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dass.data import features, labels, tables
+from dass.data import features, labels
 from dass.data.annotations import Annotation
 from dass.data.classes import ClassNames
-from dass.data.label_tables import read_label_table
 from dass.data.options import ReadOptions
+from dass.data.readers import tables
+from dass.data.readers.label_tables import read_label_table
 from dass.data.splits import bare_name
 from dass.errors import DassError
 from dass.files import visible_files

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.data import tables
 from dass.data.annotations import Annotation, Span, by_frame
 from dass.data.classes import ClassNames
-from dass.data.elan import read_elan
-from dass.data.label_tables import LABEL_HEADINGS, read_label_table
-from dass.data.lines import split_lines, unquote
 from dass.data.options import ReadOptions
+from dass.data.readers import tables
+from dass.data.readers.elan import read_elan
+from dass.data.readers.label_tables import LABEL_HEADINGS, read_label_table
+from dass.data.readers.lines import split_lines, unquote
 from dass.errors import DassError
 from dass.files import read_text
 

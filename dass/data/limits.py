@@ -5,17 +5,17 @@ import math
 from dass.errors import DassError
 
 # Below 2²⁴, so that a frame's number is exact in float32.
-MOST_FRAMES = 16_000_000
-MOST_CHANNELS = 65_536
-MOST_CLASSES = 10_000
+MAX_FRAMES = 16_000_000
+MAX_CHANNELS = 65_536
+MAX_CLASSES = 10_000
 # Any feature file but .npy is read whole.
-LARGEST_UNMAPPED_BYTES = 8 * 2**30
+MAX_UNMAPPED_BYTES = 8 * 2**30
 
 
 def check_unmapped_size(shape: tuple[int, ...], item_bytes: int, source: object) -> None:
-    if math.prod(shape) * item_bytes > LARGEST_UNMAPPED_BYTES:
+    if math.prod(shape) * item_bytes > MAX_UNMAPPED_BYTES:
         raise DassError(
-            f"{source}: holds more than the limit of {LARGEST_UNMAPPED_BYTES >> 30} GB; save it as "
+            f"{source}: holds more than the limit of {MAX_UNMAPPED_BYTES >> 30} GB; save it as "
             ".npy, which is not read whole"
         )
     if len(shape) == 2:
@@ -23,8 +23,8 @@ def check_unmapped_size(shape: tuple[int, ...], item_bytes: int, source: object)
 
 
 def check_extent(shape: tuple[int, ...], source: object) -> None:
-    if max(shape) > MOST_FRAMES or min(shape) > MOST_CHANNELS:
+    if max(shape) > MAX_FRAMES or min(shape) > MAX_CHANNELS:
         raise DassError(
-            f"{source}: has shape {shape}, past the limit of {MOST_FRAMES:,} frames and "
-            f"{MOST_CHANNELS:,} channels"
+            f"{source}: has shape {shape}, past the limit of {MAX_FRAMES:,} frames and "
+            f"{MAX_CHANNELS:,} channels"
         )

@@ -8,13 +8,13 @@ from PIL import Image, ImageOps
 
 from dass.errors import DassError
 
-MOST_PIXELS = 8192 * 8192
+MAX_PIXELS = 8192 * 8192
 
 
 def read_picture(path: Path, mode: str = "RGB") -> NDArray[np.uint8]:
     try:
         with Image.open(path) as image:
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 raise DassError(f"{path}: is past the limit of 8192 × 8192")
             if image.mode.startswith(("I", "F")):
                 raise DassError(f"{path}: has more than 8 bits a pixel; scale it to 8")

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dass.data import tables
 from dass.data.classes import ClassNames, clean_name
-from dass.data.lines import loosen, quote, split_lines, unquote
+from dass.data.readers import tables
+from dass.data.readers.lines import loosen, quote, split_lines, unquote
 from dass.errors import DassError
 from dass.files import read_text, write_atomically
 

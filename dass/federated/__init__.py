@@ -18,7 +18,7 @@ from dass.federated.contrast import RegionBank, pseudo_labels
 from dass.federated.joining import join
 from dass.federated.serving import Listener, serve
 from dass.federated.simulation import simulate
-from dass.models.back_entropy import back_cross_entropy
+from dass.models.partial_loss import back_cross_entropy
 
 if "FLWR_LOG_LEVEL" not in os.environ:
     # Flower logs every request. What a user needs reaches the monitor.

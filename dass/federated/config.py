@@ -3,14 +3,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dass.errors import DassError, check_choice
-from dass.training.config import TrainConfig
+from dass.runs.config import TrainConfig
 from dass.training.recipes import Recipe, recipe_for, resolve_config
 
 FEDAVG, BACKCE, FEDSEG = METHODS = ("fedavg", "backce", "fedseg")
 IMAGE_MODEL = "unet"
 _IMAGE_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-3, "batch_size": 8}
 # The server's momentum lengthens each step, and the `dass` recipe's rate is then too high.
-_MOST_DEFAULT_RATE = 1e-3
+_MAX_DEFAULT_RATE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Config:
             config,
             options=options,
             learning_rate=self.learning_rate
-            or min(config.recipe().learning_rate, _MOST_DEFAULT_RATE),
+            or min(config.recipe().learning_rate, _MAX_DEFAULT_RATE),
             batch_size=training.batch_size,
         )
 

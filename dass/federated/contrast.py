@@ -11,8 +11,8 @@ from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 TEMPERATURE = 0.07
 CONFIDENCE = 0.8
-MOST_DRAWN = 4096
-_MOST_REGIONS_OF_A_CLASS = 256
+MAX_DRAWN = 4096
+_MAX_REGIONS_OF_A_CLASS = 256
 
 
 def pseudo_labels(logits: Tensor, labels: Tensor, labelled: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ class RegionBank:
 
     def __init__(self, parts: Sequence[Regions], classes: int) -> None:
         vectors, owners = (torch.cat(part) for part in zip(*parts, strict=True))
-        kept = _draw(owners, _MOST_REGIONS_OF_A_CLASS)
+        kept = _draw(owners, _MAX_REGIONS_OF_A_CLASS)
         self.counts = owners[kept].bincount(minlength=classes)
         most = max(1, int(self.counts.max()))
         self.is_real = torch.arange(most, device=owners.device) < self.counts[:, None]
@@ -57,7 +57,7 @@ class RegionBank:
         is_class = (labels >= 0) & (labels < classes)
         places = (is_class & (self.counts > 0)[labels.clamp(0, classes - 1)]).nonzero()[:, 0]
         present = max(1, len(labels[places].unique()))
-        return places[_draw(labels[places], MOST_DRAWN // present)]
+        return places[_draw(labels[places], MAX_DRAWN // present)]
 
     def contrast(self, embeddings: Tensor, labels: Tensor) -> Tensor:
         """The mean cost of `embeddings` (places, width), of length 1, whose classes have regions.

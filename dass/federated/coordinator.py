@@ -11,17 +11,17 @@ from flwr.app import Message
 from flwr.serverapp.strategy import FedAvg
 from torch import Tensor
 
+from dass.devices import exclusive_generators
 from dass.errors import DassError
 from dass.federated import messages
 from dass.federated.config import Plan
 from dass.federated.network import Network
 from dass.federated.roster import Member, Roster
-from dass.monitor import Monitor
+from dass.inference.predictor import restore_weights
+from dass.progress import Monitor
+from dass.runs.folder import Checkpoint, RunFiles
 from dass.training.averaging import WeightAverage
 from dass.training.batches import Normalization
-from dass.training.devices import exclusive_generators
-from dass.training.predictor import restore_weights
-from dass.training.run_folder import Checkpoint, RunFiles
 
 _EMBEDDER, _MOVE = "embedder.", "move."
 
@@ -135,9 +135,9 @@ class Coordinator:
         self.moves = {name: checkpoint.optimizer[_MOVE + name] for name in self.moves}
         self.losses, self.normalization = checkpoint.losses, checkpoint.normalization
 
-    def way_back(self) -> Callable[[], None]:
+    def snapshot(self) -> Callable[[], None]:
         weights, losses, moves = copy.deepcopy((self.network.state_dict(), self.losses, self.moves))
-        undo_average = self.average.way_back()
+        undo_average = self.average.snapshot()
 
         def go_back() -> None:
             self.network.load_state_dict(weights)

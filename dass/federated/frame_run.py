@@ -11,15 +11,15 @@ import torch
 from dass.data.dataset import Split
 from dass.errors import DassError
 from dass.federated.config import Config
-from dass.federated.form import Form
 from dass.federated.frames import form_of
+from dass.federated.schema import FeatureSchema
 from dass.files import locked
+from dass.inference.evaluation import Evaluation, evaluate_split
+from dass.inference.predictor import load
+from dass.runs.folder import Checkpoint, RunFolder, RunRecord
 from dass.training.batches import label_digest
-from dass.training.evaluation import Evaluation, evaluate_split
-from dass.training.loop import write_predictions
-from dass.training.predictor import load
-from dass.training.records import check_same_run, with_absolute_paths
-from dass.training.run_folder import Checkpoint, RunFolder, RunRecord
+from dass.training.planning import check_same_run, with_absolute_paths
+from dass.training.run import write_predictions
 
 # Those that a TrainConfig has no place for.
 _SETTINGS = ("method", "local_epochs", "sites_per_round", "contrast_weight", "server_momentum")
@@ -36,18 +36,18 @@ class FrameRun:
     partition: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def form(self) -> Form | None:
+    def form(self) -> FeatureSchema | None:
         return form_of(self.videos.data) if self.videos else None
 
-    def resumed_form(self, config: Config) -> Form:
+    def resumed_form(self, config: Config) -> FeatureSchema:
         stored = self.folder.read_record()
-        form = self.form or Form(False, stored.channels, stored.columns, stored.extraction)
+        form = self.form or FeatureSchema(False, stored.channels, stored.columns, stored.extraction)
         self._check_resumable(self._record(config, form), config.rounds)
         return form
 
     @contextmanager
     def training(
-        self, config: Config, form: Form, *, resume: bool, overwrite: bool
+        self, config: Config, form: FeatureSchema, *, resume: bool, overwrite: bool
     ) -> Iterator[Checkpoint | None]:
         record, folder, checkpoint = self._record(config, form), self.folder, None
         with locked(folder.path):
@@ -70,7 +70,7 @@ class FrameRun:
         if (done := self.folder.epochs_trained()) > rounds:
             raise DassError(f"{self.folder.path}: has {done} rounds already, more than asked for")
 
-    def _record(self, settings: Config, form: Form) -> RunRecord:
+    def _record(self, settings: Config, form: FeatureSchema) -> RunRecord:
         config = settings.as_training()
         record = RunRecord(
             config,

@@ -12,27 +12,27 @@ from torch.nn.utils.rnn import pad_sequence
 from dass.data.dataset import DataSet, Video
 from dass.data.features import column_order
 from dass.federated.config import Config, Plan
-from dass.federated.form import Form
 from dass.federated.network import build_segmenter
-from dass.models.back_entropy import PartialLoss
+from dass.federated.schema import FeatureSchema
 from dass.models.output import Output
+from dass.models.partial_loss import PartialLoss
 from dass.training.augmentation import Augmenter
 from dass.training.batches import (
     Batch,
+    ChannelStats,
     Example,
     Examples,
-    Moments,
     Normalization,
     group_by_length,
     make_batch,
-    measure_moments,
+    measure_channels,
 )
-from dass.training.records import check_lengths
+from dass.training.planning import check_lengths
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 
-def form_of(data: DataSet) -> Form:
-    return Form(False, data.channels, data.columns, data.extraction)
+def form_of(data: DataSet) -> FeatureSchema:
+    return FeatureSchema(False, data.channels, data.columns, data.extraction)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Videos:
     videos: list[Video]
 
     @property
-    def form(self) -> Form:
+    def form(self) -> FeatureSchema:
         return form_of(self.data)
 
     @property
@@ -54,10 +54,10 @@ class Videos:
     def occurring(self) -> list[str]:
         return [self.names[i] for i in np.unique(np.concatenate([v.labels for v in self.videos]))]
 
-    def moments(self, config: Config) -> Moments | None:
+    def moments(self, config: Config) -> ChannelStats | None:
         if not config.recipe().standardize:
             return None
-        return measure_moments([video.every(config.subsample) for video in self.videos])
+        return measure_channels([video.every(config.subsample) for video in self.videos])
 
     def lessons(
         self,
@@ -66,7 +66,7 @@ class Videos:
         labelled: Tensor,
         normalization: Normalization,
         device: torch.device,
-    ) -> "VideoLessons":
+    ) -> "VideoLoader":
         check_lengths(build_segmenter(plan), self.videos, plan.config.subsample)
         order = column_order(self.data.columns, plan.columns, str(self.data.root))
         videos = [
@@ -74,10 +74,10 @@ class Videos:
             for v in self.videos
         ]
         examples = Examples(videos, plan.channels, normalization, device)
-        return VideoLessons(examples, plan, labelled, device)
+        return VideoLoader(examples, plan, labelled, device)
 
 
-class VideoLessons:
+class VideoLoader:
     def __init__(
         self, examples: Examples, plan: Plan, labelled: Tensor, device: torch.device
     ) -> None:

@@ -16,19 +16,19 @@ from flwr.clientapp import ClientApp
 from dass.data.classes import ClassNames
 from dass.data.dataset import DataSet
 from dass.data.options import ReadOptions
+from dass.data.partial_labels import class_names
+from dass.devices import choose_device
 from dass.errors import DassError, one_line
 from dass.federated import messages
 from dass.federated.connection import LOST, Connection
 from dass.federated.frames import Videos
-from dass.federated.holdings import Holding
 from dass.federated.images.files import holds_images, read_images
 from dass.federated.keys import is_loopback, read_private_key
 from dass.federated.serving import DEFAULT_PORT
 from dass.federated.site import Site
 from dass.federated.site_app import answer, site_app
-from dass.monitor import Monitor
-from dass.training.devices import choose_device
-from dass.training.partial_labels import class_names
+from dass.federated.site_data import SiteData
+from dass.progress import Monitor
 
 _RETRY_SECONDS = 1.0
 # No second try mends these.
@@ -62,7 +62,7 @@ def join(
     if site_key is None and (certificate or not is_loopback(host)):
         raise DassError(f"pass --site-key: {server} is reached only with TLS and a key")
     key, tls = (read_private_key(Path(site_key)), _trust(certificate)) if site_key else (None, None)
-    holding: Holding
+    holding: SiteData
     if holds_images(root):
         holding = read_images(root, "train")
     else:
@@ -103,7 +103,7 @@ def _take_part(
         try:
             with connect() as connection:
                 lost_at, said = math.inf, ""
-                monitor.finished(f"Connected to {address}.")
+                monitor.noted(f"Connected to {address}.")
                 while (message := connection.receive()).metadata.message_type != messages.FAREWELL:
                     if message.metadata.message_type == messages.GREETING:
                         check(messages.note_of(message, messages.Greeting))
@@ -118,7 +118,7 @@ def _take_part(
             if time.monotonic() - lost_at >= limit or any(sign in cause for sign in _WRONG_TLS):
                 raise DassError(f"{address}: {cause}") from error
             if cause != said:
-                monitor.finished(f"{address}: {(said := cause)}. Trying again.")
+                monitor.noted(f"{address}: {(said := cause)}. Trying again.")
             time.sleep(_RETRY_SECONDS)
 
 

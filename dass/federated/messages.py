@@ -16,8 +16,8 @@ from torch import Tensor
 from dass.data.features import column_order
 from dass.errors import DassError, one_line
 from dass.federated.config import Config, Plan
-from dass.federated.form import Form
-from dass.training.batches import Moments
+from dass.federated.schema import FeatureSchema
+from dass.training.batches import ChannelStats
 
 GREETING, ROUND, FAREWELL = "query.greeting", "train", "query.farewell"
 # Flower's FedAvg weighs by this metric.
@@ -40,7 +40,7 @@ class Greeting:
 class Introduction:
     name: Annotated[str, pydantic.Field(max_length=100)]
     labelled: list[str]
-    form: Form
+    form: FeatureSchema
     examples: _Count
     frames: _Count  # 0 unless moments come with it
 
@@ -104,7 +104,7 @@ def unflattened(record: ArrayRecord, shapes: Mapping[str, Sequence[int]]) -> dic
     return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
 
-def moments_of(message: Message, site: Introduction, form: Form) -> Moments:
+def moments_of(message: Message, site: Introduction, form: FeatureSchema) -> ChannelStats:
     """In the order of the columns of `form`, which the site's fits."""
     tensors = tensors_of(message, "moments")
     column = torch.zeros(form.channels, 1, dtype=torch.float64)
@@ -112,7 +112,7 @@ def moments_of(message: Message, site: Introduction, form: Form) -> Moments:
     if not site.frames or (tensors["variance"] < 0).any():
         raise DassError("its features' variance is negative, or of no frames")
     order = column_order(site.form.columns, form.columns, "its data") or slice(None)
-    return Moments(site.frames, *(np.asarray(values)[order] for values in tensors.values()))
+    return ChannelStats(site.frames, *(np.asarray(values)[order] for values in tensors.values()))
 
 
 def check_update(message: Message, plan: Plan, model: Mapping[str, Tensor], examples: int) -> None:

@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dass.devices import exclusive_generators
 from dass.errors import DassError
 from dass.federated.config import FEDSEG, Config, Plan
 from dass.federated.images.network import UNet
 from dass.models import Segmenter
-from dass.models.back_entropy import check_takes_partial_labels
 from dass.models.output import Output
-from dass.training.devices import exclusive_generators
-from dass.training.records import tried_model
-from dass.training.run_folder import RunRecord
+from dass.models.partial_loss import check_takes_partial_labels
+from dass.runs.folder import RunRecord
+from dass.training.planning import tried_model
 
 _EMBEDDING_WIDTH = 64
 

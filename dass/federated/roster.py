@@ -8,14 +8,14 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from dass.data.classes import ClassNames, clean_name
-from dass.data.limits import MOST_CHANNELS
+from dass.data.limits import MAX_CHANNELS
+from dass.data.partial_labels import class_names
 from dass.errors import DassError
 from dass.federated import messages
-from dass.federated.form import Form
 from dass.federated.messages import Greeting, pack
-from dass.monitor import Monitor
-from dass.training.batches import Moments
-from dass.training.partial_labels import class_names
+from dass.federated.schema import FeatureSchema
+from dass.progress import Monitor
+from dass.training.batches import ChannelStats
 
 _POLL_SECONDS = 0.05
 _FAREWELL_SECONDS = 10.0
@@ -27,7 +27,7 @@ class Member:
     name: str
     labelled: list[str]
     examples: int
-    moments: Moments | None
+    moments: ChannelStats | None
 
 
 class Roster:
@@ -35,7 +35,7 @@ class Roster:
         self,
         grid: Grid,
         greeting: Greeting,
-        form: Form | None,
+        form: FeatureSchema | None,
         names: Mapping[int, str],
         monitor: Monitor,
     ) -> None:
@@ -50,7 +50,7 @@ class Roster:
         """Waits until that many are there, and gives all by name."""
         self._refresh()
         if len(self.members) < count:
-            self.monitor.finished(f"Waiting for sites: {len(self.members)} of {count} are here.")
+            self.monitor.noted(f"Waiting for sites: {len(self.members)} of {count} are here.")
         while len(self.members) < count:
             time.sleep(_POLL_SECONDS)
             self._refresh()
@@ -93,7 +93,7 @@ class Roster:
         self._refused &= online
         self._waiting = {node: m for node, m in self._waiting.items() if node in online}
         for node in self.members.keys() - online:
-            self.monitor.finished(f"Site {self.members.pop(node).name} has left.")
+            self.monitor.noted(f"Site {self.members.pop(node).name} has left.")
         known = {*self.members, *self._greeted.values(), *self._waiting, *self._refused}
         greetings = {node: pack(self.greeting) for node in online - known}
         self._greeted |= self._send(messages.GREETING, greetings)
@@ -105,7 +105,7 @@ class Roster:
             if not _has_name(self.members.values(), member.name):
                 self.members[member.node] = self._waiting.pop(member.node)
                 labels = f"labels {', '.join(member.labelled)}. Examples: {member.examples}"
-                self.monitor.finished(f"Site {member.name} {labels}.")
+                self.monitor.noted(f"Site {member.name} {labels}.")
 
     def _consider(self, node: int, reply: Message) -> None:
         name = self.names.get(node, "")
@@ -125,14 +125,14 @@ class Roster:
             self.monitor.failed(f"a second site is called {name}; it waits until the first is gone")
         self.form, self._waiting[node] = form, member
 
-    def _form_with(self, form: Form) -> Form:
+    def _form_with(self, form: FeatureSchema) -> FeatureSchema:
         config = self.greeting.config
         if form.images != config.takes_images:
             raise DassError(
                 f"it has {'images' if form.images else 'videos'}, unlike {config.model}"
             )
-        if not 0 < form.channels <= MOST_CHANNELS:
-            raise DassError(f"its data has {form.channels} channels, not 1 to {MOST_CHANNELS:,}")
+        if not 0 < form.channels <= MAX_CHANNELS:
+            raise DassError(f"its data has {form.channels} channels, not 1 to {MAX_CHANNELS:,}")
         return (self.form or form).joined_by(form)
 
     def _labelled(self, site: messages.Introduction) -> list[str]:

@@ -9,16 +9,16 @@ from flwr.serverapp import Grid
 
 from dass.federated.config import Config, Plan
 from dass.federated.coordinator import Coordinator
-from dass.federated.form import Form
 from dass.federated.images.scores import ImageScores
 from dass.federated.messages import Greeting
 from dass.federated.roster import Roster
+from dass.federated.schema import FeatureSchema
 from dass.files import write_json
-from dass.monitor import Monitor
+from dass.inference.evaluation import Evaluation
+from dass.progress import Monitor
+from dass.runs.folder import Checkpoint, RunFiles
+from dass.runs.loop import run_epochs
 from dass.training.batches import as_normalization, pooled
-from dass.training.epochs import run_epochs
-from dass.training.evaluation import Evaluation
-from dass.training.run_folder import Checkpoint, RunFiles
 
 Scored = Evaluation | ImageScores
 
@@ -33,13 +33,13 @@ class Run(Protocol):
     def classes(self) -> list[str]: ...
 
     @property
-    def form(self) -> Form | None: ...
+    def form(self) -> FeatureSchema | None: ...
 
-    def resumed_form(self, config: Config) -> Form:
+    def resumed_form(self, config: Config) -> FeatureSchema:
         """Of the stored run. Refuses one that began otherwise."""
 
     def training(
-        self, config: Config, form: Form, *, resume: bool, overwrite: bool
+        self, config: Config, form: FeatureSchema, *, resume: bool, overwrite: bool
     ) -> AbstractContextManager[Checkpoint | None]:
         """Holds the folder, and gives the checkpoint to go on from."""
 
@@ -71,9 +71,9 @@ def run_rounds(
     with run.training(config, roster.form, resume=resume, overwrite=overwrite) as checkpoint:
         if checkpoint:
             coordinator.restore(checkpoint, run.folder)
-            monitor.finished(f"Resuming after round {len(checkpoint.losses)}.")
+            monitor.noted(f"Resuming after round {len(checkpoint.losses)}.")
         for note in _notes(run.classes, labelled):
-            monitor.finished(note)
+            monitor.noted(note)
         monitor.started("rounds", config.rounds - len(coordinator.losses))
         run_epochs(coordinator, config.rounds, run.folder, lambda: monitor.advanced(1), interval=0)
         labelled |= {member.name: member.labelled for member in roster.members.values()}

@@ -9,6 +9,7 @@ import torch
 from dass.data.classes import read_mapping
 from dass.data.dataset import DataSet
 from dass.data.options import ReadOptions
+from dass.devices import choose_device
 from dass.errors import DassError
 from dass.federated.config import Config
 from dass.federated.frame_run import FrameRun
@@ -17,9 +18,8 @@ from dass.federated.images.run import ImageRun, image_folder
 from dass.federated.keys import is_loopback, read_site_keys
 from dass.federated.network import check_buildable
 from dass.federated.rounds import Run, Scored, Sites, run_rounds
-from dass.monitor import Monitor
-from dass.training.devices import choose_device
-from dass.training.run_folder import RunFolder
+from dass.progress import Monitor
+from dass.runs.folder import RunFolder
 
 DEFAULT_PORT = 8642
 
@@ -95,6 +95,6 @@ def serve(
     if listener.certificate and listener.certificate_key:
         tls = listener.certificate, listener.certificate_key
     with listening(grid, listener.host, listener.port, tls, needs_keys=keys is not None) as port:
-        monitor.finished(f"Listening on {listener.host} port {port}.")
+        monitor.noted(f"Listening on {listener.host} port {port}.")
         everyone = Sites(grid, sites, names, round_seconds)
         return run_rounds(config, run, everyone, monitor, resume=resume, overwrite=overwrite)

@@ -14,11 +14,11 @@ from flwr.common.constant import HEARTBEAT_INTERVAL_INF
 
 from dass.data.dataset import DataSet
 from dass.data.options import ReadOptions
+from dass.devices import choose_device
 from dass.errors import DassError
 from dass.federated.config import Config
 from dass.federated.frame_run import FrameRun
 from dass.federated.frames import Videos
-from dass.federated.holdings import Holding
 from dass.federated.images.files import holds_images, read_images
 from dass.federated.images.run import ImageRun, image_folder
 from dass.federated.link import LinkGrid
@@ -26,9 +26,9 @@ from dass.federated.network import check_buildable
 from dass.federated.rounds import Run, Scored, Sites, run_rounds
 from dass.federated.site import Site
 from dass.federated.site_app import answer, site_app
-from dass.monitor import Monitor
-from dass.training.devices import choose_device
-from dass.training.run_folder import RunFolder
+from dass.federated.site_data import SiteData
+from dass.progress import Monitor
+from dass.runs.folder import RunFolder
 
 
 class LocalGrid(LinkGrid):
@@ -94,7 +94,7 @@ def simulate(
     folder.check_request(resume=resume, overwrite=overwrite)
 
     run: Run
-    holdings: list[Holding]
+    holdings: list[SiteData]
     if isinstance(folder, RunFolder):
         videos = DataSet(root, ReadOptions(**options), [split]).split(split)
         videos.classes.background(videos.data.options.background)
@@ -118,7 +118,7 @@ def simulate(
     ]
     if isinstance(folder, RunFolder):
         for message in videos.data.save():
-            monitor.finished(message)
+            monitor.noted(message)
     grid = LocalGrid(site_app(site, Monitor()) for site in members)
     everyone = Sites(grid, len(members), {}, DEFAULT_TTL)
     scored = run_rounds(config, run, everyone, monitor, resume=resume, overwrite=overwrite)

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dass.data.classes import ClassNames
+from dass.data.partial_labels import as_mask
 from dass.errors import DassError
 from dass.federated.config import FEDAVG, Plan
 from dass.federated.contrast import RegionBank, find_regions, pseudo_labels
-from dass.federated.holdings import Holding
 from dass.federated.network import Network
-from dass.training.adam import FlatAdam
+from dass.federated.site_data import SiteData
+from dass.runs.optimizers import FlatAdam
 from dass.training.batches import Batch, Normalization
-from dass.training.partial_labels import as_mask
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 
@@ -26,7 +26,7 @@ class Site:
     def __init__(
         self,
         name: str,
-        holding: Holding,
+        holding: SiteData,
         labelled: Sequence[str],
         ignored: Sequence[str],
         device: torch.device,
@@ -74,7 +74,7 @@ class LocalTrainer:
         trainable = [p for p in self.network.parameters() if p.requires_grad]
         self.optimizer = FlatAdam([trainable], self.recipe.learning_rate, self.recipe.weight_decay)
         self.optimizer.join_stacks(self.network)
-        self.reset_optimizer = self.optimizer.way_back()
+        self.reset_optimizer = self.optimizer.snapshot()
 
     def train(self, weights: Mapping[str, Tensor], number: int, name: str) -> float:
         """Round `number` from the global `weights`, as the site `name`. Returns the mean loss."""

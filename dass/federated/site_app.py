@@ -6,11 +6,11 @@ import torch
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from dass.devices import exclusive_generators
 from dass.federated import messages
 from dass.federated.messages import note_of, pack, tensors_of
 from dass.federated.site import Site
-from dass.monitor import Monitor
-from dass.training.devices import exclusive_generators
+from dass.progress import Monitor
 
 
 def site_app(site: Site, monitor: Monitor) -> ClientApp:
@@ -35,7 +35,7 @@ def site_app(site: Site, monitor: Monitor) -> ClientApp:
             start = time.perf_counter()
             loss = trainer.train(weights, task.number, task.name)
             seconds = time.perf_counter() - start
-        monitor.finished(f"round {task.number}/{task.plan.config.rounds}  loss {loss:.3f}")
+        monitor.noted(f"round {task.number}/{task.plan.config.rounds}  loss {loss:.3f}")
         metrics = {messages.EXAMPLES: len(site.holding), "loss": loss, "seconds": seconds}
         note = messages.Update(task.plan.classes)
         return Message(pack(note, metrics, weights=trainer.network.state_dict()), reply_to=message)

@@ -10,7 +10,7 @@ Spans = NDArray[np.float64]
 
 # ActivityNet's.
 THRESHOLDS = tuple(n / 100 for n in range(50, 100, 5))
-MOST_PROPOSALS = 100
+MAX_PROPOSALS = 100
 
 
 def iou(spans: ArrayLike, others: ArrayLike) -> NDArray[np.float64]:
@@ -86,7 +86,7 @@ def mean_average_precision(found: Instances, truths: Instances) -> list[float]:
 def average_recall(found: Instances, truths: Instances) -> list[float]:
     """For a mean of 1 to 100 proposals a video, each keeping the same share. Classes aside."""
     total = max(1, sum(len(found.get(video, ())) for video in truths))
-    numbers, reached = np.arange(1, MOST_PROPOSALS + 1), np.zeros(MOST_PROPOSALS)
+    numbers, reached = np.arange(1, MAX_PROPOSALS + 1), np.zeros(MAX_PROPOSALS)
     for video, true in truths.items():
         ranked = sorted(found.get(video, ()), key=lambda each: -each.score)
         if ranked and true:
@@ -105,5 +105,5 @@ def detection_scores(found: Instances, truths: Instances) -> dict[str, float]:
         "mAP": float(np.mean(precisions)),
         "AR@10": recalls[9],
         "AR@100": recalls[-1],
-        "AUC": (sum(recalls) - (recalls[0] + recalls[-1]) / 2) / MOST_PROPOSALS,
+        "AUC": (sum(recalls) - (recalls[0] + recalls[-1]) / 2) / MAX_PROPOSALS,
     }

@@ -1,7 +1,7 @@
 from dass.models.importing import import_state_dict
 from dass.models.multi_stage import MultiStageTCN
 from dass.models.output import Output
-from dass.models.recipes import MODELS, build, resolve_options
+from dass.models.registry import MODELS, build, resolve_options
 from dass.models.segmenter import Segmenter
 
 __all__ = [

@@ -10,7 +10,7 @@ from dass.errors import DassError, one_line
 from dass.models.bcn import PRESETS
 from dass.models.multi_stage import FIRST_DILATIONS
 from dass.models.peer_keys import translate
-from dass.models.recipes import build, resolve_options
+from dass.models.registry import build, resolve_options
 from dass.models.segmenter import Segmenter
 
 State = dict[str, torch.Tensor]

@@ -16,12 +16,12 @@ from dass.errors import DassError
 from dass.models.asformer import ASFormer, AttentionLayer
 from dass.models.asrf import ASRF, refine_with_boundaries
 from dass.models.bcn import BCN, clamped_softmax
+from dass.models.chunks import FrameSource, chunks, in_memory, record, sweep
 from dass.models.edtcn import EncoderDecoder, nearest_frames
 from dass.models.multi_stage import MultiStageTCN
 from dass.models.positions import position_table
 from dass.models.segmenter import Segmenter
 from dass.models.stages import FirstStage
-from dass.models.tapes import Tape, chunks, in_memory, record, sweep
 from dass_kernels.nn import DilatedConv1d
 from dass_kernels.ops.attention_residual import composed
 from dass_kernels.ops.ltam import score_factor
@@ -29,7 +29,7 @@ from dass_kernels.reference.instance_norm import EPSILON
 from dass_kernels.reference.ltam import Spectrum
 
 # Its time grows with the square: about a minute on one core at this length.
-MOST_GTAM_FRAMES = 200_000
+MAX_GTAM_FRAMES = 200_000
 
 
 def has_gtam(model: nn.Module) -> bool:
@@ -37,14 +37,14 @@ def has_gtam(model: nn.Module) -> bool:
 
 
 def check_length(model: nn.Module, frames: int, source: object) -> None:
-    if frames > MOST_GTAM_FRAMES and has_gtam(model):
+    if frames > MAX_GTAM_FRAMES and has_gtam(model):
         raise DassError(
-            f"{source}: has {frames:,} frames, and global attention takes {MOST_GTAM_FRAMES:,} at "
+            f"{source}: has {frames:,} frames, and global attention takes {MAX_GTAM_FRAMES:,} at "
             "most; use --subsample or local attention"
         )
 
 
-def run_in_chunks(model: Segmenter, x: Tape) -> tuple[Tape, Tensor]:
+def run_in_chunks(model: Segmenter, x: FrameSource) -> tuple[FrameSource, Tensor]:
     """The last logits, and the decoded class of each frame. Call it without gradients."""
     if isinstance(model, ASRF):
         return _asrf(model, x)
@@ -74,16 +74,16 @@ def _reach(module: nn.Module) -> int:
     )
 
 
-def _apply(module: Any, x: Tape) -> Tape:
+def _apply(module: Any, x: FrameSource) -> FrameSource:
     return record(sweep(module, [x], _reach(module)))
 
 
-def _through(function: Any, x: Tape) -> Tape:
+def _through(function: Any, x: FrameSource) -> FrameSource:
     """For a function of single frames, which is cheaper to repeat than to store."""
-    return Tape(x.frames, lambda start, stop: function(x.read(start, stop)))
+    return FrameSource(x.frames, lambda start, stop: function(x.read(start, stop)))
 
 
-def _stage(stage: Any, x: Tape) -> Tape:
+def _stage(stage: Any, x: FrameSource) -> FrameSource:
     if isinstance(stage, EncoderDecoder):
         return _encoder_decoder(stage, x)
     if isinstance(stage, FirstStage):
@@ -91,13 +91,13 @@ def _stage(stage: Any, x: Tape) -> Tape:
     return _apply(stage, x)
 
 
-def _refine(stages: Any, logits: Tape) -> Tape:
+def _refine(stages: Any, logits: FrameSource) -> FrameSource:
     for stage in stages:
         logits = _stage(stage, _through(lambda part: part.softmax(1), logits))
     return logits
 
 
-def _features(stage: FirstStage, x: Tape) -> Tape:
+def _features(stage: FirstStage, x: FrameSource) -> FrameSource:
     if stage.attention is None:
         return record(sweep(lambda part: stage.features(part, None), [x], _reach(stage)))
     both = _before_ltam(stage, x)
@@ -110,7 +110,7 @@ def _features(stage: FirstStage, x: Tape) -> Tape:
     return record(sweep(attend, [both], len(weights) // 2))
 
 
-def _before_ltam(stage: FirstStage, x: Tape) -> Tape:
+def _before_ltam(stage: FirstStage, x: FrameSource) -> FrameSource:
     """The layers' result, and below it LTAM's input."""
 
     def parts() -> Iterator[Tensor]:
@@ -122,7 +122,7 @@ def _before_ltam(stage: FirstStage, x: Tape) -> Tape:
     return record(parts())
 
 
-def _ltam_weights(stage: FirstStage, both: Tape) -> Tensor:
+def _ltam_weights(stage: FirstStage, both: FrameSource) -> Tensor:
     assert stage.attention is not None
     window = stage.attention.win_size
     sums: Any = 0
@@ -136,7 +136,7 @@ def _ltam_weights(stage: FirstStage, both: Tape) -> Tensor:
     return (scale * torch.cat([sums[1:].flip(0), sums])).softmax(0)
 
 
-def ltam_weights(model: nn.Module, x: Tape) -> Tensor | None:
+def ltam_weights(model: nn.Module, x: FrameSource) -> Tensor | None:
     """The video's weight for each lag from −radius to radius, if the model has LTAM."""
     stage = getattr(model, "stage1", None)
     if not isinstance(stage, FirstStage) or stage.attention is None:
@@ -145,21 +145,21 @@ def ltam_weights(model: nn.Module, x: Tape) -> Tensor | None:
     return _ltam_weights(stage, _through(Tensor.cpu, _before_ltam(stage, x)))
 
 
-def _encoder_decoder(stage: EncoderDecoder, x: Tape) -> Tape:
-    def block(convolution: DilatedConv1d, tape: Tape) -> Tape:
+def _encoder_decoder(stage: EncoderDecoder, x: FrameSource) -> FrameSource:
+    def block(convolution: DilatedConv1d, tape: FrameSource) -> FrameSource:
         return record(
             sweep(lambda u: stage.block(convolution, u, None), [tape], _reach(convolution))
         )
 
-    def pooled(tape: Tape) -> Tape:
-        return Tape(tape.frames // 2, lambda a, b: F.max_pool1d(tape.read(2 * a, 2 * b), 2))
+    def pooled(tape: FrameSource) -> FrameSource:
+        return FrameSource(tape.frames // 2, lambda a, b: F.max_pool1d(tape.read(2 * a, 2 * b), 2))
 
     half = pooled(block(stage.enc1, x))
     decoded = block(stage.dec1, _resized(pooled(block(stage.enc2, half)), half.frames))
     return _apply(stage.conv_out, block(stage.dec2, _resized(decoded, x.frames)))
 
 
-def _resized(tape: Tape, frames: int) -> Tape:
+def _resized(tape: FrameSource, frames: int) -> FrameSource:
     """To more frames than it has."""
 
     def read(start: int, stop: int) -> Tensor:
@@ -167,7 +167,7 @@ def _resized(tape: Tape, frames: int) -> Tape:
         part = tape.read(int(sources[0]), int(sources[-1]) + 1)
         return part[..., (sources - sources[0]).to(part.device)]
 
-    return Tape(frames, read)
+    return FrameSource(frames, read)
 
 
 def _sources(start: int, stop: int, frames: int, new_frames: int) -> Tensor:
@@ -176,8 +176,8 @@ def _sources(start: int, stop: int, frames: int, new_frames: int) -> Tensor:
     )[0]
 
 
-def _asformer(model: ASFormer, x: Tape) -> Tape:
-    memory: list[Tape] = []
+def _asformer(model: ASFormer, x: FrameSource) -> FrameSource:
+    memory: list[FrameSource] = []
     stage: Any
     for stage in (model.stage1, *model.stages):
         features = _apply(stage.conv_in, x)
@@ -188,7 +188,9 @@ def _asformer(model: ASFormer, x: Tape) -> Tape:
     return logits
 
 
-def _attention_layer(layer: AttentionLayer, x: Tape, memory: list[Tape]) -> Tape:
+def _attention_layer(
+    layer: AttentionLayer, x: FrameSource, memory: list[FrameSource]
+) -> FrameSource:
     sums: Any = 0
     for gated in sweep(lambda part: layer.conv_dilated(part).relu(), [x], layer.block):
         wide = gated.double()
@@ -205,7 +207,7 @@ def _attention_layer(layer: AttentionLayer, x: Tape, memory: list[Tape]) -> Tape
     return record(sweep(finish, [x, *memory], 2 * layer.block))
 
 
-def _asrf(model: ASRF, x: Tape) -> tuple[Tape, Tensor]:
+def _asrf(model: ASRF, x: FrameSource) -> tuple[FrameSource, Tensor]:
     features = _features(model.stage1, x)
     logits = _refine(model.stages, _apply(model.stage1.conv_out, features))
     boundaries = _apply(model.conv_bound, features)
@@ -215,7 +217,7 @@ def _asrf(model: ASRF, x: Tape) -> tuple[Tape, Tensor]:
     return logits, refine_with_boundaries(parts, boundaries.read(0, x.frames)[0, 0])
 
 
-def _bcn(model: BCN, x: Tape) -> tuple[Tape, Tensor]:
+def _bcn(model: BCN, x: FrameSource) -> tuple[FrameSource, Tensor]:
     def cascade_features(stage: Any, own: Tensor, *earlier: Tensor) -> Any:
         return stage.features(torch.cat(earlier, 1), own, None)
 

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from dass_kernels import layout
 
-_MOST_KEPT_FRAMES = 2**16
+_MAX_KEPT_FRAMES = 2**16
 
 
 def position_table(like: Tensor, first: int = 0) -> Tensor:
     """Sines on the even channels and cosines on the odd ones, from the frame `first`."""
     channels, frames = like.shape[1:]
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(like) is not Tensor
-    if is_traced or first + frames > _MOST_KEPT_FRAMES:
+    if is_traced or first + frames > _MAX_KEPT_FRAMES:
         return _computed(channels, first, frames, like.dtype, like.device)
     size = 2 ** (first + frames - 1).bit_length()
     table = _kept(channels, size, like.dtype, like.device, layout.is_channels_last(like))

@@ -12,12 +12,12 @@ from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 # Frames are far from independent, so a segment of typical length counts as this many of them.
 _OBSERVATIONS = 10
 _CELLS_IN_A_SEGMENT = 4
-_FEWEST_SEGMENTS = 4
+_MIN_SEGMENTS = 4
 _UNSEEN_COUNT = 0.1
-_LEAST_SPREAD = 0.2
+_MIN_SPREAD = 0.2
 # A class may follow itself at this cost, so an action of any length needs no false break.
 _LOG_REPEAT = -3.0
-_MOST_PIECES_IN_A_SEGMENT = 256
+_MAX_PIECES_IN_A_SEGMENT = 256
 
 
 def typical_length(videos: Iterable[Tensor]) -> float:
@@ -65,14 +65,14 @@ class SegmentPriors(nn.Module):
         means = class_means(logs, logs.mean())
         variances = class_means((logs - means[classes]).square(), logs.var(correction=0))
         self.log_length.copy_(means)
-        self.log_length_spread.copy_(variances.sqrt().clamp(min=_LEAST_SPREAD))
+        self.log_length_spread.copy_(variances.sqrt().clamp(min=_MIN_SPREAD))
         self.typical_length.fill_(typical_length(videos))
 
     def decode(self, logits: Iterable[Tensor], likeliest: Tensor) -> Tensor:
         """The best labelling of a video. `logits` is (classes, frames) in consecutive parts, and
         `likeliest` their argmax."""
         # In a clip that is short against the training's segments, the network must still count.
-        typical = min(float(self.typical_length), len(likeliest) / _FEWEST_SEGMENTS)
+        typical = min(float(self.typical_length), len(likeliest) / _MIN_SEGMENTS)
         cuts = _cuts(likeliest.cpu().numpy(), max(1, int(typical / _CELLS_IN_A_SEGMENT)))
         sizes = torch.from_numpy(np.diff(cuts))
         pieces, done = torch.arange(len(sizes)).repeat_interleave(sizes), 0
@@ -94,7 +94,7 @@ class SegmentPriors(nn.Module):
         )
         first, last, between = transitions[-1, :-1], transitions[:-1, -1], transitions[:-1, :-1]
         np.fill_diagonal(between, np.maximum(between.diagonal(), _LOG_REPEAT))
-        every, window = np.arange(len(mean)), _MOST_PIECES_IN_A_SEGMENT
+        every, window = np.arange(len(mean)), _MAX_PIECES_IN_A_SEGMENT
         # The recent cuts, in a ring: each one's frame, and the best score of starting each class
         # there, less the evidence before it.
         frames, entries = np.zeros(window), np.zeros((len(mean), window))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dass.metrics.spans import Instance, Spans, detection_scores, grounding_scores, iou, suppress
 from dass.moments.config import DETECTOR, Config
 from dass.moments.corpus import Corpus
-from dass.moments.finder import MOST_DETECTIONS
+from dass.moments.finder import MAX_DETECTIONS
 from dass.moments.text import words_of
 
 
@@ -52,9 +52,9 @@ def _detecting(corpus: Corpus, config: Config, shares: Spans) -> dict[str, float
     usual = []
     for label, spans in seen.items():
         totals = _total_overlap(shares, spans)
-        kept = suppress(shares, totals, config.nms, MOST_DETECTIONS)
+        kept = suppress(shares, totals, config.nms, MAX_DETECTIONS)
         usual += [(label, shares[index], totals[index]) for index in kept]
-    usual = sorted(usual, key=lambda each: -each[2])[:MOST_DETECTIONS]
+    usual = sorted(usual, key=lambda each: -each[2])[:MAX_DETECTIONS]
     found = {
         video.name: [
             Instance(label, a * frames, b * frames, score) for label, (a, b), score in usual

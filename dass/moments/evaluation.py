@@ -12,7 +12,7 @@ from dass.metrics.spans import detection_scores, grounding_scores
 from dass.moments.config import DETECTOR
 from dass.moments.corpus import Corpus, read_corpus
 from dass.moments.finder import Finder, load
-from dass.monitor import Monitor
+from dass.progress import Monitor
 
 
 @dataclass(frozen=True)

@@ -14,19 +14,19 @@ from torch import Tensor
 from dass.data.classes import ClassNames
 from dass.data.features import Features
 from dass.data.options import ReadOptions
+from dass.devices import choose_device
 from dass.errors import DassError
+from dass.inference.inputs import Source, open_input
+from dass.inference.predictor import restore_weights
 from dass.metrics.spans import Instance, Spans, suppress
 from dass.moments.config import DETECTOR, GROUNDER
 from dass.moments.networks import Detector, Grounder
 from dass.moments.record import Record, build_network, run_folder
-from dass.moments.text import MOST_WORDS, words_of
+from dass.moments.text import MAX_WORDS, words_of
 from dass.moments.videos import Clock, binned
 from dass.report.score_map import write_score_map
-from dass.training.devices import choose_device
-from dass.training.inputs import Source, open_input
-from dass.training.predictor import restore_weights
 
-MOST_DETECTIONS = 200
+MAX_DETECTIONS = 200
 # Sentences at once, as values of one map.
 _VALUES_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 
@@ -98,8 +98,8 @@ class Finder:
     def _check_sentence(self, sentence: str) -> None:
         self._grounder()
         words, known = words_of(sentence), set(self.record.vocabulary)
-        if not 0 < len(words) <= MOST_WORDS:
-            raise DassError(f"a sentence needs 1 to {MOST_WORDS} words, not {len(words)}")
+        if not 0 < len(words) <= MAX_WORDS:
+            raise DassError(f"a sentence needs 1 to {MAX_WORDS} words, not {len(words)}")
         if known and (unknown := [word for word in words if word not in known]):
             if len(unknown) == len(words):
                 raise DassError(f"the run knows none of the words of {sentence!r}")
@@ -145,7 +145,7 @@ class Finder:
         proposals, classes = self.action_scores(features)
         found = []
         spans = self.shares * features.frames
-        for index in suppress(self.shares, proposals, self.record.config.nms, MOST_DETECTIONS):
+        for index in suppress(self.shares, proposals, self.record.config.nms, MAX_DETECTIONS):
             name, score = self.record.classes[classes[index].argmax()], classes[index].max()
             found.append(
                 Instance(name, spans[index, 0], spans[index, 1], float(proposals[index] * score))

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dass.data import tables
-from dass.data.lines import split_lines
+from dass.data.readers import tables
+from dass.data.readers.lines import split_lines
 from dass.data.splits import bare_name
 from dass.errors import DassError
 from dass.files import read_text
-from dass.moments.text import MOST_WORDS, words_of
+from dass.moments.text import MAX_WORDS, words_of
 
 
 class Sentence(NamedTuple):
@@ -87,9 +87,9 @@ def _number(value: object, where: str) -> float:
 
 
 def _text(value: object, where: str) -> str:
-    if not isinstance(value, str) or len(words_of(value)) > MOST_WORDS:
+    if not isinstance(value, str) or len(words_of(value)) > MAX_WORDS:
         raise DassError(
-            f"{where}: expected a sentence of up to {MOST_WORDS} words, not {value!r:.40}"
+            f"{where}: expected a sentence of up to {MAX_WORDS} words, not {value!r:.40}"
         )
     return value.strip()
 

@@ -16,10 +16,10 @@ from dass.files import opened_text
 from dass.moments.config import Config
 from dass.pretrained import digest_of, load_model, loading
 
-MOST_WORDS = 200
+MAX_WORDS = 200
 # GloVe's files start with the most common words. A run keeps these, and those of its sentences.
 _COMMON_WORDS = 50_000
-_LARGEST_GLOVE_BYTES = 8 * 2**30
+_MAX_GLOVE_BYTES = 8 * 2**30
 
 
 def words_of(sentence: str) -> list[str]:
@@ -31,7 +31,7 @@ def read_glove(path: Path, wanted: Collection[str]) -> tuple[list[str], Tensor]:
     """Lines of a word and its numbers."""
     vectors: dict[str, np.typing.NDArray[np.float32]] = {}
     width = 0
-    with opened_text(path, _LARGEST_GLOVE_BYTES) as file:
+    with opened_text(path, _MAX_GLOVE_BYTES) as file:
         for number, line in enumerate(file, start=1):
             word = (line.split(maxsplit=1) or [""])[0]
             is_kept = word in wanted or (number <= _COMMON_WORDS and words_of(word) == [word])

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from dass.data.features import Scratch
 from dass.errors import DassError
+from dass.inference.predictor import restore_weights
 from dass.metrics.spans import Instance, iou
 from dass.moments.corpus import Annotated
 from dass.moments.networks import Detector, Grounder
 from dass.moments.record import Record
 from dass.moments.videos import binned
-from dass.training.adam import FlatAdam
-from dass.training.predictor import restore_weights
-from dass.training.run_folder import Checkpoint, RunFiles
+from dass.runs.folder import Checkpoint, RunFiles
+from dass.runs.optimizers import FlatAdam
 
-_LARGEST_GRADIENT = 10.0
+_MAX_GRADIENT = 10.0
 
 # A video's number, and one of its sentences or all of its actions.
 _Example = tuple[int, list[Instance]]
@@ -56,7 +56,7 @@ class Trainer:
             self.optimizer.zero_grad()
             loss = self._loss([self.examples[index] for index in batch])
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(self.names, _LARGEST_GRADIENT)
+            torch.nn.utils.clip_grad_norm_(self.names, _MAX_GRADIENT)
             self.optimizer.step()
             losses.append(loss.detach())
             after_step()
@@ -103,8 +103,8 @@ class Trainer:
         self.optimizer.restore(checkpoint.optimizer, self.names)
         self.losses = checkpoint.losses
 
-    def way_back(self) -> Callable[[], None]:
-        undo_steps, losses = self.optimizer.way_back(), list(self.losses)
+    def snapshot(self) -> Callable[[], None]:
+        undo_steps, losses = self.optimizer.snapshot(), list(self.losses)
 
         def go_back() -> None:
             undo_steps()

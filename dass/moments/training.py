@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from dass.devices import choose_device, forked_generators
 from dass.files import write_json
 from dass.moments import baseline
 from dass.moments.config import DETECTOR, Config, Source
@@ -16,9 +17,8 @@ from dass.moments.networks import Detector, Grounder
 from dass.moments.record import Record, build_network, run_folder
 from dass.moments.text import SentenceEncoder, read_glove, words_of
 from dass.moments.trainer import Trainer
-from dass.monitor import Monitor
-from dass.training.devices import choose_device, forked_generators
-from dass.training.epochs import run_epochs
+from dass.progress import Monitor
+from dass.runs.loop import run_epochs
 
 
 def train(
@@ -45,7 +45,7 @@ def train(
             if checkpoint:
                 trainer.restore(checkpoint, folder)
             for message in corpus.labelled.save() if corpus.labelled else []:
-                monitor.finished(message)
+                monitor.noted(message)
             left = config.epochs - len(trainer.losses)
             monitor.started("training", left * trainer.steps_per_epoch)
             run_epochs(trainer, config.epochs, folder, lambda: monitor.advanced(1))

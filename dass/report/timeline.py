@@ -10,7 +10,7 @@ from dass.files import refuse_existing
 from dass.metrics.segments import segments
 from dass.report.figures import write_figure
 
-MOST_VIDEOS = 12
+MAX_VIDEOS = 12
 _LEGEND_COLUMNS = 6
 
 Labels = Mapping[str, Sequence[str]]
@@ -26,7 +26,7 @@ def check_picture(path: Path | None, overwrite: bool) -> None:
 def write_timeline(
     path: Path, predictions: Labels, truths: Labels | None = None, title: str = ""
 ) -> None:
-    """Writes a PNG of the first `MOST_VIDEOS` videos."""
+    """Writes a PNG of the first `MAX_VIDEOS` videos."""
     write_figure(path, lambda: _draw(predictions, truths, title))
 
 
@@ -34,7 +34,7 @@ def _draw(predictions: Labels, truths: Labels | None, title: str) -> Any:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    videos = list(predictions)[:MOST_VIDEOS]
+    videos = list(predictions)[:MAX_VIDEOS]
     if len(videos) < len(predictions):
         title = f"{title} (the first {len(videos)} of {len(predictions)} videos)"
     rows = {"prediction": predictions} | ({} if truths is None else {"truth": truths})

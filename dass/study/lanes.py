@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 # torch hands out 32 streams, and then the same ones again.
-MOST_LANES = 16
+MAX_LANES = 16
 
 
 class Turns:

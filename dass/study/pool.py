@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dass.training.config import TrainConfig
+from dass.runs.config import TrainConfig
 
 
 class Job(NamedTuple):

@@ -10,30 +10,30 @@ import torch
 
 from dass.data.dataset import DataSet
 from dass.data.options import ReadOptions
+from dass.devices import choose_device, usable_gpus
 from dass.errors import DassError
 from dass.files import locked, write_atomically, write_json
-from dass.report import study_tables
-from dass.report.study_page import as_html
-from dass.study.lanes import MOST_LANES
+from dass.runs.config import TrainConfig
+from dass.runs.folder import RunFolder, RunRecord
+from dass.runs.processes import launched_together
+from dass.study import tables
+from dass.study.lanes import MAX_LANES
+from dass.study.page import as_html
 from dass.study.pool import Job, run_jobs
 from dass.study.summary import Summary, summarise
-from dass.training.config import TrainConfig
-from dass.training.devices import choose_device, usable_gpus
-from dass.training.loop import as_resumed
-from dass.training.records import check_same_run, checked_model, plan_run, with_absolute_paths
-from dass.training.run_folder import RunFolder, RunRecord
-from dass.training.team import launched_together
+from dass.training.planning import check_same_run, checked_model, plan_run, with_absolute_paths
+from dass.training.run import as_resumed
 
 _MARKER = "study.json"
 _OUTPUTS = {
-    "results.csv": study_tables.as_csv,
-    "results.json": study_tables.as_json,
-    "results.tex": study_tables.as_latex,
+    "results.csv": tables.as_csv,
+    "results.json": tables.as_json,
+    "results.tex": tables.as_latex,
     "report.html": as_html,
 }
 # What all the rows of one table must share.
 _PROTOCOL = ("data", "protocol", "choose_epoch", "validation_share")
-MOST_RUNS = 10_000
+MAX_RUNS = 10_000
 
 
 class StudyMonitor:
@@ -78,14 +78,14 @@ def run_study(
     out, monitor = Path(out), monitor or StudyMonitor()
     models = {name: with_absolute_paths(config) for name, config in models.items()}
     first = _check_request(models, out, seeds)
-    if not 1 <= streams <= MOST_LANES:
-        raise DassError(f"streams must lie in 1 to {MOST_LANES}, not {streams}")
+    if not 1 <= streams <= MAX_LANES:
+        raise DassError(f"streams must lie in 1 to {MAX_LANES}, not {streams}")
     devices = _devices(device, jobs, threads)
     splits = sorted(set(splits)) if splits else None
     data = DataSet(first.data, ReadOptions.among(first), splits, on_progress=monitor.checked_file)
     splits = splits or list(data.folds)
-    if len(models) * len(splits) * seeds > MOST_RUNS:
-        raise DassError(f"{out}: a study has {MOST_RUNS:,} runs at most")
+    if len(models) * len(splits) * seeds > MAX_RUNS:
+        raise DassError(f"{out}: a study has {MAX_RUNS:,} runs at most")
 
     with ExitStack() as stack:
         if out.exists():

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from dass.data.dataset import DataSet
 from dass.errors import DassError
 from dass.files import read_text
+from dass.inference.evaluation import CHOSEN_ON
 from dass.metrics.scores import HEADLINE, PROTOCOLS, evaluate
+from dass.runs.config import LAST, TEST, VALIDATION
+from dass.runs.folder import RunFolder
 from dass.study.pool import Job
-from dass.training.config import LAST, TEST, VALIDATION
-from dass.training.evaluation import CHOSEN_ON
-from dass.training.run_folder import RunFolder
 
 Labels = dict[str, NDArray[np.int64]]
 

@@ -1,9 +1,9 @@
-from dass.training.config import TrainConfig, read_settings
-from dass.training.evaluation import Evaluation, evaluate_run
-from dass.training.exporting import export_run
-from dass.training.imported_runs import import_run
-from dass.training.loop import Monitor, train
-from dass.training.predictor import Predictor, load
+from dass.inference.evaluation import Evaluation, evaluate_run
+from dass.inference.exporting import export_run
+from dass.inference.predictor import Predictor, load
+from dass.runs.config import TrainConfig, read_settings
+from dass.runs.importing import import_run
+from dass.training.run import Monitor, train
 
 __all__ = [
     "Evaluation",

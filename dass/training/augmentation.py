@@ -16,7 +16,7 @@ from dass.training.class_noise import ClassNoise
 from dass.training.recipes import Recipe
 
 # Of the longest video. It bounds a step's memory, and is the largest CUDA graph's length.
-_MOST_GROWTH = 1.25
+_MAX_GROWTH = 1.25
 
 
 class _Plan(NamedTuple):
@@ -33,7 +33,7 @@ class Augmenter:
         labels = [video.labels for video in examples.videos]
         self.typical = typical_length(map(torch.from_numpy, labels))
         longest = max(map(len, labels))
-        self.most_frames = int(longest * _MOST_GROWTH) if self.swap or self.warp else longest
+        self.most_frames = int(longest * _MAX_GROWTH) if self.swap or self.warp else longest
 
         # Each segment, with all that have its class and its neighbours' classes.
         alike: dict[tuple[int, ...], list[Span]] = defaultdict(list)
@@ -48,9 +48,9 @@ class Augmenter:
 
         self.noise = ClassNoise(examples, n_classes, recipe.class_noise, self.typical)
 
-    def versions(self, seed: Sequence[int]) -> "Versions":
+    def versions(self, seed: Sequence[int]) -> "AugmentedEpoch":
         seeds = np.random.SeedSequence(seed).spawn(len(self.segments))
-        return Versions(self, seeds)
+        return AugmentedEpoch(self, seeds)
 
     def plan(self, video: int, seed: np.random.SeedSequence) -> _Plan:
         random = np.random.default_rng(seed)
@@ -76,7 +76,7 @@ class Augmenter:
         return example
 
 
-class Versions:
+class AugmentedEpoch:
     """One epoch's videos. Each is planned once, and made when it is asked for."""
 
     def __init__(self, augmenter: Augmenter, seeds: list[np.random.SeedSequence]) -> None:

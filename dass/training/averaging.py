@@ -36,7 +36,7 @@ class WeightAverage:
         torch._foreach_copy_(self.weights, self.means)
         torch._foreach_copy_(self.means, means)
 
-    def way_back(self) -> Callable[[], None]:
+    def snapshot(self) -> Callable[[], None]:
         means = [mean.clone() for mean in self.means]
 
         def go_back() -> None:

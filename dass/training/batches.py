@@ -14,8 +14,8 @@ from dass.data.dataset import Video
 from dass.metrics.segments import segments
 
 Normalization = dict[str, Tensor]
-_MOST_STEPS_IN_A_POOL = 16
-_MOST_RESIDENT_BYTES_ON_A_CPU = 256 * 2**20
+_MAX_STEPS_IN_A_POOL = 16
+_MAX_RESIDENT_BYTES_ON_A_CPU = 256 * 2**20
 
 
 class Example(NamedTuple):
@@ -35,27 +35,27 @@ class Batch(NamedTuple):
     lengths: Tensor | None
 
 
-class Moments(NamedTuple):
+class ChannelStats(NamedTuple):
     frames: int
     mean: NDArray[np.float64]  # (channels, 1)
     variance: NDArray[np.float64]
 
 
-def measure_moments(videos: Sequence[Video]) -> Moments:
+def measure_channels(videos: Sequence[Video]) -> ChannelStats:
     frames = sum(len(video.labels) for video in videos)
     mean = np.sum([v.features().sum(1, np.float64, keepdims=True) for v in videos], 0) / frames
     variance = np.sum([np.square(v.features() - mean).sum(1, keepdims=True) for v in videos], 0)
-    return Moments(frames, mean, variance / frames)
+    return ChannelStats(frames, mean, variance / frames)
 
 
-def pooled(parts: Sequence[Moments]) -> Moments:
+def pooled(parts: Sequence[ChannelStats]) -> ChannelStats:
     frames = sum(part.frames for part in parts)
     mean = np.sum([part.frames * part.mean for part in parts], 0) / frames
     squares = np.sum([p.frames * (p.variance + np.square(p.mean - mean)) for p in parts], 0)
-    return Moments(frames, mean, squares / frames)
+    return ChannelStats(frames, mean, squares / frames)
 
 
-def as_normalization(moments: Moments) -> Normalization:
+def as_normalization(moments: ChannelStats) -> Normalization:
     mean, deviation = moments.mean, np.sqrt(moments.variance)
     # A constant channel is only centred.
     deviation[deviation <= 1e-7 * np.abs(mean)] = 1
@@ -89,7 +89,7 @@ class Examples:
         size = self.starts[-1] * (4 * channels + 8)
         self.resident: list[Example] = []
         on_gpu = device.type == "cuda"
-        room = torch.cuda.mem_get_info(device)[0] / 2 if on_gpu else _MOST_RESIDENT_BYTES_ON_A_CPU
+        room = torch.cuda.mem_get_info(device)[0] / 2 if on_gpu else _MAX_RESIDENT_BYTES_ON_A_CPU
         if size <= room and joins:
             self.pool = self._pooled(channels, device)
             places = itertools.pairwise(self.starts.tolist())
@@ -151,7 +151,7 @@ def group_by_length(
     order = random.permutation(count).tolist()
     if size == 1:
         return [[index] for index in order]
-    pool = size * max(2, min(_MOST_STEPS_IN_A_POOL, len(order) // size // 2))
+    pool = size * max(2, min(_MAX_STEPS_IN_A_POOL, len(order) // size // 2))
     pools = (sorted(order[n : n + pool], key=length_of) for n in range(0, len(order), pool))
     groups = [own[first : first + size] for own in pools for first in range(0, len(own), size)]
     return [groups[index] for index in random.permutation(len(groups))]

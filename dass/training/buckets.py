@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-MOST_BUCKETS = 6
+MAX_BUCKETS = 6
 # The kernels' tile: padding up to it is free.
 GRANULE = 64
 
 
-def choose_buckets(lengths: Iterable[int], most: int = MOST_BUCKETS) -> list[int]:
+def choose_buckets(lengths: Iterable[int], most: int = MAX_BUCKETS) -> list[int]:
     """At most `most` sizes, ascending, that hold the videos in the fewest frames."""
     counts = Counter(-(-length // GRANULE) * GRANULE for length in lengths)
     sizes = sorted(counts)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
-from dass.training.run_folder import Checkpoint, RunFiles
+from dass.runs.folder import Checkpoint, RunFiles
 
 INTERVAL_SECONDS = 5.0
 
@@ -21,7 +21,7 @@ class Learner(Protocol):
 
     def checkpoint(self) -> Checkpoint: ...
 
-    def way_back(self) -> Callable[[], None]:
+    def snapshot(self) -> Callable[[], None]:
         """A function that undoes all training from now on."""
 
 
@@ -38,7 +38,7 @@ def checkpointing(
 
     def after_epoch() -> None:
         nonlocal due, go_back
-        go_back = trainer.way_back()
+        go_back = trainer.snapshot()
         if time.monotonic() >= due:
             folder.write_checkpoint(trainer.checkpoint())
             due, go_back = time.monotonic() + pause, None

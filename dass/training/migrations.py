@@ -5,7 +5,7 @@ from typing import Any
 
 from dass.errors import DassError
 
-# Versions 2 and 4 add only fields whose defaults say what earlier runs did.
+# AugmentedEpoch 2 and 4 add only fields whose defaults say what earlier runs did.
 FORMAT_VERSION = 4
 
 _ABSENT_BEFORE_3 = {

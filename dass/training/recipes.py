@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from dass.models import resolve_options
-from dass.training.config import TrainConfig
+from dass.runs.config import TrainConfig
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from dass.models import Segmenter
 from dass.models.output import Output
-from dass.training.adam import FlatAdam
-from dass.training.augmentation import Versions
+from dass.runs.optimizers import FlatAdam
+from dass.runs.processes import ProcessGroup
+from dass.training.augmentation import AugmentedEpoch
 from dass.training.batches import Batch, Example, Examples, empty_batch, fill_batch, make_batch
 from dass.training.buckets import GRANULE, bucket_for
-from dass.training.team import Team
 
 Loss = Callable[[Output, Tensor], Tensor]
 
@@ -59,12 +59,12 @@ class Step:
 class SharedStep:
     """One step on the mean loss of videos that come in several batches, or processes."""
 
-    def __init__(self, step: Step, channels: int, team: Team) -> None:
+    def __init__(self, step: Step, channels: int, team: ProcessGroup) -> None:
         self.step, self.idle = step, empty_batch(1, channels, GRANULE, step.device)
         self.wrapped = team.summing_gradients(step.objective) if team.size > 1 else None
 
     def __call__(
-        self, examples: Examples | Versions, batches: list[list[int]], videos: int
+        self, examples: Examples | AugmentedEpoch, batches: list[list[int]], videos: int
     ) -> list[Tensor]:
         """`batches` are this process's part of the step's `videos`. Returns their losses."""
         self.step.optimizer.zero_grad()
@@ -127,7 +127,7 @@ class ReplayedStep:
         self.buckets = buckets
         self.batches = {size: empty_batch(videos, channels, size, step.device) for size in buckets}
         self.replays = {}
-        go_back = step.optimizer.way_back()
+        go_back = step.optimizer.snapshot()
         # Longest first, so that the others fit in the memory that it leaves.
         for size in reversed(buckets):
 

@@ -10,8 +10,8 @@ import pydantic
 
 from dass.errors import DassError
 from dass.files import locked, read_text, write_json
-from dass.training.logs import LOG_FILE
-from dass.training.run_folder import Checkpoint, RunFiles, other_task
+from dass.runs.folder import Checkpoint, RunFiles, other_task
+from dass.runs.logs import LOG_FILE
 
 # A dataclass whose field `config` is one too.
 Record = TypeVar("Record")

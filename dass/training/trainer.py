@@ -8,11 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dass.data.partial_labels import as_mask, open_sets
 from dass.errors import DassError
+from dass.inference.evaluation import score_videos
+from dass.inference.predictor import Predictor, restore_weights
 from dass.models import Segmenter
-from dass.models.back_entropy import PartialLoss, check_takes_partial_labels
 from dass.models.bcn import BCN
-from dass.training.adam import FlatAdam
+from dass.models.partial_loss import PartialLoss, check_takes_partial_labels
+from dass.runs.folder import Checkpoint, RunFolder, RunRecord, best_epoch
+from dass.runs.optimizers import FlatAdam
+from dass.runs.processes import ProcessGroup
 from dass.training.augmentation import Augmenter
 from dass.training.averaging import WeightAverage
 from dass.training.batches import (
@@ -20,18 +25,13 @@ from dass.training.batches import (
     Normalization,
     as_normalization,
     group_by_length,
-    measure_moments,
+    measure_channels,
 )
 from dass.training.buckets import choose_buckets
-from dass.training.evaluation import score_videos
-from dass.training.partial_labels import as_mask, open_sets
-from dass.training.predictor import Predictor, restore_weights
+from dass.training.planning import Videos, checked_model
 from dass.training.pretraining import OnEpoch, pretrain_barriers
 from dass.training.recipes import recipe_for
-from dass.training.records import Videos, checked_model
-from dass.training.run_folder import Checkpoint, RunFolder, RunRecord, best_epoch
 from dass.training.steps import CudaRecorder, Recorder, ReplayedStep, SharedStep, Step
-from dass.training.team import Team
 
 _ADVICE = "try a lower --learning-rate, or --standardize if it is off"
 
@@ -39,10 +39,10 @@ _ADVICE = "try a lower --learning-rate, or --standardize if it is off"
 class Trainer:
     """Draws from torch's generators; the caller forks them."""
 
-    def __init__(self, record: RunRecord, videos: Videos, team: Team) -> None:
+    def __init__(self, record: RunRecord, videos: Videos, team: ProcessGroup) -> None:
         self.record, self.config, self.team, self.device = record, record.config, team, team.device
         self.videos = [video.every(self.config.subsample) for video in videos.train]
-        self.judging, self.recipe = videos.judging, recipe_for(self.config)
+        self.selection_videos, self.recipe = videos.selection_videos, recipe_for(self.config)
         self.losses: list[float] = []
         self.scores: list[dict[str, float]] = []
         self.chosen: dict[str, Tensor] = {}
@@ -66,7 +66,7 @@ class Trainer:
         self.average = WeightAverage(weights) if self.recipe.average else None
         self.averages_in_step = self.average and self.optimizer.take_over(self.average)
         self.normalization: Normalization = (
-            as_normalization(measure_moments(self.videos)) if self.recipe.standardize else {}
+            as_normalization(measure_channels(self.videos)) if self.recipe.standardize else {}
         )
 
     def _seed(self, epoch: int) -> np.random.Generator:
@@ -142,7 +142,7 @@ class Trainer:
         results = sorted(result for part in self.team.gather(own_results) for result in part)
         self._check_finite(results, epoch)
         self.losses.append(sum(loss * len(batch) for _, batch, loss in results) / len(self.videos))
-        if self.judging:
+        if self.selection_videos:
             self._judge()
 
     def _check_finite(self, results: list[tuple[int, list[int], float]], epoch: int) -> None:
@@ -165,7 +165,7 @@ class Trainer:
         epoch = len(self.losses)
         predictor = Predictor(self.model, self.record, self.normalization, epoch, epoch)
         with self._predicting():
-            scores = score_videos(predictor, self.judging, self.record.classes).scores
+            scores = score_videos(predictor, self.selection_videos, self.record.classes).scores
         self.scores.append(scores.headline())
         if best_epoch(self.scores) == epoch:
             self.chosen = self._predicting_weights()
@@ -192,10 +192,10 @@ class Trainer:
         epoch = best_epoch(self.scores) or epochs
         return Predictor(self.model, self.record, self.normalization, epochs, epoch)
 
-    def way_back(self) -> Callable[[], None]:
+    def snapshot(self) -> Callable[[], None]:
         """A function that undoes all training from now on."""
-        undo_steps, epochs, chosen = self.optimizer.way_back(), len(self.losses), self.chosen
-        undo_average = self.average.way_back() if self.average else lambda: None
+        undo_steps, epochs, chosen = self.optimizer.snapshot(), len(self.losses), self.chosen
+        undo_average = self.average.snapshot() if self.average else lambda: None
 
         def go_back() -> None:
             undo_steps()

@@ -2,7 +2,7 @@ import numpy as np
 
 from dass.tubes.boxes import Floats, box_iou
 
-_MOST_ITERATIONS = 100
+_MAX_ITERATIONS = 100
 
 
 def shape_iou(sides: Floats, anchors: Floats) -> Floats:
@@ -16,7 +16,7 @@ def fit_anchors(sides: Floats, count: int) -> Floats:
     by_area = sides[sides.prod(1).argsort(kind="stable")]
     anchors = by_area[((np.arange(count) + 0.5) * len(sides) / count).astype(int)]
     owners = None
-    for _ in range(_MOST_ITERATIONS):
+    for _ in range(_MAX_ITERATIONS):
         before, owners = owners, shape_iou(sides, anchors).argmax(1)
         if before is not None and (owners == before).all():
             break

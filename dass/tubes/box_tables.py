@@ -5,12 +5,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from dass.data import tables
 from dass.data.classes import clean_name
-from dass.data.limits import MOST_FRAMES
-from dass.data.lines import loosen
+from dass.data.limits import MAX_FRAMES
+from dass.data.readers import tables
+from dass.data.readers.lines import loosen
+from dass.data.readers.tables import Header, Row
 from dass.data.splits import bare_name
-from dass.data.tables import Header, Row
 from dass.errors import DassError
 from dass.tubes.boxes import Mark
 
@@ -83,8 +83,8 @@ def _mark(row: Row, columns: _Columns, decimal_commas: bool, where: str) -> Mark
     frame, x1, y1, x2, y2 = numbers
     if columns.has_sides:
         x2, y2 = x1 + x2, y1 + y2
-    if frame % 1 or not 1 <= frame <= MOST_FRAMES:
-        raise DassError(f"{where}: frames count from 1 to {MOST_FRAMES:,}, so none is {frame:g}")
+    if frame % 1 or not 1 <= frame <= MAX_FRAMES:
+        raise DassError(f"{where}: frames count from 1 to {MAX_FRAMES:,}, so none is {frame:g}")
     if x2 <= x1 or y2 <= y1:
         raise DassError(f"{where}: the box has no width or no height")
     if max(x2 - x1, y2 - y1) < 1:

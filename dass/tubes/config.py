@@ -9,7 +9,7 @@ from dass.errors import DassError, check_choice
 LIGHT, PUBLISHED = "light", "published"
 ALL, ANNOTATED = FRAMES = ("all", "annotated")
 _SIZES = range(64, 1025, 32)
-_MOST_COUNT = 64
+_MAX_COUNT = 64
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Config:
             raise DassError(f"size must be a multiple of 32 from 64 to 1024, not {self.size}")
         for name in ("length", "bank_length", "bank_clips", "anchors", "most_frame_step"):
             least = 2 if name.endswith("length") else 1
-            if not least <= (value := getattr(self, name)) <= _MOST_COUNT:
-                raise DassError(f"{name} must be from {least} to {_MOST_COUNT}, not {value}")
+            if not least <= (value := getattr(self, name)) <= _MAX_COUNT:
+                raise DassError(f"{name} must be from {least} to {_MAX_COUNT}, not {value}")
         for name, least in (("steps", 1), ("batch_size", 2), ("seed", 0), ("warmup_steps", 0)):
             if getattr(self, name) < least:
                 raise DassError(f"{name} must be {least} or more, not {getattr(self, name)}")

@@ -14,8 +14,8 @@ from dass.tubes.network import Raw, Yowo, decode_boxes
 from dass.video.decoding import Picture
 from dass.video.pipeline import ahead, batched, resized, windows
 
-LEAST_SCORE = 0.005
-_OVERLAP, _MOST_BOXES = 0.4, 50
+MIN_SCORE = 0.005
+_OVERLAP, _MAX_BOXES = 0.4, 50
 _BATCH = {"cpu": 8, "cuda": 32}
 
 
@@ -83,7 +83,7 @@ def select_boxes(raw: Raw, anchors: Tensor, shape: tuple[int, ...]) -> list[Foun
     parts = decode_boxes(raw, anchors).clamp(0, 1), raw.objectness, raw.logits.softmax(-1)
     arrays, found = [part.flatten(1, 3).cpu().double().numpy() for part in parts], []
     for boxes, objectness, probabilities in zip(*arrays, strict=True):
-        likely = np.flatnonzero(objectness * probabilities.max(1) > LEAST_SCORE)
-        kept = likely[suppress_boxes(boxes[likely], objectness[likely], _OVERLAP, _MOST_BOXES)]
+        likely = np.flatnonzero(objectness * probabilities.max(1) > MIN_SCORE)
+        kept = likely[suppress_boxes(boxes[likely], objectness[likely], _OVERLAP, _MAX_BOXES)]
         found.append(Found(boxes[kept] * (shape[1::-1] * 2), objectness[kept], probabilities[kept]))
     return found

@@ -8,7 +8,7 @@ import torch
 
 from dass.data.classes import ClassNames
 from dass.errors import DassError, check_choice
-from dass.monitor import Monitor
+from dass.progress import Monitor
 from dass.tubes.config import ANNOTATED, FRAMES, Source
 from dass.tubes.corpus import Corpus, read_corpus
 from dass.tubes.finder import Finder, load

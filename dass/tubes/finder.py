@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from dass import training
+from dass.devices import choose_device
 from dass.errors import DassError
-from dass.monitor import Monitor
-from dass.training.devices import choose_device
-from dass.training.predictor import restore_weights
+from dass.inference.predictor import restore_weights
+from dass.progress import Monitor
 from dass.tubes.boxes import Found, Tube
 from dass.tubes.detection import detect
 from dass.tubes.labelling import label_tracks

@@ -9,12 +9,12 @@ from dass.data.dataset import Video
 from dass.data.features import Features
 from dass.data.options import CHANNELS_FIRST
 from dass.metrics.segments import segments
+from dass.runs.folder import RunFolder, RunRecord
+from dass.runs.loop import run_epochs
+from dass.runs.processes import ProcessGroup
 from dass.training import Predictor, TrainConfig
-from dass.training.epochs import run_epochs
+from dass.training.planning import Videos
 from dass.training.recipes import resolve_config
-from dass.training.records import Videos
-from dass.training.run_folder import RunFolder, RunRecord
-from dass.training.team import Team
 from dass.training.trainer import Trainer
 from dass.tubes.boxes import Tube, box_iou
 from dass.tubes.tracking import Track
@@ -30,7 +30,7 @@ _OPTIONS = {
 }
 _STEPS = 1500
 # Of a track's box with a true one, for it to have that one's action.
-_LEAST_IOU = 0.3
+_MIN_IOU = 0.3
 
 
 def track_features(track: Track) -> Features:
@@ -46,7 +46,7 @@ def track_features(track: Track) -> Features:
 
 def track_labels(track: Track, truths: Sequence[Tube], classes: list[str]) -> list[int]:
     """Each frame's action, or `len(classes)` for none."""
-    labels, best = np.full(len(track.boxes), len(classes)), np.full(len(track.boxes), _LEAST_IOU)
+    labels, best = np.full(len(track.boxes), len(classes)), np.full(len(track.boxes), _MIN_IOU)
     for tube in truths:
         shared = np.arange(max(tube.start, track.start), min(tube.end, track.start + len(labels)))
         own = shared - track.start
@@ -68,7 +68,7 @@ def train_labeller(
     epochs = -(-_STEPS // len(videos))
     config = resolve_config(TrainConfig("", options=_OPTIONS, epochs=epochs, seed=seed))
     record = RunRecord(config, [*classes, _NO_ACTION], videos[0].stored.channels, {})
-    trainer = Trainer(record, Videos(videos, [], []), Team(device))
+    trainer = Trainer(record, Videos(videos, [], []), ProcessGroup(device))
     trainer.prepare(graphs=True)
     folder.start(record, keep_checkpoint=False)
     run_epochs(trainer, epochs, folder, lambda: None)

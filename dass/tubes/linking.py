@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from dass.tubes.boxes import Floats, Found, Tube, box_iou, tube_iou
 
 _ALPHA, _BETA = 0.5, 1.0
-_MOST_TUBES, _OVERLAP = 3, 0.3
+_MAX_TUBES, _OVERLAP = 3, 0.3
 
 
 def link(frames: Sequence[Found], classes: Sequence[str]) -> list[Tube]:
@@ -17,7 +17,7 @@ def link(frames: Sequence[Found], classes: Sequence[str]) -> list[Tube]:
     boxes, scores = [own.boxes for own in filled], [own.scores.T for own in filled]
     is_taken, every = [np.zeros(own.shape, bool) for own in scores], np.arange(len(classes))
     tubes: list[list[Tube]] = [[] for _ in classes]
-    for _ in range(min(_MOST_TUBES, min(map(len, boxes), default=0))):
+    for _ in range(min(_MAX_TUBES, min(map(len, boxes), default=0))):
         paths = best_paths(boxes, scores, is_taken)
         steps = list(zip(paths, boxes, scores, is_taken, strict=True))
         own_boxes = np.stack([frame[chosen] for chosen, frame, _, _ in steps], 1)

@@ -9,7 +9,7 @@ from dass.tubes.light_backbones import Motion, ResNet
 from dass.tubes.published_backbones import Darknet19, ResNeXt101
 
 # A box this many times its anchor's size is none, and would overflow.
-_MOST_LOG_SIZE = 10.0
+_MAX_LOG_SIZE = 10.0
 
 
 class Raw(NamedTuple):
@@ -83,5 +83,5 @@ def decode_boxes(raw: Raw, anchors: Tensor) -> Tensor:
     steps = torch.arange(grid, device=anchors.device)
     cells = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1)
     centres = (cells + raw.offsets) / grid
-    halves = anchors[:, None, None] * raw.log_sizes.clamp(max=_MOST_LOG_SIZE).exp() / 2
+    halves = anchors[:, None, None] * raw.log_sizes.clamp(max=_MAX_LOG_SIZE).exp() / 2
     return torch.cat([centres - halves, centres + halves], -1)

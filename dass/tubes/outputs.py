@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from dass.errors import DassError
 from dass.files import refuse_existing, write_atomically, write_json
-from dass.monitor import Monitor
+from dass.progress import Monitor
 from dass.report.spreadsheets import as_csv
 from dass.report.timeline import class_levels
 from dass.tubes.boxes import Tube
@@ -22,7 +22,7 @@ from dass.video.encoding import check_target, write_video
 from dass.video.pipeline import ahead
 from dass.video.rendering import fitted, font_of
 
-LEAST_TUBE_SCORE = 0.25
+MIN_TUBE_SCORE = 0.25
 _Times = Sequence[tuple[float, float]]
 
 
@@ -32,7 +32,7 @@ def predict_file(
     out: Path | str,
     *,
     render: Path | str | None = None,
-    least_score: float = LEAST_TUBE_SCORE,
+    least_score: float = MIN_TUBE_SCORE,
     bank: bool = False,
     link_only: bool = False,
     fps: float | None = None,

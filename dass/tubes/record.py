@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from dass.training.run_folder import RunFolder
+from dass.runs.folder import RunFolder
 from dass.training.task_folder import TaskFolder
 from dass.tubes.config import LIGHT, Config, Source
 from dass.tubes.light_backbones import Motion, ResNet

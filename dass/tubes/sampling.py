@@ -17,7 +17,7 @@ from dass.video.store import Store
 
 _JITTER, _HUE, _SCALE = 0.2, 0.1, 1.5
 # A box that a crop leaves less of is no longer that person's.
-_LEAST_VISIBLE = 0.25
+_MIN_VISIBLE = 0.25
 
 
 class StoredVideo:
@@ -60,9 +60,7 @@ class StoredVideo:
         own = slice(*self.box_frames.searchsorted([key, key + 1]))
         corners = np.sort((self.boxes[own].reshape(-1, 2, 2) - origin) / extent, 1)
         inside = corners.clip(0, 1)
-        is_kept = np.diff(inside, axis=1).prod(2) > _LEAST_VISIBLE * np.diff(corners, axis=1).prod(
-            2
-        )
+        is_kept = np.diff(inside, axis=1).prod(2) > _MIN_VISIBLE * np.diff(corners, axis=1).prod(2)
         truth = Truth(inside.reshape(-1, 4)[is_kept[:, 0]], self.classes[own][is_kept[:, 0]])
         return _recoloured(clip, random).reshape(-1, size, size, 3), truth
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dass.metrics.spans import average_precision
 from dass.tubes.boxes import Floats, Found, Tube, box_iou, tube_iou
-from dass.tubes.detection import LEAST_SCORE
+from dass.tubes.detection import MIN_SCORE
 
 FRAME_THRESHOLD = 0.5
 VIDEO_THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.5, 0.75)
@@ -39,7 +39,7 @@ def boxes_of_frames(frames: Sequence[Found], classes: Sequence[str]) -> dict[str
     scores = np.concatenate([own.scores for own in frames]).T
     return {
         label: Boxes(numbers[kept], boxes[kept], own[kept])
-        for label, own, kept in zip(classes, scores, scores > LEAST_SCORE, strict=True)
+        for label, own, kept in zip(classes, scores, scores > MIN_SCORE, strict=True)
     }
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
-from dass.training.step_trainer import StepTrainer
+from dass.runs.trainer import StepTrainer
 from dass.tubes.config import LIGHT, Config
 from dass.tubes.loss import yowo_loss
 from dass.tubes.network import Yowo

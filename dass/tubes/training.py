@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from dass import training
+from dass.devices import choose_device, forked_generators
 from dass.errors import DassError
 from dass.files import write_json
-from dass.monitor import Monitor
-from dass.training.devices import choose_device, forked_generators
-from dass.training.epochs import run_epochs
+from dass.progress import Monitor
+from dass.runs.loop import run_epochs
 from dass.tubes.anchors import fit_anchors
 from dass.tubes.config import LIGHT, Config, Source
 from dass.tubes.corpus import Corpus, read_corpus
@@ -28,7 +28,7 @@ from dass.tubes.trainer import Trainer
 from dass.video.store import Store
 
 # The labeller is small, and detecting every frame of a large data set takes hours.
-_MOST_TRACKED_FRAMES = 100_000
+_MAX_TRACKED_FRAMES = 100_000
 
 
 def train(
@@ -105,7 +105,7 @@ def _training_tracks(
     finder: Finder, corpus: Corpus, monitor: Monitor
 ) -> list[tuple[Track, list[int]]]:
     """The detector's own, each with its true labels."""
-    videos = corpus.train[:: -(-sum(v.frames for v in corpus.train) // _MOST_TRACKED_FRAMES)]
+    videos = corpus.train[:: -(-sum(v.frames for v in corpus.train) // _MAX_TRACKED_FRAMES)]
     monitor.started("tracking", sum(video.frames for video in videos))
     return [
         (track, track_labels(track, video.tubes, corpus.classes))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.io
 
-from dass.data.lines import split_lines
+from dass.data.readers.lines import split_lines
 from dass.data.splits import Fold
 from dass.errors import DassError
 from dass.files import check_text_size, read_text, visible_files

@@ -4,7 +4,7 @@ from dass.errors import require_extra
 
 require_extra("video", "av", "cv2", "PIL", "sklearn", "transformers")
 
-from dass.monitor import Monitor
+from dass.progress import Monitor
 from dass.video.extracting import extract
 from dass.video.extractors import Extractor
 from dass.video.predicting import VideoPredictor, VideoReader

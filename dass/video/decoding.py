@@ -16,7 +16,7 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoR
 from numpy.typing import NDArray
 
 from dass.data import limits, video_files
-from dass.data.pictures import MOST_PIXELS, read_picture
+from dass.data.pictures import MAX_PIXELS, read_picture
 from dass.errors import DassError
 from dass.video.clock import Timed, timed
 
@@ -96,7 +96,7 @@ class VideoFile:
         self, container: InputContainer, stream: av.VideoStream
     ) -> Iterator[tuple[Callable[[], Picture], float | None]]:
         # Otherwise the decoder paints over damage, and says nothing.
-        stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MOST_PIXELS)}
+        stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
         stream.codec_context.thread_type = "AUTO"
         # Joined transport streams have a packet marked as damaged at each seam.
         convert, has_seams = None, container.format.name == "mpegts"
@@ -123,7 +123,7 @@ class VideoFile:
                 streams = [s for s in opened.streams.video if not s.disposition & cover]
                 if not streams or streams[0].codec_context is None:
                     raise DassError(f"{self.path}: has no video stream that can be decoded")
-                if streams[0].width * streams[0].height > MOST_PIXELS:
+                if streams[0].width * streams[0].height > MAX_PIXELS:
                     raise DassError(f"{self.path}: has frames past the limit of 8192 × 8192")
                 problem = _DAMAGED
                 yield opened, streams[0]
@@ -164,7 +164,7 @@ class _Converter:
         self.path, self.reformatter = path, VideoReformatter()
         self.width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
         self.height = first.height
-        if self.width * self.height > MOST_PIXELS:
+        if self.width * self.height > MAX_PIXELS:
             raise DassError(f"{path}: has frames past the limit of 8192 × 8192")
         matrix = first.side_data.get("DISPLAYMATRIX")
         # The point (x, y) is shown at (ax + cy, bx + dy).

@@ -12,7 +12,7 @@ from dass.data.origins import Origin, difference, read_origin, write_origin
 from dass.data.video_files import find_videos
 from dass.errors import DassError
 from dass.files import locked, replacing, visible_files
-from dass.monitor import Monitor
+from dass.progress import Monitor
 from dass.video.decoding import ImageFolder, VideoFile, open_video
 from dass.video.extractors import Extractor
 
@@ -55,7 +55,7 @@ def extract(
                 monitor.failed(str(error))
             else:
                 result.written.append(target)
-                monitor.finished(f"{target}: {origin.channels} × {len(origin.picked)}")
+                monitor.noted(f"{target}: {origin.channels} × {len(origin.picked)}")
     return result
 
 

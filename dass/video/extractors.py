@@ -12,9 +12,9 @@ import torch
 
 from dass.data import limits
 from dass.data.origins import Origin, difference
+from dass.devices import choose_device
 from dass.errors import DassError
-from dass.monitor import Monitor
-from dass.training.devices import choose_device
+from dass.progress import Monitor
 from dass.video.backbone import Backbone
 from dass.video.clock import ticks_before
 from dass.video.decoding import ImageFolder, Picture, VideoFile

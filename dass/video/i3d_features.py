@@ -11,14 +11,14 @@ from torch import Tensor
 
 from dass.errors import DassError
 from dass.pretrained import digest_of
-from dass.training.imported_runs import read_state_dict
+from dass.runs.importing import read_state_dict
 from dass.video import i3d
 from dass.video.backbone import Batch, channels_first
 from dass.video.decoding import Picture
 from dass.video.flow import TV_L1, with_flow
 from dass.video.pipeline import Number, batched, windows, with_short_side
 
-_RADIUS, _SHORT_SIDE, _CROP, _LARGEST_FLOW = 10, 256, 224, 20
+_RADIUS, _SHORT_SIDE, _CROP, _MAX_FLOW = 10, 256, 224, 20
 
 
 class I3DBackbone:
@@ -52,7 +52,7 @@ class I3DBackbone:
 
     def embed(self, batch: Batch) -> Tensor:
         rgb, flow = (channels_first(array, self.device) for array in batch)
-        flow = flow.clamp(-_LARGEST_FLOW, _LARGEST_FLOW) / _LARGEST_FLOW
+        flow = flow.clamp(-_MAX_FLOW, _MAX_FLOW) / _MAX_FLOW
         return torch.cat([self.rgb.features(rgb / 127.5 - 1), self.flow.features(flow)], 1)
 
 

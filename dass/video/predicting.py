@@ -14,10 +14,10 @@ from dass.data.options import FRAMES_FIRST, ReadOptions
 from dass.data.origins import Extraction
 from dass.data.video_files import find_videos, is_one_video
 from dass.errors import DassError
-from dass.monitor import Monitor
+from dass.inference.files import Outputs
+from dass.progress import Monitor
 from dass.report.predictions import TimedSegment
 from dass.training import Predictor
-from dass.training.prediction_files import Outputs
 from dass.video.decoding import open_video
 from dass.video.extractors import Extractor, expected_vectors
 

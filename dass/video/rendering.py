@@ -16,7 +16,7 @@ from dass.data.labels import read_annotations, resolve_labels
 from dass.data.options import ReadOptions
 from dass.data.splits import bare_name
 from dass.errors import DassError
-from dass.monitor import Monitor
+from dass.progress import Monitor
 from dass.report.predictions import by_frame
 from dass.report.timeline import class_levels
 from dass.video.clock import Timed
@@ -26,7 +26,7 @@ from dass.video.pipeline import ahead, resized
 from dass.video.predicting import VideoPredictor
 
 # A narrower video is enlarged, to leave room for text.
-_LEAST_WIDTH = 480
+_MIN_WIDTH = 480
 _PAPER, _INK = (24, 24, 24), (255, 255, 255)
 
 
@@ -91,7 +91,7 @@ def font_of(size: float) -> ImageFont.FreeTypeFont:
 
 def fitted(picture: Picture) -> Picture:
     """Wide enough for text, and with even sides."""
-    scale = max(1, _LEAST_WIDTH / picture.shape[1])
+    scale = max(1, _MIN_WIDTH / picture.shape[1])
     height, width = (2 * max(1, round(scale * side / 2)) for side in picture.shape[:2])
     return picture if picture.shape[:2] == (height, width) else resized(picture, height, width)
 

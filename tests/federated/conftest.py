@@ -7,7 +7,7 @@ import pytest
 
 from dass.data import write_synthetic_data
 from dass.federated import Config, Listener, serve
-from dass.monitor import Monitor
+from dass.progress import Monitor
 from tests.stack.conftest import dass  # noqa: F401
 
 PATIENCE = 120
@@ -48,7 +48,7 @@ class Heard(Monitor):
     def __init__(self):
         self.lines, self.failures = [], []
 
-    def finished(self, message):
+    def noted(self, message):
         self.lines.append(message)
 
     def failed(self, message):

@@ -13,7 +13,7 @@ from dass import DassError, load
 from dass.data import read_split
 from dass.data.origins import Extraction
 from dass.federated import join, site_app
-from dass.federated.form import Form
+from dass.federated.schema import FeatureSchema
 from dass.federated.site import LocalTrainer
 from dass.video import VideoPredictor, extract
 from testing.films import write_film
@@ -121,16 +121,28 @@ def test_the_run_takes_a_video_and_no_path_leaves_the_site(
 
 def extracted(fps=25.0, **settings):
     extractor = {"backbone": "lab/model", "digest": "1", "size": 32} | settings  # noqa: F811
-    return Form(False, 2, None, Extraction(extractor, fps, fps, None))
+    return FeatureSchema(False, 2, None, Extraction(extractor, fps, fps, None))
 
 
 @pytest.mark.parametrize(
     ("others", "site", "words"),
     [
-        (Form(False, 2, ["x", "y"]), Form(False, 2, ["x", "z"]), "needs the column 'y'"),
-        (Form(False, 2, ["x", "y"]), Form(False, 2, ["x"]), "names 1 columns for 2 channels"),
-        (Form(False, 2), Form(False, 2, ["x", "y"]), "only its features have named columns"),
-        (extracted(), Form(False, 2), "only the others' features have the records"),
+        (
+            FeatureSchema(False, 2, ["x", "y"]),
+            FeatureSchema(False, 2, ["x", "z"]),
+            "needs the column 'y'",
+        ),
+        (
+            FeatureSchema(False, 2, ["x", "y"]),
+            FeatureSchema(False, 2, ["x"]),
+            "names 1 columns for 2 channels",
+        ),
+        (
+            FeatureSchema(False, 2),
+            FeatureSchema(False, 2, ["x", "y"]),
+            "only its features have named columns",
+        ),
+        (extracted(), FeatureSchema(False, 2), "only the others' features have the records"),
         (extracted(), extracted(size=64), "but with size 64, not 32"),
         (
             extracted(backbone="/secret"),

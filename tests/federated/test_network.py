@@ -163,7 +163,7 @@ def test_a_site_that_was_too_slow_comes_back(data, config, start_server):
     address, heard, server = start_server(data, replace(config, rounds=1), round_seconds=2)
 
     class SlowOnce(Heard):
-        def finished(self, message):
+        def noted(self, message):
             if message.startswith("round"):
                 wait_for(lambda: heard.failures)
 

@@ -17,9 +17,9 @@ from dass.federated.config import Plan
 from dass.federated.coordinator import Coordinator
 from dass.federated.frames import Videos
 from dass.federated.site import Site
+from dass.runs.folder import RunFolder
 from dass.training import TrainConfig, evaluate_run, train
-from dass.training.batches import as_normalization, measure_moments
-from dass.training.run_folder import RunFolder
+from dass.training.batches import as_normalization, measure_channels
 from tests.federated.conftest import TINY, Heard
 from tests.stack.conftest import assert_same_weights, snapshot
 
@@ -62,7 +62,7 @@ def test_the_result_is_an_ordinary_run(dass, data, tmp_path):
     assert out.read_text() == (run / "predictions/synthetic-07.txt").read_text()
     assert evaluate_run(run).scores.acc == results(run)["acc"]
     assert sorted(name for own in results(run)["sites"].values() for name in own) == sorted(CLASSES)
-    pooled = as_normalization(measure_moments(read_split(data, 1).train))
+    pooled = as_normalization(measure_channels(read_split(data, 1).train))
     torch.testing.assert_close(load(run).normalization, pooled)
     dass("train", data, "--out", run, "--resume").assert_error("dass federate began it")
 

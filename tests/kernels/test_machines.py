@@ -8,7 +8,7 @@ import torch
 import dass_kernels as dk
 from dass import DassError
 from dass.cli import main
-from dass.training.devices import UnusableGpuWarning, choose_device
+from dass.devices import UnusableGpuWarning, choose_device
 from dass_kernels import cuda, dispatch, triton
 from dass_kernels.gpu import hardware
 from testing import emulation, tensors

@@ -13,7 +13,7 @@ import dass_kernels as dk
 from dass.data import read_split
 from dass.models import build
 from dass.models.positions import _kept as kept_positions
-from dass.training.adam import FlatAdam
+from dass.runs.optimizers import FlatAdam
 from dass.training.averaging import WeightAverage
 from dass.training.batches import Batch
 from dass.training.steps import Step

@@ -11,7 +11,7 @@ from dass import DassError, moments
 from dass.files import write_atomically
 from dass.metrics.spans import iou
 from dass.moments import Config, Source
-from dass.monitor import Monitor
+from dass.progress import Monitor
 from dass.video import Extractor, extract
 from testing.films import write_film
 from tests.stack.conftest import snapshot

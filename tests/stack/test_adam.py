@@ -7,7 +7,7 @@ import torch
 
 import dass_kernels as dk
 from dass.models import build
-from dass.training.adam import FlatAdam
+from dass.runs.optimizers import FlatAdam
 from dass.training.averaging import WeightAverage
 from testing.compare import assert_all_close
 from testing.models import without_dropout
@@ -58,7 +58,7 @@ def test_a_step_that_also_averages_is_torchs_adam_and_then_the_average(target):
             ours.grad = torch.randn_like(ours)
             theirs.grad = ours.grad.double()
             if step == 3:  # as recording a graph does
-                go_back = optimizer.way_back()
+                go_back = optimizer.snapshot()
                 optimizer.step()
                 go_back()
             optimizer.step()

@@ -13,12 +13,12 @@ from dass.data.dataset import Video
 from dass.data.features import wrap_features
 from dass.data.synthetic import CLASSES
 from dass.metrics.segments import segments
+from dass.runs.folder import RunFolder
 from dass.training import Monitor, TrainConfig, batches, train
 from dass.training.augmentation import Augmenter
-from dass.training.batches import Examples, as_normalization, measure_moments
+from dass.training.batches import Examples, as_normalization, measure_channels
 from dass.training.class_noise import measure_classes, predictability
 from dass.training.recipes import Recipe
-from dass.training.run_folder import RunFolder
 from dass.training.trainer import Trainer
 
 ORDERS = [[0, 1, 2, 1, 0], [0, 1, 2, 0], [0, 1, 2, 1, 0], [2, 1, 0]]
@@ -30,7 +30,7 @@ def examples_of(features_of, standardize=False):
         labels = np.repeat(order, random.integers(10, 60, len(order)))
         x = np.asarray(features_of(number, labels), np.float32)
         videos.append(Video(str(number), wrap_features(x).for_width(len(x), None), labels))
-    normalization = as_normalization(measure_moments(videos)) if standardize else {}
+    normalization = as_normalization(measure_channels(videos)) if standardize else {}
     return Examples(videos, len(x), normalization, torch.device("cpu"))
 
 
@@ -79,7 +79,7 @@ def test_videos_on_disk_give_the_versions_of_those_in_memory(monkeypatch):
         return bool(examples.resident), [augmenter.versions([3, n])[0] for n in range(5)]
 
     resident, expected = version()
-    monkeypatch.setattr(batches, "_MOST_RESIDENT_BYTES_ON_A_CPU", 0)
+    monkeypatch.setattr(batches, "_MAX_RESIDENT_BYTES_ON_A_CPU", 0)
     still_resident, actual = version()
     assert resident and not still_resident
     torch.testing.assert_close(actual, expected)

@@ -181,5 +181,5 @@ def test_another_encoding_is_named(root):
 
 def test_a_huge_text_file_is_refused_unread(root):
     with (root / "groundTruth/a.txt").open("wb") as file:
-        file.truncate(files.LARGEST_TEXT_BYTES + 1)
+        file.truncate(files.MAX_TEXT_BYTES + 1)
     assert_refused(root, "a.txt", "limit of 256 MB")

@@ -93,7 +93,7 @@ def test_sizes_past_the_limits_are_refused_unread(lab):
     torch.save(torch.zeros(1, 1).expand(10**6, 10**6), place_of(lab, "features/a.pt"))
     assert_refused(lab, "a.pt", "limit")
     with place_of(lab, "features/a.csv").open("wb") as file:
-        file.truncate(limits.LARGEST_UNMAPPED_BYTES + 1)
+        file.truncate(limits.MAX_UNMAPPED_BYTES + 1)
     assert_refused(lab, "a.csv", "limit")
 
 

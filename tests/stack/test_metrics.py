@@ -6,7 +6,7 @@ import torch
 
 from dass import DassError
 from dass.metrics import evaluate
-from dass.metrics.folders import score_folders
+from dass.report.folders import score_folders
 from testing.shared import shared
 
 VARIANTS = ["mstcn", "legacy", "bcn_breakfast", "bcn_50salads"]

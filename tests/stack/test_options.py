@@ -9,9 +9,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dass import DassError, load
+from dass.runs.folder import RunFolder
 from dass.training import evaluate_run, train
 from dass.training.batches import group_by_length
-from dass.training.run_folder import RunFolder
 from testing.models import without_dropout
 from tests.stack.conftest import assert_same_weights, weights
 

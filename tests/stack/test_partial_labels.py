@@ -10,8 +10,8 @@ import dass_kernels as dk
 from dass import DassError
 from dass.data import read_split
 from dass.data.synthetic import CLASSES
-from dass.models.back_entropy import PartialLoss, back_cross_entropy
 from dass.models.output import Output
+from dass.models.partial_loss import PartialLoss, back_cross_entropy
 from dass.training import evaluate_run, load, train
 from testing.models import SMALL_MODELS
 from tests.stack.conftest import assert_same_weights

@@ -49,7 +49,7 @@ def score(model, cuts, evidence, starts, classes):
 @pytest.mark.parametrize("window", [2, 256])
 @pytest.mark.parametrize("seed", range(6))
 def test_viterbi_finds_what_exhaustive_search_finds(seed, window, monkeypatch):
-    monkeypatch.setattr(priors, "_MOST_PIECES_IN_A_SEGMENT", window)
+    monkeypatch.setattr(priors, "_MAX_PIECES_IN_A_SEGMENT", window)
     random, pieces = np.random.default_rng(seed), 6
     videos = [labelled(*zip(random.integers(3, size=6), random.integers(2, 12, 6), strict=True))]
     model, cuts = fitted(videos), np.r_[0, random.integers(1, 6, pieces).cumsum()]

@@ -9,8 +9,8 @@ import time
 import pytest
 import torch
 
+from dass.runs.folder import RunFolder
 from dass.training import train
-from dass.training.run_folder import RunFolder
 from testing.models import without_dropout
 from tests.stack.conftest import assert_same_weights, weights
 

@@ -14,9 +14,9 @@ from pympi import Elan
 import dass_kernels as dk
 from dass import DassError, load
 from dass.data import read_split
-from dass.models import build, long_videos, resolve_options, tapes
+from dass.models import build, chunks, long_videos, resolve_options
+from dass.runs.folder import Checkpoint, RunFolder, RunRecord
 from dass.training import Predictor, TrainConfig, export_run, train
-from dass.training.run_folder import Checkpoint, RunFolder, RunRecord
 from testing import tensors
 from testing.models import SMALL_MODELS, VARIANTS
 from tests.stack.conftest import snapshot
@@ -129,7 +129,7 @@ def test_a_video_in_chunks_gives_what_it_gives_whole(name, options, monkeypatch)
     predictor, x = untrained(name, options, subsample=2), video(4501)
     whole = predictor.probabilities(x), predictor.predict(x)
     assert len(set(whole[1])) > 1
-    monkeypatch.setattr(tapes, "CHUNK_FRAMES", 128)
+    monkeypatch.setattr(chunks, "CHUNK_FRAMES", 128)
     monkeypatch.setattr(predictor.model, "forward", None)
     np.testing.assert_allclose(predictor.probabilities(x), whole[0], atol=1e-4)
     assert predictor.predict(x) == whole[1]
@@ -140,7 +140,7 @@ def test_priors_decode_a_video_in_chunks_as_they_do_a_whole_one(monkeypatch):
     without = predictor.predict(x)
     predictor.model.fit_loss_weights([torch.arange(len(CLASSES)).repeat_interleave(30).repeat(3)])
     whole = predictor.predict(x)
-    monkeypatch.setattr(tapes, "CHUNK_FRAMES", 128)
+    monkeypatch.setattr(chunks, "CHUNK_FRAMES", 128)
     monkeypatch.setattr(predictor.model, "forward", None)
     assert predictor.predict(x) == whole != without
 
@@ -159,7 +159,7 @@ def test_the_reported_ltam_weights_are_those_that_the_op_uses():
 def test_gtam_refuses_a_video_past_its_limit():
     predictor = untrained("dass", {"attention": "global"})
     with pytest.raises(DassError, match="200,000 at most"):
-        predictor.predict(np.zeros((6, long_videos.MOST_GTAM_FRAMES + 1), np.float32))
+        predictor.predict(np.zeros((6, long_videos.MAX_GTAM_FRAMES + 1), np.float32))
 
 
 PEAK = """

@@ -11,8 +11,7 @@ import torch
 from dass import DassError
 from dass.data import write_synthetic_data
 from dass.metrics.classes import class_scores
-from dass.report import study_tables
-from dass.study import StudyMonitor, run_study
+from dass.study import StudyMonitor, run_study, tables
 from dass.training import TrainConfig, train
 from testing.models import SMALL
 from tests.stack.conftest import assert_same_weights, snapshot
@@ -94,7 +93,7 @@ def test_every_table_states_its_protocol(finished, name):
 def test_a_choice_on_the_test_videos_is_in_the_table(finished):
     summary = finished[3]
     summary = replace(summary, protocol=replace(summary.protocol, epoch_choice="test"))
-    for render in (study_tables.as_csv, study_tables.as_json, study_tables.as_latex):
+    for render in (tables.as_csv, tables.as_json, tables.as_latex):
         assert "CHOSEN ON THE TEST VIDEOS" in render(summary)
 
 

@@ -10,8 +10,8 @@ import torch
 import dass
 from dass import DassError
 from dass.files import locked
+from dass.runs.folder import RunFolder
 from dass.training import Monitor, TrainConfig, checkpoints, evaluate_run, train
-from dass.training.run_folder import RunFolder
 from testing.shared import shared
 from tests.stack.conftest import assert_same_weights, snapshot
 

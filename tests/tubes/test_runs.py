@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dass import DassError, tubes
-from dass.monitor import Monitor
+from dass.progress import Monitor
 from dass.tubes import Source, labelling
 from dass.tubes.box_tables import read_box_table
 from dass.tubes.boxes import tubes_of

@@ -207,7 +207,7 @@ def test_sound_alone_is_refused(tmp_path):
 
 
 def test_frames_past_the_limit_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "MOST_PIXELS", HEIGHT * WIDTH - 1)
+    monkeypatch.setattr(decoding, "MAX_PIXELS", HEIGHT * WIDTH - 1)
     with pytest.raises(DassError, match="past the limit"):
         pictures(write_film(tmp_path / "a.mp4", numbered(2)))
 

@@ -231,7 +231,7 @@ def test_a_video_too_long_for_global_attention_is_refused_at_once(root, tmp_path
     train(TrainConfig(str(root / "data"), options=options, epochs=1), tmp_path / "global")
     predictor, video = VideoPredictor(load(tmp_path / "global")), root / "videos/0.mp4"
     features = predictor.features(video)
-    monkeypatch.setattr("dass.models.long_videos.MOST_GTAM_FRAMES", 31)
+    monkeypatch.setattr("dass.models.long_videos.MAX_GTAM_FRAMES", 31)
     monkeypatch.setattr(Extractor, "write", lambda *_: pytest.fail("it made the features"))
     with pytest.raises(DassError, match=r"0\.mp4: has 32 frames, and global attention takes 31"):
         predictor.segments(video)

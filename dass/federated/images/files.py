@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dass.data.classes import read_mapping
-from dass.data.containers import read_container
+from dass.data.readers.containers import read_container
 from dass.errors import DassError
 from dass.federated.images.holding import VOID, Images
 
-_MOST_CHANNELS = 4
+_MAX_CHANNELS = 4
 
 
 def holds_images(root: Path) -> bool:
@@ -23,13 +23,13 @@ def read_pixels(path: Path) -> NDArray[np.uint8]:
     """(images, channels, height, width), from that or with the channels last or left out."""
     pixels = read_container(path, "images")
     pixels = pixels[:, None] if pixels.ndim == 3 else pixels
-    if pixels.ndim == 4 and pixels.shape[1] > _MOST_CHANNELS:
+    if pixels.ndim == 4 and pixels.shape[1] > _MAX_CHANNELS:
         pixels = np.moveaxis(pixels, 3, 1)
-    fits = pixels.ndim == 4 and pixels.size and pixels.shape[1] <= _MOST_CHANNELS
+    fits = pixels.ndim == 4 and pixels.size and pixels.shape[1] <= _MAX_CHANNELS
     if pixels.dtype != np.uint8 or not fits:
         raise DassError(
             f"{path}: images must be uint8 (images, channels, height, width) with 1 to "
-            f"{_MOST_CHANNELS} channels, not {pixels.dtype} {pixels.shape}"
+            f"{_MAX_CHANNELS} channels, not {pixels.dtype} {pixels.shape}"
         )
     return np.ascontiguousarray(pixels)
 

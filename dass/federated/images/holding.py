@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dass.federated.config import Config, Plan
-from dass.federated.form import Form
-from dass.models.back_entropy import back_cross_entropy
+from dass.federated.schema import FeatureSchema
 from dass.models.output import Output
+from dass.models.partial_loss import back_cross_entropy
 from dass.training.batches import Batch, Normalization
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 VOID = 255
 # Of a side.
-_MOST_SHIFT = 1 / 8
+_MAX_SHIFT = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Images:
     labels: NDArray[np.uint8]
 
     @property
-    def form(self) -> Form:
-        return Form(True, self.pixels.shape[1])
+    def form(self) -> FeatureSchema:
+        return FeatureSchema(True, self.pixels.shape[1])
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -54,13 +54,13 @@ class Images:
         labelled: Tensor,
         normalization: Normalization,
         device: torch.device,
-    ) -> "ImageLessons":
+    ) -> "ImageLoader":
         full = np.pad(table, (0, VOID + 1 - len(table)), constant_values=IGNORED_LABEL)
-        return ImageLessons(self, full, labelled, plan.config.batch_size or 1)
+        return ImageLoader(self, full, labelled, plan.config.batch_size or 1)
 
 
 @dataclass(frozen=True)
-class ImageLessons:
+class ImageLoader:
     images: Images
     table: NDArray[np.int64]
     labelled: Tensor
@@ -76,7 +76,7 @@ class ImageLessons:
         for group in self._groups(random.permutation(len(self.images))):
             pixels, labels, _ = self._batch(group)
             down, right = (
-                int(n * random.uniform(-_MOST_SHIFT, _MOST_SHIFT)) for n in labels.shape[1:]
+                int(n * random.uniform(-_MAX_SHIFT, _MAX_SHIFT)) for n in labels.shape[1:]
             )
             flips = torch.from_numpy(random.random(len(group)) < 0.5).to(labels.device)
             move = partial(_moved, down, right, flips)

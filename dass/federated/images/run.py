@@ -10,16 +10,16 @@ import torch
 from numpy.typing import NDArray
 
 from dass.data.classes import ClassNames
+from dass.data.partial_labels import class_names
+from dass.devices import choose_device, exclusive_generators
 from dass.errors import DassError
 from dass.federated.config import Config
-from dass.federated.form import Form
 from dass.federated.images.holding import VOID, Images
 from dass.federated.images.network import UNet
 from dass.federated.images.scores import ImageScores, score_pixels
-from dass.training.devices import choose_device, exclusive_generators
-from dass.training.partial_labels import class_names
-from dass.training.predictor import restore_weights
-from dass.training.run_folder import IMAGES, Checkpoint
+from dass.federated.schema import FeatureSchema
+from dass.inference.predictor import restore_weights
+from dass.runs.folder import IMAGES, Checkpoint
 from dass.training.task_folder import TaskFolder
 
 _PIXELS_IN_A_BATCH = 2**17
@@ -87,16 +87,16 @@ class ImageRun:
     partition: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def form(self) -> Form | None:
+    def form(self) -> FeatureSchema | None:
         return self.test.form if self.test else None
 
-    def resumed_form(self, config: Config) -> Form:
-        form = self.form or Form(True, self.folder.read_record().channels)
+    def resumed_form(self, config: Config) -> FeatureSchema:
+        form = self.form or FeatureSchema(True, self.folder.read_record().channels)
         self.folder.check_resumable(self._record(config, form))
         return form
 
     def training(
-        self, config: Config, form: Form, *, resume: bool, overwrite: bool
+        self, config: Config, form: FeatureSchema, *, resume: bool, overwrite: bool
     ) -> AbstractContextManager[Checkpoint | None]:
         return self.folder.training(self._record(config, form), resume=resume, overwrite=overwrite)
 
@@ -105,7 +105,7 @@ class ImageRun:
             return None
         return replace(ImageModel(self.folder.path, self.device).score(self.test), notes=notes)
 
-    def _record(self, config: Config, form: Form) -> ImageRecord:
+    def _record(self, config: Config, form: FeatureSchema) -> ImageRecord:
         source = str(self.test.source.resolve().parent) if self.test else None
         return ImageRecord(
             config, self.classes, form.channels, source, self.training_images, self.partition

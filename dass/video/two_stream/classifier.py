@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from dass.data.classes import ClassNames
+from dass.devices import choose_device
 from dass.errors import DassError
-from dass.monitor import Monitor
-from dass.training.devices import choose_device
-from dass.training.predictor import restore_weights
+from dass.inference.predictor import restore_weights
+from dass.progress import Monitor
 from dass.video.backbone import channels_first
 from dass.video.pipeline import batched
 from dass.video.store import Store

@@ -7,7 +7,7 @@ from dass.video.flow import DIS, METHODS, TV_L1
 FLOW, TRAJECTORY = STACKINGS = ("flow", "trajectory")
 _NORMS = ("lrn", "batch")
 # The pools of a smaller crop have nothing left.
-_LEAST_CROP = 59
+_MIN_CROP = 59
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Config:
         for name, least in (("length", 1), ("steps", 1), ("batch_size", 2), ("seed", 0)):
             if getattr(self, name) < least:
                 raise DassError(f"{name} must be {least} or more, not {getattr(self, name)}")
-        if not _LEAST_CROP <= self.crop <= self.short_side:
-            raise DassError(f"crop must be from {_LEAST_CROP} to short_side, not {self.crop}")
+        if not _MIN_CROP <= self.crop <= self.short_side:
+            raise DassError(f"crop must be from {_MIN_CROP} to short_side, not {self.crop}")
         if self.bidirectional and self.length % 2:
             raise DassError(f"a bidirectional stack needs an even length, not {self.length}")
         if not 0 < self.learning_rate < float("inf"):

@@ -7,7 +7,7 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
-from dass.training.step_trainer import StepTrainer
+from dass.runs.trainer import StepTrainer
 from dass.video.backbone import channels_first
 from dass.video.pipeline import ahead
 from dass.video.two_stream.config import Config

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from dass.devices import choose_device, forked_generators
 from dass.errors import DassError
 from dass.files import write_json
-from dass.monitor import Monitor
-from dass.training.devices import choose_device, forked_generators
-from dass.training.epochs import run_epochs
+from dass.progress import Monitor
+from dass.runs.loop import run_epochs
 from dass.video.store import Store
 from dass.video.two_stream.classifier import Classifier, build_network
 from dass.video.two_stream.clips import Clip, find_clips, open_clip

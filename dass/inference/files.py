@@ -9,10 +9,10 @@ from dass.data.folder import Files
 from dass.data.origins import origin_path
 from dass.errors import DassError
 from dass.files import refuse_existing
+from dass.inference.predictor import Predictor
 from dass.report import predictions
 from dass.report.predictions import TimedSegment
-from dass.report.timeline import MOST_VIDEOS, check_picture, write_timeline
-from dass.training.predictor import Predictor
+from dass.report.timeline import MAX_VIDEOS, check_picture, write_timeline
 
 
 class Outputs:
@@ -46,7 +46,7 @@ class Outputs:
     def write(self, name: str, segments: list[TimedSegment], fps: float | None) -> None:
         predictions.write_segments(self.targets[name], self.format, segments, name, fps)
         self.written.append(self.targets[name])
-        if self.timeline and len(self._shown) < MOST_VIDEOS:
+        if self.timeline and len(self._shown) < MAX_VIDEOS:
             self._shown[name] = predictions.by_frame(segments)
 
     def draw(self) -> None:

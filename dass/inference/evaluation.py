@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from dass.data.classes import ClassNames
 from dass.data.dataset import DataSet, Split, Video
 from dass.data.options import ReadOptions
+from dass.data.partial_labels import UNLABELLED
 from dass.errors import DassError
+from dass.inference.predictor import Predictor, load
 from dass.metrics import Scores, evaluate
 from dass.report.scores import scores_as_json
+from dass.runs.config import LAST, TEST, VALIDATION
+from dass.runs.folder import RunRecord
 from dass.training.batches import label_digest
-from dass.training.config import LAST, TEST, VALIDATION
-from dass.training.partial_labels import UNLABELLED
-from dass.training.predictor import Predictor, load
-from dass.training.run_folder import RunRecord
 
 CHOSEN_ON = {
     VALIDATION: "chosen on validation videos",

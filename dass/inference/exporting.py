@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from dass.errors import DassError
 from dass.files import refuse_existing, write_atomically
+from dass.inference.predictor import Predictor, load
 from dass.models.asrf import ASRF
 from dass.models.bcn import BCN
 from dass.models.multi_stage import MultiStageTCN
-from dass.training.predictor import Predictor, load
 
 _TOLERANCE = 1e-3
 

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from pathlib import Path
 
-from dass.data import tables
 from dass.data.annotations import Annotation, Span, choose_tracks
 from dass.data.classes import clean_name
-from dass.data.lines import loosen
 from dass.data.options import SECONDS, ReadOptions
-from dass.data.tables import Header, Row
+from dass.data.readers import tables
+from dass.data.readers.lines import loosen
+from dass.data.readers.tables import Header, Row
 from dass.errors import DassError
 
 _NO_SUBJECT = "No focal subject"

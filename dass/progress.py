@@ -7,7 +7,7 @@ class Monitor:
     def advanced(self, steps: int) -> None:
         pass
 
-    def finished(self, message: str) -> None:
+    def noted(self, message: str) -> None:
         pass
 
     def failed(self, message: str) -> None:

@@ -17,7 +17,7 @@ from dass.report.timeline import class_colours
 if TYPE_CHECKING:
     from dass.study.summary import Model, Summary
 
-_MOST_VIDEOS_OF_A_SPLIT, _MOST_CLASSES_IN_A_MATRIX, _TIMELINE_COLUMNS = 60, 60, 1500
+_MAX_VIDEOS_OF_A_SPLIT, _MAX_CLASSES_IN_A_MATRIX, _TIMELINE_COLUMNS = 60, 60, 1500
 _WIDTH, _HEIGHT = 440, 200
 
 
@@ -35,7 +35,7 @@ def as_html(summary: Summary) -> str:
     from matplotlib.colors import to_hex
 
     colours, splits = class_colours(summary.classes), summary.protocol.splits
-    source = resources.files("dass.report").joinpath("study_page.html").read_text("utf-8")
+    source = resources.files("dass.study").joinpath("page.html").read_text("utf-8")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -54,7 +54,7 @@ def as_html(summary: Summary) -> str:
 def _details(summary: Summary, model: Model) -> dict[str, Any]:
     pairs = [(summary.truths[v], own) for run in model.runs for v, own in run.predictions.items()]
     scores = class_scores(pairs, len(summary.classes), summary.protocol.protocol)
-    shown = sorted(np.argsort(-scores.frames, kind="stable")[:_MOST_CLASSES_IN_A_MATRIX].tolist())
+    shown = sorted(np.argsort(-scores.frames, kind="stable")[:_MAX_CLASSES_IN_A_MATRIX].tolist())
     shares = 100 * scores.confusion(shown) / np.maximum(scores.frames[shown], 1)[:, None]
     weights = [(run.split, run.ltam_weights) for run in model.runs if run.ltam_weights]
     radius = len(weights[0][1]) // 2 if weights else 0
@@ -103,7 +103,7 @@ def _timelines(summary: Summary, split: int) -> dict[str, Any]:
     firsts = {m.name: next(run for run in m.runs if run.split == split) for m in summary.models}
     names = list(next(iter(firsts.values())).predictions)
     videos = []
-    for video in names[:_MOST_VIDEOS_OF_A_SPLIT]:
+    for video in names[:_MAX_VIDEOS_OF_A_SPLIT]:
         truth = summary.truths[video]
         rows = [("truth", "", _bars(truth))]
         for name, run in firsts.items():

@@ -13,9 +13,9 @@ from dass.errors import DassError
 from dass.files import locked
 from dass.models.importing import KINDS, import_model
 from dass.models.peer_keys import recognise
-from dass.training.config import TrainConfig
+from dass.runs.config import TrainConfig
+from dass.runs.folder import Checkpoint, RunFolder, RunRecord
 from dass.training.recipes import resolve_config
-from dass.training.run_folder import Checkpoint, RunFolder, RunRecord
 
 
 def import_run(

@@ -14,8 +14,8 @@ from torch import Tensor
 from dass.data.origins import Extraction
 from dass.errors import DassError
 from dass.files import read_text, write_atomically, write_json
-from dass.training.config import TrainConfig
-from dass.training.logs import LOG_FILE
+from dass.runs.config import TrainConfig
+from dass.runs.logs import LOG_FILE
 from dass.training.migrations import FORMAT_VERSION, migrated
 
 

@@ -13,19 +13,19 @@ import torch
 import dass_kernels
 from dass.data.dataset import DataSet, Split
 from dass.data.options import ReadOptions
+from dass.devices import forked_generators
 from dass.errors import DassError
 from dass.files import locked, write_json
+from dass.inference.evaluation import Evaluation, background_of, evaluate_split
 from dass.report.figures import import_in_background
 from dass.report.predictions import write_labels
 from dass.report.timeline import write_timeline
-from dass.training.config import TrainConfig
-from dass.training.devices import forked_generators
-from dass.training.epochs import run_epochs
-from dass.training.evaluation import Evaluation, background_of, evaluate_split
+from dass.runs.config import TrainConfig
+from dass.runs.folder import RunFolder
+from dass.runs.loop import run_epochs
+from dass.runs.processes import ProcessGroup, joined
+from dass.training.planning import check_same_run, plan_run, with_absolute_paths
 from dass.training.recipes import CONFIGURABLE, resolve_config
-from dass.training.records import check_same_run, plan_run, with_absolute_paths
-from dass.training.run_folder import RunFolder
-from dass.training.team import Team, joined
 from dass.training.trainer import Trainer
 
 _INHERITED = ("options", *(name for name in CONFIGURABLE if name != "epochs"))
@@ -73,11 +73,11 @@ def train(
     folder, reuse = RunFolder(out), resume or overwrite
     with ExitStack() as stack:
         team = stack.enter_context(joined(device))
-        monitor = monitor if monitor and team.leads else Monitor()
+        monitor = monitor if monitor and team.is_main else Monitor()
         stack.enter_context(forked_generators(team.device))
         if team.device.type == "cuda":
             stack.enter_context(torch.cuda.device(team.device))
-        if team.leads:
+        if team.is_main:
             folder.check_available(reuse=reuse)
             config = as_resumed(config, folder) if resume else config
         inherited = team.gather({name: getattr(config, name) for name in _INHERITED})[0]
@@ -88,7 +88,7 @@ def train(
         trainer, checkpoint = Trainer(record, videos, team), None
         _check_same_data(trainer)
 
-        if team.leads:
+        if team.is_main:
             stack.enter_context(locked(folder.path))
             folder.check_available(reuse=reuse)
             if resume and folder.checkpoint.exists():
@@ -96,10 +96,10 @@ def train(
                 checkpoint = folder.read_checkpoint()
         if checkpoint := team.gather(checkpoint)[0]:
             trainer.restore(checkpoint, folder)
-        if team.leads:
+        if team.is_main:
             import_in_background()
         trainer.prepare(graphs)
-        if team.leads:
+        if team.is_main:
             for message in data.save():
                 monitor.noted(message)
             folder.start(record, keep_checkpoint=checkpoint is not None)
@@ -113,7 +113,7 @@ def train(
         seconds = _run_epochs(trainer, folder, monitor)
         predictor = trainer.finished()
         evaluation = evaluate_split(predictor, data.split(config.split), config.split)
-        if team.leads:
+        if team.is_main:
             lags = [predictor.ltam_weights(video.stored) for video in videos.test]
             weights = None if lags[0] is None else np.mean(np.array(lags), 0).tolist()
             _write_results(folder, evaluation, trainer, seconds, weights)
@@ -147,11 +147,11 @@ def _run_epochs(trainer: Trainer, folder: RunFolder, monitor: Monitor) -> float:
     background = [record.classes.index(name) for name in background_of(record)]
     trainer.pretrain(background, monitor.finished_pretraining_epoch)
     hooks = monitor.finished_step, monitor.finished_epoch
-    run_epochs(trainer, trainer.recipe.epochs, folder, *hooks, writes=trainer.team.leads)
+    run_epochs(trainer, trainer.recipe.epochs, folder, *hooks, writes=trainer.team.is_main)
     return time.perf_counter() - start
 
 
-def _describe(team: Team) -> str:
+def _describe(team: ProcessGroup) -> str:
     name = torch.cuda.get_device_name(team.device) if team.device.type == "cuda" else "CPU"
     return name if team.size == 1 else f"{name}, in {team.size} processes,"
 
@@ -173,7 +173,7 @@ def _write_results(
 ) -> None:
     write_predictions(folder, evaluation)
     details = {
-        "device": _describe(Team(trainer.device)),
+        "device": _describe(ProcessGroup(trainer.device)),
         "backend": _backends(trainer.device),
         "train_seconds": seconds,
         "losses": trainer.losses,

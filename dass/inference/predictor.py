@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from dass.data.features import Features
 from dass.data.options import CHANNELS_FIRST, ReadOptions
+from dass.devices import choose_device, exclusive_generators
 from dass.errors import DassError
+from dass.inference.inputs import Source, open_input
+from dass.inference.streaming import Stream
 from dass.metrics.segments import segments
-from dass.models import Segmenter, build, long_videos, tapes
+from dass.models import Segmenter, build, chunks, long_videos
 from dass.report.predictions import TimedSegment
+from dass.runs.folder import RunFiles, RunFolder, RunRecord, best_epoch
 from dass.training.batches import Normalization, model_input
-from dass.training.devices import choose_device, exclusive_generators
-from dass.training.inputs import Source, open_input
-from dass.training.run_folder import RunFiles, RunFolder, RunRecord, best_epoch
-from dass.training.streaming import Stream
 
 # A longer video goes through the model in chunks.
 _WHOLE_CHUNKS = 2
@@ -109,12 +109,12 @@ class Predictor:
     def check_length(self, frames: int, source: object) -> None:
         long_videos.check_length(self.model, -(-frames // self.record.config.subsample), source)
 
-    def _tape(self, features: Features) -> tapes.Tape:
+    def _tape(self, features: Features) -> chunks.FrameSource:
         sampled, device = (
             features.every(self.record.config.subsample),
             next(self.model.parameters()).device,
         )
-        return tapes.Tape(
+        return chunks.FrameSource(
             sampled.frames,
             lambda start, stop: model_input(sampled.read(start, stop), self.normalization).to(
                 device
@@ -125,12 +125,12 @@ class Predictor:
         """Each chunk's frames, probabilities and decoded classes."""
         model, x = self.model.eval(), self._tape(features)
         with torch.no_grad():
-            if x.frames > _WHOLE_CHUNKS * tapes.CHUNK_FRAMES and not long_videos.has_gtam(model):
+            if x.frames > _WHOLE_CHUNKS * chunks.CHUNK_FRAMES and not long_videos.has_gtam(model):
                 logits, labels = long_videos.run_in_chunks(model, x)
             else:
                 output = model(x.read(0, x.frames))
-                logits, labels = tapes.in_memory(output.logits), model.decode(output)[0]
-        for first, (part,), _ in tapes.chunks([logits]):
+                logits, labels = chunks.in_memory(output.logits), model.decode(output)[0]
+        for first, (part,), _ in chunks.chunks([logits]):
             if not part.isfinite().all():
                 raise DassError(
                     f"{features.source}: the model's output is not finite; are values too large?"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dass.errors import DassError
-from dass.training.run_folder import Checkpoint
+from dass.runs.folder import Checkpoint
 
 # An epoch is just this share of the steps.
 _EPOCHS = 80
@@ -87,6 +87,6 @@ class StepTrainer(ABC):
             like = parameter if value.dim() else value.to(parameter.device)
             self.optimizer.state[parameter][key or _MOMENTUM] = torch.empty_like(like).copy_(value)
 
-    def way_back(self) -> Callable[[], None]:
+    def snapshot(self) -> Callable[[], None]:
         now = copy.deepcopy(self.checkpoint())
         return lambda: self.restore(now)

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dass.federated.config import Config, Plan
-from dass.federated.form import Form
+from dass.federated.schema import FeatureSchema
 from dass.models.output import Output
-from dass.training.batches import Batch, Moments, Normalization
+from dass.training.batches import Batch, ChannelStats, Normalization
 
 
-class Lessons(Protocol):
+class SiteLoader(Protocol):
     """The data, ready for one plan."""
 
     def in_order(self) -> Iterator[Batch]: ...
@@ -27,11 +27,11 @@ class Lessons(Protocol):
     def loss(self, output: Output, labels: Tensor) -> Tensor: ...
 
 
-class Holding(Protocol):
+class SiteData(Protocol):
     """A site's training data."""
 
     @property
-    def form(self) -> Form: ...
+    def form(self) -> FeatureSchema: ...
 
     @property
     def names(self) -> list[str]:
@@ -41,7 +41,7 @@ class Holding(Protocol):
 
     def occurring(self) -> list[str]: ...
 
-    def moments(self, config: Config) -> Moments | None:
+    def moments(self, config: Config) -> ChannelStats | None:
         """None unless the model's recipe standardises."""
 
     def lessons(
@@ -51,5 +51,5 @@ class Holding(Protocol):
         labelled: Tensor,
         normalization: Normalization,
         device: torch.device,
-    ) -> Lessons:
+    ) -> SiteLoader:
         """`table` turns the site's labels into those of `back_cross_entropy` with `labelled`."""

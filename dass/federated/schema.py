@@ -7,16 +7,16 @@ from dass.data.origins import Extraction, difference
 from dass.errors import DassError
 
 
-class Form(NamedTuple):
+class FeatureSchema(NamedTuple):
     images: bool
     channels: int
     columns: list[str] | None = None  # of features that came as tables
     extraction: Extraction | None = None  # of features that `dass extract` made
 
-    def without_paths(self) -> "Form":
+    def without_paths(self) -> "FeatureSchema":
         return self._replace(extraction=self.extraction and self.extraction.without_paths())
 
-    def joined_by(self, site: "Form") -> "Form":
+    def joined_by(self, site: "FeatureSchema") -> "FeatureSchema":
         """With that site's frame rates too. Raises a DassError if its data does not fit."""
         if site.channels != self.channels:
             raise DassError(f"its data has {site.channels} channels, not {self.channels}")

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dass.data import tables
 from dass.data.classes import ClassNames, clean_name
 from dass.data.dataset import DataSet, Video
+from dass.data.readers import tables
 from dass.data.splits import bare_name, names_a_table
 from dass.errors import DassError
 

@@ -101,7 +101,7 @@ class FlatAdam:
         for group, rate in zip(self.groups, self.rates, strict=True):
             group.step(rate, self.weight_decay, self.mean)
 
-    def way_back(self) -> Callable[[], None]:
+    def snapshot(self) -> Callable[[], None]:
         """A function that undoes all steps from now on, in place."""
         tensors = [t for g in self.groups for t in (g.weights, g.steps, *g.moments.values())]
         tensors += [] if self.mean is None else [self.mean]

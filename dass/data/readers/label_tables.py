@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from dass.data import boris, tables
 from dass.data.annotations import Annotation, Span, by_frame
 from dass.data.classes import clean_name
 from dass.data.options import FRAMES, SECONDS, ReadOptions
-from dass.data.tables import Header, Row
+from dass.data.readers import boris, tables
+from dass.data.readers.tables import Header, Row
 from dass.errors import DassError
 
 LABEL_HEADINGS = (

@@ -14,13 +14,15 @@ from dass.errors import DassError
 CHUNK_FRAMES = 2**14
 
 
-class Tape(NamedTuple):
+class FrameSource(NamedTuple):
     frames: int
     # Of (start, stop), within the video. It gives (1, channels, stop − start).
     read: Callable[[int, int], Tensor]
 
 
-def chunks(tapes: Sequence[Tape], halo: int = 0) -> Iterator[tuple[int, list[Tensor], slice]]:
+def chunks(
+    tapes: Sequence[FrameSource], halo: int = 0
+) -> Iterator[tuple[int, list[Tensor], slice]]:
     """Each chunk's first frame and tensors, both with its halo, and the slice without it."""
     frames, size = tapes[0].frames, max(CHUNK_FRAMES, 4 * halo)
     for start in range(0, frames, size):
@@ -30,17 +32,17 @@ def chunks(tapes: Sequence[Tape], halo: int = 0) -> Iterator[tuple[int, list[Ten
 
 
 def sweep(
-    function: Callable[..., Tensor], tapes: Sequence[Tape], halo: int = 0
+    function: Callable[..., Tensor], tapes: Sequence[FrameSource], halo: int = 0
 ) -> Iterator[Tensor]:
     """What `function` gives on the whole tapes, if it reads no frame further away than `halo`."""
     return (function(*tensors)[..., own] for _, tensors, own in chunks(tapes, halo))
 
 
-def in_memory(x: Tensor) -> Tape:
-    return Tape(x.shape[2], lambda start, stop: x[..., start:stop])
+def in_memory(x: Tensor) -> FrameSource:
+    return FrameSource(x.shape[2], lambda start, stop: x[..., start:stop])
 
 
-def record(parts: Iterable[Tensor]) -> Tape:
+def record(parts: Iterable[Tensor]) -> FrameSource:
     """In an unnamed temporary file, which goes when the tape does."""
     file, frames = tempfile.TemporaryFile(), 0  # noqa: SIM115
     try:
@@ -59,4 +61,4 @@ def record(parts: Iterable[Tensor]) -> Tape:
         return rows.to(device).T[None]
 
     weakref.finalize(read, file.close)
-    return Tape(frames, read)
+    return FrameSource(frames, read)

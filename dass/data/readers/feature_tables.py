@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.data import limits, tables
-from dass.data.label_tables import LABEL_HEADINGS
-from dass.data.tables import MISSING, Row, is_number
+from dass.data import limits
+from dass.data.readers import tables
+from dass.data.readers.label_tables import LABEL_HEADINGS
+from dass.data.readers.tables import MISSING, Row, is_number
 from dass.errors import DassError
 
 # A model would learn from these where in the recording it is, or the answer itself.
@@ -57,7 +58,7 @@ def read_feature_table(path: Path, allow_gaps: bool) -> FeatureTable:
     commas = tables.has_decimal_commas([row[c] for row in body for c in kept[:64]], delimiter)
 
     rows = itertools.islice(
-        tables.read_rows(path, delimiter, limits.LARGEST_UNMAPPED_BYTES), start, None
+        tables.read_rows(path, delimiter, limits.MAX_UNMAPPED_BYTES), start, None
     )
     blocks = []
     while block := list(itertools.islice(rows, max(1, min(_ROWS_AT_ONCE, 2**19 // width)))):
@@ -71,7 +72,7 @@ def _choose_delimiter(path: Path) -> tuple[str, list[Row], list[int]]:
     """The first that cuts the last rows of the head into numbers. Also those numbers' columns."""
     single = None
     for delimiter in (*tables.DELIMITERS, " "):
-        head = tables.read_head(path, delimiter, limits.LARGEST_UNMAPPED_BYTES)
+        head = tables.read_head(path, delimiter, limits.MAX_UNMAPPED_BYTES)
         last = head[-max(1, min(20, len(head) // 2)) :]
         width = statistics.mode([len(row.cells) for row in last] or [0])
         numeric = [c for c in range(width) if any(is_number(row[c]) for row in last)]

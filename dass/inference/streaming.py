@@ -9,8 +9,8 @@ from torch import Tensor
 
 from dass.data.options import CHANNELS_FIRST, ReadOptions
 from dass.errors import DassError
+from dass.runs.folder import RunRecord
 from dass.training.batches import Normalization
-from dass.training.run_folder import RunRecord
 from dass_kernels import CausalStream
 
 

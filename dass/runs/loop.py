@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from dass.runs.folder import RunFiles
+from dass.runs.logs import Logs
 from dass.training.checkpoints import Learner, checkpointing
-from dass.training.logs import Logs
-from dass.training.run_folder import RunFiles
 
 
 def run_epochs(

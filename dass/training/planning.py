@@ -9,21 +9,21 @@ import torch
 
 from dass.data.dataset import DataSet, Video
 from dass.data.origins import difference
-from dass.data.splits import deal, names_a_table
-from dass.errors import DassError
-from dass.models import Segmenter
-from dass.models.long_videos import check_length
-from dass.training.batches import label_digest
-from dass.training.config import TEST, VALIDATION, TrainConfig
-from dass.training.partial_labels import (
+from dass.data.partial_labels import (
     hide_labels,
     labelled_by_video,
     learnable_classes,
     open_sets,
 )
-from dass.training.predictor import build_model
+from dass.data.splits import deal, names_a_table
+from dass.errors import DassError
+from dass.inference.predictor import build_model
+from dass.models import Segmenter
+from dass.models.long_videos import check_length
+from dass.runs.config import TEST, VALIDATION, TrainConfig
+from dass.runs.folder import RunFolder, RunRecord
+from dass.training.batches import label_digest
 from dass.training.recipes import resolve_config
-from dass.training.run_folder import RunFolder, RunRecord
 
 # Where the data is, and how it was cut, show in the videos themselves.
 _FREE_ON_RESUME = ("data", "epochs", "folds", "group_by", "labelled", "batch_size", "accumulate")
@@ -32,7 +32,7 @@ _FREE_ON_RESUME = ("data", "epochs", "folds", "group_by", "labelled", "batch_siz
 class Videos(NamedTuple):
     train: list[Video]
     # Those whose scores choose the epoch, if any do.
-    judging: list[Video]
+    selection_videos: list[Video]
     test: list[Video]
 
 
@@ -72,14 +72,14 @@ def plan_run(config: TrainConfig, data: DataSet, processes: int = 1) -> tuple[Ru
         extraction=data.extraction,
         labelled=labelled,
     )
-    judging = split.test if config.choose_epoch == TEST else held_out
+    selection_videos = split.test if config.choose_epoch == TEST else held_out
     if labelled:
-        if judging and open_sets(record.classes, labelled):
+        if selection_videos and open_sets(record.classes, labelled):
             raise DassError("--choose-epoch needs the same labelled classes in every video")
         train = hide_labels(train, data.classes.names, record.classes, labelled)
-        alike = dict.fromkeys((video.name for video in judging), labelled[train[0].name])
-        judging = hide_labels(judging, data.classes.names, record.classes, alike)
-    return record, Videos(train, judging, split.test)
+        alike = dict.fromkeys((video.name for video in selection_videos), labelled[train[0].name])
+        selection_videos = hide_labels(selection_videos, data.classes.names, record.classes, alike)
+    return record, Videos(train, selection_videos, split.test)
 
 
 def _validation_videos(videos: list[Video], data: DataSet, share: float) -> list[Video]:

@@ -11,19 +11,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from dass.training.devices import choose_device, usable_gpus
+from dass.devices import choose_device, usable_gpus
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     device: torch.device
     rank: int = 0
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Only the leader touches the run folder, so machines need share no disk."""
         return self.rank == 0
 
@@ -58,9 +58,9 @@ def is_follower() -> bool:
 
 
 @contextmanager
-def joined(device_name: str | torch.device | None) -> Iterator[Team]:
+def joined(device_name: str | torch.device | None) -> Iterator[ProcessGroup]:
     if not launched_together():
-        yield Team(choose_device(device_name))
+        yield ProcessGroup(choose_device(device_name))
         return
     if str(device_name) in ("None", "cuda") and usable_gpus():
         device_name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
@@ -68,7 +68,7 @@ def joined(device_name: str | torch.device | None) -> Iterator[Team]:
     if is_ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        yield Team(device, dist.get_rank(), dist.get_world_size())
+        yield ProcessGroup(device, dist.get_rank(), dist.get_world_size())
     finally:
         if is_ours:
             dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Using a trained segmentation run: prediction, streaming, evaluation and export."""

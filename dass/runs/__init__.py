@@ -1,0 +1,1 @@
+"""What every task's training shares: the run folder, resuming, the loop and the optimisers."""
