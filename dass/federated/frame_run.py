@@ -11,7 +11,7 @@ import torch
 from dass.data.dataset import Split
 from dass.errors import DassError
 from dass.federated.config import Config
-from dass.federated.frames import form_of
+from dass.federated.frames import schema_of
 from dass.federated.schema import FeatureSchema
 from dass.files import locked
 from dass.inference.evaluation import Evaluation, evaluate_split
@@ -36,20 +36,22 @@ class FrameRun:
     partition: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def form(self) -> FeatureSchema | None:
-        return form_of(self.videos.data) if self.videos else None
+    def schema(self) -> FeatureSchema | None:
+        return schema_of(self.videos.data) if self.videos else None
 
-    def resumed_form(self, config: Config) -> FeatureSchema:
+    def resumed_schema(self, config: Config) -> FeatureSchema:
         stored = self.folder.read_record()
-        form = self.form or FeatureSchema(False, stored.channels, stored.columns, stored.extraction)
-        self._check_resumable(self._record(config, form), config.rounds)
-        return form
+        schema = self.schema or FeatureSchema(
+            False, stored.channels, stored.columns, stored.extraction
+        )
+        self._check_resumable(self._record(config, schema), config.rounds)
+        return schema
 
     @contextmanager
     def training(
-        self, config: Config, form: FeatureSchema, *, resume: bool, overwrite: bool
+        self, config: Config, schema: FeatureSchema, *, resume: bool, overwrite: bool
     ) -> Iterator[Checkpoint | None]:
-        record, folder, checkpoint = self._record(config, form), self.folder, None
+        record, folder, checkpoint = self._record(config, schema), self.folder, None
         with locked(folder.path):
             folder.check_request(resume=resume, overwrite=overwrite)
             if resume and folder.checkpoint.exists():
@@ -70,15 +72,15 @@ class FrameRun:
         if (done := self.folder.epochs_trained()) > rounds:
             raise DassError(f"{self.folder.path}: has {done} rounds already, more than asked for")
 
-    def _record(self, settings: Config, form: FeatureSchema) -> RunRecord:
+    def _record(self, settings: Config, schema: FeatureSchema) -> RunRecord:
         config = settings.as_training()
         record = RunRecord(
             config,
             self.classes,
-            form.channels,
+            schema.channels,
             {},
-            columns=form.columns,
-            extraction=form.extraction,
+            columns=schema.columns,
+            extraction=schema.extraction,
             federation={name: getattr(settings, name) for name in _SETTINGS} | self.partition,
         )
         if self.videos is None:

@@ -31,7 +31,7 @@ from dass.training.planning import check_lengths
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 
-def form_of(data: DataSet) -> FeatureSchema:
+def schema_of(data: DataSet) -> FeatureSchema:
     return FeatureSchema(False, data.channels, data.columns, data.extraction)
 
 
@@ -41,8 +41,8 @@ class Videos:
     videos: list[Video]
 
     @property
-    def form(self) -> FeatureSchema:
-        return form_of(self.data)
+    def schema(self) -> FeatureSchema:
+        return schema_of(self.data)
 
     @property
     def names(self) -> list[str]:
@@ -54,12 +54,12 @@ class Videos:
     def occurring(self) -> list[str]:
         return [self.names[i] for i in np.unique(np.concatenate([v.labels for v in self.videos]))]
 
-    def moments(self, config: Config) -> ChannelStats | None:
+    def channel_stats(self, config: Config) -> ChannelStats | None:
         if not config.recipe().standardize:
             return None
         return measure_channels([video.every(config.subsample) for video in self.videos])
 
-    def lessons(
+    def loader(
         self,
         plan: Plan,
         table: NDArray[np.int64],

@@ -62,21 +62,21 @@ def join(
     if site_key is None and (certificate or not is_loopback(host)):
         raise DassError(f"pass --site-key: {server} is reached only with TLS and a key")
     key, tls = (read_private_key(Path(site_key)), _trust(certificate)) if site_key else (None, None)
-    holding: SiteData
+    own_data: SiteData
     if holds_images(root):
-        holding = read_images(root, "train")
+        own_data = read_images(root, "train")
     else:
         videos = DataSet(root, ReadOptions(**options), [split], whole=True)
-        holding = Videos(videos, videos.split(split).train)
-    own = ClassNames(holding.names, f"the classes of {root}")
+        own_data = Videos(videos, videos.split(split).train)
+    own = ClassNames(own_data.names, f"the classes of {root}")
     left_out = class_names(ignored, own, "--ignored")
     declared = class_names(labelled, own, "--labelled")
     if both := set(declared) & set(left_out):
         raise DassError(f"{min(both)!r} is both labelled and ignored")
-    occurring = [label for label in holding.occurring() if label not in left_out]
+    occurring = [label for label in own_data.occurring() if label not in left_out]
     # The server names a site that has a key.
     name = "" if key else name or root.resolve().name
-    site = Site(name, holding, declared or occurring, left_out, choose_device(device))
+    site = Site(name, own_data, declared or occurring, left_out, choose_device(device))
 
     def check(greeting: messages.Greeting) -> None:
         here = ClassNames(occurring, "")

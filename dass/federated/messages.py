@@ -42,7 +42,7 @@ class Introduction:
     labelled: list[str]
     form: FeatureSchema
     examples: _Count
-    frames: _Count  # 0 unless moments come with it
+    frames: _Count  # 0 unless stats come with it
 
 
 @dataclass(frozen=True)
@@ -104,14 +104,14 @@ def unflattened(record: ArrayRecord, shapes: Mapping[str, Sequence[int]]) -> dic
     return {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
 
-def moments_of(message: Message, site: Introduction, form: FeatureSchema) -> ChannelStats:
-    """In the order of the columns of `form`, which the site's fits."""
+def channel_stats_of(message: Message, site: Introduction, schema: FeatureSchema) -> ChannelStats:
+    """In the order of the columns of `schema`, which the site's fits."""
     tensors = tensors_of(message, "moments")
-    column = torch.zeros(form.channels, 1, dtype=torch.float64)
+    column = torch.zeros(schema.channels, 1, dtype=torch.float64)
     check_tensors(tensors, {"mean": column, "variance": column})
     if not site.frames or (tensors["variance"] < 0).any():
         raise DassError("its features' variance is negative, or of no frames")
-    order = column_order(site.form.columns, form.columns, "its data") or slice(None)
+    order = column_order(site.form.columns, schema.columns, "its data") or slice(None)
     return ChannelStats(site.frames, *(np.asarray(values)[order] for values in tensors.values()))
 
 

@@ -27,7 +27,7 @@ class Member:
     name: str
     labelled: list[str]
     examples: int
-    moments: ChannelStats | None
+    stats: ChannelStats | None
 
 
 class Roster:
@@ -35,12 +35,12 @@ class Roster:
         self,
         grid: Grid,
         greeting: Greeting,
-        form: FeatureSchema | None,
+        schema: FeatureSchema | None,
         names: Mapping[int, str],
         monitor: Monitor,
     ) -> None:
-        """`form` is by default the first site's. `names` are those of nodes that have keys."""
-        self.grid, self.greeting, self.form, self.names = grid, greeting, form, names
+        """`schema` is by default the first site's. `names` are those of nodes that have keys."""
+        self.grid, self.greeting, self.schema, self.names = grid, greeting, schema, names
         self.monitor, self.members = monitor, dict[int, Member]()
         self._greeted: dict[str, int] = {}  # by the message's ID
         self._waiting: dict[int, Member] = {}  # for their name to be free
@@ -112,10 +112,10 @@ class Roster:
         try:
             site = messages.note_of(reply, messages.Introduction)
             name = name or clean_name(site.name)
-            form = self._form_with(site.form.without_paths())
+            schema = self._schema_with(site.form.without_paths())
             member = Member(node, name, self._labelled(site), site.examples, None)
             if self.greeting.config.recipe().standardize:
-                member = replace(member, moments=messages.moments_of(reply, site, form))
+                member = replace(member, stats=messages.channel_stats_of(reply, site, schema))
         except DassError as error:
             self.monitor.failed(f"site {name or node} is refused: {error}")
             self._refused.add(node)
@@ -123,17 +123,17 @@ class Roster:
             return
         if _has_name([*self.members.values(), *self._waiting.values()], name):
             self.monitor.failed(f"a second site is called {name}; it waits until the first is gone")
-        self.form, self._waiting[node] = form, member
+        self.schema, self._waiting[node] = schema, member
 
-    def _form_with(self, form: FeatureSchema) -> FeatureSchema:
+    def _schema_with(self, schema: FeatureSchema) -> FeatureSchema:
         config = self.greeting.config
-        if form.images != config.takes_images:
+        if schema.images != config.takes_images:
             raise DassError(
-                f"it has {'images' if form.images else 'videos'}, unlike {config.model}"
+                f"it has {'images' if schema.images else 'videos'}, unlike {config.model}"
             )
-        if not 0 < form.channels <= MAX_CHANNELS:
-            raise DassError(f"its data has {form.channels} channels, not 1 to {MAX_CHANNELS:,}")
-        return (self.form or form).joined_by(form)
+        if not 0 < schema.channels <= MAX_CHANNELS:
+            raise DassError(f"its data has {schema.channels} channels, not 1 to {MAX_CHANNELS:,}")
+        return (self.schema or schema).joined_by(schema)
 
     def _labelled(self, site: messages.Introduction) -> list[str]:
         if not site.examples or not site.labelled:

@@ -33,13 +33,13 @@ class Run(Protocol):
     def classes(self) -> list[str]: ...
 
     @property
-    def form(self) -> FeatureSchema | None: ...
+    def schema(self) -> FeatureSchema | None: ...
 
-    def resumed_form(self, config: Config) -> FeatureSchema:
+    def resumed_schema(self, config: Config) -> FeatureSchema:
         """Of the stored run. Refuses one that began otherwise."""
 
     def training(
-        self, config: Config, form: FeatureSchema, *, resume: bool, overwrite: bool
+        self, config: Config, schema: FeatureSchema, *, resume: bool, overwrite: bool
     ) -> AbstractContextManager[Checkpoint | None]:
         """Holds the folder, and gives the checkpoint to go on from."""
 
@@ -59,16 +59,16 @@ def run_rounds(
     config: Config, run: Run, sites: Sites, monitor: Monitor, *, resume: bool, overwrite: bool
 ) -> Scored | None:
     """`config` is resolved. The folder stays as it is until the sites have passed their checks."""
-    form = run.resumed_form(config) if resume and run.folder.checkpoint.exists() else run.form
-    roster = Roster(sites.grid, Greeting(config, run.classes), form, sites.names, monitor)
+    schema = run.resumed_schema(config) if resume and run.folder.checkpoint.exists() else run.schema
+    roster = Roster(sites.grid, Greeting(config, run.classes), schema, sites.names, monitor)
     members = roster.gather(sites.count)
-    assert roster.form is not None
-    plan = Plan(config, run.classes, roster.form.channels, roster.form.columns)
-    moments = [member.moments for member in members if member.moments]
-    normalization = as_normalization(pooled(moments)) if moments else {}
+    assert roster.schema is not None
+    plan = Plan(config, run.classes, roster.schema.channels, roster.schema.columns)
+    stats = [member.stats for member in members if member.stats]
+    normalization = as_normalization(pooled(stats)) if stats else {}
     coordinator = Coordinator(plan, normalization, roster, sites.round_seconds, monitor)
     labelled = {member.name: member.labelled for member in members}
-    with run.training(config, roster.form, resume=resume, overwrite=overwrite) as checkpoint:
+    with run.training(config, roster.schema, resume=resume, overwrite=overwrite) as checkpoint:
         if checkpoint:
             coordinator.restore(checkpoint, run.folder)
             monitor.noted(f"Resuming after round {len(checkpoint.losses)}.")

@@ -94,26 +94,26 @@ def simulate(
     folder.check_request(resume=resume, overwrite=overwrite)
 
     run: Run
-    holdings: list[SiteData]
+    site_data: list[SiteData]
     if isinstance(folder, RunFolder):
         videos = DataSet(root, ReadOptions(**options), [split]).split(split)
         videos.classes.background(videos.data.options.background)
         run = FrameRun(folder, videos.classes.names, where, videos, split, partition)
         shares = deal_examples(len(videos.train), sites, config.seed)
-        holdings = [Videos(videos.data, [videos.train[n] for n in share]) for share in shares]
+        site_data = [Videos(videos.data, [videos.train[n] for n in share]) for share in shares]
     else:
         train, test = read_images(root, "train"), read_images(root, "test")
         run = ImageRun(folder, train.names, where, test, train.digest(), partition)
         shares = deal_examples(len(train), sites, config.seed)
-        holdings = [replace(train, pixels=train.pixels[s], labels=train.labels[s]) for s in shares]
+        site_data = [replace(train, pixels=train.pixels[s], labels=train.labels[s]) for s in shares]
     if not all(shares):
         raise DassError(f"{root}: has {sum(map(len, shares))} training examples for {sites} sites")
 
     check_buildable(config, run.classes)
     classes = deal_classes(len(run.classes), sites, classes_per_site, config.seed)
     members = [
-        Site(f"{number:0{len(str(sites))}}", holding, [run.classes[c] for c in own], [], where)
-        for number, (holding, own) in enumerate(zip(holdings, classes, strict=True), start=1)
+        Site(f"{number:0{len(str(sites))}}", own_data, [run.classes[c] for c in own], [], where)
+        for number, (own_data, own) in enumerate(zip(site_data, classes, strict=True), start=1)
         if alone in (None, number)
     ]
     if isinstance(folder, RunFolder):

@@ -26,12 +26,12 @@ class Site:
     def __init__(
         self,
         name: str,
-        holding: SiteData,
+        data: SiteData,
         labelled: Sequence[str],
         ignored: Sequence[str],
         device: torch.device,
     ) -> None:
-        self.name, self.holding, self.device = name, holding, device
+        self.name, self.data, self.device = name, data, device
         self.labelled, self.ignored = list(labelled), list(ignored)
         self._trainer: LocalTrainer | None = None
         self._key: object = None
@@ -45,7 +45,7 @@ class Site:
 
     def label_table(self, classes: Sequence[str]) -> list[int]:
         known, table = ClassNames(classes, ""), []
-        for name in self.holding.names:
+        for name in self.data.names:
             index = known.find(name) if name in self.labelled else len(classes)
             if index is None:
                 raise DassError(f"the class {name!r} is not one of the server's")
@@ -67,9 +67,7 @@ class LocalTrainer:
         self.labelled = as_mask([own], plan.classes)[0].to(site.device)
         # With every class taken for labelled, BackCE skips the rest, as cross-entropy does.
         assumed = self.labelled | (self.config.method == FEDAVG)
-        self.lessons = site.holding.lessons(
-            plan, np.array(table), assumed, normalization, site.device
-        )
+        self.loader = site.data.loader(plan, np.array(table), assumed, normalization, site.device)
         self.network = Network(plan).to(site.device)
         trainable = [p for p in self.network.parameters() if p.requires_grad]
         self.optimizer = FlatAdam([trainable], self.recipe.learning_rate, self.recipe.weight_decay)
@@ -90,7 +88,7 @@ class LocalTrainer:
         self.network.train()
         losses = []
         for epoch in range(1, self.config.local_epochs + 1):
-            for batch, guessed in self.lessons.shuffled([*seed, epoch], guesses):
+            for batch, guessed in self.loader.shuffled([*seed, epoch], guesses):
                 self.optimizer.zero_grad()
                 loss = self._loss(batch, guessed, bank)
                 loss.backward()
@@ -103,7 +101,7 @@ class LocalTrainer:
         """The global model's regions, and its pseudo-labels for each example."""
         self.network.eval()
         parts, guesses = [], list[Tensor]()
-        for features, labels, lengths in self.lessons.in_order():
+        for features, labels, lengths in self.loader.in_order():
             output, hidden = self.network(features, lengths)
             guessed = pseudo_labels(output.logits, labels, self.labelled)
             known = _on_grid_of(hidden, labels.where(labels < self.classes, guessed))
@@ -113,7 +111,7 @@ class LocalTrainer:
 
     def _loss(self, batch: Batch, guessed: Tensor | None, bank: RegionBank | None) -> Tensor:
         output, hidden = self.network(batch.features, batch.lengths)
-        loss = self.lessons.loss(output, batch.labels)
+        loss = self.loader.loss(output, batch.labels)
         if bank is None or guessed is None:
             return loss
         rows = hidden.flatten(0, -2)

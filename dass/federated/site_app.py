@@ -18,12 +18,12 @@ def site_app(site: Site, monitor: Monitor) -> ClientApp:
 
     @app.query("greeting")
     def introduce(message: Message, context: Context) -> Message:
-        holding, config = site.holding, note_of(message, messages.Greeting).config
-        moments, form = holding.moments(config), holding.form.without_paths()
+        data, config = site.data, note_of(message, messages.Greeting).config
+        stats, schema = data.channel_stats(config), data.schema.without_paths()
         note = messages.Introduction(
-            site.name, site.labelled, form, len(holding), moments.frames if moments else 0
+            site.name, site.labelled, schema, len(data), stats.frames if stats else 0
         )
-        arrays = {"mean": moments.mean, "variance": moments.variance} if moments else {}
+        arrays = {"mean": stats.mean, "variance": stats.variance} if stats else {}
         content = pack(note, moments={k: torch.from_numpy(v) for k, v in arrays.items()})
         return Message(content, reply_to=message)
 
@@ -36,7 +36,7 @@ def site_app(site: Site, monitor: Monitor) -> ClientApp:
             loss = trainer.train(weights, task.number, task.name)
             seconds = time.perf_counter() - start
         monitor.noted(f"round {task.number}/{task.plan.config.rounds}  loss {loss:.3f}")
-        metrics = {messages.EXAMPLES: len(site.holding), "loss": loss, "seconds": seconds}
+        metrics = {messages.EXAMPLES: len(site.data), "loss": loss, "seconds": seconds}
         note = messages.Update(task.plan.classes)
         return Message(pack(note, metrics, weights=trainer.network.state_dict()), reply_to=message)
 

@@ -31,7 +31,7 @@ class SiteData(Protocol):
     """A site's training data."""
 
     @property
-    def form(self) -> FeatureSchema: ...
+    def schema(self) -> FeatureSchema: ...
 
     @property
     def names(self) -> list[str]:
@@ -41,10 +41,10 @@ class SiteData(Protocol):
 
     def occurring(self) -> list[str]: ...
 
-    def moments(self, config: Config) -> ChannelStats | None:
+    def channel_stats(self, config: Config) -> ChannelStats | None:
         """None unless the model's recipe standardises."""
 
-    def lessons(
+    def loader(
         self,
         plan: Plan,
         table: NDArray[np.int64],

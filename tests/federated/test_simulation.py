@@ -216,16 +216,16 @@ def test_a_round_without_a_sound_update_stops_and_resumes_exactly(data, config, 
 
 def test_unlabelled_ignored_and_background_are_three_things(data, config):
     split = read_split(data, 1)
-    holding = Videos(split.data, split.train)
-    site = Site("a", holding, ["background", "pour"], ["stir"], torch.device("cpu"))
+    data = Videos(split.data, split.train)
+    site = Site("a", data, ["background", "pour"], ["stir"], torch.device("cpu"))
     classes = ["x", "Pour", "y", "background"]
     assert site.label_table(classes) == [3, 4, 4, 1, -100, 4, 4]
     plan = Plan(replace(config, batch_size=2).resolved(images=False), classes, 10)
     trainer = site.trainer(plan, {})
     assert np.isfinite(trainer.train(trainer.network.state_dict(), 2, "a"))
     # Pseudo-labels must move with the frames that they are about.
-    guesses = [batch.labels[0] for batch in trainer.lessons.in_order()]
-    assert all(batch.labels.equal(moved) for batch, moved in trainer.lessons.shuffled([0], guesses))
+    guesses = [batch.labels[0] for batch in trainer.loader.in_order()]
+    assert all(batch.labels.equal(moved) for batch, moved in trainer.loader.shuffled([0], guesses))
 
 
 @pytest.mark.parametrize(("sites", "each", "sizes"), [(4, None, [3, 3, 3, 2]), (22, 2, [2] * 22)])

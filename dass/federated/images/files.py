@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from dass.data.classes import read_mapping
 from dass.data.readers.containers import read_container
 from dass.errors import DassError
-from dass.federated.images.holding import VOID, Images
+from dass.federated.images.data import VOID, Images
 
 _MAX_CHANNELS = 4
 

@@ -14,7 +14,7 @@ from dass.data.partial_labels import class_names
 from dass.devices import choose_device, exclusive_generators
 from dass.errors import DassError
 from dass.federated.config import Config
-from dass.federated.images.holding import VOID, Images
+from dass.federated.images.data import VOID, Images
 from dass.federated.images.network import UNet
 from dass.federated.images.scores import ImageScores, score_pixels
 from dass.federated.schema import FeatureSchema
@@ -87,26 +87,28 @@ class ImageRun:
     partition: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def form(self) -> FeatureSchema | None:
-        return self.test.form if self.test else None
+    def schema(self) -> FeatureSchema | None:
+        return self.test.schema if self.test else None
 
-    def resumed_form(self, config: Config) -> FeatureSchema:
-        form = self.form or FeatureSchema(True, self.folder.read_record().channels)
-        self.folder.check_resumable(self._record(config, form))
-        return form
+    def resumed_schema(self, config: Config) -> FeatureSchema:
+        schema = self.schema or FeatureSchema(True, self.folder.read_record().channels)
+        self.folder.check_resumable(self._record(config, schema))
+        return schema
 
     def training(
-        self, config: Config, form: FeatureSchema, *, resume: bool, overwrite: bool
+        self, config: Config, schema: FeatureSchema, *, resume: bool, overwrite: bool
     ) -> AbstractContextManager[Checkpoint | None]:
-        return self.folder.training(self._record(config, form), resume=resume, overwrite=overwrite)
+        return self.folder.training(
+            self._record(config, schema), resume=resume, overwrite=overwrite
+        )
 
     def score(self, notes: list[str]) -> ImageScores | None:
         if self.test is None:
             return None
         return replace(ImageModel(self.folder.path, self.device).score(self.test), notes=notes)
 
-    def _record(self, config: Config, form: FeatureSchema) -> ImageRecord:
+    def _record(self, config: Config, schema: FeatureSchema) -> ImageRecord:
         source = str(self.test.source.resolve().parent) if self.test else None
         return ImageRecord(
-            config, self.classes, form.channels, source, self.training_images, self.partition
+            config, self.classes, schema.channels, source, self.training_images, self.partition
         )

@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.federated.images.holding import VOID
+from dass.federated.images.data import VOID
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Images:
     labels: NDArray[np.uint8]
 
     @property
-    def form(self) -> FeatureSchema:
+    def schema(self) -> FeatureSchema:
         return FeatureSchema(True, self.pixels.shape[1])
 
     def __len__(self) -> int:
@@ -44,10 +44,10 @@ class Images:
     def occurring(self) -> list[str]:
         return [self.names[label] for label in np.unique(self.labels) if label != VOID]
 
-    def moments(self, config: Config) -> None:
+    def channel_stats(self, config: Config) -> None:
         return None
 
-    def lessons(
+    def loader(
         self,
         plan: Plan,
         table: NDArray[np.int64],
