@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks import accuracy_page
-from dass.cli.progress import TerminalStudyMonitor
-from dass.runs.folder import RunFolder
+from dass.cli.progress import TerminalMonitor
+from dass.runs.record import SegmentationFolder
 from dass.study import run_study
 from dass.training import TrainConfig
 
@@ -60,7 +60,7 @@ def train(study: Study, data: Path, out: Path, jobs: int | None = None) -> None:
         for name in study.rows
         for model, options in [ROWS[name]]
     }
-    monitor = TerminalStudyMonitor()
+    monitor = TerminalMonitor()
     with monitor.bars:
         summary = run_study(
             configs,
@@ -76,7 +76,7 @@ def train(study: Study, data: Path, out: Path, jobs: int | None = None) -> None:
 
 def finished_runs(out: Path) -> Iterator[dict[str, str]]:
     for path in out.glob("*/runs/*/split*/seed*/results.json"):
-        results = RunFolder(path.parent).read_results() or {}
+        results = SegmentationFolder(path.parent).read_results() or {}
         lags = results["ltam_weights"]
         scores = [*results["f1"], results["edit"], results["acc"]]
         yield {

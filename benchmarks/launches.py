@@ -17,8 +17,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dass.models import MultiStageTCN, Segmenter, build
-from dass.runs.optimizers import FlatAdam
-from dass.training.averaging import WeightAverage
+from dass.runs.optimizers import FlatAdam, WeightAverage
 from dass.training.batches import Batch
 from dass.training.steps import Step
 from dass_kernels import cuda

@@ -10,7 +10,7 @@ import torch
 from benchmarks.work import CLASSES, FUSED, INPUTS, Work, in_float64
 from dass.inference.exporting import convert
 from dass.models import build
-from dass.runs.folder import RunRecord
+from dass.runs.record import RunRecord
 from dass.training import Predictor, TrainConfig
 
 

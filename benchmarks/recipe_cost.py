@@ -41,7 +41,7 @@ def seconds_a_step(root: Path) -> list[float]:
         TrainConfig(str(root), model="mstcn", options=FOUR_STAGES),
     ):
         trainers.append(Trainer(*plan_run(config, data), ProcessGroup(torch.device("cpu"))))
-        trainers[-1].prepare(graphs=False)
+        trainers[-1].prepare()
 
     def epoch(trainer: Trainer) -> float:
         start = time.perf_counter()

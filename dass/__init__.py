@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from dass import data, metrics, models, report, study, training
     from dass.inference.predictor import load
 
+    __version__: str
+
 __all__ = ["DassError", "data", "load", "metrics", "models", "report", "study", "training"]
 
 
@@ -16,6 +18,8 @@ def __getattr__(name: str) -> Any:
     # Imported on first use: torch takes seconds, and `dass score` does not need it.
     if name == "load":
         return importlib.import_module("dass.inference.predictor").load
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("dass")
     if name in __all__:
         return importlib.import_module(f"dass.{name}")
     raise AttributeError(f"module 'dass' has no attribute {name!r}")

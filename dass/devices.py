@@ -1,8 +1,11 @@
+"""Choosing the device, and seeding its random generators."""
+
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
+import numpy as np
 import torch
 
 from dass.errors import DassError
@@ -16,7 +19,7 @@ class UnusableGpuWarning(UserWarning):
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """Without a name: a GPU if torch can use one, the current one first, or else the CPU."""
+    """The named device. By default a usable GPU, preferring the current one, or else the CPU."""
     if name is None:
         if usable := usable_gpus():
             current = torch.device("cuda", torch.cuda.current_device())
@@ -58,3 +61,21 @@ def exclusive_generators(device: torch.device | str = "cpu") -> Iterator[None]:
     """`forked_generators` for one thread at a time, since all threads share the generators."""
     with _GENERATORS_IN_USE, forked_generators(torch.device(device)):
         yield
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Seeds the CPU and `device`. `torch.manual_seed` would disturb every other GPU too."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+
+
+def seeded(key: Sequence[int], device: torch.device, offset: int = 0) -> np.random.Generator:
+    """Seeds torch and a new NumPy generator from a key such as (seed, epoch).
+
+    An epoch's randomness then does not depend on earlier epochs, so resuming cannot change it.
+    """
+    random = np.random.default_rng(key)
+    seed_torch(int(random.integers(2**63)) + offset, device)
+    return random

@@ -1,5 +1,6 @@
+"""The errors that users see."""
+
 from collections.abc import Collection
-from importlib.util import find_spec
 
 
 class DassError(ValueError):
@@ -8,14 +9,6 @@ class DassError(ValueError):
 
 class MissingExtraError(DassError, ImportError):
     """An optional part of the package is not installed."""
-
-
-def require_extra(extra: str, *modules: str) -> None:
-    if missing := [name for name in modules if find_spec(name) is None]:
-        raise MissingExtraError(
-            f"{extra} needs an extra that is not installed (no module {missing[0]}); in the "
-            f'package\'s folder, run: pip install ".[{extra}]"'
-        )
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -12,6 +12,12 @@ import filelock
 from dass.errors import DassError
 
 MAX_TEXT_BYTES = 256 * 2**20
+TABLE_SUFFIXES = (".csv", ".tsv")
+
+
+def names_a_table(text: str | None) -> bool:
+    """For a setting that takes either a table's path or something else."""
+    return text is not None and text.lower().endswith(TABLE_SUFFIXES)
 
 
 def check_text_size(path: Path, largest: int | None = None) -> None:
@@ -42,7 +48,7 @@ def read_text(path: Path) -> str:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that gets its name only if the block ends well."""
+    """Writes a temporary file, which replaces `path` only if the block raises no error."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +86,7 @@ def locked(folder: Path, work: str = "training") -> Iterator[None]:
 
 
 def refuse_existing(path: Path, overwrite: bool, source: Path | None = None) -> None:
-    """The `source` that it is made from is never replaced."""
+    """Refuses an output that exists. `overwrite` allows that, unless it is the `source` itself."""
     if source and path.exists() and source.exists() and path.samefile(source):
         raise DassError(f"{path}: is the input itself; choose another --out")
     if path.exists() and not overwrite:

@@ -61,9 +61,9 @@ class BatchCase:
 
 
 @st.composite
-def batches(draw, most_frames=450):
+def batches(draw, max_frames=450):
     videos = draw(st.integers(1, 3))
-    frames = draw(st.sampled_from([1, 2, 8, 17, 96, 97, 193]) | st.integers(1, most_frames))
+    frames = draw(st.sampled_from([1, 2, 8, 17, 96, 97, 193]) | st.integers(1, max_frames))
     lengths = st.none() | st.lists(st.integers(0, frames), min_size=videos, max_size=videos)
     layouts = st.sampled_from(LAYOUTS)
     return BatchCase(

@@ -8,10 +8,11 @@ import gc
 import io
 import sys
 import warnings
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+import dass
 from dass.cli import (
     check,
     federate,
@@ -20,7 +21,6 @@ from dass.cli import (
     moments,
     predict,
     score,
-    study,
     train,
     tubes,
     two_stream,
@@ -38,7 +38,7 @@ app = typer.Typer(
 app.command("extract")(video.extract)
 app.command("check")(check.check)
 app.command("train")(train.train)
-app.command("study")(study.study)
+app.command("study")(train.study)
 app.command("eval")(score.evaluate)
 app.command("predict")(predict.predict)
 app.command("render")(video.render)
@@ -53,12 +53,27 @@ app.add_typer(tubes.app, name="tubes")
 app.add_typer(two_stream.app, name="two-stream")
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"dass {dass.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     say(f"warning: {message}", "yellow")
 
 
 def _skip_collection() -> None:
-    """Python would spend a second of its exit on torch's modules. Triton would report a leak."""
+    """Saves a second of garbage collection at exit, except with Triton, which reports a leak."""
     if "triton" not in sys.modules:
         gc.freeze()
 

@@ -1,5 +1,6 @@
+"""`dass check`."""
+
 import dataclasses
-import json
 import statistics
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,13 +10,15 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from dass.cli import common, settings
-from dass.cli.common import results
+from dass.cli import common
+from dass.cli.common import print_json, results
+from dass.cli.flags import flags_of, with_flags
 from dass.data import checking
+from dass.data.options import ReadOptions
 from dass.errors import DassError
 
 
-@settings.with_flags(settings.FEATURES, settings.LABELS, settings.FOLDS)
+@with_flags(flags_of(ReadOptions))
 def check(
     flags: dict[str, Any],
     data: Annotated[Path, typer.Argument(metavar="DATA", help=common.DATA_HELP)],
@@ -24,7 +27,7 @@ def check(
     """List every problem of a data set, and summarise its classes and lengths."""
     checked = checking.check(data, **flags)
     if as_json:
-        print(json.dumps(dataclasses.asdict(checked), indent=2))
+        print_json(dataclasses.asdict(checked))
     else:
         _print_summary(checked)
         for style, lines in (("yellow", checked.notes), ("red", checked.problems)):

@@ -1,8 +1,8 @@
 """Options and output that several commands share."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from dass.errors import DassError
+from dass.errors import DassError, check_choice
 
 # Results go to standard output, and everything else to standard error.
 results = Console(highlight=False)
@@ -18,7 +18,7 @@ messages = Console(stderr=True, highlight=False)
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that `dass train` wrote.")]
 Backend = Annotated[
-    str | None, typer.Option(help="One that `dass info` lists. By default the fastest.")
+    str | None, typer.Option(help="A backend that `dass info` lists. By default the fastest.")
 ]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")
@@ -27,25 +27,13 @@ Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. By defaul
 Graphs = Annotated[bool, typer.Option(help="On a GPU, replay steps as CUDA graphs.")]
 DATA_HELP = "A folder with features/ and groundTruth/, and perhaps mapping.txt and splits/."
 DataOrConfig = Annotated[Path | None, typer.Argument(metavar="DATA", help=DATA_HELP)]
-Background = Annotated[
-    list[str] | None,
-    typer.Option(
-        help="A class that edit and F1 leave out; repeat for more, or give '' for none. "
-        "By default the class called background."
-    ),
-]
-Fps = Annotated[
-    float | None, typer.Option(help="Feature frames per second, for times in predictions.")
-]
-MODEL_NAMES = "dass, dass-source, mstcn, mstcn2, asformer, asrf, bcn or edtcn"
-PROTOCOL_HELP = "mstcn ends the last segment at T; legacy (MS-TCN++, ASFormer, ASRF) at T-1."
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
 Timeline = Annotated[
     Path | None, typer.Option(help="Also draw truth against prediction in this .png file.")
 ]
 MovedWeights = Annotated[
     list[Path] | None,
-    typer.Option(help="For a video: the backbone's files or folder, if they have moved."),
+    typer.Option(help="For a video: where the backbone's weights are, if they have moved."),
 ]
 RunOut = Annotated[Path, typer.Option(help="The run folder to write.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
@@ -53,21 +41,17 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output tha
 
 
 def say(message: str, style: str = "") -> None:
-    """One line, in which users' names are never read as markup."""
+    """Prints a line to standard error. Users' names in it are never read as markup."""
     messages.print(Text(message, style), soft_wrap=True)
 
 
-def parse_options(texts: list[str] | None) -> dict[str, Any]:
-    """NAME=VALUE, where a value is JSON or else text."""
-    options: dict[str, Any] = {}
-    for text in texts or []:
-        name, equals, value = text.partition("=")
-        if not equals:
-            raise DassError(f"--option takes NAME=VALUE, not {text!r}")
-        options[name] = value
-        with suppress(json.JSONDecodeError):
-            options[name] = json.loads(value)
-    return options
+def say_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        say(note, "yellow")
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, indent=2))
 
 
 @contextmanager
@@ -77,8 +61,8 @@ def computing(backend: str | None, threads: int | None) -> Iterator[None]:
     import dass_kernels
     from dass_kernels.dispatch import BACKENDS
 
-    if backend is not None and backend not in BACKENDS:
-        raise DassError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}")
+    if backend is not None:
+        check_choice("backend", backend, BACKENDS)
     if threads is not None:
         torch.set_num_threads(threads)
     try:

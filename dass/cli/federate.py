@@ -1,51 +1,40 @@
-from dataclasses import fields
+"""`dass federate`."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dass.cli import common, settings
+from dass import federated
+from dass.cli import common
 from dass.cli.common import computing, results, say
+from dass.cli.flags import FEATURES, LABELS, flags_of, take, with_flags
+from dass.cli.progress import TerminalMonitor, working
+from dass.data.options import ReadOptions
+from dass.federated.config import Config
 from dass.report.scores import figures_table, scores_table
 
 if TYPE_CHECKING:
-    from dass.federated import Config
     from dass.federated.rounds import Scored
 
 app = typer.Typer(help="Train across sites that keep their data (FedSeg).", no_args_is_help=True)
 
 
-def _flag(kind: type, text: str) -> Any:
-    return Annotated[kind | None, typer.Option(help=text, rich_help_panel="Training")]
-
-
-_ROUNDS = {
-    "method": _flag(str, "fedavg; backce, the default; or fedseg, which adds the contrast."),
-    "rounds": _flag(int, "By default 100."),
-    "local_epochs": _flag(int, "A site's passes over its data in a round. By default 1."),
-    "sites_per_round": _flag(int, "Drawn at random. By default all."),
-    "contrast_weight": _flag(float, "Of the contrast against BackCE. By default 0.1."),
-    "server_momentum": _flag(float, "Share of a round's move that is made again. By default 0.7."),
-    "model": _flag(
-        str, "dass (the default), dass-source, mstcn, mstcn2, asformer; unet for images."
-    ),
-    **{name: settings.TRAINING[name] for name in ("option", "learning_rate", "subsample", "seed")},
-    "batch_size": _flag(int, "By default 1 video, or 8 images."),
-}
 _Split = Annotated[int, typer.Option(help="Which train and test lists to use.")]
 
 
 @app.command()
-@settings.with_flags(_ROUNDS, settings.FEATURES, settings.LABELS, settings.FOLDS)
+@with_flags(flags_of(Config), flags_of(ReadOptions))
 def simulate(
     flags: dict[str, Any],
     data: Annotated[
         Path, typer.Argument(metavar="DATA", help="A fully labelled data set, of videos or images.")
     ],
     out: common.RunOut,
-    sites: Annotated[int, typer.Option(help="Each gets a share of examples and classes.")] = 4,
+    sites: Annotated[int, typer.Option(help="How many sites share the examples and classes.")] = 4,
     classes_per_site: Annotated[
-        int | None, typer.Option(help="By default each class is labelled at one site.")
+        int | None,
+        typer.Option(help="Classes that each site labels. By default each has one site."),
     ] = None,
     alone: Annotated[
         int | None, typer.Option(help="Train only this site, counted from 1, as a baseline.")
@@ -57,11 +46,8 @@ def simulate(
     threads: common.Threads = None,
 ) -> None:
     """Split a data set by class among sites, and federate them on this machine."""
-    from dass import federated
-    from dass.cli.task_progress import TerminalTaskMonitor
-
-    config = _take_config(flags)
-    with computing(None, threads), TerminalTaskMonitor() as monitor:
+    config = Config(**take(flags, Config))
+    with working(None, threads) as monitor:
         scored = federated.simulate(
             data,
             out,
@@ -80,7 +66,7 @@ def simulate(
 
 
 @app.command()
-@settings.with_flags(_ROUNDS, settings.FEATURES, settings.LABELS)
+@with_flags(flags_of(Config), FEATURES, LABELS)
 def serve(
     flags: dict[str, Any],
     source: Annotated[
@@ -92,13 +78,13 @@ def serve(
         ),
     ],
     out: common.RunOut,
-    sites: Annotated[int, typer.Option(help="How many to wait for before the first round.")],
+    sites: Annotated[int, typer.Option(help="How many sites to wait for before starting.")],
     host: Annotated[
-        str, typer.Option(help="Any but loopback needs a certificate and the sites' keys.")
+        str, typer.Option(help="Any address but loopback needs a certificate and site keys.")
     ] = "127.0.0.1",
-    port: Annotated[int | None, typer.Option(help="By default 8642.")] = None,
-    certificate: Annotated[Path | None, typer.Option(help="The server's, for TLS.")] = None,
-    certificate_key: Annotated[Path | None, typer.Option(help="Its private key.")] = None,
+    port: Annotated[int | None, typer.Option(help="The port. By default 8642.")] = None,
+    certificate: Annotated[Path | None, typer.Option(help="The server's TLS certificate.")] = None,
+    certificate_key: Annotated[Path | None, typer.Option(help="The certificate's key.")] = None,
     site_keys: Annotated[
         Path | None, typer.Option(help="A folder with NAME.pub for each site that may join.")
     ] = None,
@@ -112,11 +98,9 @@ def serve(
     threads: common.Threads = None,
 ) -> None:
     """Wait for sites, average their weights round by round, and write the run."""
-    from dass import federated
-    from dass.cli.task_progress import TerminalTaskMonitor
-
-    config, port = _take_config(flags), federated.Listener.port if port is None else port
-    with computing(None, threads), TerminalTaskMonitor() as monitor:
+    config = Config(**take(flags, Config))
+    port = federated.Listener.port if port is None else port
+    with working(None, threads) as monitor:
         scored = federated.serve(
             source,
             out,
@@ -137,26 +121,28 @@ def serve(
 
 
 @app.command()
-@settings.with_flags(settings.FEATURES, settings.LABELS)
+@with_flags(FEATURES, LABELS)
 def join(
     flags: dict[str, Any],
     data: Annotated[Path, typer.Argument(metavar="DATA", help="This site's videos or images.")],
     server: Annotated[str, typer.Option(metavar="HOST[:PORT]")] = "127.0.0.1",
     labelled: Annotated[
         list[str] | None,
-        typer.Option(help="A class that was annotated here; repeat for more. Not needed if all."),
+        typer.Option(help="A class that was annotated here. Repeatable. By default all."),
     ] = None,
     ignored: Annotated[
-        list[str] | None, typer.Option(help="A label for what could be any class. Repeatable.")
+        list[str] | None,
+        typer.Option(help="A label that marks frames of unknown class. Repeatable."),
     ] = None,
     site_key: Annotated[
         Path | None, typer.Option(help="This site's private key. It turns TLS on.")
     ] = None,
     certificate: Annotated[
-        Path | None, typer.Option(help="The server's, unless this system trusts its issuer.")
+        Path | None,
+        typer.Option(help="The server's certificate, if its issuer is not trusted here."),
     ] = None,
     name: Annotated[
-        str | None, typer.Option(help="Of a site without a key. By default DATA's.")
+        str | None, typer.Option(help="The site's name, if it has no key. By default DATA's name.")
     ] = None,
     patience: Annotated[float, typer.Option(help="Seconds to wait for the server.")] = 3600,
     split: _Split = 1,
@@ -164,9 +150,6 @@ def join(
     threads: common.Threads = None,
 ) -> None:
     """Train on this site's data for a server, until its last round."""
-    from dass import federated
-    from dass.cli.task_progress import TerminalTaskMonitor
-
     with computing(None, threads):
         federated.join(
             data,
@@ -179,18 +162,10 @@ def join(
             patience=patience,
             split=split,
             device=device,
-            monitor=TerminalTaskMonitor(),
+            monitor=TerminalMonitor(),
             **flags,
         )
     say("The server has finished.")
-
-
-def _take_config(flags: dict[str, Any]) -> "Config":
-    """Leaves the flags that say how to read the files."""
-    from dass.federated import Config
-
-    given = {f.name: flags.pop(f.name) for f in fields(Config) if f.name in flags}
-    return Config(**given, options=common.parse_options(flags.pop("option", None)))
 
 
 def print_scores(scored: "Scored") -> None:

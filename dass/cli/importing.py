@@ -1,13 +1,26 @@
+"""`dass import`."""
+
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from dass.cli import common
-from dass.cli.common import parse_options, say
+from dass.cli.common import say
+from dass.cli.flags import FEATURES, flag, with_flags
+from dass.settings import MODEL_FLAGS
+
+_OPTION_HELP = (
+    "What the weights do not show: first_stage and first_dilation for dass; dataset, num_soft_lbp "
+    "and use_lbp for bcn; window for asformer. Repeatable."
+)
 
 
+@with_flags(
+    {"options": flag(dict[str, Any], _OPTION_HELP, MODEL_FLAGS, "--option"), "fps": FEATURES["fps"]}
+)
 def import_checkpoint(
+    flags: dict[str, Any],
     checkpoint: Annotated[
         Path, typer.Argument(metavar="CHECKPOINT", help="A state dict that torch.save wrote.")
     ],
@@ -16,20 +29,11 @@ def import_checkpoint(
     model: Annotated[
         str | None, typer.Option(help="Such as mstcn or asrf. By default what the keys show.")
     ] = None,
-    option: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=VALUE",
-            help="What weights cannot tell: first_stage and first_dilation for dass, dataset, "
-            "num_soft_lbp and use_lbp for bcn, window for asformer. Repeatable.",
-        ),
-    ] = None,
     post_processor: Annotated[
         Path | None, typer.Option(help="For bcn, the checkpoint of its resized barrier network.")
     ] = None,
-    fps: common.Fps = None,
     subsample: Annotated[
-        int, typer.Option(help="It was trained on every Nth frame: 2 for 50 Salads, as published.")
+        int, typer.Option(help="N, if it was trained on every Nth frame. 2 for 50 Salads.")
     ] = 1,
     overwrite: common.Overwrite = False,
 ) -> None:
@@ -41,11 +45,10 @@ def import_checkpoint(
         mapping,
         out,
         model=model,
-        options=parse_options(option),
         post_processor=post_processor,
-        fps=fps,
         subsample=subsample,
         overwrite=overwrite,
+        **flags,
     )
     say(
         f"Wrote {out}: {record.config.model}, {record.channels} channels, {len(record.classes)} "

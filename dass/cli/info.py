@@ -1,14 +1,16 @@
+"""`dass info`."""
+
 import platform
-from importlib import metadata
 
 from rich.table import Table
 from rich.text import Text
 
+import dass
 from dass.cli.common import results
 
 
 def info() -> None:
-    """Show which backend runs, and why."""
+    """Show the versions, and which backend runs on each device and why."""
     import torch
 
     import dass_kernels
@@ -17,7 +19,7 @@ def info() -> None:
 
     choice = dass_kernels.explain()
     rows = {
-        "dass": metadata.version("dass"),
+        "dass": dass.__version__,
         "torch": torch.__version__,
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "backend on the CPU": f"{choice.backend}: {choice.reason}",

@@ -1,4 +1,5 @@
-import json
+"""`dass moments`."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,8 +8,15 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from dass.cli import common, settings
-from dass.cli.common import computing, results, say
+from dass import moments
+from dass.cli import common
+from dass.cli.common import computing, print_json, results, say, say_notes
+from dass.cli.flags import FEATURES, LABELS, flag, flags_of, take, with_flags
+from dass.cli.progress import working
+from dass.data.options import ReadOptions
+from dass.moments.config import PRESETS, Config, Source
+from dass.report.timeline import check_picture
+from dass.settings import MODEL_FLAGS
 
 if TYPE_CHECKING:
     from dass.data.features import Features
@@ -16,20 +24,21 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Find a moment by a sentence, and detect actions.", no_args_is_help=True)
 
-_PRESET = "By default the preset's."
 _Run = Annotated[Path, typer.Argument(metavar="RUN", help="What `dass moments train` wrote.")]
 _Input = Annotated[Path, typer.Argument(metavar="INPUT", help="A file of features, or a video.")]
-_Durations = Annotated[
-    list[str] | None,
-    typer.Option(help="For Charades-STA: a table with the columns id and length. Repeatable."),
-]
 _Duration = Annotated[float | None, typer.Option(help="The video's length in seconds, for times.")]
 _Map = Annotated[Path | None, typer.Option("--map", help="Draw the score map in this .png file.")]
+_OPTION_HELP = "Any other setting, such as clips=128. Repeatable."
 _MAX_MARKS = 10
 
 
 @app.command()
-@settings.with_flags(settings.FEATURES, settings.LABELS, settings.FOLDS)
+@with_flags(
+    flags_of(Source),
+    flags_of(Config, presets=[own for model in PRESETS.values() for own in model.values()]),
+    {"options": flag(dict[str, Any], _OPTION_HELP, MODEL_FLAGS, "--option")},
+    flags_of(ReadOptions),
+)
 def train(
     flags: dict[str, Any],
     data: Annotated[
@@ -40,60 +49,26 @@ def train(
         ),
     ],
     out: common.RunOut,
-    model: Annotated[
-        str, typer.Option(help="2d-tan finds sentences; s-2d-tan detects actions.")
-    ] = "2d-tan",
     preset: Annotated[
         str,
         typer.Option(
-            help="small, for a CPU; charades, activitynet or tacos; for s-2d-tan, published."
+            help="small, for a CPU. The papers' are charades, activitynet and tacos, or published "
+            "for s-2d-tan."
         ),
     ] = "small",
-    split: Annotated[int, typer.Option(help="Which train and test lists of a labelled set.")] = 1,
-    train_sentences: Annotated[
-        str | None, typer.Option(help="A file as Charades-STA, ActivityNet Captions or TACoS has.")
-    ] = None,
-    test_sentences: Annotated[str | None, typer.Option(help="Another, of other videos.")] = None,
-    durations: _Durations = None,
-    glove: Annotated[
-        str | None, typer.Option(help="A file of word vectors. By default they are learned.")
-    ] = None,
-    text_encoder: Annotated[
-        str | None,
-        typer.Option(help="A sentence encoder's name on the Hugging Face hub, or folder."),
-    ] = None,
-    option: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=VALUE", help="A setting, such as clips=128. Repeatable."),
-    ] = None,
-    epochs: Annotated[int | None, typer.Option(help=_PRESET)] = None,
-    batch_size: Annotated[int | None, typer.Option(help=_PRESET)] = None,
-    learning_rate: Annotated[float | None, typer.Option(help=_PRESET)] = None,
-    seed: Annotated[int | None, typer.Option(help="By default 0.")] = None,
     resume: common.Resume = False,
     overwrite: common.Overwrite = False,
     device: common.Device = None,
     backend: common.Backend = None,
     threads: common.Threads = None,
 ) -> None:
-    """Train on sentences or labels, and score the test videos beside a baseline that is blind."""
-    from dass import moments
-    from dass.cli.task_progress import TerminalTaskMonitor
-    from dass.data import ReadOptions
-
-    changes: dict[str, Any] = {"model": model, "glove": glove, "text_encoder": text_encoder}
-    changes |= {
-        "epochs": epochs,
-        "batch_size": batch_size,
-        "learning_rate": learning_rate,
-        "seed": seed,
-    }
-    changes = {name: value for name, value in changes.items() if value is not None}
-    config = moments.Config.preset(preset, **changes | common.parse_options(option))
-    source = moments.Source(
-        str(data), split, train_sentences, test_sentences, durations or [], ReadOptions(**flags)
+    """Train on sentences or labels, and score the test videos against a no-video baseline."""
+    source = Source(
+        str(data), **take(flags, Source), reading=ReadOptions(**take(flags, ReadOptions))
     )
-    with computing(backend, threads), TerminalTaskMonitor() as monitor:
+    changes = flags.pop("options", {})
+    config = Config.preset(preset, **flags | changes)
+    with working(backend, threads) as monitor:
         evaluation = moments.train(
             source, out, config, resume=resume, overwrite=overwrite, device=device, monitor=monitor
         )
@@ -101,39 +76,37 @@ def train(
 
 
 @app.command("eval")
-@settings.with_flags(settings.FEATURES, settings.LABELS)
+@with_flags({"durations": flags_of(Source)["durations"]}, FEATURES, LABELS)
 def evaluate(
     flags: dict[str, Any],
     run: _Run,
-    data: Annotated[Path | None, typer.Option(help="By default the run's own.")] = None,
-    split: Annotated[int | None, typer.Option(help="By default the run's own.")] = None,
+    data: Annotated[Path | None, typer.Option(help="By default the run's data set.")] = None,
+    split: Annotated[int | None, typer.Option(help="By default the run's split.")] = None,
     sentences: Annotated[Path | None, typer.Option(help="Another file of test sentences.")] = None,
-    durations: _Durations = None,
     as_json: common.AsJson = False,
     device: common.Device = None,
     backend: common.Backend = None,
     threads: common.Threads = None,
 ) -> None:
     """Score a run on videos that it was not trained on."""
-    from dass.cli.task_progress import TerminalTaskMonitor
-    from dass.moments import evaluate_run
-
-    given: dict[str, Any] = {
-        "data": data,
-        "split": split,
-        "sentences": sentences,
-        "durations": durations,
-    }
-    with computing(backend, threads), TerminalTaskMonitor() as monitor:
-        evaluation = evaluate_run(run, device=device, monitor=monitor, **given, **flags)
+    with working(backend, threads) as monitor:
+        evaluation = moments.evaluate_run(
+            run,
+            data=data,
+            split=split,
+            sentences=sentences,
+            device=device,
+            monitor=monitor,
+            **flags,
+        )
     if as_json:
-        print(json.dumps(evaluation.as_json(), indent=2))
+        print_json(evaluation.as_json())
     else:
         _print_scores(evaluation)
 
 
 @app.command()
-@settings.with_flags(settings.FEATURES)
+@with_flags(FEATURES)
 def find(
     flags: dict[str, Any],
     run: _Run,
@@ -149,12 +122,9 @@ def find(
     threads: common.Threads = None,
 ) -> None:
     """Print the spans that a sentence fits best."""
-    from dass.moments import load
-    from dass.report.timeline import check_picture
-
     check_picture(score_map, overwrite)
     with computing(None, threads):
-        finder, times = load(run, device), {"fps": flags.get("fps"), "duration": duration}
+        finder, times = moments.load(run, device), {"fps": flags.get("fps"), "duration": duration}
         features = _open(finder, source, weights, flags)
         found = finder.find(features, sentence, top, **times)
         if score_map:
@@ -164,14 +134,14 @@ def find(
 
 
 @app.command()
-@settings.with_flags(settings.FEATURES)
+@with_flags(FEATURES)
 def detect(
     flags: dict[str, Any],
     run: _Run,
     source: _Input,
     action: Annotated[str | None, typer.Option(help="Only this class.")] = None,
-    min_score: Annotated[float, typer.Option(min=0, max=1, help="Leave out lower ones.")] = 0.1,
-    top: Annotated[int | None, typer.Option(min=1, help="At most this many.")] = None,
+    min_score: Annotated[float, typer.Option(min=0, max=1, help="The lowest score shown.")] = 0.1,
+    top: Annotated[int | None, typer.Option(min=1, help="The most spans to print.")] = None,
     duration: _Duration = None,
     score_map: _Map = None,
     as_json: common.AsJson = False,
@@ -181,12 +151,9 @@ def detect(
     threads: common.Threads = None,
 ) -> None:
     """Print each occurrence of every action, or of one."""
-    from dass.moments import load
-    from dass.report.timeline import check_picture
-
     check_picture(score_map, overwrite)
     with computing(None, threads):
-        finder, times = load(run, device), {"fps": flags.get("fps"), "duration": duration}
+        finder, times = moments.load(run, device), {"fps": flags.get("fps"), "duration": duration}
         name, features = finder.class_named(action), _open(finder, source, weights, flags)
         found = [m for m in finder.detect(features, name, **times) if m.score >= min_score][:top]
         if score_map:
@@ -206,10 +173,9 @@ def _open(
 
     if not video_files.names_videos(source, features.SUFFIXES):
         return finder.open(source, **flags)
-    from dass.cli.task_progress import TerminalTaskMonitor
     from dass.video import VideoReader
 
-    with TerminalTaskMonitor() as monitor:
+    with working(None, None) as monitor:
         device = finder.network.video.spans.device
         reader = VideoReader(
             finder.record.extraction, device, weights=weights or (), monitor=monitor
@@ -218,10 +184,9 @@ def _open(
 
 
 def _print_moments(found: "list[Moment]", finder: "Finder", as_json: bool) -> None:
-    for note in finder.notes:
-        say(note, "yellow")
+    say_notes(finder.notes)
     if as_json:
-        print(json.dumps([moment._asdict() for moment in found], indent=2))
+        print_json([moment._asdict() for moment in found])
     elif found:
         has_times = found[0].start_seconds is not None
         table = Table("", "Label", "Frames", *["Seconds"] * has_times, "Score", box=box.ROUNDED)

@@ -1,13 +1,17 @@
+"""`dass predict` and `dass export`."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dass.cli import common, settings
-from dass.cli.common import computing, say
+from dass.cli import common
+from dass.cli.common import computing, say, say_notes
+from dass.cli.flags import FEATURES, with_flags
+from dass.cli.progress import working
 
 
-@settings.with_flags(settings.FEATURES)
+@with_flags(FEATURES)
 def predict(
     flags: dict[str, Any],
     run: common.Run,
@@ -50,8 +54,7 @@ def predict(
 
         with computing(backend, threads):
             images.predict_file(model := images.ImageModel(run, device), source, out, overwrite)
-        for note in model.notes:
-            say(note, "yellow")
+        say_notes(model.notes)
         say(f"Wrote {out}.")
         return
     outputs: dict[str, Any] = {
@@ -63,18 +66,16 @@ def predict(
         predictor = load(run, device)
         suffixes = (".npy",) if predictor.record.extraction else features.SUFFIXES
         if video_files.names_videos(source, suffixes):
-            from dass.cli.task_progress import TerminalTaskMonitor
             from dass.video import VideoPredictor
 
-            with TerminalTaskMonitor() as monitor:
+            with working(None, None) as monitor:
                 reader = VideoPredictor(predictor, weights=weights or (), monitor=monitor)
                 written, failures = reader.predict_files(
                     source, out, fps=flags.get("fps"), **outputs
                 )
         else:
             written, failures = predict_files(predictor, source, out, **outputs, **flags), []
-    for note in predictor.notes:
-        say(note, "yellow")
+    say_notes(predictor.notes)
     say(f"Wrote {written[0]}." if len(written) == 1 else f"Wrote {len(written)} files to {out}.")
     if failures:
         raise typer.Exit(1)
@@ -88,6 +89,5 @@ def export(
     """Write a run as ONNX, for videos of any length."""
     from dass.training import export_run
 
-    for note in export_run(run, out, overwrite=overwrite):
-        say(note, "yellow")
+    say_notes(export_run(run, out, overwrite=overwrite))
     say(f"Wrote {out}, and checked it in ONNX Runtime.")

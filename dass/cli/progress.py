@@ -1,16 +1,22 @@
-from collections.abc import Sequence
-from pathlib import Path
+"""Shows progress as a bar on a terminal, and as occasional lines in a log file."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from rich import progress
 
-from dass.cli.common import messages, say
-from dass.data.dataset import Split
-from dass.study import StudyMonitor
-from dass.study.pool import Job
-from dass.training import Monitor
+from dass.cli.common import computing, messages, say, say_notes
+from dass.progress import Monitor, TrainingMonitor
+
+if TYPE_CHECKING:
+    from dass.data.dataset import Split
+
+_SECONDS_BETWEEN_LINES = 30
 
 
-class Bars:
+class TerminalMonitor(Monitor):
     def __init__(self) -> None:
         self.bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
@@ -23,25 +29,56 @@ class Bars:
             refresh_per_second=4,
             disable=not messages.is_terminal,
         )
-        self.task = self.bars.add_task("checking the data", total=None)
+        self.task = self.bars.add_task("loading", total=None)
+        self.last_line = time.monotonic()
 
     def checked_file(self, done: int, total: int) -> None:
-        self.bars.update(self.task, completed=done, total=total)
+        self.bars.update(self.task, description="checking the data", completed=done, total=total)
+
+    def started(self, task: str, total: int) -> None:
+        self.last_line = time.monotonic()
+        self.bars.reset(self.task, description=task, total=total)
+
+    def advanced(self, steps: int) -> None:
+        self.bars.advance(self.task, steps)
+        if not messages.is_terminal and time.monotonic() > self.last_line + _SECONDS_BETWEEN_LINES:
+            self.last_line, task = time.monotonic(), self.bars.tasks[0]
+            say(f"{task.description}: {task.percentage:.0f}%")
 
     def noted(self, message: str) -> None:
-        say(message, "yellow")
+        say(message)
+
+    def failed(self, message: str) -> None:
+        say(f"error: {message}", "red")
 
 
-class TerminalMonitor(Bars, Monitor):
-    """Progress bars on a terminal, and a line per epoch in a log file."""
+@contextmanager
+def working(backend: str | None, threads: int | None) -> Iterator[TerminalMonitor]:
+    """`computing`, with a progress bar."""
+    monitor = TerminalMonitor()
+    with computing(backend, threads), monitor.bars:
+        yield monitor
 
-    def __init__(self, epochs: int) -> None:
-        self.epochs = epochs
-        super().__init__()
 
-    def started(self, videos: Split, where: str, epochs_done: int, steps_per_epoch: int) -> None:
-        for note in videos.notes:
-            say(note, "yellow")
+class TerminalTrainingMonitor(TrainingMonitor):
+    """A log file gets a line for each epoch."""
+
+    def __init__(self, terminal: TerminalMonitor, epochs: int) -> None:
+        self.terminal, self.bars, self.task, self.epochs = (
+            terminal,
+            terminal.bars,
+            terminal.task,
+            epochs,
+        )
+
+    def checked_file(self, done: int, total: int) -> None:
+        self.terminal.checked_file(done, total)
+
+    def noted(self, message: str) -> None:
+        say_notes([message])
+
+    def started(self, videos: "Split", where: str, epochs_done: int, steps_per_epoch: int) -> None:
+        say_notes(videos.notes)
         say(
             f"Training with {len(videos.train)} videos ({videos.channels} channels, "
             f"{len(videos.classes.names)} classes) on the {where}"
@@ -55,7 +92,7 @@ class TerminalMonitor(Bars, Monitor):
         )
 
     def finished_pretraining_epoch(self, epoch: int, epochs: int) -> None:
-        self._show(f"pretraining the barriers, epoch {epoch}/{epochs}")
+        self._show(f"pretraining, epoch {epoch}/{epochs}")
 
     def finished_step(self) -> None:
         self.bars.advance(self.task)
@@ -67,25 +104,3 @@ class TerminalMonitor(Bars, Monitor):
         self.bars.update(self.task, description=line)
         if not messages.is_terminal:
             say(line)
-
-
-class TerminalStudyMonitor(Bars, StudyMonitor):
-    """One bar over all the epochs, and a line for each run."""
-
-    def started(self, pending: Sequence[Job], finished: int, workers: int) -> None:
-        self.finished, self.runs = finished, finished + len(pending)
-        self.epochs: dict[Path, int] = {}
-        if pending:
-            kept = f" {finished} are finished already." if finished else ""
-            say(f"Training {len(pending)} runs, {workers} at a time.{kept}")
-        total = sum(job.config.epochs or 0 for job in pending)
-        self.bars.reset(self.task, description="training", total=total)
-
-    def finished_epoch(self, job: Job, epoch: int) -> None:
-        self.epochs[job.folder] = epoch
-        self.bars.update(self.task, completed=sum(self.epochs.values()))
-
-    def finished_run(self, job: Job, error: str | None) -> None:
-        self.finished += 1
-        self.finished_epoch(job, job.config.epochs or 0)
-        say(f"[{self.finished}/{self.runs}] {job}: {error or 'done'}", "red" if error else "")

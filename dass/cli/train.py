@@ -1,39 +1,68 @@
+"""`dass train`, `dass study` and `dass demo`."""
+
+import functools
 import itertools
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from dass.cli import common, settings
+from dass.cli import common
 from dass.cli.common import computing, results, say
+from dass.cli.flags import flag, flags_of, take, with_flags
+from dass.cli.progress import TerminalTrainingMonitor, working
 from dass.errors import DassError
+from dass.models.registry import MODELS, merge_options
 from dass.report.scores import scores_table
-
-if TYPE_CHECKING:
-    from dass.training import TrainConfig
+from dass.runs.config import TrainConfig, read_settings
+from dass.settings import MODEL_FLAGS, TRAINING_FLAGS
 
 _DEMO_EPOCHS = 15
+# Short forms of --option.
+_MODEL_OPTIONS = {
+    "sparse": flag(bool, "Start the first stage at dilation 4. On for dass.", MODEL_FLAGS),
+    "attention": flag(
+        str, "The first stage's attention: none, local (LTAM), global (GTAM) or both.", MODEL_FLAGS
+    ),
+    "causal": flag(
+        bool, "Use no later frames and no attention, so that the model can stream.", MODEL_FLAGS
+    ),
+}
+_FILE = {
+    "config": flag(Path, "A .toml or .json file of settings. Flags override it.", TRAINING_FLAGS)
+}
 
 
-@settings.with_flags(settings.TRAINING, settings.FEATURES, settings.LABELS, settings.FOLDS)
+def _from_file_and_flags(
+    flags: dict[str, Any], data: Path | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The --config file's settings, and those of the command line."""
+    stored = read_settings(flags["config"]) if "config" in flags else {}
+    given = take(flags, TrainConfig)
+    if data:
+        given["data"] = data
+    given["options"] = given.get("options", {}) | {
+        k: flags[k] for k in _MODEL_OPTIONS if k in flags
+    }
+    if "data" not in stored | given:
+        raise DassError("name the DATA folder, as an argument or in the --config file")
+    return stored, given
+
+
+def _layered(*layers: dict[str, Any]) -> TrainConfig:
+    """Later layers override earlier ones. The model's options do so one by one."""
+    options = functools.reduce(merge_options, (layer.get("options", {}) for layer in layers))
+    return TrainConfig(
+        **{k: v for layer in layers for k, v in layer.items()} | {"options": options}
+    )
+
+
+@with_flags(flags_of(TrainConfig), _MODEL_OPTIONS, _FILE)
 def train(
     flags: dict[str, Any],
     out: common.RunOut,
     data: common.DataOrConfig = None,
-    split: Annotated[
-        int | None, typer.Option(help="Which train and test lists to use. By default 1.")
-    ] = None,
-    model: Annotated[
-        str | None, typer.Option(help=f"{common.MODEL_NAMES}. By default dass.")
-    ] = None,
-    labelled: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="For partly labelled data (BackCE): a class that was annotated; repeat for more. "
-            "Or a .csv file with each video and its annotated classes."
-        ),
-    ] = None,
     device: common.Device = None,
     graphs: common.Graphs = True,
     backend: common.Backend = None,
@@ -42,18 +71,13 @@ def train(
     overwrite: common.Overwrite = False,
 ) -> None:
     """Train a model on one split, and score it on the test videos."""
-    from dass.training import TrainConfig
-
-    stored, given = settings.from_file_and_flags(
-        flags, data=data and str(data), split=split, model=model, labelled=labelled or None
-    )
+    stored, given = _from_file_and_flags(flags, data)
     if "variants" in stored:
         raise DassError(f"{flags['config']}: has variants, which are for dass study")
-    config = TrainConfig(**settings.merged(stored, given))
+    options = {"resume": resume, "overwrite": overwrite, "device": device, "graphs": graphs}
+    config = _layered(stored, given)
     with computing(backend, threads):
-        _train_and_report(
-            config, out, resume=resume, overwrite=overwrite, device=device, graphs=graphs
-        )
+        _train_and_report(config, out, "", **options)
 
 
 def demo(
@@ -63,7 +87,6 @@ def demo(
 ) -> None:
     """Train on a small synthetic data set, to see everything work."""
     from dass.data import write_synthetic_data
-    from dass.training import TrainConfig
 
     if out is None:
         out = next(p for n in itertools.count(1) if not (p := Path("runs", f"demo-{n}")).exists())
@@ -74,17 +97,20 @@ def demo(
     config = TrainConfig(str(out / "data"), epochs=_DEMO_EPOCHS)
     # Videos this short gain little from more threads, and on a busy machine lose much.
     with computing(backend=None, threads=1):
-        _train_and_report(config, out / "run", heading="Synthetic data: ")
+        _train_and_report(config, out / "run", "Synthetic data: ")
 
 
-def _train_and_report(config: "TrainConfig", out: Path, heading: str = "", **options: Any) -> None:
+def _train_and_report(config: TrainConfig, out: Path, heading: str, **options: Any) -> None:
     from dass import training
     from dass.cli.progress import TerminalMonitor
-    from dass.runs.processes import is_follower
-    from dass.training.recipes import recipe_for
+    from dass.runs.processes import is_main_process
+    from dass.runs.record import recipe_for
 
-    monitor, start = TerminalMonitor(recipe_for(config).epochs), time.perf_counter()
-    if is_follower():
+    monitor, start = (
+        TerminalTrainingMonitor(TerminalMonitor(), recipe_for(config).epochs),
+        time.perf_counter(),
+    )
+    if not is_main_process():
         training.train(config, out, **options)
         return
     try:
@@ -95,3 +121,71 @@ def _train_and_report(config: "TrainConfig", out: Path, heading: str = "", **opt
         raise
     results.print(scores_table(evaluation.scores, heading + evaluation.title, evaluation.notes))
     say(f"Took {time.perf_counter() - start:.0f} s. The picture is {out / 'timeline.png'}")
+
+
+@with_flags(flags_of(TrainConfig, without=("split", "model", "labelled")), _MODEL_OPTIONS, _FILE)
+def study(
+    flags: dict[str, Any],
+    out: Annotated[Path, typer.Option(help="The study's folder. Runs that it has are resumed.")],
+    data: common.DataOrConfig = None,
+    models: Annotated[
+        str | None,
+        typer.Option(help=f"Comma-separated: {', '.join(MODELS)}, or the file's variants."),
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="How many seeds, from --seed.")] = 3,
+    splits: Annotated[str | None, typer.Option(help="Comma-separated. By default all.")] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="Worker processes. By default one per GPU or core.")
+    ] = None,
+    threads: Annotated[int, typer.Option(min=1, help="CPU threads of each run.")] = 1,
+    streams: Annotated[
+        int, typer.Option(min=1, help="Runs at a time in each process, to fill a GPU.")
+    ] = 1,
+    device: common.Device = None,
+    graphs: common.Graphs = True,
+    backend: common.Backend = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Train every run anew.")] = False,
+) -> None:
+    """Train every model on every split with several seeds, and write tables and a report."""
+    from dass.study import run_study
+    from dass.study.tables import for_terminal
+
+    stored, given = _from_file_and_flags(flags, data)
+    variants = stored.pop("variants", {})
+    names = _listed(models) if models else list(variants) or [stored.get("model", "dass")]
+    configs = {name: _layered(stored, variants.get(name, {"model": name}), given) for name in names}
+    if splits is not None and not all(part.isdecimal() for part in _listed(splits) or [""]):
+        raise DassError(f"--splits takes comma-separated numbers, not {splits!r}")
+    numbers = None if splits is None else [int(part) for part in _listed(splits)]
+
+    start = time.perf_counter()
+    try:
+        with working(backend, None) as monitor:
+            summary = run_study(
+                configs,
+                out,
+                seeds=seeds,
+                splits=numbers,
+                jobs=jobs,
+                threads=threads,
+                streams=streams,
+                device=device,
+                backend=backend,
+                graphs=graphs,
+                overwrite=overwrite,
+                monitor=monitor,
+            )
+    except KeyboardInterrupt:
+        say("Stopped. Repeat the command, without any --overwrite, to go on.")
+        raise
+    if summary.models:
+        results.print(for_terminal(summary))
+        say(f"Took {time.perf_counter() - start:.0f} s. The tables and report.html are in {out}")
+    if summary.failures:
+        raise DassError(
+            f"{len(summary.failures)} of the runs failed; the first was {summary.failures[0]}"
+        )
+
+
+def _listed(text: str) -> list[str]:
+    return text.replace(",", " ").split()

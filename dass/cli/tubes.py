@@ -1,32 +1,36 @@
-import json
+"""`dass tubes`."""
+
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from dass.cli import common, settings
-from dass.cli.common import computing, results, say
+from dass import tubes
+from dass.cli import common
+from dass.cli.common import print_json, results, say, say_notes
+from dass.cli.flags import flags_of, take, with_flags
+from dass.cli.progress import working
+from dass.data.options import FOLD_FLAGS
+from dass.tubes.config import FRAMES_HELP, PRESETS, Config, Source
 
 if TYPE_CHECKING:
     from dass.tubes import Evaluation
 
 app = typer.Typer(help="Find who does what, where: action tubes (YOWO).", no_args_is_help=True)
 
-_PRESET = "By default the preset's."
 _Run = Annotated[Path, typer.Argument(metavar="RUN", help="What `dass tubes train` wrote.")]
 _Bank = Annotated[
     bool, typer.Option("--bank", help="Use the long-term feature bank, which looks ahead.")
 ]
-_FRAMES = "all, or annotated: only those with a true box, as YOWO's authors have it."
-_Folds = Annotated[int | None, typer.Option(help="For a data set without splits. By default 5.")]
-_GroupBy = Annotated[str | None, typer.Option(help=settings.GROUP_BY_HELP)]
 
 
 @app.command()
+@with_flags(flags_of(Source), flags_of(Config, presets=PRESETS.values()))
 def train(
+    flags: dict[str, Any],
     data: Annotated[
         Path,
         typer.Argument(
@@ -35,41 +39,14 @@ def train(
     ],
     out: common.RunOut,
     preset: Annotated[str, typer.Option(help="light, for a CPU, or published.")] = "light",
-    split: Annotated[int, typer.Option(help="Which videos are for testing.")] = 1,
-    folds: _Folds = None,
-    group_by: _GroupBy = None,
-    frames: Annotated[str, typer.Option(help=f"To train on and to score: {_FRAMES}")] = "all",
-    backbone: Annotated[
-        str | None,
-        typer.Option(help="For light: a ResNet-18 or 34 on the Hugging Face hub, or in a folder."),
-    ] = None,
-    size: Annotated[int | None, typer.Option(help=f"Frames' side in pixels. {_PRESET}")] = None,
-    length: Annotated[int | None, typer.Option(help=f"Frames in a clip. {_PRESET}")] = None,
-    steps: Annotated[int | None, typer.Option(help=_PRESET)] = None,
-    batch_size: Annotated[int | None, typer.Option(help=_PRESET)] = None,
-    learning_rate: Annotated[float | None, typer.Option(help=_PRESET)] = None,
-    seed: int = 0,
     resume: common.Resume = False,
     overwrite: common.Overwrite = False,
     device: common.Device = None,
     threads: common.Threads = None,
 ) -> None:
     """Train the detector and the labeller of its tracks, and score them on the test videos."""
-    from dass import tubes
-    from dass.cli.task_progress import TerminalTaskMonitor
-
-    changes = {
-        "backbone": backbone,
-        "size": size,
-        "length": length,
-        "steps": steps,
-        "batch_size": batch_size,
-        "learning_rate": learning_rate,
-    }
-    given = {name: value for name, value in changes.items() if value is not None}
-    config = tubes.Config.preset(preset, frames=frames, seed=seed, **given)
-    source = tubes.Source(str(data), split, folds, group_by)
-    with computing(None, threads), TerminalTaskMonitor() as monitor:
+    source, config = Source(str(data), **take(flags, Source)), Config.preset(preset, **flags)
+    with working(None, threads) as monitor:
         evaluation = tubes.train(
             source, out, config, resume=resume, overwrite=overwrite, device=device, monitor=monitor
         )
@@ -77,36 +54,35 @@ def train(
 
 
 @app.command("eval")
+@with_flags(flags_of(Source, FOLD_FLAGS))
 def evaluate(
+    flags: dict[str, Any],
     run: _Run,
     data: Annotated[Path | None, typer.Option(help="By default the run's data set.")] = None,
-    split: Annotated[int | None, typer.Option(help="By default the run's.")] = None,
-    folds: _Folds = None,
-    group_by: _GroupBy = None,
-    frames: Annotated[str | None, typer.Option(help=f"{_FRAMES} By default the run's.")] = None,
+    split: Annotated[int | None, typer.Option(help="By default the run's split.")] = None,
+    frames: Annotated[
+        str | None,
+        typer.Option(help=f"The frames to score: {FRAMES_HELP} By default as in training."),
+    ] = None,
     bank: _Bank = False,
     as_json: common.AsJson = False,
     device: common.Device = None,
     threads: common.Threads = None,
 ) -> None:
-    """Frame-mAP, and video-mAP with the DASS labelling and with linking alone."""
-    from dass import tubes
-    from dass.cli.task_progress import TerminalTaskMonitor
-
-    with computing(None, threads), TerminalTaskMonitor() as monitor:
+    """Score a run: frame-mAP, and video-mAP both with DASS's labels and with linking alone."""
+    with working(None, threads) as monitor:
         evaluation = tubes.evaluate_run(
             run,
             data=data and str(data),
             split=split,
-            folds=folds,
-            group_by=group_by,
             bank=bank,
             frames=frames,
             device=device,
             monitor=monitor,
+            **flags,
         )
     if as_json:
-        print(json.dumps(evaluation.as_json(), indent=2))
+        print_json(evaluation.as_json())
     else:
         _print_scores(evaluation)
 
@@ -119,21 +95,18 @@ def predict(
     render: Annotated[
         Path | None, typer.Option(help="Also write this .mp4 file, with boxes and labels.")
     ] = None,
-    least_score: Annotated[float, typer.Option(help="Tubes below it are left out.")] = 0.25,
+    least_score: Annotated[float, typer.Option(help="The lowest score of a tube to keep.")] = 0.25,
     bank: _Bank = False,
     link_only: Annotated[
-        bool, typer.Option("--link-only", help="YOWO's own tubes, which span the whole video.")
+        bool, typer.Option("--link-only", help="Give YOWO's tubes, which span the whole video.")
     ] = False,
-    fps: Annotated[float | None, typer.Option(help="Of a folder of images.")] = None,
+    fps: Annotated[float | None, typer.Option(help="The rate of a folder of images.")] = None,
     overwrite: common.Overwrite = False,
     device: common.Device = None,
     threads: common.Threads = None,
 ) -> None:
     """Find each person's actions in a video."""
-    from dass import tubes
-    from dass.cli.task_progress import TerminalTaskMonitor
-
-    with computing(None, threads), TerminalTaskMonitor() as monitor:
+    with working(None, threads) as monitor:
         found = tubes.predict_file(
             finder := tubes.load(run, device),
             video,
@@ -146,8 +119,7 @@ def predict(
             overwrite=overwrite,
             monitor=monitor,
         )
-    for note in finder.notes:
-        say(note, "yellow")
+    say_notes(finder.notes)
     say(f"Wrote {out}{f' and {render}' if render else ''}. Tubes: {len(found)}.")
 
 

@@ -1,10 +1,16 @@
+"""`dass extract` and `dass render`."""
+
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dass.cli import common, settings
-from dass.cli.common import computing, say
+from dass import video
+from dass.cli import common
+from dass.cli.common import say
+from dass.cli.flags import LABELS, with_flags
+from dass.cli.progress import working
+from dass.imports import require_extra
 
 
 def extract(
@@ -35,21 +41,21 @@ def extract(
     fps: Annotated[
         float | None,
         typer.Option(
-            help="Vectors per second. By default one for each frame. For images, their rate."
+            help="Feature vectors per second. By default one for each frame. For a folder of "
+            "images, its frame rate."
         ),
     ] = None,
     overwrite: common.Overwrite = False,
     device: common.Device = None,
     threads: common.Threads = None,
 ) -> None:
-    """Turn videos into features for `dass train`. Repeat the command to go on."""
-    from dass import video
-    from dass.cli.task_progress import TerminalTaskMonitor
+    """Turn videos into features for `dass train`. Repeating it skips those that are done."""
     from dass.data.video_files import find_videos
 
-    # Before a model is downloaded for nothing.
+    require_extra("video")
+    # Check the paths before downloading a model.
     find_videos(videos)
-    with computing(None, threads), TerminalTaskMonitor() as monitor:
+    with working(None, threads) as monitor:
         extractor = video.Extractor(
             backbone, weights=weights or (), motion=motion, size=size, device=device
         )
@@ -63,7 +69,7 @@ def extract(
         raise typer.Exit(1)
 
 
-@settings.with_flags(settings.LABELS)
+@with_flags(LABELS)
 def render(
     flags: dict[str, Any],
     labels: Annotated[
@@ -85,11 +91,9 @@ def render(
     threads: common.Threads = None,
 ) -> None:
     """Write a video with its labels and a moving timeline."""
-    from dass import video
-    from dass.cli.task_progress import TerminalTaskMonitor
     from dass.training import load
 
-    with computing(None, threads), TerminalTaskMonitor() as monitor:
+    with working(None, threads) as monitor:
         shown: Path | video.VideoPredictor = labels
         if labels.is_dir():
             shown = video.VideoPredictor(

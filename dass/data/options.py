@@ -1,10 +1,16 @@
-from dataclasses import dataclass, fields, replace
-from typing import Any
+"""The settings that say how to read a data set."""
 
-from dass.errors import DassError, check_choice
+from dataclasses import dataclass, fields
+from typing import Annotated
+
+from annotated_types import Ge
+
+from dass.files import names_a_table
+from dass.settings import Positive, Settings, setting
 
 CHANNELS_FIRST, FRAMES_FIRST = LAYOUTS = ("channels-first", "frames-first")
-# Frames count from 0 and end before `end`; or end on it; or count from 1 and end on it.
+# The three ways to number frames: from 0 with the end excluded, from 0 with it included, and
+# from 1 with it included.
 FRAMES, INCLUSIVE, FROM_ONE, SECONDS = UNITS = (
     "frames",
     "frames-inclusive",
@@ -13,34 +19,53 @@ FRAMES, INCLUSIVE, FROM_ONE, SECONDS = UNITS = (
 )
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    """What the files cannot tell."""
+FEATURE_FLAGS, LABEL_FLAGS, FOLD_FLAGS = "Reading features", "Reading labels", "Making splits"
+GROUP_BY_HELP = (
+    "Keeps each subject on one side of a split. Give a regular expression that finds the subject "
+    "in a video's name, or a .csv file of videos and subjects."
+)
 
-    layout: str | None = None
-    key: str | None = None  # of the array, in a file that holds several
-    fill_gaps: bool = False
-    fps: float | None = None
-    units: str | None = None
-    tracks: list[str] | None = None  # ELAN's tiers, or BORIS's subjects
-    background: list[str] | None = None  # the first labels the frames between segments
-    folds: int | None = None
-    group_by: str | None = None
 
-    def __post_init__(self) -> None:
-        for name, choices in (("layout", LAYOUTS), ("units", UNITS)):
-            if (value := getattr(self, name)) is not None:
-                check_choice(name, value, choices)
-        if self.fps is not None and not 0 < self.fps < float("inf"):
-            raise DassError(f"fps must be positive, not {self.fps}")
-        if self.folds is not None and self.folds < 2:
-            raise DassError(f"folds must be 2 or more, not {self.folds}")
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(Settings):
+    """How to read a data set, where its files do not say. Each field's text describes it."""
 
-    def overridden(self, given: dict[str, Any]) -> "ReadOptions":
-        """By those that are not None."""
-        return replace(self, **{name: value for name, value in given.items() if value is not None})
+    layout: str | None = setting(
+        None,
+        "channels-first or frames-first, if the features' shape does not show which.",
+        FEATURE_FLAGS,
+        choices=LAYOUTS,
+    )
+    key: str | None = setting(
+        None, "The name of the features' array, in a file that holds several.", FEATURE_FLAGS
+    )
+    fill_gaps: bool = setting(
+        False, "Interpolate missing values, such as those of a hidden body part.", FEATURE_FLAGS
+    )
+    fps: Positive | None = setting(
+        None, "Feature frames per second, for labels and predictions in seconds.", FEATURE_FLAGS
+    )
+    units: str | None = setting(
+        None,
+        "The units of segments' starts and ends, if the file does not show them: frames (from 0, "
+        "the end excluded), frames-inclusive, frames-from-1 or seconds.",
+        LABEL_FLAGS,
+        choices=UNITS,
+    )
+    tracks: list[str] | None = setting(
+        None, "The ELAN tier or BORIS subject to read. Repeatable.", LABEL_FLAGS, flag="--track"
+    )
+    background: list[str] | None = setting(
+        None,
+        "A class that edit and F1 leave out. Repeat it for more, or give '' for none. The first "
+        "also labels the frames between segments. By default the class called background.",
+        LABEL_FLAGS,
+    )
+    folds: Annotated[int, Ge(2)] | None = setting(
+        None, "How many splits to make, if the data set has none. By default 5.", FOLD_FLAGS
+    )
+    group_by: str | None = setting(None, GROUP_BY_HELP, FOLD_FLAGS, is_path=names_a_table)
 
-    @staticmethod
-    def among(settings: Any) -> "ReadOptions":
-        """From any object that has these attributes."""
-        return ReadOptions(**{f.name: getattr(settings, f.name) for f in fields(ReadOptions)})
+    def reading(self) -> "ReadOptions":
+        """Only these options, from a subclass that has more."""
+        return ReadOptions(**{f.name: getattr(self, f.name) for f in fields(ReadOptions)})

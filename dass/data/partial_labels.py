@@ -1,12 +1,10 @@
 """Training videos in which only some classes were annotated."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from dass.data.classes import ClassNames, clean_name
 from dass.data.dataset import DataSet, Video
@@ -19,7 +17,7 @@ UNLABELLED = "unlabelled"
 
 
 def class_names(wanted: Sequence[str], classes: ClassNames, where: str) -> list[str]:
-    """As `classes` spells and orders them."""
+    """The wanted names, in the spelling and order of `classes`."""
     found = set()
     for name in wanted:
         if (index := classes.find(name)) is None:
@@ -31,7 +29,7 @@ def class_names(wanted: Sequence[str], classes: ClassNames, where: str) -> list[
 def labelled_by_video(
     labelled: Sequence[str], videos: Sequence[Video], data: DataSet
 ) -> dict[str, list[str]]:
-    """`labelled` has class names, or the path of one table."""
+    """Each video's annotated classes. `labelled` has class names, or the path of one table."""
     if len(labelled) != 1 or not names_a_table(labelled[0]):
         names = class_names(labelled, data.classes, "--labelled")
         return {video.name: names for video in videos}
@@ -66,18 +64,14 @@ def learnable_classes(classes: Sequence[str], labelled: Mapping[str, list[str]])
     if len(classes) - len(anywhere) < 2:
         return list(classes)
     if UNLABELLED in anywhere:
-        raise DassError(f"--labelled: {UNLABELLED!r} is the name of what is not labelled")
+        raise DassError(f"--labelled: {UNLABELLED!r} is reserved for frames without a label")
     return [*(name for name in classes if name in anywhere), UNLABELLED]
 
 
 def open_sets(classes: Sequence[str], labelled: Mapping[str, list[str]]) -> list[list[str]]:
-    """The sets of labelled classes that leave several open, and so need BackCE."""
+    """The sets of annotated classes that leave out several classes, and so need BackCE."""
     sets = dict.fromkeys(map(tuple, labelled.values()))
     return [list(names) for names in sets if len(classes) - len(names) > 1]
-
-
-def as_mask(sets: Sequence[Collection[str]], classes: Sequence[str]) -> Tensor:
-    return torch.tensor([[name in names for name in classes] for names in sets])
 
 
 def hide_labels(
@@ -86,7 +80,7 @@ def hide_labels(
     classes: Sequence[str],
     labelled: Mapping[str, list[str]],
 ) -> list[Video]:
-    """With labels as `back_cross_entropy` takes them over `open_sets`. Now they index `names`."""
+    """Turns labels that index `names` into those of `back_cross_entropy` over `open_sets`."""
     sets, hidden = open_sets(classes, labelled), []
     numbers = {name: index for index, name in enumerate(classes)}
     for video in videos:

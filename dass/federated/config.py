@@ -1,58 +1,71 @@
-import math
-from dataclasses import dataclass, field, replace
-from typing import Any
+"""The settings of a federation, which the server decides for every site."""
 
-from dass.errors import DassError, check_choice
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from dass.errors import DassError
 from dass.runs.config import TrainConfig
-from dass.training.recipes import Recipe, recipe_for, resolve_config
+from dass.settings import (
+    MODEL_FLAGS,
+    TRAINING_FLAGS,
+    BelowOne,
+    Count,
+    Positive,
+    Settings,
+    Whole,
+    same_as,
+    seed_setting,
+    setting,
+)
+
+if TYPE_CHECKING:
+    from dass.models.recipe import Recipe
 
 FEDAVG, BACKCE, FEDSEG = METHODS = ("fedavg", "backce", "fedseg")
 IMAGE_MODEL = "unet"
 _IMAGE_DEFAULTS: dict[str, Any] = {"learning_rate": 2e-3, "batch_size": 8}
-# The server's momentum lengthens each step, and the `dass` recipe's rate is then too high.
+# The server's momentum lengthens each step, which makes the `dass` recipe's rate too high.
 _MAX_DEFAULT_RATE = 1e-3
 
 
 @dataclass(frozen=True)
-class Config:
-    """What the server decides for every site. None stands for the model's recipe."""
+class Config(Settings):
+    """The method, the model and its training. Each field's text describes it."""
 
-    method: str = BACKCE
-    rounds: int = 100
-    local_epochs: int = 1
-    sites_per_round: int | None = None
-    contrast_weight: float = 0.1
-    server_momentum: float = 0.7
-    model: str | None = None
-    options: dict[str, Any] = field(default_factory=dict)
-    learning_rate: float | None = None
-    batch_size: int | None = None
-    subsample: int = 1
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_choice("method", self.method, METHODS)
-        counts = ("rounds", "local_epochs", "sites_per_round", "batch_size", "subsample")
-        for name in (*counts, "contrast_weight", "learning_rate"):
-            value = getattr(self, name)
-            if value is not None and not 0 < value < math.inf:
-                raise DassError(f"{name} must be positive, not {value}")
-        if not 0 <= self.server_momentum < 1:
-            raise DassError(
-                f"server_momentum must be from 0 to below 1, not {self.server_momentum}"
-            )
-        if self.seed < 0:
-            raise DassError(f"seed must be zero or more, not {self.seed}")
+    method: str = setting(
+        BACKCE,
+        "fedavg trains on labelled frames only, backce learns from the others too, and fedseg "
+        "adds a contrastive loss.",
+        TRAINING_FLAGS,
+        choices=METHODS,
+    )
+    rounds: Count = setting(100, "How many times the sites train and are averaged.", TRAINING_FLAGS)
+    local_epochs: Count = setting(1, "A site's passes over its data in a round.", TRAINING_FLAGS)
+    sites_per_round: Count | None = setting(
+        None, "How many sites are drawn at random for a round. By default all.", TRAINING_FLAGS
+    )
+    contrast_weight: Positive = setting(0.1, "The weight of the contrastive loss.", TRAINING_FLAGS)
+    server_momentum: BelowOne = setting(
+        0.7, "The share of the last round's change that is added again.", TRAINING_FLAGS
+    )
+    model: str | None = setting(
+        None, "As for `dass train`, and by default dass. For images, unet.", MODEL_FLAGS
+    )
+    options: dict[str, Any] = same_as(TrainConfig, "options")
+    learning_rate: Positive | None = same_as(TrainConfig, "learning_rate")
+    batch_size: Count | None = setting(None, "By default 1 video, or 8 images.", TRAINING_FLAGS)
+    subsample: Count = same_as(TrainConfig, "subsample")
+    seed: Whole = seed_setting()
 
     @property
     def takes_images(self) -> bool:
         return self.model == IMAGE_MODEL
 
     def resolved(self, images: bool) -> "Config":
-        """With every default filled in, for images or for videos."""
+        """Fills in every default, for images or for videos."""
         config = replace(self, model=self.model or (IMAGE_MODEL if images else "dass"))
         if config.takes_images != images:
-            raise DassError(f"{config.model} is no model for {'images' if images else 'videos'}")
+            raise DassError(f"{config.model} is not a model for {'images' if images else 'videos'}")
         if images:
             if self.options or self.subsample != 1:
                 raise DassError(f"{IMAGE_MODEL} takes no options and no subsample")
@@ -71,7 +84,10 @@ class Config:
         )
 
     def as_training(self) -> TrainConfig:
-        """Of a model for videos. A round stands for an epoch."""
+        """These settings as those of `dass train`, with a round for each epoch."""
+        # Imported here, so that the command line can read the settings without torch.
+        from dass.runs.record import resolve_config
+
         return resolve_config(
             TrainConfig(
                 "",
@@ -85,7 +101,10 @@ class Config:
             )
         )
 
-    def recipe(self) -> Recipe:
+    def recipe(self) -> "Recipe":
+        from dass.models.recipe import Recipe
+        from dass.runs.record import recipe_for
+
         if self.takes_images:
             return Recipe(self.rounds, self.learning_rate or 0, warmup_epochs=1, average=True)
         return recipe_for(self.as_training())

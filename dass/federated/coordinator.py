@@ -1,6 +1,5 @@
-"""The global model, a round at a time."""
+"""Trains the global model, a round at a time."""
 
-import copy
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,17 +16,17 @@ from dass.federated import messages
 from dass.federated.config import Plan
 from dass.federated.network import Network
 from dass.federated.roster import Member, Roster
-from dass.inference.predictor import restore_weights
+from dass.inference.normalization import Normalization
 from dass.progress import Monitor
-from dass.runs.folder import Checkpoint, RunFiles
-from dass.training.averaging import WeightAverage
-from dass.training.batches import Normalization
+from dass.runs.folder import Checkpoint
+from dass.runs.optimizers import WeightAverage
+from dass.runs.trainer import BaseTrainer
 
 _EMBEDDER, _MOVE = "embedder.", "move."
 
 
-class Coordinator:
-    """A `Learner` whose epochs are rounds."""
+class Coordinator(BaseTrainer):
+    """The server's trainer, whose epochs are rounds."""
 
     def __init__(
         self,
@@ -37,6 +36,7 @@ class Coordinator:
         round_seconds: float,
         monitor: Monitor,
     ) -> None:
+        super().__init__(plan.config.rounds)
         self.plan, self.normalization, self.roster = plan, normalization, roster
         self.round_seconds, self.monitor, self.strategy = round_seconds, monitor, FedAvg()
         with exclusive_generators():
@@ -44,8 +44,7 @@ class Coordinator:
             self.network = Network(plan)
         self.average = WeightAverage(self.network.model.state_dict().values())
         self.moves = {name: torch.zeros_like(w) for name, w in self.network.state_dict().items()}
-        self.losses: list[float] = []
-        # Of the rounds since the start or the last resume.
+        # Timings and rejections of the rounds since the start, or since the last resume.
         self.history: list[dict[str, Any]] = []
 
     def run_epoch(self, after_step: Callable[[], None]) -> None:
@@ -54,7 +53,7 @@ class Coordinator:
             members = [member for member in self.roster.gather(1) if member.name not in rejected]
             if not members:
                 name, cause = next(iter(rejected.items()))
-                raise DassError(f"round {number} has no sound update; of site {name}, {cause}")
+                raise DassError(f"round {number} got no valid update; from site {name}, {cause}")
             start = time.perf_counter()
             updates = self._collect(self._choose(members, number), number, rejected)
         arrays, metrics = self.strategy.aggregate_train(number, list(updates.values()))
@@ -70,7 +69,7 @@ class Coordinator:
         after_step()
 
     def _move_to(self, mean: Mapping[str, Tensor]) -> None:
-        """And on by a share of the last round's move, as FedAvgM does."""
+        """Sets the weights to the sites' mean plus the server's momentum, as FedAvgM does."""
         for name, weights in self.network.state_dict().items():
             moved = mean[name].add(self.moves[name], alpha=self.plan.config.server_momentum)
             self.moves[name] = moved - weights
@@ -84,7 +83,7 @@ class Coordinator:
     def _collect(
         self, members: list[Member], number: int, rejected: dict[str, str]
     ) -> dict[str, Message]:
-        """The sound updates by the site's name. Adds what was wrong with the others."""
+        """The valid updates, by site name. The others' faults are added to `rejected`."""
         weights, updates = self.network.state_dict(), {}
         contents = {
             member.node: messages.pack(
@@ -111,9 +110,6 @@ class Coordinator:
                 )
         return updates
 
-    def curves(self, epoch: int) -> dict[str, float]:
-        return {"train/loss": self.losses[epoch - 1]}
-
     def checkpoint(self) -> Checkpoint:
         """The embedding head serves training alone, so it is kept with the optimiser's state."""
         model, embedder, average = self.network.model, self.network.embedder, dict[str, Tensor]()
@@ -126,22 +122,11 @@ class Coordinator:
             self.losses, model.state_dict(), state, self.normalization, {}, [], average
         )
 
-    def restore(self, checkpoint: Checkpoint, folder: RunFiles) -> None:
+    def restore(self, checkpoint: Checkpoint) -> None:
         weights = {f"model.{name}": value for name, value in checkpoint.model.items()}
         weights |= {k: v for k, v in checkpoint.optimizer.items() if k.startswith(_EMBEDDER)}
-        restore_weights(self.network, weights, folder)
+        self.network.load_state_dict(weights)
         with self.average.in_the_model():
-            restore_weights(self.network.model, checkpoint.average or checkpoint.model, folder)
+            self.network.model.load_state_dict(checkpoint.average or checkpoint.model)
         self.moves = {name: checkpoint.optimizer[_MOVE + name] for name in self.moves}
         self.losses, self.normalization = checkpoint.losses, checkpoint.normalization
-
-    def snapshot(self) -> Callable[[], None]:
-        weights, losses, moves = copy.deepcopy((self.network.state_dict(), self.losses, self.moves))
-        undo_average = self.average.snapshot()
-
-        def go_back() -> None:
-            self.network.load_state_dict(weights)
-            undo_average()
-            self.losses, self.moves = losses, moves
-
-        return go_back

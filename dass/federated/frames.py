@@ -14,19 +14,11 @@ from dass.data.features import column_order
 from dass.federated.config import Config, Plan
 from dass.federated.network import build_segmenter
 from dass.federated.schema import FeatureSchema
-from dass.models.output import Output
+from dass.inference.normalization import ChannelStats, Normalization, measure_channels
 from dass.models.partial_loss import PartialLoss
+from dass.models.segmenter import Output
 from dass.training.augmentation import Augmenter
-from dass.training.batches import (
-    Batch,
-    ChannelStats,
-    Example,
-    Examples,
-    Normalization,
-    group_by_length,
-    make_batch,
-    measure_channels,
-)
+from dass.training.batches import Batch, Example, Examples, group_by_length, make_batch
 from dass.training.planning import check_lengths
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
@@ -91,7 +83,7 @@ class VideoLoader:
     def shuffled(
         self, seed: Sequence[int], guesses: Sequence[Tensor]
     ) -> Iterator[tuple[Batch, Tensor | None]]:
-        versions, count = self.augmenter.versions(seed), len(self.examples.videos)
+        versions, count = self.augmenter.epoch(seed), len(self.examples.videos)
         for group in group_by_length(
             count, versions.length, self.size, np.random.default_rng(seed)
         ):

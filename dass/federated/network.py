@@ -11,9 +11,9 @@ from dass.errors import DassError
 from dass.federated.config import FEDSEG, Config, Plan
 from dass.federated.images.network import UNet
 from dass.models import Segmenter
-from dass.models.output import Output
 from dass.models.partial_loss import check_takes_partial_labels
-from dass.runs.folder import RunRecord
+from dass.models.segmenter import Output
+from dass.runs.record import RunRecord
 from dass.training.planning import tried_model
 
 _EMBEDDING_WIDTH = 64
@@ -63,5 +63,5 @@ def check_buildable(config: Config, classes: list[str]) -> None:
 def build_segmenter(plan: Plan) -> Segmenter:
     record = RunRecord(plan.config.as_training(), plan.classes, plan.channels, {})
     model = tried_model(record, torch.device("cpu"))
-    check_takes_partial_labels(model, record.config.model)
+    check_takes_partial_labels(record.config.model)
     return model

@@ -14,8 +14,8 @@ from dass.errors import DassError
 from dass.federated import messages
 from dass.federated.messages import Greeting, pack
 from dass.federated.schema import FeatureSchema
+from dass.inference.normalization import ChannelStats
 from dass.progress import Monitor
-from dass.training.batches import ChannelStats
 
 _POLL_SECONDS = 0.05
 _FAREWELL_SECONDS = 10.0

@@ -1,7 +1,6 @@
 """From sites on a Flower grid to a finished run folder."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,12 +12,11 @@ from dass.federated.images.scores import ImageScores
 from dass.federated.messages import Greeting
 from dass.federated.roster import Roster
 from dass.federated.schema import FeatureSchema
-from dass.files import write_json
 from dass.inference.evaluation import Evaluation
+from dass.inference.normalization import as_normalization, pooled
 from dass.progress import Monitor
-from dass.runs.folder import Checkpoint, RunFiles
-from dass.runs.loop import run_epochs
-from dass.training.batches import as_normalization, pooled
+from dass.runs.folder import BaseRecord, RunFolder
+from dass.runs.loop import TaskRun
 
 Scored = Evaluation | ImageScores
 
@@ -27,7 +25,7 @@ class Run(Protocol):
     """The server's side of videos or of images: a run folder, and any test data."""
 
     @property
-    def folder(self) -> RunFiles: ...
+    def folder(self) -> RunFolder[Any]: ...
 
     @property
     def classes(self) -> list[str]: ...
@@ -35,56 +33,52 @@ class Run(Protocol):
     @property
     def schema(self) -> FeatureSchema | None: ...
 
-    def resumed_schema(self, config: Config) -> FeatureSchema:
-        """Of the stored run. Refuses one that began otherwise."""
+    def stored_schema(self) -> FeatureSchema:
+        """The schema of the run that is in the folder."""
 
-    def training(
-        self, config: Config, schema: FeatureSchema, *, resume: bool, overwrite: bool
-    ) -> AbstractContextManager[Checkpoint | None]:
-        """Holds the folder, and gives the checkpoint to go on from."""
+    def record(self, config: Config, schema: FeatureSchema) -> BaseRecord: ...
 
     def score(self, notes: list[str]) -> Scored | None:
-        """The stored checkpoint on the test data, if there is any."""
+        """Scores the stored checkpoint on the test data, if there is any."""
 
 
 @dataclass(frozen=True)
 class Sites:
     grid: Grid
-    count: int  # to wait for before the first round
-    names: Mapping[int, str]  # of the nodes that have keys
+    count: int  # how many sites to wait for before the first round
+    names: Mapping[int, str]  # the site name of each node that has a key
     round_seconds: float
 
 
 def run_rounds(
     config: Config, run: Run, sites: Sites, monitor: Monitor, *, resume: bool, overwrite: bool
 ) -> Scored | None:
-    """`config` is resolved. The folder stays as it is until the sites have passed their checks."""
-    schema = run.resumed_schema(config) if resume and run.folder.checkpoint.exists() else run.schema
-    roster = Roster(sites.grid, Greeting(config, run.classes), schema, sites.names, monitor)
-    members = roster.gather(sites.count)
-    assert roster.schema is not None
-    plan = Plan(config, run.classes, roster.schema.channels, roster.schema.columns)
-    stats = [member.stats for member in members if member.stats]
-    normalization = as_normalization(pooled(stats)) if stats else {}
-    coordinator = Coordinator(plan, normalization, roster, sites.round_seconds, monitor)
-    labelled = {member.name: member.labelled for member in members}
-    with run.training(config, roster.schema, resume=resume, overwrite=overwrite) as checkpoint:
-        if checkpoint:
-            coordinator.restore(checkpoint, run.folder)
-            monitor.noted(f"Resuming after round {len(checkpoint.losses)}.")
+    """`config` must be resolved. The folder is untouched until the sites pass their checks."""
+    # Sites may be threads of this process, and forking would reset their generators too.
+    with TaskRun(run.folder, resume, overwrite, "cpu", monitor, forks_generators=False) as training:
+        schema = run.schema
+        if training.resumes:
+            schema = schema or run.stored_schema()
+            training.check(run.record(config, schema))
+        roster = Roster(sites.grid, Greeting(config, run.classes), schema, sites.names, monitor)
+        members = roster.gather(sites.count)
+        assert roster.schema is not None
+        plan = Plan(config, run.classes, roster.schema.channels, roster.schema.columns)
+        stats = [member.stats for member in members if member.stats]
+        normalization = as_normalization(pooled(stats)) if stats else {}
+        coordinator = Coordinator(plan, normalization, roster, sites.round_seconds, monitor)
+        training.start(run.record(config, roster.schema), coordinator)
+        if coordinator.losses:
+            monitor.noted(f"Resuming after round {len(coordinator.losses)}.")
+        labelled = {member.name: member.labelled for member in members}
         for note in _notes(run.classes, labelled):
             monitor.noted(note)
-        monitor.started("rounds", config.rounds - len(coordinator.losses))
-        run_epochs(coordinator, config.rounds, run.folder, lambda: monitor.advanced(1), interval=0)
+        training.fit(coordinator, interval=0)
         labelled |= {member.name: member.labelled for member in roster.members.values()}
         roster.dismiss()
         scored = run.score(_notes(run.classes, labelled))
-        details: dict[str, Any] = {
-            "losses": coordinator.losses,
-            "sites": labelled,
-            "rounds": coordinator.history,
-        }
-        write_json(run.folder.results, (scored.as_json() if scored else {}) | details)
+        details = {"sites": labelled, "rounds": coordinator.history}
+        training.finish(coordinator, (scored.as_json() if scored else {}) | details)
     return scored
 
 

@@ -14,25 +14,34 @@ from dass.errors import DassError
 from dass.federated.config import Config
 from dass.federated.frame_run import FrameRun
 from dass.federated.images.files import holds_images, read_images
-from dass.federated.images.run import ImageRun, image_folder
+from dass.federated.images.run import ImageRecord, ImageRun
 from dass.federated.keys import is_loopback, read_site_keys
 from dass.federated.network import check_buildable
 from dass.federated.rounds import Run, Scored, Sites, run_rounds
 from dass.progress import Monitor
 from dass.runs.folder import RunFolder
+from dass.runs.record import SegmentationFolder
 
 DEFAULT_PORT = 8642
 
 
 @dataclass(frozen=True)
 class Listener:
-    """Any host but loopback needs all three paths."""
+    """Where the server listens. Any host other than loopback needs all three paths.
+
+    Attributes:
+        host: The address to listen on.
+        port: The port, or 0 for any free one.
+        certificate: The server's TLS certificate.
+        certificate_key: That certificate's private key.
+        site_keys: A folder with a public key NAME.pub for each site that may join.
+    """
 
     host: str = "127.0.0.1"
     port: int = DEFAULT_PORT
     certificate: Path | None = None
     certificate_key: Path | None = None
-    site_keys: Path | None = None  # a folder with NAME.pub for each site
+    site_keys: Path | None = None
 
     def __post_init__(self) -> None:
         given = [p is not None for p in (self.certificate, self.certificate_key, self.site_keys)]
@@ -56,10 +65,25 @@ def serve(
     monitor: Monitor | None = None,
     **options: Any,
 ) -> Scored | None:
-    """Waits for that many sites, and runs the rounds. A site that takes longer misses its round.
+    """Waits for the sites to join, runs the rounds, and writes the run.
 
-    `source` is a mapping file with all the classes, or a data set that also has test data to
-    score on. `options` are those of `ReadOptions`.
+    Args:
+        source: A mapping.txt with every site's classes, or a data set that has one, and test data
+            to score on.
+        out: The run folder to write.
+        config: The method, the model and its training. By default `Config()`.
+        sites: How many sites to wait for before the first round.
+        listener: Where to listen, and with which keys. By default on the loopback interface.
+        round_seconds: A site that takes longer than this misses the round.
+        split: Which split's train and test lists to use.
+        resume: Whether to continue the run in `out` from its last finished round.
+        overwrite: Whether to replace the run in `out`.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        monitor: Is told of the progress.
+        **options: Keywords of `ReadOptions`, for reading the data set.
+
+    Returns:
+        The scores on the test data, or None if `source` has none.
     """
     from dass.federated.fleet import FleetGrid, listening
 
@@ -73,12 +97,12 @@ def serve(
         )
     if keys is not None and len(keys) < sites:
         raise DassError(f"{listener.site_keys}: has {len(keys)} .pub files for {sites} sites")
-    folder = image_folder(out) if config.takes_images else RunFolder(out)
+    folder = RunFolder(out, ImageRecord) if config.takes_images else SegmentationFolder(out)
     folder.check_request(resume=resume, overwrite=overwrite)
 
     run: Run
     where = choose_device(device)
-    if not isinstance(folder, RunFolder):
+    if not isinstance(folder, SegmentationFolder):
         test = None if source.is_file() else read_images(source, "test")
         run = ImageRun(folder, test.names if test else read_mapping(source).names, where, test)
     elif source.is_file():

@@ -20,7 +20,7 @@ from dass.federated.config import Config
 from dass.federated.frame_run import FrameRun
 from dass.federated.frames import Videos
 from dass.federated.images.files import holds_images, read_images
-from dass.federated.images.run import ImageRun, image_folder
+from dass.federated.images.run import ImageRecord, ImageRun
 from dass.federated.link import LinkGrid
 from dass.federated.network import check_buildable
 from dass.federated.rounds import Run, Scored, Sites, run_rounds
@@ -29,6 +29,7 @@ from dass.federated.site_app import answer, site_app
 from dass.federated.site_data import SiteData
 from dass.progress import Monitor
 from dass.runs.folder import RunFolder
+from dass.runs.record import SegmentationFolder
 
 
 class LocalGrid(LinkGrid):
@@ -51,7 +52,7 @@ class LocalGrid(LinkGrid):
 
 
 def deal_classes(classes: int, sites: int, each: int | None, seed: int) -> list[list[int]]:
-    """Every class goes to a site. Without `each`, to only one while there are enough of them."""
+    """Each site's classes. Without `each`, a class repeats only if sites outnumber classes."""
     if each is not None and not classes / sites <= each <= classes:
         least = -(-classes // sites)
         raise DassError(f"classes_per_site must lie in {least} to {classes}, not {each}")
@@ -80,22 +81,40 @@ def simulate(
     monitor: Monitor | None = None,
     **options: Any,
 ) -> Scored:
-    """Gives each site a share of the training examples, and hides all but its share of the classes.
+    """Divides a data set among sites, and federates them in this process.
 
-    `alone` is the number of one site, from 1, that trains without the others. `options` are those
-    of `ReadOptions`. Returns the scores on the test data, which keeps all its labels.
+    Each site gets a share of the training examples, and sees the labels of only some classes.
+
+    Args:
+        data: The folder of a fully labelled data set, of videos or images.
+        out: The run folder to write.
+        config: The method, the model and its training. By default `Config()`.
+        sites: The number of sites.
+        classes_per_site: How many classes each site labels. By default each class has one site.
+        alone: The number of one site, from 1, to train without the others as a baseline.
+        split: Which split's train and test lists to use.
+        resume: Whether to continue the run in `out` from its last finished round.
+        overwrite: Whether to replace the run in `out`.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        monitor: Is told of the progress.
+        **options: Keywords of `ReadOptions`, for reading the data set.
+
+    Returns:
+        The scores on the test data, which keeps all its labels.
     """
     root, where, monitor = Path(data), choose_device(device), monitor or Monitor()
     config = (config or Config()).resolved(holds_images(root))
     if sites < 1 or alone not in (None, *range(1, sites + 1)):
-        raise DassError(f"sites must be 1 or more and alone one of them, not {sites} and {alone}")
+        raise DassError(
+            f"sites must be 1 or more, and alone from 1 to sites, not {sites} and {alone}"
+        )
     partition = {"sites": sites, "classes_per_site": classes_per_site, "alone": alone}
-    folder = image_folder(out) if config.takes_images else RunFolder(out)
+    folder = RunFolder(out, ImageRecord) if config.takes_images else SegmentationFolder(out)
     folder.check_request(resume=resume, overwrite=overwrite)
 
     run: Run
     site_data: list[SiteData]
-    if isinstance(folder, RunFolder):
+    if isinstance(folder, SegmentationFolder):
         videos = DataSet(root, ReadOptions(**options), [split]).split(split)
         videos.classes.background(videos.data.options.background)
         run = FrameRun(folder, videos.classes.names, where, videos, split, partition)
@@ -116,7 +135,7 @@ def simulate(
         for number, (own_data, own) in enumerate(zip(site_data, classes, strict=True), start=1)
         if alone in (None, number)
     ]
-    if isinstance(folder, RunFolder):
+    if isinstance(folder, SegmentationFolder):
         for message in videos.data.save():
             monitor.noted(message)
     grid = LocalGrid(site_app(site, Monitor()) for site in members)

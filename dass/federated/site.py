@@ -9,14 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dass.data.classes import ClassNames
-from dass.data.partial_labels import as_mask
+from dass.devices import seeded
 from dass.errors import DassError
 from dass.federated.config import FEDAVG, Plan
 from dass.federated.contrast import RegionBank, find_regions, pseudo_labels
 from dass.federated.network import Network
 from dass.federated.site_data import SiteData
+from dass.inference.normalization import Normalization
+from dass.models.partial_loss import as_mask
 from dass.runs.optimizers import FlatAdam
-from dass.training.batches import Batch, Normalization
+from dass.training.batches import Batch
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 
@@ -81,7 +83,7 @@ class LocalTrainer:
         warms_up = number <= self.recipe.warmup_epochs
         self.optimizer.set_rates([self.recipe.learning_rate / (4 if warms_up else 1)])
         seed = [self.config.seed, number, zlib.crc32(name.encode())]
-        torch.manual_seed(int(np.random.default_rng(seed).integers(2**63)))
+        seeded(seed, self.labelled.device)
         bank, guesses = None, list[Tensor]()
         if self.network.embedder is not None and number > 1:
             bank, guesses = self._survey()

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from dass.federated.config import Config, Plan
 from dass.federated.schema import FeatureSchema
-from dass.models.output import Output
-from dass.training.batches import Batch, ChannelStats, Normalization
+from dass.inference.normalization import ChannelStats, Normalization
+from dass.models.segmenter import Output
+from dass.training.batches import Batch
 
 
 class SiteLoader(Protocol):

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 from dass.data.classes import ClassNames
 from dass.data.dataset import DataSet, Split, Video
-from dass.data.options import ReadOptions
 from dass.data.partial_labels import UNLABELLED
 from dass.errors import DassError
 from dass.inference.predictor import Predictor, load
 from dass.metrics import Scores, evaluate
+from dass.report.predictions import write_labels
 from dass.report.scores import scores_as_json
+from dass.report.timeline import write_timeline
 from dass.runs.config import LAST, TEST, VALIDATION
-from dass.runs.folder import RunRecord
-from dass.training.batches import label_digest
+from dass.runs.record import RunRecord, SegmentationFolder, label_digest
 
 CHOSEN_ON = {
     VALIDATION: "chosen on validation videos",
@@ -31,7 +31,7 @@ class Evaluation:
     predictions: dict[str, list[str]]
     model: str
     split: int
-    seed: int | None  # unknown for imported weights, like the epoch
+    seed: int | None  # this and the epoch are unknown for imported weights
     epoch: int | None
     notes: list[str]
     epoch_choice: str = LAST
@@ -68,13 +68,27 @@ def evaluate_run(
     device: str | None = None,
     **options: Any,
 ) -> Evaluation:
-    """Arguments left out are the run's own, as are `options` of `ReadOptions`."""
+    """Scores a run on a split's test videos. It refuses a video that the run has trained on.
+
+    Every argument that is left out is taken from the run's own settings.
+
+    Args:
+        run: The run's folder.
+        data: The data set's folder.
+        split: The number of the split.
+        background: The classes that edit and F1 leave out.
+        protocol: "mstcn" or "legacy", for where the last segment ends.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        **options: Keywords of `ReadOptions`, for reading the data set.
+
+    Returns:
+        The `scores`, and each video's `truths` and `predictions` as a class name for each frame.
+    """
     predictor = load(run, device)
     record, config = predictor.record, predictor.record.config
     if not config.data and (data is None or split is None):
-        what = "imported weights name" if record.imported_from else "the run names"
-        raise DassError(f"{run}: {what} no test videos; pass --data and --split")
-    own = dataclasses.replace(ReadOptions.among(config), folds=None, group_by=None)
+        raise DassError(f"{run}: has no data set of its own; pass --data and --split")
+    own = dataclasses.replace(config.reading(), folds=None, group_by=None)
     if data is not None:
         own = dataclasses.replace(own, layout=None)
     elif not Path(data := config.data).is_dir():
@@ -94,7 +108,9 @@ def evaluate_run(
                 )
     if videos.data.makes_splits:
         count = len(videos.data.folds)
-        videos.notes.append(f"{data} has no splits, so this is fold {number} of {count} made now.")
+        videos.notes.append(
+            f"{data} has no splits, so {count} were made, and this is fold {number}."
+        )
     return evaluate_split(predictor, videos, number, background, protocol)
 
 
@@ -114,7 +130,7 @@ def evaluate_split(
             f"{videos.test[0].path}: has {videos.channels} channels, but the model takes "
             f"{record.channels}"
         )
-    # By name, since another mapping may order the classes differently.
+    # Classes are matched by name, since another mapping may order the classes differently.
     known, names = ClassNames(record.classes, ""), list(videos.classes.names)
     for label in sorted({label for video in videos.test for label in video.labels.tolist()}):
         index = known.find(names[label])
@@ -148,7 +164,7 @@ def score_videos(
     background: Sequence[str] | None = None,
     protocol: str | None = None,
 ) -> Scored:
-    """On every frame, also if the model subsamples. `names` are those of the videos' labels."""
+    """Scores every frame, also if the model subsamples. The videos' labels index `names`."""
     truths = {video.name: [names[i] for i in video.labels.tolist()] for video in videos}
     predictions = {video.name: predictor.predict(video.stored) for video in videos}
     scores = evaluate(
@@ -174,3 +190,9 @@ def background_of(record: RunRecord, wanted: Sequence[str] | None = None) -> lis
 
 def _has_merged_class(record: RunRecord) -> bool:
     return record.labelled is not None and UNLABELLED in record.classes
+
+
+def write_predictions(folder: SegmentationFolder, evaluation: Evaluation) -> None:
+    for video, labels in evaluation.predictions.items():
+        write_labels(folder.prediction(video), labels)
+    write_timeline(folder.timeline, evaluation.predictions, evaluation.truths, evaluation.title)

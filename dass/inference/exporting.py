@@ -12,10 +12,8 @@ from torch import Tensor, nn
 
 from dass.errors import DassError
 from dass.files import refuse_existing, write_atomically
+from dass.imports import require_extra
 from dass.inference.predictor import Predictor, load
-from dass.models.asrf import ASRF
-from dass.models.bcn import BCN
-from dass.models.multi_stage import MultiStageTCN
 
 _TOLERANCE = 1e-3
 
@@ -41,7 +39,18 @@ class _Exported(nn.Module):
 
 
 def export_run(run: Path | str, out: Path | str, *, overwrite: bool = False) -> list[str]:
-    """Writes only a file that ONNX Runtime runs right. Returns what its user should know."""
+    """Writes a run as ONNX, after checking its results in ONNX Runtime. Needs the extra `export`.
+
+    Args:
+        run: The run's folder.
+        out: The .onnx file to write. It maps `features` (1, channels, frames) to `probabilities`
+            (1, classes, frames), for any number of frames.
+        overwrite: Whether to replace `out` if it exists.
+
+    Returns:
+        Notes that the file's user should read.
+    """
+    require_extra("export")
     out = Path(out)
     if out.suffix.lower() != ".onnx":
         raise DassError(f"{out}: the name must end in .onnx")
@@ -58,14 +67,10 @@ def export_run(run: Path | str, out: Path | str, *, overwrite: bool = False) -> 
     content = document.SerializeToString()
     _check(content, predictor, out)
     write_atomically(out, content)
-    if (
-        isinstance(model, ASRF)
-        or (isinstance(model, BCN) and model.post_processor is not None)
-        or (isinstance(model, MultiStageTCN) and model.priors is not None)
-    ):
+    if model.post_processes:
         note = (
-            f"It gives {record.config.model}'s probabilities before post-processing, so its most "
-            "likely classes differ from those of dass predict."
+            f"The file gives {record.config.model}'s probabilities before post-processing, so its "
+            "likeliest classes differ from those of dass predict."
         )
         return [*predictor.notes, note]
     return predictor.notes
@@ -104,5 +109,5 @@ def _check(content: bytes, predictor: Predictor, out: Path) -> None:
         error = np.abs(actual[0] - predictor.probabilities(x, layout="channels-first")).max()
         if not error <= _TOLERANCE:
             raise DassError(
-                f"{out}: not written, as in ONNX Runtime a probability is off by {error:.2g}"
+                f"{out}: not written, because a probability from ONNX Runtime is off by {error:.2g}"
             )

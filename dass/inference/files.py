@@ -1,4 +1,4 @@
-"""Feature files in, prediction files out."""
+"""Predicts from feature files, and writes the segments to files."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +16,7 @@ from dass.report.timeline import MAX_VIDEOS, check_picture, write_timeline
 
 
 class Outputs:
-    """Where each input's segments go. Making it checks that they can go there."""
+    """The output file of each input. The constructor refuses any that cannot be written."""
 
     def __init__(
         self,
@@ -32,7 +32,9 @@ class Outputs:
     ) -> None:
         ending = out.suffix.lower().removeprefix(".")
         if is_folder and ending in predictions.FORMATS and not out.is_dir():
-            raise DassError(f"{out}: a folder of inputs needs a folder here, and --format {ending}")
+            raise DassError(
+                f"{out}: for a folder of inputs, give a folder as --out, and --format {ending}"
+            )
         self.format, self.timeline = file_format or ("txt" if is_folder else ending), timeline
         predictions.check_format(out, self.format, classes, has_times)
         ending = "" if self.format == "mstcn" else f".{self.format}"
@@ -67,7 +69,10 @@ def predict_files(
     overwrite: bool = False,
     **options: Any,
 ) -> list[Path]:
-    """One file to `out`, whose ending gives the format, or a folder to the folder `out`."""
+    """Predicts for one file, or for a folder of them, and returns the files that it wrote.
+
+    For one file, the ending of `out` gives the format. For a folder, `out` is a folder too.
+    """
     fps = predictor.record.config.fps if fps is None else fps
     inputs = _inputs(source) if source.is_dir() else {features.video_name(source): source}
     outputs = Outputs(
@@ -80,7 +85,7 @@ def predict_files(
         timeline=timeline,
         overwrite=overwrite,
     )
-    # All before any is written, so that one bad file leaves no half-filled folder.
+    # Predict for all before writing any, so that one bad file leaves no half-filled folder.
     found = []
     for name, path in inputs.items():
         opened = predictor.open(path, **options)

@@ -23,7 +23,7 @@ def open_input(
     extraction: Extraction | None,
     check_length: Callable[[int, str], None] = lambda frames, source: None,
 ) -> Features:
-    """`check_length` may refuse them before their values are read."""
+    """`check_length` may refuse a long video before its values are read."""
     if isinstance(source, Features):
         check_length(source.frames, source.source)
         return source

@@ -8,35 +8,39 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from dass.data.features import Features
 from dass.data.options import CHANNELS_FIRST, ReadOptions
-from dass.devices import choose_device, exclusive_generators
 from dass.errors import DassError
 from dass.inference.inputs import Source, open_input
+from dass.inference.normalization import Normalization, model_input
 from dass.inference.streaming import Stream
 from dass.metrics.segments import segments
-from dass.models import Segmenter, build, chunks, long_videos
+from dass.models import chunks, stages
+from dass.models.chunks import FrameSource
+from dass.models.segmenter import Segmenter
 from dass.report.predictions import TimedSegment
-from dass.runs.folder import RunFiles, RunFolder, RunRecord, best_epoch
-from dass.training.batches import Normalization, model_input
+from dass.runs.record import RunRecord, SegmentationFolder, best_epoch
 
-# A longer video goes through the model in chunks.
+# A video of up to this many chunks goes through the model whole.
 _WHOLE_CHUNKS = 2
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """Each method takes a 2-D array in either orientation, or a feature file's path, and answers
-    for every frame. `options` are `layout`, `key` and `fill_gaps`, as for a data set."""
+    """A trained model with its classes. `dass.load` makes one.
+
+    Each method takes one video's `features`: an array or tensor as (channels, frames) or
+    (frames, channels), or the path of a feature file. `options` may be `layout`, `key` and
+    `fill_gaps`, as for a data set. Results cover every frame, also if the model subsamples.
+    """
 
     model: Segmenter
     record: RunRecord
     normalization: Normalization
     epochs_trained: int
-    # The one whose weights these are.
-    epoch: int
+    epoch: int  # the epoch that the weights come from
 
     @property
     def classes(self) -> list[str]:
@@ -45,22 +49,26 @@ class Predictor:
     @property
     def notes(self) -> list[str]:
         """What a reader of its results should know."""
-        planned = self.record.config.epochs or 0
-        if self.record.imported_from is None and self.epochs_trained < planned:
-            return [f"Training stopped after {self.epochs_trained} of {planned} epochs."]
-        return []
+        return self.record.notes(self.epochs_trained)
 
     def predict(self, features: Source, **options: Any) -> list[str]:
-        """A class name for each frame."""
+        """The predicted class name of each frame, after any post-processing."""
         labels, _ = self._decode(self.open(features, **options))
         return [self.classes[index] for index in labels.tolist()]
 
     def segments(
         self, features: Source, *, fps: float | None = None, **options: Any
     ) -> list[TimedSegment]:
-        """With times if `fps` is given, or the run has one.
+        """The predicted segments, in order.
 
-        Features that `dass extract` made get their video's own frame numbers and times.
+        Args:
+            features: One video. If `dass extract` made the file, frame numbers and times are those
+                of the original video.
+            fps: Feature frames per second, for times. By default the run's, if it has one.
+
+        Returns:
+            For each segment its `label`, `start_frame`, `end_frame` (exclusive), `start_seconds`,
+            `end_seconds` and `confidence`, which is the label's mean probability.
         """
         fps = ReadOptions(fps=self.record.config.fps if fps is None else fps).fps
         opened = self.open(features, **options)
@@ -78,7 +86,7 @@ class Predictor:
         return timed
 
     def probabilities(self, features: Source, **options: Any) -> NDArray[np.float32]:
-        """(classes, frames), in the order of `classes`, before any post-processing."""
+        """Probabilities as (classes, frames), in the order of `classes`, before post-processing."""
         opened = self.open(features, **options)
         parts = [part for _, part, _ in self._run(opened)]
         return self._on_every_frame(torch.cat(parts, 1), opened)
@@ -86,17 +94,17 @@ class Predictor:
     def ltam_weights(self, features: Source, **options: Any) -> NDArray[np.float64] | None:
         """LTAM's weight for each lag from −radius to radius, or None without LTAM."""
         with torch.no_grad():
-            x = self._tape(self.open(features, **options))
-            weights = long_videos.ltam_weights(self.model.eval(), x)
+            x = self._input(self.open(features, **options))
+            weights = stages.ltam_weights(self.model.eval(), x)
         return None if weights is None else weights.cpu().numpy()
 
     def stream(self, layout: str = CHANNELS_FIRST) -> Stream:
-        """For one video as it arrives. The run must be causal."""
-        if not self.model.causal:
-            raise DassError(
-                "this model sees later frames, so it cannot stream; train with --causal"
-            )
-        return Stream(self.model, self.record, self.normalization, layout)
+        """Starts labelling one video as its frames arrive. The model must be causal.
+
+        Args:
+            layout: "channels-first" or "frames-first", for the pieces that will be pushed.
+        """
+        return Stream(self.model.stream(), self.record, self.normalization, layout)
 
     def open(self, source: Source, **options: Any) -> Features:
         """Checks the features against the model, without running it."""
@@ -107,14 +115,12 @@ class Predictor:
         )
 
     def check_length(self, frames: int, source: object) -> None:
-        long_videos.check_length(self.model, -(-frames // self.record.config.subsample), source)
+        stages.check_length(self.model, -(-frames // self.record.config.subsample), source)
 
-    def _tape(self, features: Features) -> chunks.FrameSource:
-        sampled, device = (
-            features.every(self.record.config.subsample),
-            next(self.model.parameters()).device,
-        )
-        return chunks.FrameSource(
+    def _input(self, features: Features) -> FrameSource:
+        sampled = features.every(self.record.config.subsample)
+        device = next(self.model.parameters()).device
+        return FrameSource(
             sampled.frames,
             lambda start, stop: model_input(sampled.read(start, stop), self.normalization).to(
                 device
@@ -123,14 +129,11 @@ class Predictor:
 
     def _run(self, features: Features) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each chunk's frames, probabilities and decoded classes."""
-        model, x = self.model.eval(), self._tape(features)
+        model, x = self.model.eval(), self._input(features)
+        is_long = x.frames > _WHOLE_CHUNKS * chunks.CHUNK_FRAMES
         with torch.no_grad():
-            if x.frames > _WHOLE_CHUNKS * chunks.CHUNK_FRAMES and not long_videos.has_gtam(model):
-                logits, labels = long_videos.run_in_chunks(model, x)
-            else:
-                output = model(x.read(0, x.frames))
-                logits, labels = chunks.in_memory(output.logits), model.decode(output)[0]
-        for first, (part,), _ in chunks.chunks([logits]):
+            logits, labels = model.run_in_chunks(x) if is_long else model.run_whole(x)
+        for first, (part,), _ in chunks.with_halos([logits]):
             if not part.isfinite().all():
                 raise DassError(
                     f"{features.source}: the model's output is not finite; are values too large?"
@@ -151,28 +154,17 @@ class Predictor:
         return array if step == 1 else array.repeat(step, -1)[..., : features.frames]
 
 
-def build_model(record: RunRecord) -> Segmenter:
-    config = record.config
-    return build(config.model, record.channels, len(record.classes), **config.options)
-
-
-def restore_weights(model: nn.Module, weights: dict[str, Tensor], folder: RunFiles) -> None:
-    try:
-        model.load_state_dict(weights)
-    except RuntimeError as error:
-        raise DassError(
-            f"{folder.checkpoint}: does not fit the model in {folder.record}"
-        ) from error
-
-
 def load(run: Path | str, device: str | torch.device | None = None) -> Predictor:
-    """Opens a run folder, and needs nothing outside it. Uses a GPU if there is one."""
-    folder = RunFolder(run)
-    record, checkpoint = folder.read_record(), folder.read_checkpoint()
-    with exclusive_generators():
-        model = build_model(record)
-    restore_weights(model, checkpoint.chosen or checkpoint.average or checkpoint.model, folder)
-    model.to(choose_device(device))
+    """Opens a trained run. It needs nothing outside the run's folder.
+
+    Args:
+        run: A folder that `dass train` or `dass import` wrote.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+
+    Returns:
+        A `Predictor`, with `predict`, `segments`, `probabilities` and `stream`.
+    """
+    model, record, checkpoint = SegmentationFolder(run).load(RunRecord.build_model, device)
     epochs = len(checkpoint.losses)
     epoch = best_epoch(checkpoint.scores) or epochs
-    return Predictor(model.eval(), record, checkpoint.normalization, epochs, epoch)
+    return Predictor(model, record, checkpoint.normalization, epochs, epoch)

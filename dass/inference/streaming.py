@@ -9,32 +9,40 @@ from torch import Tensor
 
 from dass.data.options import CHANNELS_FIRST, ReadOptions
 from dass.errors import DassError
-from dass.runs.folder import RunRecord
-from dass.training.batches import Normalization
+from dass.inference.normalization import Normalization
+from dass.runs.record import RunRecord
 from dass_kernels import CausalStream
 
 
 class Stream:
-    """Pieces of any size give what the whole video gives, on the CPU and in constant memory."""
+    """Labels one video as it arrives, on the CPU and in constant memory.
+
+    Pieces of any size give the same results as the whole video would.
+    """
 
     def __init__(
-        self, model: Any, record: RunRecord, normalization: Normalization, layout: str
+        self, stages: CausalStream, record: RunRecord, normalization: Normalization, layout: str
     ) -> None:
         self.classes, self.channels, self.frames = record.classes, record.channels, 0
-        self._layout, self._step = ReadOptions(layout).layout, record.config.subsample
-        self._stages = CausalStream([model.stage1, *model.stages])
+        self._layout, self._step = ReadOptions(layout=layout).layout, record.config.subsample
+        self._stages = stages
         self._scaling = [
             normalization[name].T.numpy() for name in ("mean", "deviation") if normalization
         ]
         self._last = np.zeros((1, len(self.classes)), np.float32)
 
     def push(self, features: NDArray[Any] | Tensor) -> list[str]:
-        """A class name for each new frame. `features` is one frame, or 2-D in the layout."""
+        """Takes the next frames, and returns a class name for each.
+
+        Args:
+            features: One frame as (channels,), or several as a 2-D array in the stream's layout.
+                Bad features raise a DassError, and leave the stream as it was.
+        """
         labels = self.push_probabilities(features).argmax(0)
         return [self.classes[index] for index in labels.tolist()]
 
     def push_probabilities(self, features: NDArray[Any] | Tensor) -> NDArray[np.float32]:
-        """As `push`, but (classes, frames). Bad features leave the stream as it was."""
+        """As `push`, but returns probabilities as (classes, new frames)."""
         rows = self._rows(features)
         skipped = -self.frames % self._step
         x = rows[skipped :: self._step]

@@ -8,16 +8,30 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dass_kernels as dk
-from dass.models.output import Output
-from dass.models.segmenter import Segmenter
+from dass.models.chunks import FrameSource, convolve, likeliest_classes, on_disk, sweep
+from dass.models.mstcn import PLAIN_RENAMES
+from dass.models.recipe import Recipe
+from dass.models.segmenter import Output, Segmenter
+from dass.models.spec import (
+    SIZES,
+    ModelSpec,
+    Options,
+    PeerFormat,
+    StateDict,
+    check_given,
+    has_key,
+    out_channels,
+    read_sizes,
+)
 from dass_kernels import dispatch
 from dass_kernels.hooks import is_plain
 from dass_kernels.layout import is_channels_last
 from dass_kernels.nn import DilatedConv1d, Projection
-from dass_kernels.ops.attention_residual import Convolution, is_one_op
+from dass_kernels.ops.attention_residual import Convolution, composed, is_one_op
 from dass_kernels.ops.attention_stack import try_attention_stack
 from dass_kernels.ops.checks import dropout_rate
 from dass_kernels.ops.window_attention import Blocks
+from dass_kernels.reference.instance_norm import EPSILON
 
 
 class AttentionLayer(nn.Module):
@@ -35,7 +49,7 @@ class AttentionLayer(nn.Module):
     ) -> None:
         super().__init__()
         self.block, self.alpha, self.window, self.dropout = block, alpha, window, dropout
-        # In the order in which the op takes them.
+        # `convolutions` relies on this order.
         self.conv_dilated = DilatedConv1d(n_features, n_features, 3, block)
         self.query_conv = Projection(n_features, key_features)
         self.key_conv = Projection(n_features, key_features)
@@ -60,6 +74,25 @@ class AttentionLayer(nn.Module):
     def convolutions(self) -> list[Convolution]:
         parts: Any = self.children()
         return [(part.weight, part.bias) for part in parts]
+
+    def in_chunks(self, x: FrameSource, memory: list[FrameSource]) -> FrameSource:
+        """One pass finds the norm's mean and variance over the video, and a second uses them."""
+        sums: Any = 0
+        for gated in sweep(lambda part: self.conv_dilated(part).relu(), [x], self.block):
+            wide = gated.double()
+            sums = sums + torch.stack(
+                [wide.sum(2, keepdim=True), wide.square().sum(2, keepdim=True)]
+            )
+        mean, square = sums / x.frames
+        mean, factor = mean.float(), (square - mean.square() + EPSILON).rsqrt().float()
+
+        def finish(part: Tensor, values: Tensor | None = None) -> Tensor:
+            options = (self.block, self.window, self.alpha, 0.0, None)
+            return composed(
+                part, values, self.convolutions(), *options, lambda g, _: (g - mean) * factor
+            )
+
+        return on_disk(sweep(finish, [x, *memory], 2 * self.block))
 
 
 class AttentionStage(nn.Module):
@@ -145,3 +178,43 @@ class ASFormer(Segmenter):
             logits, features = stage(logits.softmax(1), features, lengths)
             stages.append(logits)
         return Output(stages, lengths)
+
+    def run_in_chunks(self, x: FrameSource) -> tuple[FrameSource, Tensor]:
+        memory: list[FrameSource] = []
+        stage: Any
+        for stage in (self.stage1, *self.stages):
+            features = convolve(stage.conv_in, x)
+            for layer in stage.layers:
+                features = layer.in_chunks(features, memory)
+            logits, memory = convolve(stage.conv_out, features), [features]
+            x = logits.map(lambda part: part.softmax(1))
+        return logits, likeliest_classes(logits.parts())
+
+
+def _read_options(state: StateDict, window: str = "released") -> Options:
+    check_given("window", window, ("released", "corrected"))
+    return read_sizes(state) | {
+        "key_features": out_channels(state, "stage1.layers.0.key_conv"),
+        "value_features": out_channels(state, "stage1.layers.0.value_conv"),
+        "window": window,
+    }
+
+
+SPEC = ModelSpec(
+    ASFormer,
+    SIZES
+    | {"key_features": None, "value_features": None, "window": "released", "channel_dropout": 0.3},
+    Recipe(epochs=120, weight_decay=1e-5, halve_on_plateau=True),
+    PeerFormat(
+        lambda keys: has_key(keys, r"encoder\.layers\.0\.att_layer"),
+        [
+            (r"^encoder\.", "stage1."),
+            (r"^decoders\.", "stages."),
+            (r"feed_forward\.layer\.0", "conv_dilated"),
+            (r"att_layer\.", ""),
+            *PLAIN_RENAMES,
+        ],
+        _read_options,
+    ),
+    takes_partial_labels=True,
+)

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dass.models import loss as terms
-from dass.models.output import Output
-from dass.models.segmenter import Segmenter
-from dass.models.stages import FirstStage, refine
+from dass.models.chunks import FrameSource, convolve
+from dass.models.segmenter import Output, Segmenter
+from dass.models.spec import SIZES, ModelSpec, PeerFormat, count_modules, has_key, read_sizes
+from dass.models.stages import PLAIN_FIRST_STAGE, FirstStage, refine, refine_in_chunks
 from dass_kernels.nn import Projection, SingleStageTCN
 
 
@@ -71,8 +72,20 @@ class ASRF(Segmenter):
         boundaries = terms.mean_over_labelled(errors.mean(1), labels, output)
         return classes / len(output.stages) + 0.1 * boundaries
 
+    @property
+    def post_processes(self) -> bool:
+        return True
+
     def _decode_video(self, output: Output) -> Tensor:
         return refine_with_boundaries(output.logits[0], output.boundaries[-1][0, 0])
+
+    def run_in_chunks(self, x: FrameSource) -> tuple[FrameSource, Tensor]:
+        features = self.stage1.features_in_chunks(x)
+        logits = refine_in_chunks(self.stages, convolve(self.stage1.conv_out, features))
+        boundaries = convolve(self.conv_bound, features)
+        for stage in self.boundary_stages:
+            boundaries = convolve(stage, boundaries.map(torch.sigmoid))
+        return logits, refine_with_boundaries(logits.parts(), boundaries.read(0, x.frames)[0, 0])
 
 
 def _segment_starts(labels: Tensor) -> Tensor:
@@ -80,7 +93,7 @@ def _segment_starts(labels: Tensor) -> Tensor:
 
 
 def refine_with_boundaries(logits: Tensor | Iterable[Tensor], boundary_logits: Tensor) -> Tensor:
-    """Cuts a video at each peak of boundary probability from ½, and lets each piece vote.
+    """Cuts a video where boundary probability peaks at ½ or more. Each piece takes a vote.
 
     `logits` is (classes, frames), whole or in consecutive parts. A tie goes to the class with the
     largest sum of logits.
@@ -98,3 +111,22 @@ def refine_with_boundaries(logits: Tensor | Iterable[Tensor], boundary_logits: T
     assert totals is not None
     votes, sums = totals.chunk(2, 1)
     return torch.where(votes == votes.amax(1, keepdim=True), sums, -torch.inf).argmax(1)[pieces]
+
+
+SPEC = ModelSpec(
+    ASRF,
+    SIZES | PLAIN_FIRST_STAGE | {"n_boundary_stages": None},
+    peer=PeerFormat(
+        lambda keys: has_key(keys, r"shared_layers\."),
+        [
+            (r"^conv_in\.", "stage1.conv_in."),
+            (r"^shared_layers\.", "stage1.layers."),
+            (r"^conv_cls\.", "stage1.conv_out."),
+            (r"^asb\.", "stages."),
+            (r"^brb\.", "boundary_stages."),
+        ],
+        lambda state: (
+            read_sizes(state) | {"n_boundary_stages": 1 + count_modules(state, "boundary_stages")}
+        ),
+    ),
+)

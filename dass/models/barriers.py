@@ -1,15 +1,20 @@
-"""BCN's two barrier networks, which score each frame as a boundary, and what they learn from."""
+"""BCN's two barrier networks, which score each frame as a boundary, and their pretraining."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dass_kernels as dk
 from dass.metrics.segments import segments
+from dass.models.recipe import Recipe
+from dass.models.segmenter import TrainingVideos
 from dass_kernels.nn import DilatedConv1d, Projection, SingleStageTCN
+
+_WEIGHT_DECAY, _RESIZED_BATCH = 1e-4, 40
 
 
 class BarrierNetwork(SingleStageTCN):
@@ -47,7 +52,7 @@ class PostProcessor(nn.Module):
         return logits
 
     def pool(self, probabilities: Tensor, scores: Tensor) -> Tensor:
-        """One video's (1, classes, frames), pooled four times between the best of its scores."""
+        """Smooths one video's (1, classes, frames) between the barriers that `scores` give."""
         frames = probabilities.shape[2]
         if self.cells <= frames:
             return self.smooth(probabilities, self.barriers_on(frames, scores))
@@ -58,7 +63,7 @@ class PostProcessor(nn.Module):
         return pooled
 
     def barriers_on(self, frames: int, scores: Tensor) -> Tensor:
-        """Each at the frame of its cell's centre."""
+        """Places each selected barrier at the frame of its cell's centre."""
         if frames == self.cells:
             return select_barriers(scores)
         centres = torch.arange(self.cells, dtype=torch.float64) + 0.5
@@ -81,9 +86,10 @@ def select_barriers(scores: Tensor) -> Tensor:
 def barrier_targets(
     labels: Tensor, background: Collection[int], cells: int, share: float
 ) -> Tensor:
-    """The most of each cell that a box on a start or an end of an action covers.
+    """The target of each cell: the largest share of it that one boundary's box covers.
 
-    A box is `share` of its action's length wide, and at least one cell.
+    A box is centred on each start and end of an action. Its width is `share` of the action's
+    length, and at least one cell.
     """
     frames = len(labels)
     edges = torch.arange(cells + 1, dtype=torch.float64) / cells
@@ -108,3 +114,63 @@ def barrier_loss(scores: Tensor, targets: Tensor) -> Tensor:
     positive = targets > 0.5
     hits, misses = (scores + 1e-5).log(), (1 - 0.999999 * scores).log()
     return -(mean(hits, positive) + mean(misses, ~positive)) / 2
+
+
+def pretrain_barriers(
+    barriers: BarrierNetwork,
+    post: PostProcessor | None,
+    videos: TrainingVideos,
+    box_share: float,
+    recipe: Recipe,
+    random: np.random.Generator,
+) -> Iterator[float]:
+    """Teaches both networks where actions start and end. Yields each epoch's summed loss."""
+    device = barriers.conv_in.weight.device
+
+    def targets(cells: int | None) -> list[Tensor]:
+        return [
+            barrier_targets(labels, videos.background, cells or len(labels), box_share).to(device)
+            for labels in videos.labels
+        ]
+
+    def frame_loss(batch: list[int]) -> Tensor:
+        scores = barriers(videos.features(batch[0])).sigmoid()
+        return barrier_loss(scores[0, 0], frame_targets[batch[0]])
+
+    def cell_loss(batch: list[int]) -> Tensor:
+        assert post is not None
+        scores = post(torch.cat([post.resize(videos.features(n)) for n in batch])).sigmoid()
+        return barrier_loss(scores[:, 0], torch.stack([cell_targets[n] for n in batch]))
+
+    frame_targets = targets(None)
+    learners = [_Learner(barriers, frame_loss, 1)]
+    if post is not None:
+        cell_targets = targets(post.cells)
+        learners.append(_Learner(post, cell_loss, _RESIZED_BATCH))
+    for epoch in range(recipe.pretrain_epochs):
+        rate = recipe.pretrain_rate * 0.3 ** (3 * epoch // recipe.pretrain_epochs)
+        count = len(videos.labels)
+        yield sum(own.run_epoch(random.permutation(count).tolist(), rate) for own in learners)
+
+
+class _Learner:
+    def __init__(self, network: nn.Module, loss: Callable[[list[int]], Tensor], size: int) -> None:
+        self.network, self.loss, self.batch_size = network, loss, size
+        self.optimizer = torch.optim.Adam(
+            network.parameters(), weight_decay=_WEIGHT_DECAY, fused=True
+        )
+
+    def run_epoch(self, order: list[int], rate: float) -> float:
+        """Returns the summed loss. A network that was frozen is frozen again afterwards."""
+        trainable = next(self.network.parameters()).requires_grad
+        self.network.requires_grad_(True)
+        self.optimizer.param_groups[0]["lr"] = rate
+        losses = []
+        for first in range(0, len(order), self.batch_size):
+            loss = self.loss(order[first : first + self.batch_size])
+            loss.backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            losses.append(loss.detach())
+        self.network.requires_grad_(trainable)
+        return float(torch.stack(losses).sum())

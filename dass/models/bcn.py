@@ -1,33 +1,67 @@
 """BCN: a cascade of stages, mixed by their confidence and pooled between learned barriers."""
 
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import dass_kernels as dk
+from dass.errors import DassError
 from dass.models import loss as terms
-from dass.models.barriers import BarrierNetwork, PostProcessor
-from dass.models.output import Output
-from dass.models.segmenter import Segmenter
-from dass.models.stages import FirstStage
+from dass.models.barriers import BarrierNetwork, PostProcessor, pretrain_barriers
+from dass.models.chunks import FrameSource, convolve, likeliest_classes, on_disk, reach, sweep
+from dass.models.edtcn import resized
+from dass.models.mstcn import PLAIN_RENAMES
+from dass.models.recipe import Recipe
+from dass.models.segmenter import Output, Segmenter, TrainingVideos
+from dass.models.spec import (
+    SIZES,
+    ModelSpec,
+    Options,
+    PeerFormat,
+    StateDict,
+    check_given,
+    has_key,
+    out_channels,
+    read_sizes,
+    unwrapped,
+)
+from dass.models.stages import PLAIN_FIRST_STAGE, FirstStage
 from dass_kernels.nn import SingleStageTCN
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 
 class Preset(NamedTuple):
+    """The published settings for one data set."""
+
     n_layers: int
-    window: int  # of the barrier pooling
-    alpha: float
-    cells: int | None  # of the post-processor, if there is one
+    window: int  # the barrier pooling's window, in frames
+    alpha: float  # how strongly a barrier blocks the pooling
+    cells: int | None  # the length to which the post-processor, if there is one, resizes a video
     upsample: bool
-    box_share: float  # of the barriers' targets
+    box_share: float  # the width of a barrier's target, as a share of its action's length
 
 
 PRESETS = {
     "50salads": Preset(12, 99, 0.2, 400, False, 0.05),
     "breakfast": Preset(12, 159, 0.3, 300, True, 0.05),
     "gtea": Preset(10, 99, 1.0, None, False, 0.1),
+}
+_RECIPES = {
+    "50salads": Recipe(
+        50, 1e-3, decay_after=30, pretrain_epochs=300, pretrain_rate=1e-3, frozen_epochs=15
+    ),
+    "breakfast": Recipe(
+        50, 5e-4, decay_after=30, pretrain_epochs=100, pretrain_rate=1e-4, frozen_epochs=20
+    ),
+    "gtea": Recipe(
+        60, 5e-4, decay_after=20, pretrain_epochs=100, pretrain_rate=2e-4, frozen_epochs=18
+    ),
 }
 _FUSION_FEATURES, _CONFIDENT = 64, 0.8
 
@@ -42,7 +76,7 @@ class CascadeStage(SingleStageTCN):
     """Reads the earlier stages' features, and then the input."""
 
     def features(self, earlier: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
-        # Two projections, because joined to the features the input would be given a gradient.
+        # Two projections, because concatenating would compute a needless gradient for the input.
         first, second = self.conv_in.weight.split([earlier.shape[1], x.shape[1]], 1)
         projected = dk.projection(earlier, first, self.conv_in.bias, lengths=lengths)
         projected = projected + dk.projection(x, second, None, lengths=lengths)
@@ -112,7 +146,8 @@ class BCN(Segmenter):
     ) -> tuple[Tensor, list[Tensor]]:
         """The fusion stage's logits, and each cascade stage's weight as (batch, 1, frames).
 
-        A stage weighs more where the one before is unsure: of the true class, if labels are given.
+        A stage weighs more where the one before has low confidence. With `labels`, confidence is
+        the probability of the true class; without, that of the likeliest.
         """
         probabilities = [_softmax(logits) for logits in cascade]
         weights = [torch.ones_like(probabilities[0][:, :1])]
@@ -153,12 +188,49 @@ class BCN(Segmenter):
         losses.append(dk.segmentation_loss([probabilities], unlabelled, smoothing=0.5, **options))
         return torch.stack(losses).sum()
 
+    def parameter_groups(self) -> list[list[Tensor]]:
+        barriers: list[Tensor] = list(self.barriers.parameters())
+        separate = set(barriers)
+        return [[p for p in super().parameter_groups()[0] if p not in separate], barriers]
+
+    def pretrain(
+        self, videos: TrainingVideos, recipe: Recipe, random: np.random.Generator
+    ) -> Iterator[float]:
+        networks = self.barriers, self.post_processor
+        return pretrain_barriers(*networks, videos, self.preset.box_share, recipe, random)
+
+    @property
+    def post_processes(self) -> bool:
+        return self.post_processor is not None
+
     def _decode_video(self, output: Output) -> Tensor:
         if self.post_processor is None:
             return super()._decode_video(output)
         assert output.inputs is not None
         scores = self.post_processor(self.post_processor.resize(output.inputs)).float().sigmoid()
         return self.post_processor.pool(clamped_softmax(output.logits), scores)[0].argmax(0)
+
+    def run_in_chunks(self, x: FrameSource) -> tuple[FrameSource, Tensor]:
+        def cascade_features(stage: Any, own: Tensor, *earlier: Tensor) -> Any:
+            return stage.features(torch.cat(earlier, 1), own, None)
+
+        features = [self.stage1.features_in_chunks(x)]
+        for stage in self.stages:
+            function = functools.partial(cascade_features, stage)
+            features.append(on_disk(sweep(function, [x, *features], reach(stage))))
+        stages: Any = (self.stage1, *self.stages)
+        cascade = [convolve(s.conv_out, own) for s, own in zip(stages, features, strict=True)]
+        # Each pooling reaches half its window; the first has a window of 7.
+        halo = reach(self.fusion) + 3 + self.num_soft_lbp * (self.preset.window // 2)
+        inputs = [convolve(self.barriers, x), *cascade]
+        logits = on_disk(sweep(lambda b, *parts: self.fuse(list(parts), b, None)[0], inputs, halo))
+        if (post := self.post_processor) is None:
+            return logits, likeliest_classes(logits.parts())
+        cells = [resized(x, post.cells).read(cell, cell + 1) for cell in range(post.cells)]
+        barriers = FrameSource.of(post.barriers_on(x.frames, post(torch.cat(cells, 2)).sigmoid()))
+        halo = post.POOLINGS * (post.window // 2)
+        pooled = sweep(post.smooth, [logits.map(clamped_softmax), barriers], halo)
+        return logits, likeliest_classes(part[0] for part in pooled)
 
 
 def clamped_softmax(logits: Tensor) -> Tensor:
@@ -171,3 +243,57 @@ def _softmax(logits: Tensor) -> Tensor:
 
 def _of_true_class(probabilities: Tensor, labels: Tensor) -> Tensor:
     return probabilities.gather(1, labels[:, None].clamp(0, probabilities.shape[1] - 1))
+
+
+def _recipe(options: Options, epochs: int | None) -> Recipe:
+    # Building the model is what refuses an unknown data set.
+    recipe = _RECIPES.get(str(options["dataset"]), _RECIPES["50salads"])
+    # A short trial should not wait for the whole published pretraining.
+    share = min(1, (epochs or recipe.epochs) / recipe.epochs)
+    return replace(recipe, pretrain_epochs=math.ceil(round(share * recipe.pretrain_epochs, 6)))
+
+
+def _read_options(
+    state: StateDict,
+    dataset: str | None = None,
+    num_soft_lbp: int = 1,
+    use_lbp: bool = True,
+    post_processor: Mapping[str, Any] | None = None,
+) -> Options:
+    """Also adds the post-processor's weights, which the original code saves apart, to `state`."""
+    check_given("dataset", dataset, PRESETS)
+    state |= {f"post_processor.{k}": v for k, v in unwrapped(post_processor or {}).items()}
+    has_post = "post_processor.conv1.weight" in state
+    if has_post and dataset == "gtea":
+        raise DassError("BCN has no post-processor on gtea")
+    return read_sizes(state) | {
+        "dataset": dataset,
+        "barrier_features": out_channels(state, "barriers.conv_in"),
+        "post_features": out_channels(state, "post_processor.conv1") if has_post else None,
+        "num_soft_lbp": num_soft_lbp,
+        "use_lbp": use_lbp,
+    }
+
+
+SPEC = ModelSpec(
+    BCN,
+    {
+        **SIZES,
+        **PLAIN_FIRST_STAGE,
+        "dataset": "50salads",
+        "n_stages": 3,
+        "n_layers": None,
+        "n_features": 256,
+        "barrier_features": 256,
+        "post_features": 512,
+        "use_lbp": True,
+        "num_soft_lbp": 1,
+    },
+    _recipe,
+    PeerFormat(
+        lambda keys: has_key(keys, r"stageF\."),
+        # The original has batch norms that it never uses.
+        [(r".*\.bn\..*", ""), (r"^stageF\.", "fusion."), (r"^bgm\.", "barriers."), *PLAIN_RENAMES],
+        _read_options,
+    ),
+)

@@ -1,4 +1,8 @@
-"""A video's values on disk, and functions applied to them a chunk at a time."""
+"""Running a long video through a network a chunk at a time, with its activations on disk.
+
+Convolutions run on overlapping chunks. Whatever needs the whole video, such as LTAM's weights or
+ASFormer's norm, takes one pass to gather its sums and another to use them.
+"""
 
 import tempfile
 import weakref
@@ -6,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dass.errors import DassError
 
@@ -15,35 +19,68 @@ CHUNK_FRAMES = 2**14
 
 
 class FrameSource(NamedTuple):
+    """One video's values. `read(start, stop)` gives (1, channels, stop − start)."""
+
     frames: int
-    # Of (start, stop), within the video. It gives (1, channels, stop − start).
     read: Callable[[int, int], Tensor]
 
+    @staticmethod
+    def of(x: Tensor) -> "FrameSource":
+        return FrameSource(x.shape[2], lambda start, stop: x[..., start:stop])
 
-def chunks(
-    tapes: Sequence[FrameSource], halo: int = 0
+    def map(self, function: Callable[[Tensor], Tensor]) -> "FrameSource":
+        """Applies a per-frame function on each read, which is cheaper than storing its result."""
+        return FrameSource(self.frames, lambda start, stop: function(self.read(start, stop)))
+
+    def parts(self) -> Iterator[Tensor]:
+        """Consecutive chunks, each as (channels, frames)."""
+        return sweep(lambda part: part[0], [self])
+
+
+def with_halos(
+    sources: Sequence[FrameSource], halo: int = 0
 ) -> Iterator[tuple[int, list[Tensor], slice]]:
-    """Each chunk's first frame and tensors, both with its halo, and the slice without it."""
-    frames, size = tapes[0].frames, max(CHUNK_FRAMES, 4 * halo)
+    """Each chunk with `halo` more frames on both sides.
+
+    Yields the index of the first frame, each source's tensor, and the slice that drops the halo.
+    """
+    frames, size = sources[0].frames, max(CHUNK_FRAMES, 4 * halo)
     for start in range(0, frames, size):
         low, high = max(0, start - halo), min(frames, start + size + halo)
         own = slice(start - low, min(frames, start + size) - low)
-        yield low, [tape.read(low, high) for tape in tapes], own
+        yield low, [source.read(low, high) for source in sources], own
 
 
 def sweep(
-    function: Callable[..., Tensor], tapes: Sequence[FrameSource], halo: int = 0
+    function: Callable[..., Tensor], sources: Sequence[FrameSource], halo: int = 0
 ) -> Iterator[Tensor]:
-    """What `function` gives on the whole tapes, if it reads no frame further away than `halo`."""
-    return (function(*tensors)[..., own] for _, tensors, own in chunks(tapes, halo))
+    """The result of `function`, by chunk. It must read no frame further away than `halo`."""
+    return (function(*tensors)[..., own] for _, tensors, own in with_halos(sources, halo))
 
 
-def in_memory(x: Tensor) -> FrameSource:
-    return FrameSource(x.shape[2], lambda start, stop: x[..., start:stop])
+def reach(module: nn.Module) -> int:
+    """The furthest frame that the module's convolutions can read, if they run in series."""
+    return sum(
+        (part.kernel_size[0] - 1) * part.dilation[0] // (1 if getattr(part, "causal", True) else 2)
+        for part in module.modules()
+        if isinstance(part, nn.Conv1d)
+    )
 
 
-def record(parts: Iterable[Tensor]) -> FrameSource:
-    """In an unnamed temporary file, which goes when the tape does."""
+def convolve(module: nn.Module, x: FrameSource) -> FrameSource:
+    """Runs a module in which only convolutions mix frames."""
+    return on_disk(sweep(module, [x], reach(module)))
+
+
+def likeliest_classes(parts: Iterable[Tensor]) -> Tensor:
+    """The argmax of consecutive (classes, frames) chunks, as (frames,)."""
+    # Through a file, since small tensors among the large ones would fragment the heap.
+    labels = on_disk(part.argmax(0)[None, None] for part in parts)
+    return labels.read(0, labels.frames).flatten().long()
+
+
+def on_disk(parts: Iterable[Tensor]) -> FrameSource:
+    """Stores consecutive chunks in a temporary file, which is deleted with the result."""
     file, frames = tempfile.TemporaryFile(), 0  # noqa: SIM115
     try:
         for part in parts:
@@ -52,7 +89,9 @@ def record(parts: Iterable[Tensor]) -> FrameSource:
         file.flush()
     except OSError as error:
         where = tempfile.gettempdir()
-        raise DassError(f"{where}: no room for a long video's scratch: {error.strerror}") from error
+        raise DassError(
+            f"{where}: no room for a long video's temporary files: {error.strerror}"
+        ) from error
 
     def read(start: int, stop: int) -> Tensor:
         rows = torch.empty(stop - start, channels, dtype=torch.float32, device="cpu")

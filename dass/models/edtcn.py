@@ -1,15 +1,17 @@
-"""ED-TCN, as its PyTorch version has it: a network alone, and a kind of stage for DASS."""
+"""ED-TCN, following its PyTorch version. DASS can also use it as a stage."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dass_kernels as dk
+from dass.models.chunks import FrameSource, convolve, likeliest_classes, on_disk, reach, sweep
 from dass.models.loss import median_frequency_weights, smoothing_over_time, weighted_cross_entropy
-from dass.models.output import Output
-from dass.models.segmenter import Segmenter
+from dass.models.segmenter import Output, Segmenter
+from dass.models.spec import ModelSpec, Options, PeerFormat, StateDict, has_key, out_channels
 from dass_kernels.nn import DilatedConv1d, Projection
 from dass_kernels.reference.padding import frame_counts
 
@@ -61,9 +63,22 @@ class EncoderDecoder(nn.Module):
         x = dk.dropout_add(x, dropout=self.dropout, training=self.training, relu=True)
         return x / (x.amax(1, keepdim=True) + 1e-5)
 
+    def in_chunks(self, x: FrameSource) -> FrameSource:
+        def block(convolution: DilatedConv1d, x: FrameSource) -> FrameSource:
+            return on_disk(
+                sweep(lambda u: self.block(convolution, u, None), [x], reach(convolution))
+            )
+
+        def pooled(x: FrameSource) -> FrameSource:
+            return FrameSource(x.frames // 2, lambda a, b: F.max_pool1d(x.read(2 * a, 2 * b), 2))
+
+        half = pooled(block(self.enc1, x))
+        decoded = block(self.dec1, resized(pooled(block(self.enc2, half)), half.frames))
+        return convolve(self.conv_out, block(self.dec2, resized(decoded, x.frames)))
+
 
 def _pool(x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """Drops an odd last frame, unless it is the only one. No value of `x` is below its padding."""
+    """The maximum of each pair of frames. An odd last frame is dropped, unless it is alone."""
     # torch's pooling, or a branch, would fix an exported model's length or whether that is odd.
     even = 2 * torch.arange(torch.sym_max(x.shape[2] // 2, 1), device=x.device)
     x = torch.maximum(
@@ -78,9 +93,21 @@ def _resize(x: Tensor, lengths: Tensor, new_lengths: Tensor, frames: int) -> Ten
 
 
 def nearest_frames(targets: Tensor, lengths: Tensor, new_lengths: Tensor) -> Tensor:
-    """The frames that resizing takes, by video. The ratio is a float32, as it is in torch's."""
+    """Each video's source frame for each target frame. The ratio is float32, as in torch."""
     ratios = lengths.float() / new_lengths.clamp(min=1).float()
     return (targets * ratios[:, None]).long().minimum(lengths[:, None] - 1).clamp(min=0)
+
+
+def resized(x: FrameSource, frames: int) -> FrameSource:
+    """Nearest-neighbour resizing. A read takes in all the source frames that it spans."""
+
+    def read(start: int, stop: int) -> Tensor:
+        sizes = torch.tensor([x.frames]), torch.tensor([frames])
+        sources = nearest_frames(torch.arange(start, stop), *sizes)[0]
+        part = x.read(int(sources[0]), int(sources[-1]) + 1)
+        return part[..., (sources - sources[0]).to(part.device)]
+
+    return FrameSource(frames, read)
 
 
 class EDTCN(Segmenter):
@@ -98,3 +125,29 @@ class EDTCN(Segmenter):
     def loss(self, output: Output, labels: Tensor) -> Tensor:
         entropy = weighted_cross_entropy(output, labels, self.class_weight)
         return entropy + 0.15 * smoothing_over_time(output)
+
+    def run_in_chunks(self, x: FrameSource) -> tuple[FrameSource, Tensor]:
+        logits = self.stage1.in_chunks(x)
+        return logits, likeliest_classes(logits.parts())
+
+
+def read_encoder_decoder(state: StateDict, stage: str) -> Options:
+    return {
+        "kernel_size": state[f"{stage}.enc1.weight"].shape[2],
+        "mid_channels": [
+            out_channels(state, f"{stage}.enc1"),
+            out_channels(state, f"{stage}.enc2"),
+        ],
+    }
+
+
+SPEC = ModelSpec(
+    EDTCN,
+    {"kernel_size": KERNEL_SIZE, "mid_channels": list(MID_CHANNELS), "dropout": 0.3},
+    peer=PeerFormat(
+        # With later stages, it is a DASS model whose first stage is an ED-TCN.
+        lambda keys: has_key(keys, r"(stage1\.)?enc1\.") and not has_key(keys, r"stages\."),
+        [(r"^(enc[12]|dec[12]|conv_out)\.", r"stage1.\1.")],
+        lambda state: read_encoder_decoder(state, "stage1"),
+    ),
+)

@@ -1,6 +1,6 @@
 """The terms that ASRF, ED-TCN and BCN have beyond MS-TCN's loss.
 
-Each gives the mean of what a batch's videos give alone. Videos without frames do not count.
+Each term is computed for each video alone, and averaged over the videos that have frames.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import dass_kernels as dk
-from dass.models.output import Output
+from dass.models.segmenter import Output
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL, labelled_frames
 from dass_kernels.reference.padding import frame_counts, real_frames, zero_padding
 
@@ -20,20 +20,20 @@ def mean_over_labelled(values: Tensor, labels: Tensor, output: Output) -> Tensor
 
 
 def _mean_over_videos(values: Tensor, counted: Tensor, counts: Tensor) -> Tensor:
-    """Of each video's mean over its `counted` frames."""
+    """Averages over each video's `counted` frames, and then over the videos."""
     means = torch.where(counted, values, 0).sum(1) / counted.sum(1).clamp(min=1)
     return means.sum() / (counts > 0).sum().clamp(min=1)
 
 
 def median_frequency_weights(videos: Sequence[Tensor], classes: int) -> Tensor:
-    """The median frequency over each class's own. A class that never occurs weighs 1."""
+    """Each class's weight: the median frequency divided by its own, or 1 if it never occurs."""
     labels = torch.cat(list(videos))
     counts = labels[labels != IGNORED_LABEL].bincount(minlength=classes).float()
     return torch.where(counts > 0, counts[counts > 0].median() / counts, 1)
 
 
 def weighted_cross_entropy(output: Output, labels: Tensor, class_weights: Tensor) -> Tensor:
-    """Summed over the stages."""
+    """Cross-entropy with a weight for each class, summed over the stages."""
     weights = class_weights[labels.clamp(0, len(class_weights) - 1)]
     return dk.segmentation_loss(
         output.stages, labels, lengths=output.lengths, smoothing=0, weights=weights

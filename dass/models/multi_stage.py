@@ -1,12 +1,16 @@
+"""The multi-stage network that DASS, MS-TCN and MS-TCN++ share."""
+
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
+import dass_kernels as dk
+from dass.models.chunks import FrameSource, likeliest_classes
 from dass.models.edtcn import MID_CHANNELS, EncoderDecoder
-from dass.models.output import Output
 from dass.models.priors import SegmentPriors
-from dass.models.segmenter import Segmenter
-from dass.models.stages import FirstStage, refine
+from dass.models.segmenter import Output, Segmenter
+from dass.models.stages import FirstStage, refine, refine_in_chunks
 from dass_kernels.nn import SingleStageTCN
 from dass_kernels.ops.ltam import Scale
 
@@ -19,8 +23,27 @@ _DUAL_LAYERS = 11
 class MultiStageTCN(Segmenter):
     """A first stage on the features, then stages that each refine the one before.
 
-    `stages[0]` is "local" (with LTAM), "att" (with GTAM), "dilated" (with sparse sampling), "dual"
-    (MS-TCN++'s) or "ed" (ED-TCN). The others are "dilated", or "ed" with `kernel_size`.
+    The model takes features as (batch, in_channel, frames), and returns an `Output`.
+
+    Args:
+        in_channel: The number of features in each frame.
+        n_classes: The number of classes.
+        stages: Each stage's kind. The first is "local" (with LTAM), "att" (with GTAM), "dilated"
+            (with sparse sampling), "dual" (MS-TCN++'s) or "ed" (ED-TCN). The others are "dilated"
+            or "ed".
+        n_features: The width of the dilated layers.
+        dilated_n_layers: The number of layers in a dilated stage.
+        kernel_size: The kernel size of the later "ed" stages.
+        first_dilation: The dilation at which the first stage starts. Smaller ones are left out.
+        first_layers: The first stage's depth, counting the layers that are left out.
+        attention: "none", "local", "global" or "both", in place of the first stage's own.
+        window: The number of frames in LTAM's window.
+        scale: The scale of LTAM's scores, as `dass_kernels.ltam` takes it.
+        dropout: The dropout rate in the layers.
+        input_dropout: The dropout rate on the features.
+        mid_channels: The two widths of an "ed" stage.
+        causal: Whether each frame's result depends only on that frame and earlier ones.
+        priors: Whether `decode` uses the order and lengths of the training segments.
     """
 
     def __init__(
@@ -57,18 +80,18 @@ class MultiStageTCN(Segmenter):
                 or attention not in (None, "none")
             ):
                 raise ValueError(
-                    "causal is true or false, and a causal model has only dilated stages and no "
-                    "attention, since LTAM and GTAM both see the whole video"
+                    "causal must be true or false, and a causal model has only dilated stages and "
+                    "no attention, since LTAM and GTAM both see the whole video"
                 )
             attention = "none"
         if not isinstance(priors, bool) or (priors and causal):
             raise ValueError(
-                "priors is true or false, and they see later frames, so are not causal"
+                "priors must be true or false; a causal model has none, as they use later frames"
             )
         self.causal, self.priors = causal, SegmentPriors(n_classes) if priors else None
         if first_layers is None:
             first_layers = _DUAL_LAYERS if first == "dual" else dilated_n_layers
-        self.stage1: nn.Module
+        self.stage1: FirstStage | EncoderDecoder
         if first != "ed":
             self.stage1 = FirstStage(
                 in_channel,
@@ -106,11 +129,41 @@ class MultiStageTCN(Segmenter):
         if self.priors is not None:
             self.priors.fit(videos)
 
-    def with_priors(self, logits: Iterable[Tensor], likeliest: Tensor) -> Tensor:
-        """`logits` is (classes, frames) in consecutive parts, and `likeliest` their argmax."""
+    @property
+    def post_processes(self) -> bool:
+        return self.priors is not None
+
+    def _with_priors(self, logits: Iterable[Tensor], likeliest: Tensor) -> Tensor:
         if self.priors is None or not self.priors.is_fitted:
             return likeliest
         return self.priors.decode(logits, likeliest)
 
     def _decode_video(self, output: Output) -> Tensor:
-        return self.with_priors([output.logits[0]], output.logits[0].argmax(0))
+        return self._with_priors([output.logits[0]], output.logits[0].argmax(0))
+
+    def run_in_chunks(self, x: FrameSource) -> tuple[FrameSource, Tensor]:
+        logits = refine_in_chunks(self.stages, self.stage1.in_chunks(x))
+        return logits, self._with_priors(logits.parts(), likeliest_classes(logits.parts()))
+
+    def stream(self) -> dk.CausalStream:
+        stages: list[Any] = [self.stage1, *self.stages]
+        return dk.CausalStream(stages) if self.causal else super().stream()
+
+
+def from_options(
+    in_channels: int,
+    n_classes: int,
+    *,
+    n_stages: int,
+    n_layers: int,
+    first_stage: str = "dilated",
+    later_stages: str | list[str] = "dilated",
+    **options: Any,
+) -> MultiStageTCN:
+    """The model from a spec's options, which count the stages where the class lists them."""
+    later = [later_stages] * (n_stages - 1) if isinstance(later_stages, str) else later_stages
+    if len(later) != n_stages - 1:
+        raise ValueError(f"later_stages must name {n_stages - 1} stages, not {later}")
+    return MultiStageTCN(
+        in_channels, n_classes, [first_stage, *later], dilated_n_layers=n_layers, **options
+    )

@@ -1,23 +1,32 @@
 """BackCE (Miao et al., CVPR 2023): cross-entropy where only some classes are labelled."""
 
+from collections.abc import Collection, Sequence
+
 import torch
 from torch import Tensor, nn
 
 import dass_kernels as dk
 from dass.errors import DassError
 from dass.models.loss import mean_over_labelled
-from dass.models.output import Output
-from dass.models.segmenter import Segmenter
+from dass.models.registry import models_with, spec_of
+from dass.models.segmenter import Output
 from dass_kernels.ops.checks import values_at_hand
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 
 def back_cross_entropy(logits: Tensor, labels: Tensor, labelled: Tensor) -> Tensor:
-    """The mean over all that is not ignored, of `logits` (batch, classes, ...) and `labels`.
+    """Cross-entropy for frames or pixels of which only some classes were annotated.
 
-    `labelled` has a bool for each class. The label `classes`, one past the last, means "none of
-    those", and costs −log of the other classes' summed probability. The label −100 is ignored.
-    With several sets, `labelled` is (sets, classes) and `classes + k` means "none of set k".
+    Args:
+        logits: (batch, classes, ...).
+        labels: Class indices as (batch, ...). The label `classes`, one past the last class, means
+            "none of the annotated classes". Its loss is −log of the other classes' summed
+            probability. The label −100 is ignored.
+        labelled: (classes,), true for each annotated class. For several sets of annotated classes
+            it is (sets, classes), and the label `classes + k` means "none of set k".
+
+    Returns:
+        The mean loss over the labels that are not ignored, as a scalar.
     """
     targets = _Targets(logits, labels, labelled)
     counted = targets.labels != IGNORED_LABEL
@@ -39,11 +48,16 @@ class PartialLoss(nn.Module):
         return mean_over_labelled(entropies, targets.labels, output) + smoothing
 
 
-def check_takes_partial_labels(model: Segmenter, name: str) -> None:
-    if type(model).loss is not Segmenter.loss:
+def as_mask(sets: Sequence[Collection[str]], classes: Sequence[str]) -> Tensor:
+    """Sets of class names as `back_cross_entropy` takes them."""
+    return torch.tensor([[name in names for name in classes] for names in sets])
+
+
+def check_takes_partial_labels(model: str) -> None:
+    if not spec_of(model).takes_partial_labels:
         raise DassError(
-            f"the loss of {name} needs every frame's class; with BackCE choose dass, dass-source, "
-            "mstcn, mstcn2 or asformer"
+            f"the loss of {model} needs every frame's class; for partly labelled data choose one "
+            f"of {models_with(lambda spec: spec.takes_partial_labels)}"
         )
 
 
@@ -67,7 +81,7 @@ class _Targets:
         sets, is_unlabelled = (labels - classes).clamp(0, len(outside) - 1), labels >= classes
         own = labels[..., None] == torch.arange(classes, device=labels.device)
         allowed = torch.where(is_unlabelled[..., None], outside[sets], own)
-        # Nothing lies outside a complete set.
+        # "None of this set" is impossible if the set has every class, so it is ignored.
         self.labels = labels.masked_fill(~allowed.any(-1), IGNORED_LABEL)
         self.excluded = ~allowed.movedim(-1, 1).contiguous()
 

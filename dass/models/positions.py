@@ -23,7 +23,7 @@ def position_table(like: Tensor, first: int = 0) -> Tensor:
     return table[:, first : first + frames]
 
 
-# None is ever dropped, since a CUDA graph may hold its address. The sizes are powers of two.
+# Tables are never freed, since a CUDA graph may hold their address. Sizes are powers of two.
 @functools.cache
 def _kept(
     channels: int, frames: int, dtype: torch.dtype, device: torch.device, channels_last: bool

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
-# Frames are far from independent, so a segment of typical length counts as this many of them.
+# Neighbouring frames are highly correlated, so the network's log-probabilities are scaled down
+# until a segment of median length carries the evidence of this many independent frames.
 _OBSERVATIONS = 10
 _CELLS_IN_A_SEGMENT = 4
 _MIN_SEGMENTS = 4
 _UNSEEN_COUNT = 0.1
 _MIN_SPREAD = 0.2
-# A class may follow itself at this cost, so an action of any length needs no false break.
+# The log-probability that a class follows itself, which lets an action last any length.
 _LOG_REPEAT = -3.0
 _MAX_PIECES_IN_A_SEGMENT = 256
 
@@ -58,7 +59,7 @@ class SegmentPriors(nn.Module):
         logs = lengths.double().log()
 
         def class_means(values: Tensor, overall: Tensor) -> Tensor:
-            """With one more segment that is like all classes together, for the rare ones."""
+            """Adds one segment with the overall mean to each class, to steady rare classes."""
             totals = classes.bincount(values, edge) + overall
             return totals / (classes.bincount(minlength=edge) + 1)
 
@@ -71,7 +72,7 @@ class SegmentPriors(nn.Module):
     def decode(self, logits: Iterable[Tensor], likeliest: Tensor) -> Tensor:
         """The best labelling of a video. `logits` is (classes, frames) in consecutive parts, and
         `likeliest` their argmax."""
-        # In a clip that is short against the training's segments, the network must still count.
+        # Without this bound, the priors would outweigh the network in a very short clip.
         typical = min(float(self.typical_length), len(likeliest) / _MIN_SEGMENTS)
         cuts = _cuts(likeliest.cpu().numpy(), max(1, int(typical / _CELLS_IN_A_SEGMENT)))
         sizes = torch.from_numpy(np.diff(cuts))
@@ -87,7 +88,7 @@ class SegmentPriors(nn.Module):
     def best_classes(
         self, cuts: NDArray[np.int64], evidence: NDArray[np.float32]
     ) -> NDArray[np.int64]:
-        """Viterbi's, for the pieces between `cuts`. `evidence` is (pieces, classes)."""
+        """The Viterbi path over the pieces between `cuts`. `evidence` is (pieces, classes)."""
         transitions, mean, spread = (
             buffer.cpu().double().numpy().copy()
             for buffer in (self.log_transitions, self.log_length, self.log_length_spread)

@@ -1,130 +1,83 @@
-"""The named models and their options. dass/training/recipes.py says how each is trained."""
+"""The models by name. To add one, write its file with a `ModelSpec`, and list that here."""
 
+import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dass.errors import DassError
-from dass.models.asformer import ASFormer
-from dass.models.asrf import ASRF
-from dass.models.bcn import BCN
-from dass.models.edtcn import EDTCN, KERNEL_SIZE, MID_CHANNELS
-from dass.models.multi_stage import MultiStageTCN
-from dass.models.segmenter import Segmenter
+from dass.errors import DassError, check_choice
 
-_SPARSE_DILATION = 4
-_SIZES = {"n_stages": 4, "n_layers": 10, "n_features": 64, "dropout": 0.5}
-# What DASS changes in a first stage, all off.
-_FIRST_STAGE = {
-    "first_dilation": 1,
-    "input_dropout": 0.0,
-    "attention": "none",
-    "window": 151,
-    "scale": "mean",
+if TYPE_CHECKING:
+    from dass.models.segmenter import Segmenter
+    from dass.models.spec import ModelSpec, Options
+
+# Specs are imported on first use, so that the command line can list the names without torch.
+# A checkpoint that several specs recognise is taken for the last of them.
+MODELS = {
+    "dass": "dass.models.dass:DASS",
+    "dass-source": "dass.models.dass:DASS_SOURCE",
+    "mstcn": "dass.models.mstcn:MSTCN",
+    "mstcn2": "dass.models.mstcn:MSTCN2",
+    "asformer": "dass.models.asformer:SPEC",
+    "asrf": "dass.models.asrf:SPEC",
+    "bcn": "dass.models.bcn:SPEC",
+    "edtcn": "dass.models.edtcn:SPEC",
 }
-_SOURCE = {
-    **_SIZES,
-    **_FIRST_STAGE,
-    "first_stage": "local",
-    "first_dilation": None,
-    "input_dropout": 0.5,
-    "attention": None,
-    "scale": None,
-    "first_layers": None,
-    "later_stages": "dilated",
-    "kernel_size": 15,
-    "mid_channels": list(MID_CHANNELS),
-    "causal": False,
-    "priors": False,
-}
-MODELS: dict[str, dict[str, Any]] = {
-    "dass": {
-        **_SOURCE,
-        "n_stages": 2,
-        "first_dilation": _SPARSE_DILATION,
-        "scale": "mean",
-        "priors": True,
-    },
-    "dass-source": _SOURCE,
-    "mstcn": {**_SIZES, **_FIRST_STAGE, "causal": False, "priors": False},
-    "mstcn2": {**_SIZES, **_FIRST_STAGE, "first_layers": 11, "priors": False},
-    "asformer": {
-        **_SIZES,
-        "key_features": None,
-        "value_features": None,
-        "window": "released",
-        "channel_dropout": 0.3,
-    },
-    "asrf": {**_SIZES, **_FIRST_STAGE, "n_boundary_stages": None},
-    "bcn": {
-        **_SIZES,
-        **_FIRST_STAGE,
-        "dataset": "50salads",
-        "n_stages": 3,
-        "n_layers": None,
-        "n_features": 256,
-        "barrier_features": 256,
-        "post_features": 512,
-        "use_lbp": True,
-        "num_soft_lbp": 1,
-    },
-    "edtcn": {"kernel_size": KERNEL_SIZE, "mid_channels": list(MID_CHANNELS), "dropout": 0.3},
-}
+SPARSE_DILATION = 4
 
 
-def resolve_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
+def spec_of(name: str) -> "ModelSpec":
+    check_choice("model", name, MODELS)
+    spec: ModelSpec = pkgutil.resolve_name(MODELS[name])
+    return spec
+
+
+def models_with(feature: Callable[["ModelSpec"], object]) -> str:
+    """The names of the models that have a feature, for a message."""
+    return ", ".join(name for name in MODELS if feature(spec_of(name)))
+
+
+def merge_options(earlier: "Options", later: "Options") -> "Options":
+    """`later` overrides `earlier`. `sparse` and `first_dilation` count as one option."""
+    spellings = {"sparse", "first_dilation"}
+    dropped = spellings if spellings & later.keys() else ()
+    return {name: value for name, value in earlier.items() if name not in dropped} | later
+
+
+def resolve_options(name: str, options: "Options") -> "Options":
     """Every option of the model. A run stores them all, so later defaults cannot change it."""
-    if name not in MODELS:
-        raise DassError(f"unknown model {name!r}; choose from {', '.join(MODELS)}")
-    defaults, options = MODELS[name], dict(options)
+    defaults, options = spec_of(name).options, dict(options)
     if "sparse" in options and "first_dilation" in defaults:
         if "first_dilation" in options or not isinstance(options["sparse"], bool):
-            raise DassError("sparse must be true or false, and stands in place of first_dilation")
-        options["first_dilation"] = _SPARSE_DILATION if options.pop("sparse") else 1
+            raise DassError("sparse must be true or false, and cannot be given with first_dilation")
+        options["first_dilation"] = SPARSE_DILATION if options.pop("sparse") else 1
     for option, value in options.items():
-        if option == "causal" and option not in defaults:
-            raise DassError(f"{name} sees later frames; only dass and mstcn can be causal")
         if option not in defaults:
-            raise DassError(f"{name} has no option {option!r}; it has {', '.join(defaults)}")
+            others = models_with(lambda spec, own=option: own in spec.options)  # type: ignore[misc]
+            raise DassError(
+                f"{name} has no option {option!r}{others and f' (only {others} have it)'}; "
+                f"its options are {', '.join(defaults)}"
+            )
         counts = option.endswith(("_stages", "_layers", "_features")) and option != "later_stages"
         optional = defaults[option] is None or option == "post_features"
         if counts and not (type(value) is int and value > 0) and not (optional and value is None):
             raise DassError(f"{option} must be a positive integer, not {value!r}")
-        # As they will come back from a run's JSON.
+        # A run's JSON turns tuples into lists.
         options[option] = list(value) if isinstance(value, tuple) else value
     if options.get("causal"):
         options.setdefault("priors", False)
     return defaults | options
 
 
-def build(name: str, in_channels: int, n_classes: int, **options: Any) -> Segmenter:
-    options = resolve_options(name, options)
-    if name == "mstcn2":
-        options["first_stage"] = "dual"
-    constructor: Callable[..., Segmenter] = _CONSTRUCTORS.get(name, _multi_stage)
-    return constructor(in_channels, n_classes, **options)
+def build(name: str, in_channels: int, n_classes: int, **options: Any) -> "Segmenter":
+    """Makes a model with random weights.
 
+    Args:
+        name: One of `MODELS`, such as "dass" or "mstcn".
+        in_channels: The number of features in each frame.
+        n_classes: The number of classes.
+        **options: Changes to the model's defaults, such as `n_layers=8`.
 
-def _multi_stage(
-    in_channels: int,
-    n_classes: int,
-    *,
-    n_stages: int,
-    n_layers: int,
-    first_stage: str = "dilated",
-    later_stages: str | list[str] = "dilated",
-    **options: Any,
-) -> MultiStageTCN:
-    later = [later_stages] * (n_stages - 1) if isinstance(later_stages, str) else later_stages
-    if len(later) != n_stages - 1:
-        raise ValueError(f"later_stages must name {n_stages - 1} stages, not {later}")
-    return MultiStageTCN(
-        in_channels, n_classes, [first_stage, *later], dilated_n_layers=n_layers, **options
-    )
-
-
-_CONSTRUCTORS: dict[str, Callable[..., Segmenter]] = {
-    "asformer": ASFormer,
-    "asrf": ASRF,
-    "bcn": BCN,
-    "edtcn": EDTCN,
-}
+    Returns:
+        A module that takes features as (batch, in_channels, frames), and returns an `Output`.
+    """
+    return spec_of(name).construct(in_channels, n_classes, **resolve_options(name, options))

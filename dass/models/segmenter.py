@@ -1,29 +1,112 @@
-from collections.abc import Sequence
+"""The interface that every model has, and that training and prediction rely on."""
 
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import dass_kernels as dk
-from dass.models.output import Output
+from dass.errors import DassError
+from dass.models.chunks import FrameSource
+from dass.models.recipe import Recipe
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 
-class Segmenter(nn.Module):
-    """What every model has. `model(x, lengths=None)` gives an `Output`."""
+class Output(NamedTuple):
+    """What every model returns, in training and in evaluation.
 
-    # Whether a frame's result is independent of all later frames.
-    causal = False
+    Attributes:
+        stages: Each stage's logits as (batch, classes, frames), zero in the padding.
+        lengths: The videos' frame counts as (batch,), if the model was given them.
+        boundaries: Logits that a frame is a boundary, as (batch, 1, frames), from ASRF and BCN.
+        inputs: The features, for a model whose loss or decoding reads them.
+    """
+
+    stages: list[Tensor]
+    lengths: Tensor | None = None
+    boundaries: tuple[Tensor, ...] = ()
+    inputs: Tensor | None = None
+
+    @property
+    def logits(self) -> Tensor:
+        """The last stage's logits."""
+        return self.stages[-1]
+
+    def alone(self, video: int, length: int) -> "Output":
+        """One video without its padding, as a batch of one."""
+        own = (slice(video, video + 1), slice(None), slice(length))
+        return Output(
+            [logits[own] for logits in self.stages],
+            None,
+            tuple(logits[own] for logits in self.boundaries),
+            None if self.inputs is None else self.inputs[own],
+        )
+
+
+class TrainingVideos(NamedTuple):
+    """What a model gets for pretraining."""
+
+    features: Callable[[int], Tensor]  # gives a video's (1, channels, frames) on the device
+    labels: list[Tensor]
+    background: list[int]
+
+
+class Segmenter(nn.Module):
+    """The base of every model. Only `forward` is required; the other methods have defaults.
+
+    `model(x, lengths=None)` takes features as (batch, channels, frames), and each video's frame
+    count as (batch,) if the batch is padded. It returns an `Output`.
+    """
+
+    # Whether a training step can be recorded in a CUDA graph, which forbids waiting for the GPU.
+    capturable = True
+
+    def __init_subclass__(cls) -> None:
+        # An inherited `run_in_chunks` would repeat the parent's computation, not this class's.
+        own = vars(cls).keys()
+        if "run_in_chunks" not in own and own & {"forward", "decode", "_decode_video"}:
+            cls.run_in_chunks = Segmenter.run_whole  # type: ignore[method-assign]
 
     def loss(self, output: Output, labels: Tensor) -> Tensor:
-        """`labels` is (batch, frames); frames labelled −100 add no cross-entropy."""
+        """The scalar training loss of `output`.
+
+        Args:
+            output: What the model returned.
+            labels: Class indices as (batch, frames). Frames labelled −100 add no cross-entropy.
+        """
         return dk.segmentation_loss(output.stages, labels, lengths=output.lengths)
 
+    def training_loss(self, features: Tensor, labels: Tensor, lengths: Tensor | None) -> Tensor:
+        """One batch's loss. Override it if the forward pass itself needs the labels."""
+        return self.loss(self(features, lengths), labels)
+
     def fit_loss_weights(self, videos: Sequence[Tensor]) -> None:
-        """Takes the training videos' labels, for losses that weight by frequency, and priors."""
+        """Sets any class weights and priors. Call it once before training.
+
+        Args:
+            videos: The class indices of each training video, as (frames,).
+        """
+
+    def parameter_groups(self) -> list[list[Tensor]]:
+        """The trained parameters, in one group for each of the recipe's learning rates."""
+        return [[parameter for parameter in self.parameters() if parameter.requires_grad]]
+
+    def pretrain(
+        self, videos: TrainingVideos, recipe: Recipe, random: np.random.Generator
+    ) -> Iterator[float]:
+        """Trains part of the model before the first epoch, and yields each epoch's loss."""
+        yield from ()
+
+    @property
+    def post_processes(self) -> bool:
+        """Whether `decode` does more than take each frame's likeliest class."""
+        return False
 
     @torch.no_grad()
     def decode(self, output: Output) -> Tensor:
-        """A class for each frame, after any post-processing; −100 in the padding."""
+        """Class indices as (batch, frames), after any post-processing. The padding holds −100."""
         videos, _, frames = output.logits.shape
         labels = output.logits.new_full((videos, frames), IGNORED_LABEL, dtype=torch.long)
         lengths = [frames] * videos if output.lengths is None else output.lengths.tolist()
@@ -34,3 +117,16 @@ class Segmenter(nn.Module):
 
     def _decode_video(self, output: Output) -> Tensor:
         return output.logits[0].argmax(0)
+
+    def run_whole(self, x: FrameSource) -> tuple[FrameSource, Tensor]:
+        """One video's last logits and decoded classes. Call it without gradients."""
+        output = self(x.read(0, x.frames))
+        return FrameSource.of(output.logits), self.decode(output)[0]
+
+    def run_in_chunks(self, x: FrameSource) -> tuple[FrameSource, Tensor]:
+        """As `run_whole`, in memory that does not grow with the video, if the model can."""
+        return self.run_whole(x)
+
+    def stream(self) -> dk.CausalStream:
+        """The model as a stream that takes frames as they arrive."""
+        raise DassError("this model sees later frames, so it cannot stream; train with --causal")

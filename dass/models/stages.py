@@ -1,26 +1,41 @@
 """The convolutional stage, with the changes that DASS makes to a network's first one."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import dass_kernels as dk
+from dass.errors import DassError
+from dass.models.chunks import FrameSource, convolve, on_disk, reach, sweep, with_halos
 from dass.models.positions import position_table
 from dass_kernels import dispatch
 from dass_kernels.hooks import is_plain
 from dass_kernels.nn import DualDilatedLayer, SelfLocalAttention, SingleStageTCN
 from dass_kernels.ops.dilated_conv1d import inner_layout
-from dass_kernels.ops.ltam import Scale
+from dass_kernels.ops.ltam import Scale, score_factor
 from dass_kernels.ops.stage import DUAL_TAPS, Layers, LocalAttention, try_stage
+from dass_kernels.reference.ltam import Spectrum
 
 ATTENTIONS = ("none", "local", "global", "both")
-# As published, whatever the width.
+# The published model uses this scale at any width.
 _GLOBAL_SCALE = 1 / 64
+# GTAM's time grows with the square of the length, and is about a minute on one core at this one.
+MAX_GTAM_FRAMES = 200_000
+# The options for what DASS changes in a first stage, all turned off.
+PLAIN_FIRST_STAGE = {
+    "first_dilation": 1,
+    "input_dropout": 0.0,
+    "attention": "none",
+    "window": 151,
+    "scale": "mean",
+}
 
 
 class DualLayers(nn.ModuleList):
     def as_one_op(self) -> Layers | None:
-        """What a stage needs to run them itself, if that changes nothing."""
+        """The layers as one fused op takes them, or None if that would skip a hook or rate."""
         layers: list[Any] = list(self)
         rates = [layer.dropout.p if layer.dropout.training else 0.0 for layer in layers]
         is_hooked = not all(is_plain(layer, DualDilatedLayer) for layer in layers)
@@ -41,8 +56,9 @@ class DualLayers(nn.ModuleList):
 
 
 class FirstStage(SingleStageTCN):
-    """With h = conv_in(x), z = layers(h) and PE(v) = dropout(v + positions), conv_out reads z,
+    """A network's first stage, with optional local (LTAM) and global (GTAM) attention.
 
+    With h = conv_in(x), z = layers(h) and PE(v) = dropout(v + positions), conv_out reads z,
     plus LTAM(z + PE(h)) under local attention,
     plus GTAM, the self-attention of conv_in(x + PE(x)), under global attention.
     """
@@ -121,9 +137,74 @@ class FirstStage(SingleStageTCN):
             lengths=lengths,
         )
 
+    def features_in_chunks(self, x: FrameSource) -> FrameSource:
+        if self.attends_globally:
+            return FrameSource.of(self.features(x.read(0, x.frames), None))
+        if self.attention is None:
+            return on_disk(sweep(lambda part: self.features(part, None), [x], reach(self)))
+        stacked = self._before_ltam(x)
+        weights = self._lag_weights(stacked)
+
+        def attend(part: Tensor) -> Tensor:
+            z, u = part.chunk(2, 1)
+            return z + (u + Spectrum(u, len(weights) // 2).filtered(weights.to(u)[None])) / 2
+
+        return on_disk(sweep(attend, [stacked], len(weights) // 2))
+
+    def in_chunks(self, x: FrameSource) -> FrameSource:
+        return convolve(self.conv_out, self.features_in_chunks(x))
+
+    def ltam_weights(self, x: FrameSource) -> Tensor:
+        """The video's weight for each lag from −radius to radius."""
+        # A GPU would plan its FFT anew for each length, which takes longer than the sums.
+        return self._lag_weights(self._before_ltam(x).map(Tensor.cpu))
+
+    def _before_ltam(self, x: FrameSource) -> FrameSource:
+        """The layers' output and LTAM's input, stacked along the channels."""
+
+        def parts() -> Iterator[Tensor]:
+            for first, (part,), own in with_halos([x], reach(self)):
+                h = self.conv_in(part)
+                z = self.layers(h)
+                yield torch.cat([z, z + (h + position_table(h, first))], 1)[..., own]
+
+        return on_disk(parts())
+
+    def _lag_weights(self, stacked: FrameSource) -> Tensor:
+        assert self.attention is not None
+        window = self.attention.win_size
+        sums: Any = 0
+        for _, (part,), own in with_halos([stacked], window // 2):
+            u = part[0].chunk(2)[1].double()
+            size = (u.shape[1] + window + 255) // 256 * 256
+            spectra = torch.fft.rfft(u[:, own], size).conj() * torch.fft.rfft(
+                u[:, own.start :], size
+            )
+            sums = sums + torch.fft.irfft(spectra.sum(0), size)[: window // 2 + 1]
+        factor, per_frame = score_factor(self.attention.scale, window, len(u))
+        scale = factor / stacked.frames if per_frame else factor
+        return (scale * torch.cat([sums[1:].flip(0), sums])).softmax(0)
+
+
+def _first_stages(model: nn.Module) -> list[FirstStage]:
+    return [part for part in model.modules() if isinstance(part, FirstStage)]
+
+
+def check_length(model: nn.Module, frames: int, source: object) -> None:
+    if frames > MAX_GTAM_FRAMES and any(stage.attends_globally for stage in _first_stages(model)):
+        raise DassError(
+            f"{source}: has {frames:,} frames, and global attention takes {MAX_GTAM_FRAMES:,} at "
+            "most; use --subsample or local attention"
+        )
+
+
+def ltam_weights(model: nn.Module, x: FrameSource) -> Tensor | None:
+    """None for a model without LTAM."""
+    return next((stage.ltam_weights(x) for stage in _first_stages(model) if stage.attention), None)
+
 
 def refine(stages: nn.ModuleList, logits: Tensor, lengths: Tensor | None) -> list[Tensor]:
-    """`logits`, then those of each stage on the softmax of the one before."""
+    """`logits`, followed by each stage's logits. A stage reads the softmax of the one before."""
     results = [logits]
     stage: Any
     for stage in stages:
@@ -131,3 +212,11 @@ def refine(stages: nn.ModuleList, logits: Tensor, lengths: Tensor | None) -> lis
         fused = stage.as_one_op(results[-1], lengths, softmax=True) if is_bare else None
         results.append(stage(results[-1].softmax(1), lengths=lengths) if fused is None else fused)
     return results
+
+
+def refine_in_chunks(stages: Iterable[Any], logits: FrameSource) -> FrameSource:
+    """The last logits of `refine`. A stage that is not plain convolutions has `in_chunks`."""
+    for stage in stages:
+        x = logits.map(lambda part: part.softmax(1))
+        logits = stage.in_chunks(x) if hasattr(stage, "in_chunks") else convolve(stage, x)
+    return logits

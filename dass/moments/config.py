@@ -1,118 +1,123 @@
-import math
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
-from typing import Any
+"""The settings of a moments run, and where its data is."""
 
-import pydantic
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Self
+
+from annotated_types import Ge, Gt, Le
 
 from dass.data.options import ReadOptions
-from dass.data.splits import names_a_table
 from dass.errors import DassError, check_choice
+from dass.settings import (
+    DATA_FLAGS,
+    DATA_FOLDER,
+    MODEL_FLAGS,
+    TRAINING_FLAGS,
+    BelowOne,
+    Count,
+    Positive,
+    Settings,
+    Whole,
+    seed_setting,
+    setting,
+)
 
 GROUNDER, DETECTOR = MODELS = ("2d-tan", "s-2d-tan")
 BINS = 256
 
+_Width = Annotated[int, Gt(0), Le(4096)]
+_Share = Annotated[float, Ge(0), Le(1)]
+
 
 @dataclass(frozen=True)
-class Source:
-    """A data set, with files of sentences or else with the labels of segmentation."""
+class Source(Settings):
+    """A data set, with files of sentences or else with segmentation labels."""
 
-    data: str
-    split: int = 1
-    train_sentences: str | None = None
-    test_sentences: str | None = None
-    durations: list[str] = field(default_factory=list)  # Charades' tables
+    data: str = field(metadata=DATA_FOLDER)
+    split: Whole = setting(1, "Which split of a labelled data set to use.", DATA_FLAGS)
+    train_sentences: str | None = setting(
+        None,
+        "Sentences, in the format of Charades-STA, ActivityNet Captions or TACoS.",
+        DATA_FLAGS,
+        is_path=bool,
+    )
+    test_sentences: str | None = setting(
+        None, "The sentences of the test videos, in the same format.", DATA_FLAGS, is_path=bool
+    )
+    durations: list[str] = setting(
+        [],
+        "For Charades-STA: a table with the columns id and length. Repeatable.",
+        DATA_FLAGS,
+        is_path=bool,
+    )
     reading: ReadOptions = field(default_factory=ReadOptions)
 
-    def absolute(self) -> "Source":
-        def resolved(path: str | None) -> str | None:
-            return path and str(Path(path).resolve())
-
-        group_by = self.reading.group_by
-        return Source(
-            str(Path(self.data).resolve()),
-            self.split,
-            resolved(self.train_sentences),
-            resolved(self.test_sentences),
-            [str(Path(path).resolve()) for path in self.durations],
-            replace(
-                self.reading, group_by=resolved(group_by) if names_a_table(group_by) else group_by
-            ),
-        )
-
 
 @dataclass(frozen=True)
-class Config:
-    """The defaults are those published for TACoS."""
+class Config(Settings):
+    """The network and its training. The defaults are those published for TACoS."""
 
-    model: str = GROUNDER
-    clips: int = 128
-    # Spans up to this many clips are all candidates.
-    dense: int = 16
-    width: int = 512
-    span_features: str = "pool"
-    kernel: int = 5
-    layers: int = 8
-    # IoUs that give targets of 0 and 1.
-    low: float = 0.3
-    high: float = 0.7
-    nms: float = 0.4
-    thresholds: tuple[float, ...] = (0.1, 0.3, 0.5)
-    text_layers: int = 3
-    word_width: int = 300
-    glove: str | None = None
-    text_encoder: str | None = None
-    epochs: int = 100
-    batch_size: int = 32
-    learning_rate: float = 1e-4
-    seed: int = 0
-    # The rest is not in the paper.
+    model: str = setting(
+        GROUNDER, "2d-tan finds sentences; s-2d-tan detects actions.", MODEL_FLAGS, choices=MODELS
+    )
+    clips: Count = 128  # a video is divided into this many clips
+    dense: Annotated[int, Le(BINS)] = 16  # every span of up to this many clips is a candidate
+    width: _Width = 512
+    span_features: str = setting("pool", choices=("pool", "conv"))
+    kernel: Annotated[int, Gt(0), Le(31)] = 5
+    layers: Annotated[int, Gt(0), Le(32)] = 8
+    # A candidate's target rises from 0 to 1 as its IoU with the truth goes from `low` to `high`.
+    low: _Share = 0.3
+    high: _Share = 0.7
+    nms: BelowOne = 0.4  # a span is dropped if its IoU with a better one exceeds this
+    thresholds: tuple[BelowOne, ...] = (0.1, 0.3, 0.5)  # the IoUs at which recall is scored
+    text_layers: Annotated[int, Gt(0), Le(8)] = 3
+    word_width: _Width = 300
+    glove: str | None = setting(
+        None, "A file of word vectors. Without one they are learned.", MODEL_FLAGS
+    )
+    text_encoder: str | None = setting(
+        None, "A sentence encoder's name on the Hugging Face hub, or its folder.", MODEL_FLAGS
+    )
+    epochs: Annotated[Count, Le(10**6)] = setting(100, "Passes over the data.", TRAINING_FLAGS)
+    batch_size: Annotated[Count, Le(10**6)] = setting(32, "Examples in a step.", TRAINING_FLAGS)
+    learning_rate: Positive = setting(1e-4, "Adam's learning rate.", TRAINING_FLAGS)
+    seed: Whole = seed_setting()
+    # These three are not in the paper.
     positions: bool = False
     unit_scale: bool = False
-    dropout: float = 0.0
+    dropout: BelowOne = 0.0
 
     def __post_init__(self) -> None:
-        for name, choices in (("model", MODELS), ("span_features", ("pool", "conv"))):
-            check_choice(name, getattr(self, name), choices)
-        limits = {"dense": BINS, "width": 4096, "kernel": 31, "layers": 32, "text_layers": 8}
-        others = ("epochs", "batch_size", "learning_rate")
-        for name, most in (limits | {"word_width": 4096} | dict.fromkeys(others, 1e6)).items():
-            if not 0 < (value := getattr(self, name)) <= most:
-                raise DassError(f"{name} must be above 0 and at most {most:g}, not {value}")
+        super().__post_init__()
         if self.clips < 2 or BINS % self.clips:
             raise DassError(f"clips must be a power of two from 2 to {BINS}, not {self.clips}")
         if self.dense < 2 or not math.log2(self.dense).is_integer():
             raise DassError(f"dense must be a power of two from 2, not {self.dense}")
         if self.kernel % 2 == 0:
             raise DassError(f"kernel must be odd, not {self.kernel}")
-        if not 0 <= self.low < self.high <= 1:
-            raise DassError("low and high must rise within 0 to 1")
-        if not all(0 <= value < 1 for value in (self.nms, self.dropout, *self.thresholds)):
-            raise DassError("nms, dropout and thresholds must be from 0 and below 1")
-        if self.seed < 0:
-            raise DassError(f"seed must be zero or more, not {self.seed}")
+        if self.low >= self.high:
+            raise DassError(f"low must be below high, not {self.low} and {self.high}")
         if self.glove and self.text_encoder:
             raise DassError("pass --glove or --text-encoder, not both")
         if self.model == DETECTOR and (self.glove or self.text_encoder):
             raise DassError(f"{DETECTOR} reads no text, so takes no --glove or --text-encoder")
 
-    @staticmethod
-    def preset(name: str = "small", /, model: str = GROUNDER, **changes: Any) -> "Config":
-        presets = PRESETS[Config(model).model]
-        if name not in presets:
-            raise DassError(f"{model} has no preset {name!r}; choose from {', '.join(presets)}")
-        settings = asdict(presets[name])
-        if unknown := sorted(set(changes) - set(settings)):
-            raise DassError(f"{unknown[0]} is no setting; they are {', '.join(settings)}")
-        try:
-            return pydantic.TypeAdapter(Config).validate_python(settings | changes)
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            cause = first.get("ctx", {}).get("error") or f"{first['loc'][0]}: {first['msg']}"
-            raise DassError(str(cause)) from error
+    @classmethod
+    def preset(cls, name: str = "small", /, model: str = GROUNDER, **changes: Any) -> Self:
+        """A preset's settings, with any changes.
+
+        Args:
+            name: "small", for a CPU. Or a published one: "charades", "activitynet" or "tacos" for
+                2d-tan, and "published" for s-2d-tan.
+            model: "2d-tan" or "s-2d-tan".
+            **changes: Any other settings.
+        """
+        check_choice("model", model, MODELS)
+        return cls.from_preset(PRESETS[model], name, {"model": model, **changes})
 
 
-_SMALL = Config(
+_SMALL: dict[str, Any] = dict(
     width=48,
     kernel=3,
     layers=3,
@@ -122,29 +127,20 @@ _SMALL = Config(
     learning_rate=2e-3,
     positions=True,
     unit_scale=True,
-    dropout=0.3,
 )
-PRESETS = {
+PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     GROUNDER: {
-        "small": replace(_SMALL, clips=64, epochs=15, batch_size=16),
-        "charades": Config(clips=16, low=0.5, high=1, nms=0.45, thresholds=(0.5, 0.7)),
-        "activitynet": Config(
+        "small": dict(_SMALL, clips=64, epochs=15, batch_size=16, dropout=0.3),
+        "charades": dict(clips=16, low=0.5, high=1, nms=0.45, thresholds=(0.5, 0.7)),
+        "activitynet": dict(
             clips=64, kernel=9, layers=4, low=0.5, high=1, nms=0.5, thresholds=(0.3, 0.5, 0.7)
         ),
-        "tacos": Config(),
+        "tacos": {},
     },
     DETECTOR: {
-        "small": replace(
-            _SMALL,
-            model=DETECTOR,
-            clips=128,
-            dense=32,
-            low=0.4,
-            high=0.9,
-            epochs=40,
-            batch_size=2,
-            dropout=0.6,
+        "small": dict(
+            _SMALL, clips=128, dense=32, low=0.4, high=0.9, epochs=40, batch_size=2, dropout=0.6
         ),
-        "published": Config(DETECTOR, clips=256, dense=64, kernel=9, layers=4, low=0.5, high=1),
+        "published": dict(clips=256, dense=64, kernel=9, layers=4, low=0.5, high=1),
     },
 }

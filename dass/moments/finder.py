@@ -14,17 +14,16 @@ from torch import Tensor
 from dass.data.classes import ClassNames
 from dass.data.features import Features
 from dass.data.options import ReadOptions
-from dass.devices import choose_device
 from dass.errors import DassError
 from dass.inference.inputs import Source, open_input
-from dass.inference.predictor import restore_weights
 from dass.metrics.spans import Instance, Spans, suppress
 from dass.moments.config import DETECTOR, GROUNDER
 from dass.moments.networks import Detector, Grounder
-from dass.moments.record import Record, build_network, run_folder
+from dass.moments.record import Record, build_network
 from dass.moments.text import MAX_WORDS, words_of
 from dass.moments.videos import Clock, binned
 from dass.report.score_map import write_score_map
+from dass.runs.folder import RunFolder
 
 MAX_DETECTIONS = 200
 # Sentences at once, as values of one map.
@@ -51,8 +50,7 @@ class Finder:
 
     @property
     def notes(self) -> list[str]:
-        done, planned = self.epochs_trained, self.record.config.epochs
-        return [f"Training stopped after {done} of {planned} epochs."] if done < planned else []
+        return self.record.notes(self.epochs_trained)
 
     @property
     def shares(self) -> Spans:
@@ -209,9 +207,14 @@ class Finder:
 
 
 def load(run: Path | str, device: str | torch.device | None = None) -> Finder:
-    folder = run_folder(run)
-    record, checkpoint = folder.read_record(), folder.read_checkpoint()
-    with torch.random.fork_rng(devices=[]):
-        network = build_network(record)
-    restore_weights(network, checkpoint.model, folder)
-    return Finder(network.to(choose_device(device)).eval(), record, len(checkpoint.losses))
+    """Opens a run folder that `train` wrote.
+
+    Args:
+        run: The run's folder.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+
+    Returns:
+        A `Finder`, which finds sentences or detects actions in new videos.
+    """
+    network, record, checkpoint = RunFolder(run, Record).load(build_network, device)
+    return Finder(network, record, len(checkpoint.losses))

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dass.errors import DassError, require_extra
+from dass.errors import DassError
 from dass.files import opened_text
+from dass.imports import require_extra
 from dass.moments.config import Config
 from dass.pretrained import digest_of, load_model, loading
 
@@ -88,7 +89,7 @@ class SentenceEncoder(nn.Module):
 
     def __init__(self, name: str, width: int, pinned: Pinned | None = None) -> None:
         super().__init__()
-        require_extra("moments", "transformers")
+        require_extra("moments")
         model, name, revision = load_model(name, pinned.revision if pinned else None)
         self.pinned = Pinned(name, revision, digest_of(dict(model.named_parameters())))
         if pinned and pinned.digest != self.pinned.digest:

@@ -1,68 +1,51 @@
-"""2D-TAN or S-2D-TAN and its optimiser, an epoch at a time."""
+"""Trains 2D-TAN or S-2D-TAN, an epoch at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dass.data.features import Scratch
-from dass.errors import DassError
-from dass.inference.predictor import restore_weights
+from dass.devices import seeded
 from dass.metrics.spans import Instance, iou
 from dass.moments.corpus import Annotated
 from dass.moments.networks import Detector, Grounder
 from dass.moments.record import Record
 from dass.moments.videos import binned
-from dass.runs.folder import Checkpoint, RunFiles
 from dass.runs.optimizers import FlatAdam
-
-_MAX_GRADIENT = 10.0
+from dass.runs.trainer import NetworkTrainer
 
 # A video's number, and one of its sentences or all of its actions.
 _Example = tuple[int, list[Instance]]
 
 
-class Trainer:
-    """Draws from torch's generators; the caller forks them."""
+class Trainer(NetworkTrainer[FlatAdam]):
+    network: Grounder | Detector
+    max_gradient_norm = 10.0
 
     def __init__(
         self, network: Grounder | Detector, record: Record, videos: list[Annotated]
     ) -> None:
-        self.network, self.config, self.videos = network, record.config, videos
-        self.device, scratch = network.video.spans.device, Scratch()
+        self.config, self.videos, scratch = record.config, videos, Scratch()
+        weights = [weight for weight in network.parameters() if weight.requires_grad]
+        super().__init__(
+            network, FlatAdam([weights], self.config.learning_rate), self.config.epochs
+        )
         self.labels = {name: index for index, name in enumerate(record.classes)}
         self.bins = [scratch.store(binned(v.features), v.features.source) for v in videos]
         self.examples: list[_Example] = [(n, video.truths) for n, video in enumerate(videos)]
         if isinstance(network, Grounder):
             self.examples = [(n, [truth]) for n, truths in self.examples for truth in truths]
-        self.names: dict[Tensor, str] = {
-            p: n for n, p in network.named_parameters() if p.requires_grad
-        }
-        self.optimizer = FlatAdam([self.names], self.config.learning_rate)
-        self.losses: list[float] = []
 
-    @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.examples) / self.config.batch_size)
+    def steps_in(self, epochs: int) -> int:
+        return epochs * math.ceil(len(self.examples) / self.config.batch_size)
 
-    def run_epoch(self, after_step: Callable[[], None]) -> None:
-        epoch, losses = len(self.losses) + 1, []
-        random = np.random.default_rng([self.config.seed, epoch])
-        torch.manual_seed(int(random.integers(2**63)))
-        self.network.train()
-        for batch in np.array_split(random.permutation(len(self.examples)), self.steps_per_epoch):
-            self.optimizer.zero_grad()
-            loss = self._loss([self.examples[index] for index in batch])
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(self.names, _MAX_GRADIENT)
-            self.optimizer.step()
-            losses.append(loss.detach())
-            after_step()
-        if not self.optimizer.groups[0].weights.isfinite().all():
-            raise DassError(f"the weights became NaN in epoch {epoch}; try a lower --learning-rate")
-        self.losses.append(float(torch.stack(losses).mean()))
+    def step_losses(self, epoch: int) -> Generator[Tensor, None, None]:
+        order = seeded([self.config.seed, epoch], self.device).permutation(len(self.examples))
+        for batch in np.array_split(order, self.steps_in(1)):
+            yield self._loss([self.examples[index] for index in batch])
 
     def _loss(self, batch: Sequence[_Example]) -> Tensor:
         def placed(arrays: Sequence[np.typing.ArrayLike], dtype: torch.dtype) -> Tensor:
@@ -89,25 +72,3 @@ class Trainer:
         candidates = self.network.candidates(bins).index_select(0, owners)
         sentences = self.network.text([truths[0].label for _, truths in batch])
         return self.network.span_loss(self.network(candidates, sentences), best)
-
-    def curves(self, epoch: int) -> dict[str, float]:
-        return {"train/loss": self.losses[epoch - 1]}
-
-    def checkpoint(self) -> Checkpoint:
-        return Checkpoint(
-            self.losses, self.network.state_dict(), self.optimizer.state(self.names), {}
-        )
-
-    def restore(self, checkpoint: Checkpoint, folder: RunFiles) -> None:
-        restore_weights(self.network, checkpoint.model, folder)
-        self.optimizer.restore(checkpoint.optimizer, self.names)
-        self.losses = checkpoint.losses
-
-    def snapshot(self) -> Callable[[], None]:
-        undo_steps, losses = self.optimizer.snapshot(), list(self.losses)
-
-        def go_back() -> None:
-            undo_steps()
-            self.losses = losses
-
-        return go_back

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import torch
 
-from dass.devices import choose_device, forked_generators
-from dass.files import write_json
+from dass.devices import seed_torch
 from dass.moments import baseline
 from dass.moments.config import DETECTOR, Config, Source
 from dass.moments.corpus import Corpus, read_corpus
 from dass.moments.evaluation import Evaluation, evaluate
 from dass.moments.finder import Finder
 from dass.moments.networks import Detector, Grounder
-from dass.moments.record import Record, build_network, run_folder
+from dass.moments.record import Record, build_network
 from dass.moments.text import SentenceEncoder, read_glove, words_of
 from dass.moments.trainer import Trainer
 from dass.progress import Monitor
-from dass.runs.loop import run_epochs
+from dass.runs.folder import RunFolder
+from dass.runs.loop import TaskRun
 
 
 def train(
@@ -31,29 +31,33 @@ def train(
     device: str | torch.device | None = None,
     monitor: Monitor | None = None,
 ) -> Evaluation:
-    """Trains, then scores the last epoch beside the baseline. Bad input changes nothing on disk."""
-    config, monitor, folder = config or Config.preset(), monitor or Monitor(), run_folder(out)
+    """Trains, then scores the last epoch beside a baseline that does not see the video.
+
+    Args:
+        source: A `Source`, or the folder of a data set with segmentation labels.
+        out: The run folder to write. Bad input changes nothing on disk.
+        config: The settings. By default `Config.preset()`.
+        resume: Whether to continue the run in `out` from its last checkpoint.
+        overwrite: Whether to replace the run in `out`.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        monitor: Is told of the progress.
+
+    Returns:
+        The test videos' `scores`, and the `baseline`'s.
+    """
+    config, folder = config or Config.preset(), RunFolder(out, Record)
     source = (source if isinstance(source, Source) else Source(str(source))).absolute()
-    where = choose_device(device)
-    folder.check_request(resume=resume, overwrite=overwrite)
-    corpus = read_corpus(source, config.model)
-    with forked_generators(where):
-        torch.manual_seed(config.seed)
+    with TaskRun(folder, resume, overwrite, device, monitor) as run:
+        corpus = read_corpus(source, config.model)
+        seed_torch(config.seed, run.device)
         record, network = _plan(config, source, corpus)
-        trainer = Trainer(network.to(where), record, corpus.train)
-        with folder.training(record, resume=resume, overwrite=overwrite) as checkpoint:
-            if checkpoint:
-                trainer.restore(checkpoint, folder)
-            for message in corpus.labelled.save() if corpus.labelled else []:
-                monitor.noted(message)
-            left = config.epochs - len(trainer.losses)
-            monitor.started("training", left * trainer.steps_per_epoch)
-            run_epochs(trainer, config.epochs, folder, lambda: monitor.advanced(1))
-            evaluation = evaluate(Finder(network.eval(), record, config.epochs), corpus, monitor)
-            evaluation = replace(
-                evaluation, baseline=baseline.scores(corpus, config, network.video.shares)
-            )
-            write_json(folder.results, evaluation.as_json() | {"losses": trainer.losses})
+        trainer = Trainer(network.to(run.device), record, corpus.train)
+        run.start(record, trainer, corpus.labelled)
+        run.fit(trainer)
+        evaluation = evaluate(Finder(network.eval(), record, config.epochs), corpus, run.monitor)
+        blind = baseline.scores(corpus, config, network.video.shares)
+        evaluation = replace(evaluation, baseline=blind)
+        run.finish(trainer, evaluation.as_json())
     return evaluation
 
 

@@ -1,91 +1,147 @@
+"""The settings of a segmentation run, and the files that hold them."""
+
 import json
 import math
 import tomllib
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, cast
+
+from annotated_types import Ge, Gt, Le, MinLen
 
 from dass.data.options import ReadOptions
-from dass.data.splits import names_a_table
 from dass.errors import DassError
-from dass.files import read_text
-from dass.metrics.scores import check_protocol
-from dass.training.migrations import migrated
+from dass.files import names_a_table, read_text
+from dass.metrics.scores import PROTOCOLS
+from dass.models.registry import MODELS
+from dass.settings import (
+    DATA_FLAGS,
+    DATA_FOLDER,
+    MODEL_FLAGS,
+    SCORING_FLAGS,
+    TRAINING_FLAGS,
+    Count,
+    NonNegative,
+    Positive,
+    Whole,
+    seed_setting,
+    setting,
+)
 
 LAST, VALIDATION, TEST = EPOCH_CHOICES = ("last", "validation", "test")
+OPTION_HELP = "A model option, such as n_layers=8. Repeatable."
+
+# Versions 2 and 4 only add settings, whose defaults are what earlier runs did.
+FORMAT_VERSION = 4
+_ABSENT_BEFORE_3 = {
+    "swap": 0.0,
+    "warp": 0.0,
+    "class_noise": 0.0,
+    "average": False,
+    "warmup_epochs": 0,
+}
+
+
+def _from_recipe(text: str) -> Any:
+    return setting(None, f"{text} By default as in the model's recipe.", TRAINING_FLAGS)
 
 
 @dataclass(frozen=True)
-class TrainConfig:
-    """Everything that decides a run's weights and scores. None stands for the model's recipe."""
+class TrainConfig(ReadOptions):
+    """Everything that decides a run's weights and scores. Each field's text describes it.
 
-    data: str
-    split: int = 1
-    model: str = "dass"
-    options: dict[str, Any] = field(default_factory=dict)
-    epochs: int | None = None
-    seed: int = 0
-    learning_rate: float | None = None
-    batch_size: int = 1
-    precision: str = "float32"
-    standardize: bool | None = None
-    layout: str | None = None
-    fps: float | None = None
-    background: list[str] | None = None
-    protocol: str = "mstcn"
-    weight_decay: float | None = None
-    pretrain_epochs: int | None = None
-    accumulate: int = 1
-    subsample: int = 1
-    choose_epoch: str = LAST
-    validation_share: float = 0.2
-    # The rest of ReadOptions.
-    key: str | None = None
-    fill_gaps: bool = False
-    units: str | None = None
-    tracks: list[str] | None = None
-    folds: int | None = None
-    group_by: str | None = None
-    # The rest of the recipe.
-    warmup_epochs: int | None = None
-    average: bool | None = None
-    swap: float | None = None
-    warp: float | None = None
-    class_noise: float | None = None
-    # The only classes that were annotated, or the path of a table of each video's.
-    labelled: list[str] | None = None
+    It also takes the keywords of `ReadOptions`. A wrong name, type or value raises a DassError.
+    """
 
-    def __post_init__(self) -> None:
-        check_protocol(self.protocol)
-        ReadOptions.among(self)
-        for name in ("epochs", "batch_size", "learning_rate", "accumulate", "subsample"):
-            value = getattr(self, name)
-            if value is not None and not 0 < value < math.inf:
-                raise DassError(f"{name} must be positive, not {value}")
-        if self.precision not in ("float32", "bfloat16"):
-            raise DassError(f"precision must be float32 or bfloat16, not {self.precision!r}")
-        for name in ("seed", "weight_decay", "pretrain_epochs", "warmup_epochs", "class_noise"):
-            value = getattr(self, name)
-            if value is not None and not 0 <= value < math.inf:
-                raise DassError(f"{name} must be zero or more, not {value}")
-        for name, most in (("swap", 1), ("warp", 2)):
-            if not 0 <= (value := getattr(self, name) or 0) <= most:
-                raise DassError(f"{name} must lie in 0 to {most}, not {value}")
-        if self.labelled == []:
-            raise DassError("labelled must name a class or more")
-        if self.pretrain_epochs and self.model != "bcn":
-            raise DassError(f"only bcn is pretrained, not {self.model}")
-        if self.choose_epoch not in EPOCH_CHOICES:
-            choices = ", ".join(EPOCH_CHOICES)
-            raise DassError(f"choose_epoch must be one of {choices}, not {self.choose_epoch!r}")
-        if not 0 < self.validation_share <= 0.5:
-            raise DassError(f"validation_share must lie in 0 to 0.5, not {self.validation_share}")
+    data: str = field(metadata=DATA_FOLDER)
+    split: Whole = setting(1, "Which split's train and test lists to use.", DATA_FLAGS)
+    model: str = setting("dass", f"One of {', '.join(MODELS)}.", MODEL_FLAGS, choices=MODELS)
+    options: dict[str, Any] = setting({}, OPTION_HELP, MODEL_FLAGS, flag="--option")
+    epochs: Count | None = _from_recipe("Passes over the training videos.")
+    seed: Whole = seed_setting()
+    learning_rate: Positive | None = _from_recipe("Adam's learning rate at the start.")
+    batch_size: Count = setting(1, "Videos in a batch, grouped by length.", TRAINING_FLAGS)
+    precision: str = setting(
+        "float32",
+        "float32, or bfloat16 products with float32 weights, for GPUs.",
+        TRAINING_FLAGS,
+        choices=("float32", "bfloat16"),
+    )
+    standardize: bool | None = _from_recipe("Scale each channel to mean 0 and deviation 1.")
+    _: KW_ONLY
+    weight_decay: NonNegative | None = _from_recipe("Adam's weight decay.")
+    warmup_epochs: Whole | None = _from_recipe("Epochs at the start at a quarter of the rate.")
+    pretrain_epochs: Whole | None = _from_recipe("Epochs of pretraining, for BCN's barriers.")
+    average: bool | None = _from_recipe("Predict with a running average of the weights.")
+    swap: Annotated[float, Ge(0), Le(1)] | None = _from_recipe(
+        "The chance that a training segment is swapped for another of its class."
+    )
+    warp: Annotated[float, Ge(0), Le(2)] | None = _from_recipe(
+        "Training videos are sped up and slowed down by a factor of up to exp(warp)."
+    )
+    class_noise: NonNegative | None = _from_recipe(
+        "The largest strength of the noise that mixes other classes into training features."
+    )
+    accumulate: Count = setting(1, "Batches whose gradients make one step.", TRAINING_FLAGS)
+    subsample: Count = setting(
+        1, "Run the model on every Nth frame. Predictions still cover every frame.", TRAINING_FLAGS
+    )
+    labelled: Annotated[list[str], MinLen(1)] | None = setting(
+        None,
+        "For partly labelled data: a class that was annotated (repeatable), or a .csv file that "
+        "lists each video with its annotated classes.",
+        DATA_FLAGS,
+        is_path=names_a_table,
+    )
+    choose_epoch: str = setting(
+        LAST,
+        "Which epoch to keep: last, the best on validation videos (validation), or the best on "
+        "the test videos (test), which inflates the scores.",
+        SCORING_FLAGS,
+        choices=EPOCH_CHOICES,
+    )
+    validation_share: Annotated[float, Gt(0), Le(0.5)] = setting(
+        0.2, "The share of training videos held out by --choose-epoch validation.", SCORING_FLAGS
+    )
+    protocol: str = setting(
+        "mstcn",
+        "Where F1 ends the last segment: at T (mstcn), or at T-1 as MS-TCN++, ASFormer and ASRF "
+        "do (legacy).",
+        SCORING_FLAGS,
+        choices=PROTOCOLS,
+    )
+
+
+def migrated_config(config: dict[str, Any], version: int) -> dict[str, Any]:
+    """The settings that an earlier release stored, in today's format."""
+    if version < 3:
+        config = _ABSENT_BEFORE_3 | config
+        if config.get("model") == "dass" and isinstance(config.get("options"), dict):
+            config["options"] = {"priors": False} | config["options"]
+    # Up to 0.5.0, runs trained on values of the wrong type, and treated them like this.
+    loose = {"standardize": bool, "average": bool, "fill_gaps": bool, "warmup_epochs": math.ceil}
+    return config | {
+        k: cast(Any, loose[k])(v) for k, v in config.items() if k in loose and v is not None
+    }
+
+
+def check_version(version: Any, newest: int, path: Path) -> None:
+    if version not in range(1, newest + 1):
+        raise DassError(
+            f"{path}: has format version {version}, and this release reads up to {newest}; "
+            "upgrade dass"
+        )
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Fields of TrainConfig from a .toml or .json file, such as a run's run.json.
+    """Reads settings from a .toml or .json file, such as a run's run.json.
 
-    A study's `variants` table has such fields under each name. Paths start at the file's folder.
+    Args:
+        path: The file. Paths in it are relative to its folder.
+
+    Returns:
+        Keywords for `TrainConfig`. A study's file also gives `variants`, with such keywords under
+        each variant's name.
     """
     parse = {".toml": tomllib.loads, ".json": json.loads}.get(path.suffix.lower())
     if parse is None:
@@ -97,7 +153,8 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise DassError(f"{path}: {error}") from error
     if isinstance(content, dict) and "format_version" in content:
         version, content = content["format_version"], _table(content.get("config"), path, "config")
-        content = migrated(content, version, path)
+        check_version(version, FORMAT_VERSION, path)
+        content = migrated_config(content, version)
     variants = _table(content, path, "the file").pop("variants", None)
     settings = _checked(content, path, "")
     if variants is not None:
@@ -115,21 +172,8 @@ def _table(content: Any, path: Path, name: str) -> dict[str, Any]:
 
 
 def _checked(content: Any, path: Path, prefix: str) -> dict[str, Any]:
-    import pydantic
-
-    types: dict[str, Any] = {f.name: f.type for f in fields(TrainConfig)}
-    settings = {}
-    for written, value in _table(content, path, prefix.rstrip(".")).items():
-        name = written.replace("-", "_")
-        if name not in types:
-            raise DassError(f"{path}: {prefix}{written} is no setting; they are {', '.join(types)}")
-        try:
-            settings[name] = pydantic.TypeAdapter(types[name]).validate_python(value, strict=True)
-        except pydantic.ValidationError as error:
-            cause = error.errors()[0]["msg"].removeprefix("Input ")
-            raise DassError(f"{path}: {prefix}{written} {cause}, not {value!r}") from error
-        if name == "data" or (name == "group_by" and names_a_table(value)):
-            settings[name] = str(path.parent / value)
-        if name == "labelled" and value:
-            settings[name] = [str(path.parent / v) if names_a_table(v) else v for v in value]
-    return settings
+    values = {k.replace("-", "_"): v for k, v in _table(content, path, prefix.rstrip(".")).items()}
+    try:
+        return TrainConfig.checked(values, path.parent)
+    except DassError as error:
+        raise DassError(f"{path}: {prefix}{error}") from error

@@ -1,85 +1,97 @@
-"""What a run stores. docs/runs.md describes the format."""
+"""The run folder that every task writes. docs/runs.md describes the format."""
 
-import dataclasses
+import functools
 import json
-from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import pydantic
 import safetensors
 import safetensors.torch
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from dass.data.origins import Extraction
-from dass.errors import DassError
+from dass.devices import choose_device, exclusive_generators
+from dass.errors import DassError, one_line
 from dass.files import read_text, write_atomically, write_json
-from dass.runs.config import TrainConfig
+from dass.runs.config import check_version
 from dass.runs.logs import LOG_FILE
-from dass.training.migrations import FORMAT_VERSION, migrated
-
-
-@dataclass(frozen=True)
-class RunRecord:
-    config: TrainConfig
-    classes: list[str]
-    channels: int
-    # A digest of each training video's labels, by name: it recognises a changed or a seen video.
-    training_videos: dict[str, str]
-    imported_from: str | None = None  # the name of another code's checkpoint
-    validation_videos: dict[str, str] = field(default_factory=dict)
-    columns: list[str] | None = None  # of features that came as tables
-    processes: int = 1
-    extraction: Extraction | None = None  # of features that `dass extract` made
-    # The classes annotated in each training video, if they are not all.
-    labelled: dict[str, list[str]] | None = None
-    federation: dict[str, Any] | None = None  # the settings of a run across sites
-
-    @property
-    def videos_per_step(self) -> int:
-        return self.config.batch_size * self.config.accumulate * self.processes
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    losses: list[float]  # one mean per finished epoch
-    model: dict[str, Tensor]
-    optimizer: dict[str, Tensor]
-    normalization: dict[str, Tensor]  # `mean` and `deviation` by channel, or nothing
-    # Where scores choose the epoch: the best one's weights, and each one's five scores.
-    chosen: dict[str, Tensor] = field(default_factory=dict)
-    scores: list[dict[str, float]] = field(default_factory=list)
-    average: dict[str, Tensor] = field(default_factory=dict)  # of the weights, if one is kept
-
-
-def best_epoch(scores: list[dict[str, float]]) -> int | None:
-    """The first with the highest sum of scores, counted from 1."""
-    sums = [sum(epoch.values()) for epoch in scores]
-    return sums.index(max(sums)) + 1 if sums else None
-
 
 IMAGES = "images"
 _COMMANDS: dict[object, str] = {None: "dass train", IMAGES: "dass federate on images"}
 _GROUPS = ("model", "optimizer", "normalization", "chosen", "average")
 
 
-class RunFiles(ABC):
-    """What the runs of every task have."""
+@dataclass(frozen=True)
+class Checkpoint:
+    losses: list[float]  # the mean loss of each finished epoch
+    model: dict[str, Tensor]
+    optimizer: dict[str, Tensor]
+    # Each channel's `mean` and `deviation`, if the features are standardised.
+    normalization: dict[str, Tensor] = field(default_factory=dict)
+    # If scores choose the epoch: the best epoch's weights, and every epoch's five scores.
+    chosen: dict[str, Tensor] = field(default_factory=dict)
+    scores: list[dict[str, float]] = field(default_factory=list)
+    average: dict[str, Tensor] = field(default_factory=dict)  # the averaged weights, if kept
 
-    def __init__(self, path: Path | str) -> None:
-        self.path = Path(path)
+
+@dataclass(frozen=True)
+class BaseRecord:
+    """What run.json holds: the settings, and a description of the data. Each task has its own."""
+
+    TASK: ClassVar[str | None]  # None for segmentation
+    FORMAT_VERSION: ClassVar[int] = 1
+    # The setting that counts the epochs, if one does. A resumed run may raise it.
+    LENGTH: ClassVar[str | None] = None
+
+    config: Any
+
+    @classmethod
+    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
+        """The content of a run.json of that version, in today's format."""
+        return content
+
+    @property
+    def planned_epochs(self) -> int | None:
+        return getattr(self.config, self.LENGTH) if self.LENGTH else None
+
+    def notes(self, epochs_trained: int) -> list[str]:
+        """What a reader of the run's results should know."""
+        planned = self.planned_epochs or 0
+        stopped = f"Training stopped after {epochs_trained} of {planned} {self.LENGTH}."
+        return [stopped] if epochs_trained < planned else []
+
+    def fixed_settings(self) -> dict[str, Any]:
+        """The settings that a resumed run must keep."""
+        return {name: value for name, value in vars(self.config).items() if name != self.LENGTH}
+
+    def changed_data(self, stored: Self) -> list[str]:
+        """The fields that differ from the stored run's. `source` has paths, which may change."""
+        names = (name for name in vars(self) if name not in ("config", "source"))
+        return [name for name in names if getattr(self, name) != getattr(stored, name)]
+
+
+R = TypeVar("R", bound=BaseRecord)
+N = TypeVar("N", bound=nn.Module)
+
+
+class RunFolder(Generic[R]):
+    def __init__(self, path: Path | str, kind: type[R]) -> None:
+        self.path, self.kind = Path(path), kind
         self.record = self.path / "run.json"
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.results = self.path / "results.json"
         self.logs = self.path / "tensorboard"
 
-    @abstractmethod
-    def read_record(self) -> object: ...
-
-    def check_available(self, *, reuse: bool) -> None:
+    def check_request(self, *, resume: bool, overwrite: bool) -> None:
         """Training may go into a new or empty folder or, when asked, into an earlier run's."""
+        if resume and overwrite:
+            raise DassError("pass --resume or --overwrite, not both")
         if self.record.exists():
-            if not reuse:
+            if not (resume or overwrite):
                 raise DassError(
                     f"{self.path}: holds a run already; choose another folder, pass --overwrite, "
                     "or train on with --resume"
@@ -88,19 +100,47 @@ class RunFiles(ABC):
         elif self.path.is_file() or any(not p.name.startswith(".") for p in self.path.glob("*")):
             raise DassError(f"{self.path}: exists and is not a run; choose a new or empty folder")
 
-    def check_request(self, *, resume: bool, overwrite: bool) -> None:
-        if resume and overwrite:
-            raise DassError("pass --resume or --overwrite, not both")
-        self.check_available(reuse=resume or overwrite)
+    def outputs(self) -> list[Path]:
+        """The files that are written once training has finished."""
+        return [self.results]
+
+    def start(self, record: R, *, keep_checkpoint: bool) -> None:
+        """Writes the record, and removes earlier results. The user's own files stay."""
+        progress = [] if keep_checkpoint else [self.checkpoint, self.logs / LOG_FILE]
+        for path in (*self.outputs(), *progress):
+            path.unlink(missing_ok=True)
+        header = {"format_version": record.FORMAT_VERSION, "task": record.TASK}
+        content = _adapter(self.kind).dump_python(record)
+        write_json(self.record, {key: value for key, value in header.items() if value} | content)
+
+    def read_record(self) -> R:
+        if not self.record.is_file():
+            raise DassError(f"{self.path}: not a run folder: it has no {self.record.name}")
+        text = read_text(self.record)
+        with _parsing(self.record):
+            content = json.loads(text)
+            version, task = content.pop("format_version"), content.pop("task", None)
+        if task != self.kind.TASK:
+            maker, needed = (_COMMANDS.get(n, f"dass {n} train") for n in (task, self.kind.TASK))
+            raise DassError(f"{self.path}: is a run of {maker}, but this needs a run of {needed}")
+        check_version(version, self.kind.FORMAT_VERSION, self.record)
+        with _parsing(self.record):
+            record: R = _adapter(self.kind).validate_python(self.kind.migrated(content, version))
+        return record
 
     def read_results(self) -> dict[str, Any] | None:
         """None unless the run is finished."""
         if not self.results.exists():
             return None
-        try:
+        with _parsing(self.results):
             return dict(json.loads(read_text(self.results)))
-        except (ValueError, TypeError) as error:
-            raise DassError(f"{self.results}: damaged or not ours: {error!r}") from error
+
+    def finished_results(self) -> dict[str, Any]:
+        """For a task whose run cannot be used before it is finished."""
+        self.read_record()
+        if (results := self.read_results()) is None:
+            raise DassError(f"{self.path}: training has not finished; repeat it with --resume")
+        return results
 
     def write_checkpoint(self, checkpoint: Checkpoint) -> None:
         tensors = {
@@ -121,52 +161,46 @@ class RunFiles(ABC):
         if not self.checkpoint.is_file():
             raise DassError(f"{self.checkpoint}: no such file; the run has not finished an epoch")
         groups: dict[str, dict[str, Tensor]] = {group: {} for group in _GROUPS}
+        with _parsing(self.checkpoint), safetensors.safe_open(self.checkpoint, "pt") as file:
+            for name in file.keys() if with_tensors else ():
+                group, _, key = name.partition("/")
+                # A copy, or the file would stay mapped while training replaces it.
+                groups[group][key] = file.get_tensor(name).clone()
+            metadata = file.metadata()
+            scores = json.loads(metadata.get("scores", "[]"))
+            return Checkpoint(json.loads(metadata["losses"]), **groups, scores=scores)
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Wraps the loading of the checkpoint's tensors, to name the files if they do not fit."""
         try:
-            with safetensors.safe_open(self.checkpoint, "pt") as file:
-                for name in file.keys() if with_tensors else ():
-                    group, _, key = name.partition("/")
-                    # A copy, or the file would stay mapped while training replaces it.
-                    groups[group][key] = file.get_tensor(name).clone()
-                metadata = file.metadata()
-                scores = json.loads(metadata.get("scores", "[]"))
-                return Checkpoint(json.loads(metadata["losses"]), **groups, scores=scores)
-        except (safetensors.SafetensorError, KeyError, TypeError) as error:
-            raise DassError(f"{self.checkpoint}: damaged or not ours: {error}") from error
+            yield
+        except (RuntimeError, KeyError) as error:
+            raise DassError(
+                f"{self.checkpoint}: does not fit the model in {self.record}"
+            ) from error
+
+    def load(
+        self, build: Callable[[R], N], device: str | torch.device | None
+    ) -> tuple[N, R, Checkpoint]:
+        """Builds the network with the weights that predict, in evaluation mode on `device`."""
+        record, checkpoint = self.read_record(), self.read_checkpoint()
+        with exclusive_generators():
+            network = build(record)
+        with self.restoring():
+            network.load_state_dict(checkpoint.chosen or checkpoint.average or checkpoint.model)
+        return network.to(choose_device(device)).eval(), record, checkpoint
 
 
-class RunFolder(RunFiles):
-    """Of segmentation."""
+_adapter: Callable[[type], pydantic.TypeAdapter[Any]] = functools.cache(pydantic.TypeAdapter)
 
-    def __init__(self, path: Path | str) -> None:
-        super().__init__(path)
-        self.timeline = self.path / "timeline.png"
-        self.predictions = self.path / "predictions"
 
-    def prediction(self, video: str) -> Path:
-        return self.predictions / Path(f"{video}.txt").name
-
-    def start(self, record: RunRecord, *, keep_checkpoint: bool) -> None:
-        """Removes only what training writes: the user's own files stay."""
-        videos = (self.read_results() or {}).get("test_videos", [])
-        stale = [self.results, self.timeline, *map(self.prediction, videos)]
-        for path in stale if keep_checkpoint else [*stale, self.checkpoint, self.logs / LOG_FILE]:
-            path.unlink(missing_ok=True)
-        write_json(self.record, {"format_version": FORMAT_VERSION, **dataclasses.asdict(record)})
-
-    def read_record(self) -> RunRecord:
-        if not self.record.is_file():
-            raise DassError(f"{self.path}: not a run folder: it has no {self.record.name}")
-        try:
-            content = json.loads(read_text(self.record))
-            version, task = content.pop("format_version"), content.pop("task", None)
-            if task is None:
-                config = migrated(content.pop("config", None), version, self.record)
-                if made := content.get("extraction"):
-                    content["extraction"] = Extraction(**made)
-                return RunRecord(TrainConfig(**config), **content)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DassError(f"{self.record}: damaged or not ours: {error!r}") from error
-        raise other_task(self.path, task, None)
+@contextmanager
+def _parsing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DassError(f"{path}: damaged, or not written by dass: {one_line(error)}") from error
 
 
 def is_image_run(run: Path) -> bool:
@@ -175,9 +209,3 @@ def is_image_run(run: Path) -> bool:
     except (ValueError, KeyError, TypeError):
         # Opening it as a run of segmentation then says what is wrong.
         return False
-
-
-def other_task(run: Path, task: object, wanted: str | None) -> DassError:
-    """A record of segmentation names none."""
-    maker, needed = (_COMMANDS.get(name, f"dass {name} train") for name in (task, wanted))
-    return DassError(f"{run}: is a run of {maker}, and this takes one of {needed}")

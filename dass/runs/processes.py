@@ -24,7 +24,7 @@ class ProcessGroup:
 
     @property
     def is_main(self) -> bool:
-        """Only the leader touches the run folder, so machines need share no disk."""
+        """Only the main process touches the run folder, so machines need share no disk."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
@@ -42,7 +42,7 @@ class ProcessGroup:
 
 
 def _sum_in_order(size: int, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """An all-reduce's order follows the bucket's layout, which differs in a resumed run."""
+    """Sums by rank. An all-reduce's order follows the bucket's layout, which a resume changes."""
     parts = [torch.empty_like(bucket.buffer()) for _ in range(size)]
     gathered = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
     total: torch.futures.Future[Tensor] = gathered.then(lambda done: (done.wait(), sum(parts))[1])
@@ -53,12 +53,12 @@ def launched_together() -> bool:
     return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
 
 
-def is_follower() -> bool:
-    return launched_together() and os.environ["RANK"] != "0"
+def is_main_process() -> bool:
+    return not launched_together() or os.environ["RANK"] == "0"
 
 
 @contextmanager
-def joined(device_name: str | torch.device | None) -> Iterator[ProcessGroup]:
+def process_group(device_name: str | torch.device | None) -> Iterator[ProcessGroup]:
     if not launched_together():
         yield ProcessGroup(choose_device(device_name))
         return

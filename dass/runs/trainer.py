@@ -1,21 +1,103 @@
-"""A network that trains for a number of steps on examples drawn at random."""
+"""What the epoch loop trains: a model with its optimiser, which a checkpoint can restore."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from dass.devices import seed_torch
 from dass.errors import DassError
 from dass.runs.folder import Checkpoint
+from dass.runs.optimizers import FlatAdam, TorchOptimizer
 
-# An epoch is just this share of the steps.
-_EPOCHS = 80
-# SGD's state is stored under the parameter's name alone.
-_MOMENTUM = "momentum_buffer"
+# A schedule in steps is divided into this many epochs, for checkpoints and logs.
+_EPOCHS_OF_A_SCHEDULE = 80
+
+
+class BaseTrainer(ABC):
+    """Trainers seed and draw from torch's generators, which the caller forks."""
+
+    def __init__(self, epochs: int) -> None:
+        self.epochs = epochs
+        self.losses: list[float] = []  # the mean loss of each finished epoch
+
+    def steps_in(self, epochs: int) -> int:
+        """The number of steps in the first `epochs` epochs."""
+        return epochs
+
+    def prepare(self) -> None:  # noqa: B027
+        """Called after any `restore`, and before the first epoch."""
+
+    @abstractmethod
+    def run_epoch(self, after_step: Callable[[], None]) -> None: ...
+
+    def curves(self, epoch: int) -> dict[str, float]:
+        """The values to log for a finished epoch, counted from 1."""
+        return {"train/loss": self.losses[epoch - 1]}
+
+    @abstractmethod
+    def checkpoint(self) -> Checkpoint: ...
+
+    @abstractmethod
+    def restore(self, checkpoint: Checkpoint) -> None: ...
+
+    def snapshot(self) -> Callable[[], None]:
+        """A function that undoes all training from now on."""
+        now = copy.deepcopy(self.checkpoint())
+        return lambda: self.restore(now)
+
+
+Optimizer = TypeVar("Optimizer", FlatAdam, TorchOptimizer)
+
+
+class NetworkTrainer(BaseTrainer, Generic[Optimizer]):
+    """Trains one network by gradient descent."""
+
+    # If set, longer gradients are scaled down to this norm.
+    max_gradient_norm: float | None = None
+
+    def __init__(self, network: nn.Module, optimizer: Optimizer, epochs: int) -> None:
+        super().__init__(epochs)
+        self.network, self.device = network, next(network.parameters()).device
+        self.optimizer: Optimizer = optimizer
+        self.names: dict[Tensor, str] = {p: name for name, p in network.named_parameters()}
+
+    @abstractmethod
+    def step_losses(self, epoch: int) -> Generator[Tensor, None, None]:
+        """Yields each step's loss. The optimiser takes its step before the next is asked for."""
+
+    def run_epoch(self, after_step: Callable[[], None]) -> None:
+        epoch, losses = len(self.losses) + 1, []
+        self.network.train()
+        with closing(self.step_losses(epoch)) as coming:
+            for loss in coming:
+                loss.backward()
+                if self.max_gradient_norm:
+                    nn.utils.clip_grad_norm_(self.names, self.max_gradient_norm)
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+                losses.append(loss.detach())
+                after_step()
+        check_finite(self.names, f"by step {self.steps_in(epoch)}")
+        self.losses.append(float(torch.stack(losses).mean()))
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.losses, self.network.state_dict(), self.optimizer.state(self.names))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.network.load_state_dict(checkpoint.model)
+        self.optimizer.restore(checkpoint.optimizer, self.names)
+        self.losses = checkpoint.losses
+
+
+def check_finite(weights: Iterable[Tensor], when: str, prefix: str = "") -> None:
+    """The last step's gradient shows in no loss, so this keeps NaN out of the checkpoint."""
+    if not all(tensor.abs().max().isfinite() for tensor in weights):
+        raise DassError(f"{prefix}the weights became NaN {when}; try a lower --learning-rate")
 
 
 class Schedule(Protocol):
@@ -28,65 +110,31 @@ class Schedule(Protocol):
     def rate_at(self, step: int) -> float: ...
 
 
-class StepTrainer(ABC):
-    """Draws from torch's generators; the caller forks them."""
+class StepTrainer(NetworkTrainer[TorchOptimizer]):
+    """Trains for a set number of steps, on examples that are drawn at random."""
 
     def __init__(
         self, network: nn.Module, optimizer: torch.optim.Optimizer, schedule: Schedule
     ) -> None:
-        self.network, self.optimizer, self.schedule = network, optimizer, schedule
-        self.epochs, self.parameters = (
-            min(_EPOCHS, schedule.steps),
-            dict(network.named_parameters()),
-        )
-        self.losses: list[float] = []
+        epochs = min(_EPOCHS_OF_A_SCHEDULE, schedule.steps)
+        super().__init__(network, TorchOptimizer(optimizer), epochs)
+        self.schedule = schedule
 
     @abstractmethod
     def losses_of(self, steps: range) -> Generator[Tensor, None, None]:
-        """Each step's, computed when it is asked for."""
+        """Yields each step's loss, computing it only when it is asked for."""
 
     def steps_in(self, epochs: int) -> int:
         return epochs * self.schedule.steps // self.epochs
 
-    def run_epoch(self, after_step: Callable[[], None]) -> None:
-        steps, losses = range(*(self.steps_in(len(self.losses) + n) for n in (0, 1))), []
-        self.network.train()
+    def step_losses(self, epoch: int) -> Generator[Tensor, None, None]:
+        steps = range(self.steps_in(epoch - 1), self.steps_in(epoch))
         with closing(self.losses_of(steps)) as coming:
             for step in steps:
-                torch.manual_seed(self.schedule.seed * self.schedule.steps + step)
-                self.optimizer.param_groups[0]["lr"] = self.schedule.rate_at(step)
-                self.optimizer.zero_grad()
-                (loss := next(coming)).backward()
-                self.optimizer.step()
-                losses.append(loss.detach())
-                after_step()
-        if not all(parameter.isfinite().all() for parameter in self.parameters.values()):
-            raise DassError(f"the weights became NaN by step {steps.stop}; lower --learning-rate")
-        self.losses.append(float(torch.stack(losses).mean()))
+                seed_torch(self.schedule.seed * self.schedule.steps + step, self.device)
+                self.optimizer.set_rates([self.schedule.rate_at(step)])
+                yield next(coming)
 
     def curves(self, epoch: int) -> dict[str, float]:
         rate = self.schedule.rate_at(self.steps_in(epoch) - 1)
-        return {"train/loss": self.losses[epoch - 1], "train/learning_rate": rate}
-
-    def checkpoint(self) -> Checkpoint:
-        state: dict[str, Tensor] = {
-            name if key == _MOMENTUM else f"{name}/{key}": value
-            for name, parameter in self.parameters.items()
-            for key, value in self.optimizer.state.get(parameter, {}).items()
-        }
-        return Checkpoint(self.losses, self.network.state_dict(), state, {})
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.network.load_state_dict(checkpoint.model)
-        self.losses = checkpoint.losses
-        self.optimizer.state.clear()
-        for path, value in checkpoint.optimizer.items():
-            name, _, key = path.partition("/")
-            parameter = self.parameters[name]
-            # Fused optimisers take the state to be laid out like its parameter.
-            like = parameter if value.dim() else value.to(parameter.device)
-            self.optimizer.state[parameter][key or _MOMENTUM] = torch.empty_like(like).copy_(value)
-
-    def snapshot(self) -> Callable[[], None]:
-        now = copy.deepcopy(self.checkpoint())
-        return lambda: self.restore(now)
+        return super().curves(epoch) | {"train/learning_rate": rate}

@@ -1,4 +1,6 @@
-from dass.study.running import StudyMonitor, run_study
+"""Trains many runs, and reports them as tables and a page."""
+
+from dass.study.running import run_study
 from dass.study.summary import Summary
 
-__all__ = ["StudyMonitor", "Summary", "run_study"]
+__all__ = ["Summary", "run_study"]

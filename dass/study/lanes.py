@@ -1,7 +1,7 @@
 """Several runs in one process, each with a CUDA stream and random generators of its own.
 
-Only one thread runs at a time, and gives way after each step. It has then only queued that step,
-so the card works on several at once. Separate processes would get the card in turns.
+Only one thread runs at a time, and it yields after queuing each step, so the GPU works on several
+runs' steps at once. Separate processes would get the GPU in turns.
 """
 
 import threading

@@ -32,7 +32,7 @@ class _Worker:
     def __init__(self, device: str, options: dict[str, Any], events: queue.Queue[Any]) -> None:
         self.device, self.graphs = device, options["graphs"]
         self.jobs: dict[int, Job] = {}
-        # After a failure its GPU context may be of no further use.
+        # A failure may leave its GPU context unusable, so it then gets no more jobs.
         self.has_failed = False
         variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self.process = subprocess.Popen(
@@ -84,7 +84,7 @@ def run_jobs(
     on_epoch: Callable[[Job, int], None],
     on_finish: Callable[[Job, str | None], None],
 ) -> list[tuple[Job, str]]:
-    """Returns those that failed, and why. The others go on."""
+    """Returns the jobs that failed, each with its cause. A failure does not stop the others."""
     waiting, failures = deque(jobs), []
     events: queue.Queue[Any] = queue.Queue()
     workers: list[_Worker] = []

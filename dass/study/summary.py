@@ -14,7 +14,7 @@ from dass.files import read_text
 from dass.inference.evaluation import CHOSEN_ON
 from dass.metrics.scores import HEADLINE, PROTOCOLS, evaluate
 from dass.runs.config import LAST, TEST, VALIDATION
-from dass.runs.folder import RunFolder
+from dass.runs.record import SegmentationFolder
 from dass.study.pool import Job
 
 Labels = dict[str, NDArray[np.int64]]
@@ -139,7 +139,7 @@ def summarise(jobs: Sequence[Job], data: DataSet, failures: Sequence[tuple[Job, 
 
 def _read_run(job: Job, data: DataSet, protocol: Protocol) -> Run:
     """Scores its predictions anew, so that a table never rests on labels that have changed."""
-    folder, split = RunFolder(job.folder), job.config.split
+    folder, split = SegmentationFolder(job.folder), job.config.split
     results: dict[str, Any] = folder.read_results() or {}
     indices, predictions = {name: i for i, name in enumerate(data.classes.names)}, {}
     for video in data.folds[split].test:

@@ -1,4 +1,4 @@
-"""Trains the runs that arrive on standard input as lines of JSON, and answers in kind.
+"""Trains the runs that arrive on standard input as lines of JSON, and reports in JSON.
 
 Its arguments are the device and any backend. Each request names a lane, and lanes run together.
 """
@@ -55,7 +55,7 @@ class _Runner(Monitor):
 
 
 def main(device: str, backend: str | None = None) -> None:
-    # The study hears Ctrl-C too, and stops its workers.
+    # The parent process gets Ctrl-C too, and stops its workers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = os.fdopen(os.dup(1), "w")
     # Whatever a library prints must not be taken for an answer.
@@ -67,7 +67,7 @@ def main(device: str, backend: str | None = None) -> None:
             if (number := request["lane"]) not in runners:
                 runners[number] = _Runner(number, device, turns, parent)
             runners[number].requests.put(request)
-        # The study is gone, perhaps killed. The last checkpoint is whole at any moment.
+        # The parent has ended. Exiting at once is safe, since checkpoints are written atomically.
         os._exit(1)
 
 

@@ -1,4 +1,4 @@
-"""Each epoch's own version of each training video: other takes, another pace, and confusions."""
+"""Augments each training video anew in each epoch: swapped segments, time warps and noise."""
 
 import functools
 from collections import defaultdict
@@ -11,31 +11,31 @@ from numpy.typing import NDArray
 
 from dass.metrics.segments import segments
 from dass.models.priors import typical_length
+from dass.models.recipe import Recipe
 from dass.training.batches import Example, Examples, Span
 from dass.training.class_noise import ClassNoise
-from dass.training.recipes import Recipe
 
-# Of the longest video. It bounds a step's memory, and is the largest CUDA graph's length.
+# An augmented video is at most this many times the longest one, which bounds a step's memory.
 _MAX_GROWTH = 1.25
 
 
 class _Plan(NamedTuple):
     spans: list[Span]
-    frames: NDArray[np.int64]  # of the spans laid end to end
+    frames: NDArray[np.int64]  # which frames to take from the concatenated spans
     noise_seed: int
 
 
 class Augmenter:
-    """`versions` depend on its argument alone, so every process and every resumed run agrees."""
+    """An epoch depends on its seed alone, so every process and every resumed run agrees on it."""
 
     def __init__(self, examples: Examples, n_classes: int, recipe: Recipe) -> None:
         self.examples, self.swap, self.warp = examples, recipe.swap, recipe.warp
         labels = [video.labels for video in examples.videos]
         self.typical = typical_length(map(torch.from_numpy, labels))
         longest = max(map(len, labels))
-        self.most_frames = int(longest * _MAX_GROWTH) if self.swap or self.warp else longest
+        self.max_frames = int(longest * _MAX_GROWTH) if self.swap or self.warp else longest
 
-        # Each segment, with all that have its class and its neighbours' classes.
+        # A segment may be swapped for any that has the same class, and the same neighbours.
         alike: dict[tuple[int, ...], list[Span]] = defaultdict(list)
         self.segments: list[list[tuple[Span, list[Span]]]] = [[] for _ in labels]
         for video, own in enumerate(labels):
@@ -48,7 +48,7 @@ class Augmenter:
 
         self.noise = ClassNoise(examples, n_classes, recipe.class_noise, self.typical)
 
-    def versions(self, seed: Sequence[int]) -> "AugmentedEpoch":
+    def epoch(self, seed: Sequence[int]) -> "AugmentedEpoch":
         seeds = np.random.SeedSequence(seed).spawn(len(self.segments))
         return AugmentedEpoch(self, seeds)
 
@@ -61,12 +61,12 @@ class Augmenter:
             if spans and (spans[-1].video, spans[-1].stop) == (span.video, span.start):
                 span = span._replace(start=spans.pop().start)
             spans.append(span)
-        # Sampling is even in a time whose speed changes over about two segments.
+        # The pace changes smoothly, with a random value about every two segments.
         total = sum(span.stop - span.start for span in spans)
         knots = np.linspace(0, total, 2 + int(total / (2 * self.typical)))
         pace = np.interp(np.arange(total), knots, random.uniform(-1, 1, len(knots)))
         ends = np.exp(self.warp * pace).cumsum()
-        count = min(max(1, round(ends[-1])), self.most_frames)
+        count = min(max(1, round(ends[-1])), self.max_frames)
         frames = ends.searchsorted((np.arange(count) + 0.5) * (ends[-1] / count))
         return _Plan(spans, frames, int(random.integers(2**63)))
 

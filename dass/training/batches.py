@@ -1,6 +1,5 @@
-"""Videos as the tensors that a model takes."""
+"""Training videos as batches of tensors."""
 
-import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,9 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dass.data.dataset import Video
-from dass.metrics.segments import segments
+from dass.inference.normalization import Normalization, model_input
 
-Normalization = dict[str, Tensor]
 _MAX_STEPS_IN_A_POOL = 16
 _MAX_RESIDENT_BYTES_ON_A_CPU = 256 * 2**20
 
@@ -35,44 +33,12 @@ class Batch(NamedTuple):
     lengths: Tensor | None
 
 
-class ChannelStats(NamedTuple):
-    frames: int
-    mean: NDArray[np.float64]  # (channels, 1)
-    variance: NDArray[np.float64]
-
-
-def measure_channels(videos: Sequence[Video]) -> ChannelStats:
-    frames = sum(len(video.labels) for video in videos)
-    mean = np.sum([v.features().sum(1, np.float64, keepdims=True) for v in videos], 0) / frames
-    variance = np.sum([np.square(v.features() - mean).sum(1, keepdims=True) for v in videos], 0)
-    return ChannelStats(frames, mean, variance / frames)
-
-
-def pooled(parts: Sequence[ChannelStats]) -> ChannelStats:
-    frames = sum(part.frames for part in parts)
-    mean = np.sum([part.frames * part.mean for part in parts], 0) / frames
-    squares = np.sum([p.frames * (p.variance + np.square(p.mean - mean)) for p in parts], 0)
-    return ChannelStats(frames, mean, squares / frames)
-
-
-def as_normalization(moments: ChannelStats) -> Normalization:
-    mean, deviation = moments.mean, np.sqrt(moments.variance)
-    # A constant channel is only centred.
-    deviation[deviation <= 1e-7 * np.abs(mean)] = 1
-    return {"mean": torch.tensor(mean).float(), "deviation": torch.tensor(deviation).float()}
-
-
-def model_input(features: NDArray[np.float32], normalization: Normalization) -> Tensor:
-    """(1, channels, frames)."""
-    # torch takes neither read-only arrays nor negative strides.
-    if not features.flags.writeable or min(features.strides) < 0:
-        features = features.copy()
-    x = torch.from_numpy(features)[None]
-    return (x - normalization["mean"]).div_(normalization["deviation"]) if normalization else x
-
-
 class Examples:
-    """The training videos. They stay in memory if small, or on a GPU in half of its free memory."""
+    """The training videos, standardised.
+
+    They stay on the device if they fit in 256 MB on a CPU, or in half of a GPU's free memory.
+    Otherwise each is read when it is needed.
+    """
 
     def __init__(
         self,
@@ -107,10 +73,10 @@ class Examples:
         return self.resident[index] if self.resident else self._read(self.videos[index])
 
     def join(self, spans: Sequence[Span], frames: NDArray[np.int64]) -> Example:
-        """A new example: these frames of the spans, laid end to end."""
+        """Concatenates the spans, and makes a new example of the given frames of the result."""
         if self.pool is not None:
             places = [np.arange(a, b) + self.starts[video] for video, a, b in spans]
-            index = self.beside(np.concatenate(places)[frames])
+            index = self.to_device(np.concatenate(places)[frames])
             return Example(*(tensor.index_select(-1, index) for tensor in self.pool))
         labels = np.concatenate([self.videos[v].labels[start:stop] for v, start, stop in spans])
         arrays = [self.videos[v].stored.read(a, b, frugal=False) for v, a, b in spans]
@@ -119,8 +85,8 @@ class Examples:
             features.sub_(self.normalization["mean"]).div_(self.normalization["deviation"])
         return Example(features, torch.from_numpy(labels[frames]))
 
-    def beside(self, array: NDArray[Any]) -> Tensor:
-        """On the examples' device, without waiting for it."""
+    def to_device(self, array: NDArray[Any]) -> Tensor:
+        """Copies an array to where the examples are, without waiting for the GPU."""
         tensor = torch.from_numpy(array)
         if self.resident and self.resident[0].features.is_cuda:
             return tensor.pin_memory().to(self.resident[0].features.device, non_blocking=True)
@@ -147,7 +113,7 @@ class Examples:
 def group_by_length(
     count: int, length_of: Callable[[int], int], size: int, random: np.random.Generator
 ) -> list[list[int]]:
-    """The videos of each step. Sorting within shuffled pools spares padding, and still varies."""
+    """The videos of each step. Sorting within shuffled pools saves padding, yet batches vary."""
     order = random.permutation(count).tolist()
     if size == 1:
         return [[index] for index in order]
@@ -185,9 +151,3 @@ def fill_batch(batch: Batch, examples: Sequence[Example]) -> None:
         batch.lengths[row].fill_(len(labels))
     if len(examples) < len(batch.lengths):
         batch.lengths[len(examples) :].zero_()
-
-
-def label_digest(video: Video, classes: Sequence[str]) -> str:
-    runs = segments(classes[label] for label in video.labels.tolist())
-    text = "".join(f"{label}\t{end}\n" for label, _, end in runs)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

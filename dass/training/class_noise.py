@@ -1,7 +1,7 @@
-"""Slow confusion between classes, for features that are better in training than in use.
+"""Noise that slowly mixes other classes' mean features into a training video.
 
-An extractor that was tuned on the training videos hardly errs on them, so a network would never
-learn to correct it from the order of the actions.
+A feature extractor that was tuned on the training videos hardly errs on them, so without noise a
+network would never learn to correct it from the order of the actions.
 """
 
 from collections import Counter, defaultdict
@@ -14,9 +14,10 @@ from torch import Tensor
 
 from dass.training.batches import Examples
 
-# The noise rises from none to all of it as each measure goes from the one value to the other.
+# The noise grows from zero to full strength as the classes' separability, and the predictability
+# of their order, each cross these ranges.
 _SEPARABLE, _PREDICTABLE = (0.5, 0.85), (0.05, 0.2)
-# These teach the network to trust good features where it gets them.
+# This share of the videos gets no noise, so that the network still trusts good features.
 _CLEAN_SHARE = 0.3
 
 
@@ -30,12 +31,12 @@ class ClassNoise:
             self.strength *= float(np.interp(separability, _SEPARABLE, (0, 1)))
 
     def add_to(self, features: Tensor, random: np.random.Generator) -> None:
-        """Each class's mean comes and goes on a curve of its own, with a knot every `pace`."""
+        """Adds each class's mean, scaled by a random curve with a knot every `pace` frames."""
         if not self.strength or random.random() < _CLEAN_SHARE:
             return
         classes, frames = self.means.shape[1], features.shape[1]
         shape = (1, classes, 3 + int(frames / self.pace))
-        knots = self.examples.beside(random.standard_normal(shape, np.float32))
+        knots = self.examples.to_device(random.standard_normal(shape, np.float32))
         size = int((shape[2] - 1) * self.pace) + 1
         start = int(random.integers(size - frames + 1))
         curves = F.interpolate(knots, size, mode="linear", align_corners=True)[0]
@@ -44,9 +45,10 @@ class ClassNoise:
 
 
 def predictability(orders: Iterable[list[int]]) -> float:
-    """The share of wrong guesses at a segment's class that the two classes before it put right.
+    """How much the two previous segments help to guess a segment's class, from 0 to 1.
 
-    The plain guess is the commonest class that can follow. No segment helps to guess itself.
+    It is the share of errors that they remove, against always guessing the commonest class that
+    can follow. Each segment is left out of the counts that guess it.
     """
     following: dict[tuple[int, int], Counter[int]] = defaultdict(Counter)
     for order in orders:

@@ -1,27 +1,33 @@
-"""One optimiser step on some videos: as it comes, shared out, or replayed from a CUDA graph."""
+"""One optimiser step: run directly, accumulated over batches, or replayed from a CUDA graph."""
 
-from collections.abc import Callable, Sequence
+import bisect
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dass.models import Segmenter
-from dass.models.output import Output
+from dass.models.segmenter import Output
 from dass.runs.optimizers import FlatAdam
 from dass.runs.processes import ProcessGroup
 from dass.training.augmentation import AugmentedEpoch
 from dass.training.batches import Batch, Example, Examples, empty_batch, fill_batch, make_batch
-from dass.training.buckets import GRANULE, bucket_for
 
 Loss = Callable[[Output, Tensor], Tensor]
+
+MAX_BUCKETS = 6
+# The kernels work in tiles of this many frames, so padding up to a multiple is free.
+GRANULE = 64
 
 
 class _Objective(nn.Module):
     """DDP must wrap the loss too, since BCN's runs a stage of the model."""
 
-    def __init__(self, model: Segmenter, dtype: torch.dtype, loss: Loss) -> None:
+    def __init__(self, model: Segmenter, dtype: torch.dtype, loss: Loss | None) -> None:
         super().__init__()
         self.model, self.dtype, self.loss = model, dtype, loss
 
@@ -30,7 +36,9 @@ class _Objective(nn.Module):
         with torch.autocast(
             features.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False
         ):
-            return self.loss(self.model(features, lengths), labels)
+            if self.loss:
+                return self.loss(self.model(features, lengths), labels)
+            return self.model.training_loss(features, labels, lengths)
 
 
 class Step:
@@ -39,7 +47,7 @@ class Step:
     ) -> None:
         """`loss` is by default the model's own."""
         self.model, self.optimizer = model, optimizer
-        self.objective = _Objective(model, dtype, loss or model.loss)
+        self.objective = _Objective(model, dtype, loss)
         self.device = next(model.parameters()).device
         # Without it, each backward pass would launch a kernel to make its own.
         self.one = torch.ones((), device=self.device)
@@ -56,12 +64,12 @@ class Step:
         return loss.detach()
 
 
-class SharedStep:
-    """One step on the mean loss of videos that come in several batches, or processes."""
+class AccumulatedStep:
+    """One step on the mean loss of videos that are spread over batches or processes."""
 
-    def __init__(self, step: Step, channels: int, team: ProcessGroup) -> None:
+    def __init__(self, step: Step, channels: int, group: ProcessGroup) -> None:
         self.step, self.idle = step, empty_batch(1, channels, GRANULE, step.device)
-        self.wrapped = team.summing_gradients(step.objective) if team.size > 1 else None
+        self.wrapped = group.summing_gradients(step.objective) if group.size > 1 else None
 
     def __call__(
         self, examples: Examples | AugmentedEpoch, batches: list[list[int]], videos: int
@@ -118,6 +126,30 @@ class CudaRecorder:
         return replay
 
 
+def choose_buckets(lengths: Iterable[int], most: int = MAX_BUCKETS) -> list[int]:
+    """A CUDA graph has fixed shapes, so videos are padded to one of a few lengths.
+
+    Returns at most `most` lengths, ascending, that hold the videos with the least padding.
+    """
+    counts = Counter(-(-length // GRANULE) * GRANULE for length in lengths)
+    sizes = sorted(counts)
+    videos_below = np.cumsum([0, *(counts[size] for size in sizes)])
+    # For the videos of the first n sizes: the fewest frames so far, and the buckets that give it.
+    frames = np.array([0, *[np.inf] * len(sizes)])
+    buckets: list[list[int]] = [[] for _ in frames]
+    for _ in range(most):
+        # Downwards, so that each n builds on the previous round's results.
+        for n in range(len(sizes), 0, -1):
+            totals = frames[:n] + (videos_below[n] - videos_below[:n]) * sizes[n - 1]
+            best = int(totals.argmin())
+            frames[n], buckets[n] = totals[best], [*buckets[best], sizes[n - 1]]
+    return buckets[-1]
+
+
+def bucket_for(length: int, buckets: Sequence[int]) -> int:
+    return buckets[bisect.bisect_left(buckets, length)]
+
+
 class ReplayedStep:
     """Records `step` once for each bucket. `lengths` keeps the padded results exact."""
 
@@ -127,7 +159,7 @@ class ReplayedStep:
         self.buckets = buckets
         self.batches = {size: empty_batch(videos, channels, size, step.device) for size in buckets}
         self.replays = {}
-        go_back = step.optimizer.snapshot()
+        roll_back = step.optimizer.snapshot()
         # Longest first, so that the others fit in the memory that it leaves.
         for size in reversed(buckets):
 
@@ -136,7 +168,7 @@ class ReplayedStep:
 
             recorder.warm_up(work)
             self.replays[size] = recorder.record(work)
-        go_back()
+        roll_back()
 
     def __call__(self, examples: Sequence[Example]) -> Tensor:
         size = bucket_for(max(len(example.labels) for example in examples), self.buckets)

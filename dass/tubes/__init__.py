@@ -1,15 +1,16 @@
 """Who does what, where: action tubes with YOWO. It needs the extra `video`."""
 
-from dass.errors import require_extra
+from typing import TYPE_CHECKING
 
-require_extra("video", "av", "cv2")
+from dass.imports import lazy_exports
 
-from dass.tubes.boxes import Tube
-from dass.tubes.config import Config, Source
-from dass.tubes.evaluation import Evaluation, evaluate_run
-from dass.tubes.finder import Finder, load
-from dass.tubes.outputs import predict_file
-from dass.tubes.training import train
+if TYPE_CHECKING:
+    from dass.tubes.boxes import Tube
+    from dass.tubes.config import Config, Source
+    from dass.tubes.evaluation import Evaluation, evaluate_run
+    from dass.tubes.finder import Finder, load
+    from dass.tubes.outputs import predict_file
+    from dass.tubes.training import train
 
 __all__ = [
     "Config",
@@ -22,3 +23,4 @@ __all__ = [
     "predict_file",
     "train",
 ]
+__getattr__ = lazy_exports(__name__, extra="video")

@@ -7,16 +7,14 @@ from pathlib import Path
 import torch
 
 from dass import training
-from dass.devices import choose_device
-from dass.errors import DassError
-from dass.inference.predictor import restore_weights
 from dass.progress import Monitor
+from dass.runs.folder import RunFolder
 from dass.tubes.boxes import Found, Tube
 from dass.tubes.detection import detect
 from dass.tubes.labelling import label_tracks
 from dass.tubes.linking import link
 from dass.tubes.network import Yowo
-from dass.tubes.record import Record, build_network, labeller_folder, run_folder
+from dass.tubes.record import Record, build_network, labeller_folder
 from dass.tubes.tracking import find_tracks
 from dass.video.decoding import Picture, open_video
 
@@ -59,14 +57,17 @@ class Finder:
 
 
 def load(run: Path | str, device: str | torch.device | None = None) -> Finder:
-    """Opens a run folder, and needs nothing outside it. Uses a GPU if there is one."""
-    folder, where = run_folder(run), choose_device(device)
-    record, results = folder.read_record(), folder.read_results()
-    if results is None:
-        raise DassError(f"{run}: its training has not finished; repeat that command with --resume")
-    with torch.random.fork_rng(devices=[]):
-        network = build_network(record)
-    restore_weights(network, folder.read_checkpoint().model, folder)
-    has_labeller = results.get("training_tracks")
-    labeller = training.load(labeller_folder(folder.path).path, where) if has_labeller else None
-    return Finder(network.to(where).eval(), record, labeller)
+    """Opens a run folder that `train` wrote.
+
+    Args:
+        run: The run's folder.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+
+    Returns:
+        A `Finder`, whose `tubes` finds the actions in a new video.
+    """
+    folder = RunFolder(run, Record)
+    has_labeller = folder.finished_results().get("training_tracks")
+    network, record, _ = folder.load(build_network, device)
+    labeller = training.load(labeller_folder(folder.path).path, device) if has_labeller else None
+    return Finder(network, record, labeller)

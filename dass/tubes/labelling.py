@@ -9,12 +9,11 @@ from dass.data.dataset import Video
 from dass.data.features import Features
 from dass.data.options import CHANNELS_FIRST
 from dass.metrics.segments import segments
-from dass.runs.folder import RunFolder, RunRecord
 from dass.runs.loop import run_epochs
 from dass.runs.processes import ProcessGroup
+from dass.runs.record import RunRecord, SegmentationFolder, resolve_config
 from dass.training import Predictor, TrainConfig
 from dass.training.planning import Videos
-from dass.training.recipes import resolve_config
 from dass.training.trainer import Trainer
 from dass.tubes.boxes import Tube, box_iou
 from dass.tubes.tracking import Track
@@ -29,7 +28,7 @@ _OPTIONS = {
     "priors": False,
 }
 _STEPS = 1500
-# Of a track's box with a true one, for it to have that one's action.
+# A track's frame takes a true box's action if their IoU is at least this.
 _MIN_IOU = 0.3
 
 
@@ -60,22 +59,22 @@ def train_labeller(
     examples: Sequence[tuple[Track, list[int]]],
     classes: list[str],
     seed: int,
-    folder: RunFolder,
+    folder: SegmentationFolder,
     device: torch.device,
 ) -> None:
-    """Writes an ordinary run of segmentation. It draws from torch's generators."""
+    """Trains the labeller as an ordinary segmentation run. It seeds torch's generators."""
     videos = [Video("a track", track_features(track), np.array(own)) for track, own in examples]
     epochs = -(-_STEPS // len(videos))
     config = resolve_config(TrainConfig("", options=_OPTIONS, epochs=epochs, seed=seed))
     record = RunRecord(config, [*classes, _NO_ACTION], videos[0].stored.channels, {})
     trainer = Trainer(record, Videos(videos, [], []), ProcessGroup(device))
-    trainer.prepare(graphs=True)
+    trainer.prepare()
     folder.start(record, keep_checkpoint=False)
-    run_epochs(trainer, epochs, folder, lambda: None)
+    run_epochs(trainer, folder)
 
 
 def label_tracks(labeller: Predictor, tracks: Iterable[Track]) -> list[Tube]:
-    """A tube for each run of one action. A frame scores its probability times its objectness."""
+    """Cuts tracks into tubes of one action. A frame's score is probability times objectness."""
     tubes = []
     for track in tracks:
         probabilities = labeller.probabilities(track_features(track))

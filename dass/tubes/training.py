@@ -1,18 +1,22 @@
 """From a data set to a finished run: the detector, and then the labeller of its tracks."""
 
-from concurrent.futures import ThreadPoolExecutor
+import functools
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dass import training
-from dass.devices import choose_device, forked_generators
+from dass.devices import seed_torch
 from dass.errors import DassError
-from dass.files import write_json
 from dass.progress import Monitor
-from dass.runs.loop import run_epochs
+from dass.runs.folder import RunFolder
+from dass.runs.loop import TaskRun
+from dass.runs.trainer import StepTrainer
 from dass.tubes.anchors import fit_anchors
 from dass.tubes.config import LIGHT, Config, Source
 from dass.tubes.corpus import Corpus, read_corpus
@@ -20,15 +24,36 @@ from dass.tubes.evaluation import Evaluation, check_scorable, evaluate
 from dass.tubes.finder import Finder
 from dass.tubes.labelling import track_labels, train_labeller
 from dass.tubes.light_backbones import RESNET_18, load_resnet
+from dass.tubes.loss import yowo_loss
 from dass.tubes.network import Yowo
-from dass.tubes.record import Record, build_network, labeller_folder, run_folder
+from dass.tubes.record import Record, build_network, labeller_folder
 from dass.tubes.sampling import Sampler, StoredVideo
 from dass.tubes.tracking import Track, find_tracks
-from dass.tubes.trainer import Trainer
+from dass.video.pipeline import ahead
 from dass.video.store import Store
 
 # The labeller is small, and detecting every frame of a large data set takes hours.
 _MAX_TRACKED_FRAMES = 100_000
+
+
+class Trainer(StepTrainer):
+    def __init__(self, network: Yowo, sampler: Sampler, config: Config) -> None:
+        weights = [weight for weight in network.parameters() if weight.requires_grad]
+        optimizer = (
+            torch.optim.Adam(
+                weights, betas=(0.9, 0.99), weight_decay=config.weight_decay, fused=True
+            )
+            if config.network == LIGHT
+            else torch.optim.SGD(weights, momentum=0.9, weight_decay=config.weight_decay)
+        )
+        super().__init__(network, optimizer, config)
+        self.sampler, self.anchors, self.box_weight = sampler, network.anchors, config.box_weight
+
+    def losses_of(self, steps: range) -> Generator[Tensor, None, None]:
+        with closing(ahead(map(self.sampler.batch, steps))) as batches:
+            for clips, truths in batches:
+                raw = self.network(torch.from_numpy(clips).to(self.device))
+                yield yowo_loss(raw, self.anchors, truths, self.box_weight)
 
 
 def train(
@@ -41,32 +66,40 @@ def train(
     device: str | torch.device | None = None,
     monitor: Monitor | None = None,
 ) -> Evaluation:
-    """Trains, then scores the last step without the bank. Bad input changes nothing on disk."""
-    config, monitor, folder = config or Config.preset(), monitor or Monitor(), run_folder(out)
+    """Trains the detector and its tracks' labeller, and scores them without the feature bank.
+
+    Args:
+        source: A `Source`, or a data set's folder.
+        out: The run folder to write. Bad input changes nothing on disk.
+        config: The settings. By default `Config.preset()`.
+        resume: Whether to continue the run in `out` from its last checkpoint.
+        overwrite: Whether to replace the run in `out`.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        monitor: Is told of the progress.
+
+    Returns:
+        The test videos' frame-mAP and video-mAP.
+    """
+    config, folder = config or Config.preset(), RunFolder(out, Record)
     source = (source if isinstance(source, Source) else Source(str(source))).absolute()
-    where = choose_device(device)
-    folder.check_request(resume=resume, overwrite=overwrite)
-    corpus = read_corpus(source)
-    check_scorable(corpus)
-    with forked_generators(where):
-        torch.manual_seed(config.seed)
+    with TaskRun(folder, resume, overwrite, device, monitor) as run:
+        corpus = read_corpus(source)
+        check_scorable(corpus)
+        seed_torch(config.seed, run.device)
         record, network = _plan(config, source, corpus)
-        if resume:
-            folder.check_resumable(record)  # before the slow part
-        trainer = Trainer(network.to(where), _sampler(corpus, config, monitor), config)
-        with folder.training(record, resume=resume, overwrite=overwrite) as checkpoint:
-            if checkpoint:
-                trainer.restore(checkpoint)
-            monitor.started("training", config.steps - trainer.steps_in(len(trainer.losses)))
-            run_epochs(trainer, trainer.epochs, folder, lambda: monitor.advanced(1))
-            finder = Finder(network.eval(), record, None)
-            if tracks := _training_tracks(finder, corpus, monitor):
-                own = labeller_folder(folder.path)
-                train_labeller(tracks, corpus.classes, config.seed, own, where)
-                finder = replace(finder, labeller=training.load(own.path, where))
-            evaluation = evaluate(finder, corpus, False, config.frames, monitor)
-            details = {"losses": trainer.losses, "training_tracks": len(tracks)}
-            write_json(folder.results, evaluation.as_json() | details)
+        run.check(record)
+        read = functools.partial(StoredVideo, classes=corpus.classes, config=config, store=Store())
+        sampler = Sampler(run.map("reading the videos", read, corpus.train), config)
+        trainer = Trainer(network.to(run.device), sampler, config)
+        run.start(record, trainer)
+        run.fit(trainer)
+        finder = Finder(network.eval(), record, None)
+        if tracks := _training_tracks(finder, corpus, run.monitor):
+            own = labeller_folder(folder.path)
+            train_labeller(tracks, corpus.classes, config.seed, own, run.device)
+            finder = replace(finder, labeller=training.load(own.path, run.device))
+        evaluation = evaluate(finder, corpus, False, config.frames, run.monitor)
+        run.finish(trainer, evaluation.as_json() | {"training_tracks": len(tracks)})
     return evaluation
 
 
@@ -87,24 +120,10 @@ def _plan(config: Config, source: Source, corpus: Corpus) -> tuple[Record, Yowo]
     return record, network
 
 
-def _sampler(corpus: Corpus, config: Config, monitor: Monitor) -> Sampler:
-    store, videos, pool = Store(), [], ThreadPoolExecutor(torch.get_num_threads())
-    monitor.started("reading the videos", len(corpus.train))
-    try:
-        for video in pool.map(
-            lambda v: StoredVideo(v, corpus.classes, config, store), corpus.train
-        ):
-            videos.append(video)
-            monitor.advanced(1)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return Sampler(videos, config)
-
-
 def _training_tracks(
     finder: Finder, corpus: Corpus, monitor: Monitor
 ) -> list[tuple[Track, list[int]]]:
-    """The detector's own, each with its true labels."""
+    """The tracks that the detector finds in the training videos, each with its true labels."""
     videos = corpus.train[:: -(-sum(v.frames for v in corpus.train) // _MAX_TRACKED_FRAMES)]
     monitor.started("tracking", sum(video.frames for video in videos))
     return [

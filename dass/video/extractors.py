@@ -1,6 +1,7 @@
-"""A backbone, and one video's way through it."""
+"""Runs a video through a backbone, to get a vector for each frame."""
 
 import array
+import pkgutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -19,11 +20,14 @@ from dass.video.backbone import Backbone
 from dass.video.clock import ticks_before
 from dass.video.decoding import ImageFolder, Picture, VideoFile
 from dass.video.hub import HubBackbone
-from dass.video.i3d_features import I3DBackbone
 from dass.video.pipeline import ahead
-from dass.video.two_stream.features import TwoStreamBackbone
 
 DEFAULT_BACKBONE = "microsoft/xclip-base-patch32"
+# Backbones that take files of weights. Each is imported by name, so it may build on this package.
+_NAMED_BACKBONES = {
+    "i3d": "dass.video.i3d_features:I3DBackbone",
+    "two-stream": "dass.video.two_stream.features:TwoStreamBackbone",
+}
 
 
 def expected_vectors(video: VideoFile | ImageFolder, fps: float | None) -> int:
@@ -31,6 +35,8 @@ def expected_vectors(video: VideoFile | ImageFolder, fps: float | None) -> int:
 
 
 class Extractor:
+    """A backbone that turns each frame of a video into a feature vector."""
+
     def __init__(
         self,
         backbone: str = DEFAULT_BACKBONE,
@@ -41,13 +47,22 @@ class Extractor:
         revision: str | None = None,
         device: str | torch.device | None = None,
     ) -> None:
-        """`backbone` is "i3d", "two-stream", or a model's name on the hub or its folder."""
+        """Loads the network that turns each frame into a vector.
+
+        Args:
+            backbone: "i3d", "two-stream", or a model's name on the Hugging Face hub or its folder.
+            weights: For i3d, each stream's file. For two-stream, the run folder.
+            motion: Whether to run a hub model on optical flow too, and append that vector.
+            size: The side of a hub model's input, in pixels. By default the model's own.
+            revision: The hub model's revision. By default the latest.
+            device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        """
         where, paths = choose_device(device), [Path(path) for path in weights]
         self.backbone: Backbone
-        if (kind := backbone.lower()) in ("i3d", "two-stream"):
+        if (kind := backbone.lower()) in _NAMED_BACKBONES:
             if motion or size:
                 raise DassError(f"{kind} has its own motion stream and size; leave those out")
-            self.backbone = (I3DBackbone if kind == "i3d" else TwoStreamBackbone)(paths, where)
+            self.backbone = pkgutil.resolve_name(_NAMED_BACKBONES[kind])(paths, where)
         elif paths:
             raise DassError("--weights is for --backbone i3d or two-stream")
         else:
@@ -59,7 +74,7 @@ class Extractor:
         weights: Sequence[Path | str] = (),
         device: str | torch.device | None = None,
     ) -> "Extractor":
-        """The one that had these `settings`. `weights` says where its files or folder are now."""
+        """Rebuilds the extractor that had these `settings`. Pass `weights` if its files moved."""
         given = {key: value for key, value in settings.items() if key != "digest"}
         if weights:
             given |= {"weights": weights} if "weights" in given else {"backbone": str(weights[0])}
@@ -70,7 +85,7 @@ class Extractor:
                 raise DassError(f"{place}: the run's backbone is no longer there; pass --weights")
         extractor = Extractor(**given, device=device)
         if cause := difference(extractor.settings, settings):
-            raise DassError(f"the run's features cannot be repeated with {cause}")
+            raise DassError(f"the run's features cannot be reproduced with {cause}")
         return extractor
 
     @property

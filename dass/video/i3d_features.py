@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dass.errors import DassError
+from dass.models.importing import read_state_dict
 from dass.pretrained import digest_of
-from dass.runs.importing import read_state_dict
 from dass.video import i3d
 from dass.video.backbone import Batch, channels_first
 from dass.video.decoding import Picture

@@ -154,7 +154,7 @@ def test_with_tls_only_a_site_with_a_listed_key_gets_in(data, config, tmp_path, 
         join(data, address, site_key=listed, certificate=certificate)
     assert server.result(PATIENCE) is None
     assert list(json.loads((tmp_path / "run/results.json").read_text())["sites"]) == ["Lab A"]
-    with pytest.raises(DassError, match="names no test videos; pass --data and --split"):
+    with pytest.raises(DassError, match="has no data set of its own; pass --data and --split"):
         evaluate_run(tmp_path / "run")
     assert evaluate_run(tmp_path / "run", data=data, split=1).scores.videos == 1
 

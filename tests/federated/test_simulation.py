@@ -17,9 +17,9 @@ from dass.federated.config import Plan
 from dass.federated.coordinator import Coordinator
 from dass.federated.frames import Videos
 from dass.federated.site import Site
-from dass.runs.folder import RunFolder
+from dass.inference.normalization import as_normalization, measure_channels
+from dass.runs.record import SegmentationFolder
 from dass.training import TrainConfig, evaluate_run, train
-from dass.training.batches import as_normalization, measure_channels
 from tests.federated.conftest import TINY, Heard
 from tests.stack.conftest import assert_same_weights, snapshot
 
@@ -64,7 +64,7 @@ def test_the_result_is_an_ordinary_run(dass, data, tmp_path):
     assert sorted(name for own in results(run)["sites"].values() for name in own) == sorted(CLASSES)
     pooled = as_normalization(measure_channels(read_split(data, 1).train))
     torch.testing.assert_close(load(run).normalization, pooled)
-    dass("train", data, "--out", run, "--resume").assert_error("dass federate began it")
+    dass("train", data, "--out", run, "--resume").assert_error("it was dass federate")
 
 
 def test_backce_learns_the_classes_that_fedavg_confuses(tmp_path):
@@ -88,14 +88,14 @@ def test_backce_learns_the_classes_that_fedavg_confuses(tmp_path):
 def test_the_other_models_learn_with_the_contrast(data, config, tmp_path, model):
     config = replace(config, model=model, options=TINY | {"n_stages": 2}, subsample=4)
     simulate(data, tmp_path / "run", config, sites=2)
-    state = RunFolder(tmp_path / "run").read_checkpoint().optimizer
+    state = SegmentationFolder(tmp_path / "run").read_checkpoint().optimizer
     assert state["move.embedder.0.weight"].any() and load(tmp_path / "run").epoch == 3
 
 
 def test_only_weights_counts_and_metrics_leave_a_site(data, config, tmp_path, wire, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
     simulate(data, tmp_path / "run", config, sites=2)
-    stored = RunFolder(tmp_path / "run").read_checkpoint()
+    stored = SegmentationFolder(tmp_path / "run").read_checkpoint()
     weights = {f"model.{k}": v.shape for k, v in stored.model.items()}
     weights |= {k: v.shape for k, v in stored.optimizer.items() if k.startswith("embedder.")}
     seen = set()
@@ -139,7 +139,7 @@ def test_the_weights_are_the_mean_by_examples_and_then_the_momentum(data, config
     simulate(data, tmp_path / "run", replace(config, server_momentum=0.5), sites=4)
     updates = [messages.tensors_of(reply, "weights") for reply in wire if is_update(reply)]
     start = Coordinator(Plan(config.resolved(False), list(CLASSES), 10), {}, None, 1, None).network
-    for name, value in RunFolder(tmp_path / "run").read_checkpoint().model.items():
+    for name, value in SegmentationFolder(tmp_path / "run").read_checkpoint().model.items():
         path = [start.model.state_dict()[name]] * 2
         for first in (0, 4, 8):
             own = (update[f"model.{name}"] for update in updates[first : first + 4])
@@ -192,7 +192,7 @@ def test_a_bad_update_is_rejected_by_name(data, config, tmp_path, wire, tamper, 
     assert "round 1: the update of site 2 is rejected" in failure and words in failure
     assert words in results(run)["rounds"][0]["rejected"]["2"]
     sound = messages.tensors_of(next(filter(is_update, wire)), "weights")
-    for name, value in RunFolder(run).read_checkpoint().model.items():
+    for name, value in SegmentationFolder(run).read_checkpoint().model.items():
         assert value.equal(sound[f"model.{name}"])
 
 
@@ -202,7 +202,7 @@ def test_a_round_without_a_sound_update_stops_and_resumes_exactly(data, config, 
     assert [len(r["local_seconds"]) for r in results(tmp_path / "whole")["rounds"]] == [2, 2, 2]
     wire.clear()
     wire.tamper = lambda _, reply: sum(map(is_update, wire)) > 4 and _damage(reply)
-    with pytest.raises(DassError, match="round 3 has no sound update"):
+    with pytest.raises(DassError, match="round 3 got no valid update"):
         simulate(data, tmp_path / "run", config, sites=3)
     assert load(tmp_path / "run").notes == ["Training stopped after 2 of 3 epochs."]
     del wire.tamper
@@ -242,7 +242,7 @@ def test_every_class_is_dealt(sites, each, sizes):
         (("--sites", 0), "sites must be 1 or more"),
         (("--classes-per-site", 1), "must lie in 2 to 7"),
         (("--method", "fedprox"), "unknown method"),
-        (("--model", "unet"), "no model for videos"),
+        (("--model", "unet"), "not a model for videos"),
         (("--model", "edtcn"), "needs every frame's class"),
         (("--option", "priors=true"), "priors need every frame's class"),
         (("--option", "window=4"), "bad option for dass"),
@@ -255,7 +255,7 @@ def test_a_bad_request_changes_nothing(dass, data, tmp_path, flags, words):
 
 def test_a_plain_run_is_not_resumed_as_a_federation(data, config, tmp_path):
     train(TrainConfig(str(data), options=TINY, epochs=1), tmp_path / "run")
-    with pytest.raises(DassError, match="dass train began it"):
+    with pytest.raises(DassError, match="it was dass train"):
         simulate(data, tmp_path / "run", config, resume=True)
 
 

@@ -7,7 +7,7 @@ from testing import strategies
 
 
 @strategies.given_on_each_target(
-    batch=strategies.batches(most_frames=1100),
+    batch=strategies.batches(max_frames=1100),
     channels=strategies.widths,
     rate=strategies.rates,
     relu=st.booleans(),

@@ -7,7 +7,7 @@ from testing import strategies, tensors
 
 
 @strategies.given_on_each_target(
-    batch=strategies.batches(most_frames=200),
+    batch=strategies.batches(max_frames=200),
     channels=strategies.widths,
     dilations=st.tuples(strategies.dilations, strategies.dilations),
     rate=strategies.rates,

@@ -14,7 +14,7 @@ def assert_attention_is_spread(y, x):
 
 
 @strategies.given_on_each_target(
-    batch=strategies.batches(most_frames=2300),
+    batch=strategies.batches(max_frames=2300),
     channels=strategies.widths,
     window=st.sampled_from([1, 3, 15, 17, 151, 301]),
     sharpness=st.sampled_from(["mean", 3.0, -1.0]),

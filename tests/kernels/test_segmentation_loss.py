@@ -17,7 +17,7 @@ def labels_for(videos, classes, frames):
 
 
 @strategies.given_on_each_target(
-    batch=strategies.batches(most_frames=600),
+    batch=strategies.batches(max_frames=600),
     classes=st.sampled_from([2, 7, 19, 48]),
     stages=st.integers(1, 2),
     weighted=st.booleans(),

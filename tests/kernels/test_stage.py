@@ -13,8 +13,7 @@ import dass_kernels as dk
 from dass.data import read_split
 from dass.models import build
 from dass.models.positions import _kept as kept_positions
-from dass.runs.optimizers import FlatAdam
-from dass.training.averaging import WeightAverage
+from dass.runs.optimizers import FlatAdam, WeightAverage
 from dass.training.batches import Batch
 from dass.training.steps import Step
 from dass_kernels import dispatch
@@ -110,7 +109,7 @@ def stages(draw):
 
 
 @strategies.given_on_each_target(
-    batch=strategies.batches(most_frames=150),
+    batch=strategies.batches(max_frames=150),
     drawn=stages(),
     dtype=st.sampled_from([torch.float32, torch.float32, torch.float16, torch.bfloat16]),
     masked=st.booleans(),

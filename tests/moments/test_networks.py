@@ -9,7 +9,6 @@ import dass_kernels as dk
 from benchmarks.dense_tan import dense_convolutions, dense_logits, stacked_pools
 from dass.data.features import wrap_features
 from dass.moments import Config, videos
-from dass.moments.config import PRESETS
 from dass.moments.networks import Detector, Grounder
 from dass.moments.text import WordEncoder
 from testing.compare import assert_all_close, assert_close
@@ -82,7 +81,7 @@ def test_the_detectors_three_compact_maps_share_the_convolutions():
     ("name", "millions"), [("charades", 52), ("activitynet", 85), ("tacos", 52)]
 )
 def test_presets_have_the_published_convolutions(name, millions):
-    config = PRESETS["2d-tan"][name]
+    config = Config.preset(name)
     assert round(config.layers * (config.kernel * config.width) ** 2 / 1e6) == millions
     assert config.layers * (config.kernel - 1) // 2 == 16
 

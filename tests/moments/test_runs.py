@@ -121,7 +121,7 @@ def test_the_wrong_kind_of_run_is_named_and_never_overwritten(dass, runs, data, 
     for option, cause in (
         ("clips=100", "power of two"),
         ("width=x", "width"),
-        ("colour=1", "no setting"),
+        ("colour=1", "not one of the settings"),
     ):
         dass("moments", "train", data, "--out", runs / "new", "--option", option).assert_error(
             cause

@@ -7,8 +7,7 @@ import torch
 
 import dass_kernels as dk
 from dass.models import build
-from dass.runs.optimizers import FlatAdam
-from dass.training.averaging import WeightAverage
+from dass.runs.optimizers import FlatAdam, WeightAverage
 from testing.compare import assert_all_close
 from testing.models import without_dropout
 from testing.targets import GPU_TARGETS, TARGETS

@@ -12,13 +12,14 @@ from dass import DassError
 from dass.data.dataset import Video
 from dass.data.features import wrap_features
 from dass.data.synthetic import CLASSES
+from dass.inference.normalization import as_normalization, measure_channels
 from dass.metrics.segments import segments
-from dass.runs.folder import RunFolder
+from dass.models.recipe import Recipe
+from dass.runs.record import SegmentationFolder
 from dass.training import Monitor, TrainConfig, batches, train
 from dass.training.augmentation import Augmenter
-from dass.training.batches import Examples, as_normalization, measure_channels
+from dass.training.batches import Examples
 from dass.training.class_noise import measure_classes, predictability
-from dass.training.recipes import Recipe
 from dass.training.trainer import Trainer
 
 ORDERS = [[0, 1, 2, 1, 0], [0, 1, 2, 0], [0, 1, 2, 1, 0], [2, 1, 0]]
@@ -49,12 +50,12 @@ def test_versions_keep_each_frames_label_and_the_order_and_swap_only_like_for_li
     augmenter = Augmenter(examples, 3, Recipe(swap=0.5, warp=0.5))
     donors, lengths = {video: set() for video in range(4)}, set()
     for epoch in range(30):
-        versions = augmenter.versions([0, epoch])
+        versions = augmenter.epoch([0, epoch])
         for video, order in enumerate(ORDERS):
             features, labels = versions[video]
             assert torch.equal(features[0].long(), labels)
             assert [run.label for run in segments(labels.tolist())] == order
-            assert versions.length(video) == len(labels) <= augmenter.most_frames
+            assert versions.length(video) == len(labels) <= augmenter.max_frames
             donors[video] |= {(int(c), int(v)) for c, v in features[:2].T.tolist()}
         lengths.add(versions.length(3))
     assert len(lengths) > 10
@@ -65,7 +66,7 @@ def test_versions_keep_each_frames_label_and_the_order_and_swap_only_like_for_li
 
 def test_the_pace_stays_within_its_bounds():
     augmenter = Augmenter(examples_of(traceable), 3, Recipe(warp=0.5))
-    places = torch.stack([augmenter.versions([0, n])[3].features[2, :30] for n in range(40)])
+    places = torch.stack([augmenter.epoch([0, n])[3].features[2, :30] for n in range(40)])
     assert set(places.diff().unique().tolist()) == {0, 1, 2}
     assert places[:, -1].min() >= 29 / 1.65 - 1 and places[:, -1].max() <= 30 * 1.65
 
@@ -76,7 +77,7 @@ def test_videos_on_disk_give_the_versions_of_those_in_memory(monkeypatch):
         recipe = Recipe(swap=0.5, warp=0.5, class_noise=1.5)
         augmenter = Augmenter(examples, 3, recipe)
         assert augmenter.noise.strength > 0
-        return bool(examples.resident), [augmenter.versions([3, n])[0] for n in range(5)]
+        return bool(examples.resident), [augmenter.epoch([3, n])[0] for n in range(5)]
 
     resident, expected = version()
     monkeypatch.setattr(batches, "_MAX_RESIDENT_BYTES_ON_A_CPU", 0)
@@ -93,7 +94,7 @@ def test_noise_comes_only_where_the_classes_separate_and_lies_along_their_means(
     assert separability == 1 and means.shape == (4, 3)
     before = examples[0].features.clone()
     augmenter = Augmenter(examples, 5, recipe)
-    noises = [augmenter.versions([0, epoch])[0].features - before for epoch in range(100)]
+    noises = [augmenter.epoch([0, epoch])[0].features - before for epoch in range(100)]
     assert torch.equal(examples[0].features, before)
     assert 20 < sum(not noise.any() for noise in noises) < 40
     noise = torch.cat([noise for noise in noises if noise.any()], 1)
@@ -112,7 +113,7 @@ def test_predictability_is_one_for_a_routine_and_none_for_a_random_order():
 def test_a_run_predicts_with_the_weighted_mean_of_its_steps(config, tmp_path, monkeypatch):
     trainers, steps = [], []
     prepare = Trainer.prepare
-    monkeypatch.setattr(Trainer, "prepare", lambda t, g: (trainers.append(t), prepare(t, g)))
+    monkeypatch.setattr(Trainer, "prepare", lambda t: (trainers.append(t), prepare(t)))
 
     class Watch(Monitor):
         def finished_step(self):
@@ -122,7 +123,7 @@ def test_a_run_predicts_with_the_weighted_mean_of_its_steps(config, tmp_path, mo
     shares = torch.tensor([float(np.prod(np.arange(n, n + 7))) for n in range(1, len(steps) + 1)])
     bias = dass.load(tmp_path / "run", "cpu").model.stage1.conv_out.bias
     torch.testing.assert_close(bias, shares / shares.sum() @ torch.stack(steps))
-    last = RunFolder(tmp_path / "run").read_checkpoint().model["stage1.conv_out.bias"]
+    last = SegmentationFolder(tmp_path / "run").read_checkpoint().model["stage1.conv_out.bias"]
     assert torch.equal(last, steps[-1]) and not torch.allclose(last, bias)
 
 
@@ -143,7 +144,9 @@ def test_each_part_of_the_recipe_can_be_turned_off(config, data, tmp_path, setti
     run = tmp_path / "run"
     train(config, run)
     train(replace(config, **{setting: 0}), tmp_path / "without")
-    losses = [RunFolder(path).read_results()["losses"] for path in (run, tmp_path / "without")]
+    losses = [
+        SegmentationFolder(path).read_results()["losses"] for path in (run, tmp_path / "without")
+    ]
     assert losses[0] != losses[1]
 
 

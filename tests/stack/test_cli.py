@@ -1,6 +1,9 @@
 import csv
 import json
 import shutil
+import subprocess
+import sys
+import tomllib
 
 import matplotlib.image
 import numpy as np
@@ -9,6 +12,7 @@ import pytest
 from dass.report.predictions import TimedSegment, write_segments
 from dass.report.timeline import write_timeline
 from testing.models import SMALL_MODELS
+from testing.shared import ROOT
 from tests.stack.conftest import snapshot
 
 
@@ -83,12 +87,12 @@ def test_a_run_is_not_overwritten_unasked(dass, data, run):
         (["--model", "edtcn", "--sparse"], "no option 'sparse'"),
         (["--model", "edtcn", "--option", "mid_channels=[4, -1]"], "bad option"),
         (["--model", "bcn", "--option", "dataset=mine"], "dataset must be"),
-        (["--pretrain-epochs", 3], "only bcn"),
-        (["--epochs", 0], "epochs must be positive"),
+        (["--pretrain-epochs", 3], "dass is not pretrained"),
+        (["--epochs", 0], "epochs should be greater than 0"),
         (["--backend", "tpu"], "unknown backend"),
         (["--device", "tpu"], "unknown device"),
         (["--device", "cuda:99"], "cannot use cuda:99"),
-        (["--precision", "int8"], "precision must be"),
+        (["--precision", "int8"], "unknown precision"),
         (["--protocol", "new"], "unknown protocol"),
         (["--layout", "sideways"], "unknown layout"),
         (["--background", "SIL"], "'SIL' is not in"),
@@ -195,3 +199,29 @@ def test_the_demo_learns_and_says_that_its_data_is_synthetic(dass, tmp_path, mon
     assert "Synthetic data" in result.out
     assert json.loads((tmp_path / "runs/demo-2/run/results.json").read_text())["acc"] > 80
     dass("demo", "--out", "runs/demo-2").assert_error("already exists")
+
+
+def test_the_version_is_the_projects(dass):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert dass("--version").out == f"dass {version}\n"
+
+
+def test_export_without_its_extra_says_how_to_install_it(dass, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    result = dass("export", tmp_path / "run", "--out", tmp_path / "model.onnx")
+    result.assert_error("onnxscript", '-m pip install "dass[export]"')
+
+
+def test_help_needs_neither_torch_nor_an_extra():
+    script = """
+import contextlib, sys
+sys.modules.update(dict.fromkeys(["torch", "av", "cv2", "flwr", "transformers", "pydantic"]))
+from dass.cli import main
+for command in ("train", "tubes train", "moments train", "two-stream train", "federate serve"):
+    with contextlib.suppress(SystemExit):
+        main([*command.split(), "--help"])
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT
+    )
+    assert result.stdout.count("--seed") == 5, result.stderr

@@ -80,7 +80,7 @@ def test_an_imported_run_says_what_is_not_known(dass, opening, checkpoint, data,
     assert scores["epoch_choice"] == "unknown"
     assert scores["notes"] == ["Which videos epoch-50.model was trained on is not known."]
     before = snapshot(run)
-    dass("train", data, "--out", run, "--resume").assert_error("cannot resume imported")
+    dass("train", data, "--out", run, "--resume").assert_error("it was dass import")
     opening(checkpoint).assert_error(run, "--overwrite")
     checkpoint.write_bytes(b"")
     opening(checkpoint, "--overwrite").assert_error(checkpoint)
@@ -96,10 +96,10 @@ def changed(change):
     [
         (lambda path: path.unlink(), "no such file"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "cut short"),
-        (lambda path: path.write_text("0 pour\n"), "not a whole PyTorch file"),
+        (lambda path: path.write_text("0 pour\n"), "cannot be read as a PyTorch file"),
         (changed(lambda state: torch.nn.Linear(1, 1)), "state_dict()"),
         (changed(lambda state: list(state.values())), "no state dict"),
-        (changed(lambda state: {"fc.weight": torch.ones(1)}), "holds none of"),
+        (changed(lambda state: {"fc.weight": torch.ones(1)}), "weights of none of"),
         (changed(lambda state: dict(list(state.items())[:-1])), "Missing key"),
         (changed(lambda state: state | {"extra": torch.ones(1)}), "Unexpected key"),
         (changed(lambda state: {k: v / 0 for k, v in state.items()}), "NaN or infinity"),

@@ -177,5 +177,5 @@ def test_mistakes_are_named():
         build("dass", 3, 2, first_stage="ed", attention="local")
     with pytest.raises(DassError, match="not mstcn weights"):
         import_state_dict({"weight": torch.zeros(1)}, "mstcn")
-    with pytest.raises(DassError, match="cannot tell their first_stage"):
+    with pytest.raises(DassError, match="do not show the model's first_stage"):
         import_state_dict(build("dass", 3, 2).state_dict(), "dass")

@@ -9,7 +9,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dass import DassError, load
-from dass.runs.folder import RunFolder
+from dass.runs.record import SegmentationFolder
 from dass.training import evaluate_run, train
 from dass.training.batches import group_by_length
 from testing.models import without_dropout
@@ -37,7 +37,7 @@ def test_flags_override_a_file_and_a_run_repeats_from_its_record(dass, data, tmp
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("epoch = 3", "epoch is no setting"),
+        ("epoch = 3", "epoch is not one of the settings; did you mean epochs?"),
         ('epochs = "3"', "epochs should be a valid integer"),
         ("standardize = 1", "standardize should be a valid boolean"),
         ('background = "SIL"', "background should be a valid list"),
@@ -70,7 +70,7 @@ def test_accumulated_batches_train_as_one_batch_does(config, tmp_path, model):
     # One step moves a weight by about 5e-4.
     whole, parts = weights(tmp_path / "whole"), weights(tmp_path / "parts")
     torch.testing.assert_close(parts, whole, rtol=0, atol=5e-5)
-    with pytest.raises(DassError, match="2 videos a step"):
+    with pytest.raises(DassError, match="× processes 2; it was 4"):
         train(replace(config, batch_size=2), tmp_path / "whole", resume=True)
 
 
@@ -97,7 +97,7 @@ def jumpy(config):
 def test_validation_chooses_the_best_epoch_without_training_on_its_videos(jumpy, data, tmp_path):
     config = replace(jumpy, choose_epoch="validation")
     evaluation = train(config, tmp_path / "run")
-    folder = RunFolder(tmp_path / "run")
+    folder = SegmentationFolder(tmp_path / "run")
     sums = [sum(scores.values()) for scores in folder.read_results()["epoch_scores"]]
     assert evaluation.epoch == np.argmax(sums) + 1 < config.epochs
     assert "validation" in evaluation.title and evaluate_run(folder.path).title == evaluation.title
@@ -119,7 +119,7 @@ def test_validation_chooses_the_best_epoch_without_training_on_its_videos(jumpy,
 
 def test_a_choice_on_the_test_videos_is_labelled(dass, jumpy, tmp_path):
     evaluation = train(replace(jumpy, choose_epoch="test"), tmp_path / "run")
-    results = RunFolder(tmp_path / "run").read_results()
+    results = SegmentationFolder(tmp_path / "run").read_results()
     best = max(results["epoch_scores"], key=lambda scores: sum(scores.values()))
     assert evaluation.scores.headline() == best and results["epoch_choice"] == "test"
     assert "CHOSEN ON THE TEST" in dass("eval", tmp_path / "run").out
@@ -130,6 +130,6 @@ def test_tensorboard_has_each_epoch_once_after_a_resume(config, tmp_path):
     train(replace(config, epochs=2), tmp_path / "run")
     train(config, tmp_path / "run", resume=True)
     events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
-    losses = RunFolder(tmp_path / "run").read_results()["losses"]
+    losses = SegmentationFolder(tmp_path / "run").read_results()["losses"]
     assert [event.step for event in events.Scalars("validation/edit")] == [1, 2, 3]
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(losses)

@@ -10,8 +10,8 @@ import dass_kernels as dk
 from dass import DassError
 from dass.data import read_split
 from dass.data.synthetic import CLASSES
-from dass.models.output import Output
 from dass.models.partial_loss import PartialLoss, back_cross_entropy
+from dass.models.segmenter import Output
 from dass.training import evaluate_run, load, train
 from testing.models import SMALL_MODELS
 from tests.stack.conftest import assert_same_weights
@@ -103,7 +103,7 @@ def test_a_label_outside_a_videos_own_classes_is_never_seen(config, data, table,
     assert_same_weights(tmp_path / "first", tmp_path / "second")
 
     table.write_text(table.read_text().replace("01,stir,", "01,"))
-    with pytest.raises(DassError, match="other classes are labelled now"):
+    with pytest.raises(DassError, match="other labelled classes"):
         train(config, tmp_path / "second", resume=True)
     assert json.loads((tmp_path / "second/run.json").read_text())["labelled"]["synthetic-01"] == [
         "stir",

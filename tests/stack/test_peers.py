@@ -10,7 +10,8 @@ from dass.models import MultiStageTCN, build, import_state_dict
 from dass.models.asrf import refine_with_boundaries
 from dass.models.barriers import barrier_loss, barrier_targets, select_barriers
 from dass.models.bcn import clamped_softmax
-from dass.models.peer_keys import recognise, translate
+from dass.models.importing import recognise
+from dass.models.registry import spec_of
 from testing.compare import GOLDEN_GRADIENT, GOLDEN_OUTPUT, assert_close
 from testing.shared import golden, golden_state, shared
 
@@ -48,7 +49,7 @@ def as_the_peer_gives_it(kind, stages):
 def test_dass(first_stage):
     arrays = golden(f"dass_{first_stage}")
     state = golden_state(arrays) | {"pe.pe": torch.zeros(1)}
-    assert recognise(list(state)) == "dass"
+    assert recognise(state) == "dass"
     opened = import_state_dict(state, "dass", first_stage=first_stage)
     constructed = MultiStageTCN(**json.loads(arrays["config"]))
     constructed.load_state_dict(opened.state_dict())
@@ -60,7 +61,7 @@ def test_dass(first_stage):
 @pytest.mark.parametrize("kind", PEERS)
 def test_outputs_losses_and_gradients(kind, case):
     model, arrays = imported(kind)
-    assert recognise(list(golden_state(arrays))) == kind
+    assert recognise(golden_state(arrays)) == kind
     x = arrays[f"{case}input"].requires_grad_()
     output = model(x)
     loss = model.loss(output, arrays[f"{case}labels"])
@@ -70,7 +71,7 @@ def test_outputs_losses_and_gradients(kind, case):
     same(loss, arrays[f"{case}loss"])
     assert_close(x.grad, arrays[f"{case}grad/input"], GOLDEN_GRADIENT)
     for key in json.loads(arrays["config"])["grad_keys"]:
-        grad = model.get_parameter(translate(key, kind)).grad
+        grad = model.get_parameter(spec_of(kind).peer.translate(key)).grad
         assert_close(grad, arrays[f"{case}grad/{key}"], GOLDEN_GRADIENT, key)
 
 
@@ -86,7 +87,7 @@ def test_padding_does_not_leak_as_in_the_original(kind):
 def test_the_default_is_the_published_size(kind):
     sizes = json.loads(shared("golden/shapes.json").read_text())
     shapes = next(v for k, v in sizes[kind].items() if k != "args" and isinstance(v, dict))
-    expected = {translate(key, kind): tuple(shape) for key, shape in shapes.items()}
+    expected = {spec_of(kind).peer.translate(key): tuple(shape) for key, shape in shapes.items()}
     expected.pop("", None)
     with torch.device("meta"):
         parameters = dict(build(kind, 2048, 19).named_parameters())

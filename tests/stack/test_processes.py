@@ -9,7 +9,7 @@ import time
 import pytest
 import torch
 
-from dass.runs.folder import RunFolder
+from dass.runs.record import SegmentationFolder
 from dass.training import train
 from testing.models import without_dropout
 from tests.stack.conftest import assert_same_weights, weights
@@ -38,7 +38,9 @@ def test_two_processes_train_as_one_does_on_the_same_total_batch(
     torch.testing.assert_close(
         weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=0, atol=5e-5
     )
-    one, two = (RunFolder(tmp_path / name).read_results()["losses"] for name in ("one", "two"))
+    one, two = (
+        SegmentationFolder(tmp_path / name).read_results()["losses"] for name in ("one", "two")
+    )
     assert two == pytest.approx(one, rel=1e-4)
 
 
@@ -52,7 +54,7 @@ def test_a_killed_run_resumes_to_the_same_weights(config, tmp_path):
             assert process.poll() is None
             time.sleep(0.0002)
         process.kill()
-    assert 0 < RunFolder(out).epochs_trained() < 40
+    assert 0 < SegmentationFolder(out).epochs_trained() < 40
     train(config, out, resume=True, device="cpu")
     train(config, tmp_path / "whole", device="cpu")
     assert_same_weights(out, tmp_path / "whole")

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import dass
-from dass.models import MultiStageTCN, build
+from dass.models import MultiStageTCN, bcn, build
 from dass.models.barriers import barrier_loss, barrier_targets
-from dass.training import TrainConfig, recipes, train
-from dass.training.recipes import recipe_for
+from dass.runs.record import recipe_for, resolve_config
+from dass.training import TrainConfig, train
 from testing.models import SMALL_MODELS
 
 
@@ -29,7 +29,7 @@ def weights(run):
     ],
 )
 def test_the_published_defaults(name, options, epochs, rate, decay, pretraining):
-    config = recipes.resolve_config(TrainConfig("", model=name, options=options))
+    config = resolve_config(TrainConfig("", model=name, options=options))
     assert (config.epochs, config.learning_rate) == (epochs, rate)
     assert (config.weight_decay, config.pretrain_epochs) == (decay, pretraining)
     assert not (config.standardize or config.average or config.warmup_epochs)
@@ -62,8 +62,8 @@ def test_bcns_barriers_thaw_and_then_its_rate_drops():
 
 @pytest.fixture
 def early_changes(monkeypatch):
-    recipe = replace(recipes._BCN_RECIPES["50salads"], frozen_epochs=2, decay_after=3)
-    monkeypatch.setitem(recipes._BCN_RECIPES, "50salads", recipe)
+    recipe = replace(bcn._RECIPES["50salads"], frozen_epochs=2, decay_after=3)
+    monkeypatch.setitem(bcn._RECIPES, "50salads", recipe)
 
 
 @pytest.mark.parametrize("name", ["mstcn2", "asformer", "asrf", "bcn", "edtcn"])

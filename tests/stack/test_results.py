@@ -14,8 +14,9 @@ from pympi import Elan
 import dass_kernels as dk
 from dass import DassError, load
 from dass.data import read_split
-from dass.models import build, chunks, long_videos, resolve_options
-from dass.runs.folder import Checkpoint, RunFolder, RunRecord
+from dass.models import build, chunks, resolve_options, stages
+from dass.runs.folder import Checkpoint
+from dass.runs.record import RunRecord, SegmentationFolder
 from dass.training import Predictor, TrainConfig, export_run, train
 from testing import tensors
 from testing.models import SMALL_MODELS, VARIANTS
@@ -48,7 +49,7 @@ def untrained(name, options, channels=6, **settings):
 
 
 def saved(predictor, path):
-    folder = RunFolder(path)
+    folder = SegmentationFolder(path)
     folder.start(predictor.record, keep_checkpoint=False)
     state = predictor.model.state_dict()
     folder.write_checkpoint(Checkpoint([1.0], state, {}, predictor.normalization))
@@ -119,12 +120,15 @@ def test_a_run_knows_its_columns_by_name(config, data, tmp_path):
     )
 
 
-LOCAL = [(name, options) for name, options in VARIANTS if "att" not in options.values()]
-LOCAL = [(n, o | {"attention": "local"} if "attention" in o else o) for n, o in LOCAL]
-LOCAL += [("dass", {"causal": True}), ("dass", {"scale": None}), ("bcn", {"dataset": "gtea"})]
+CHUNKED = [
+    *VARIANTS,
+    ("dass", {"causal": True}),
+    ("dass", {"scale": None}),
+    ("bcn", {"dataset": "gtea"}),
+]
 
 
-@pytest.mark.parametrize(("name", "options"), LOCAL, ids=str)
+@pytest.mark.parametrize(("name", "options"), CHUNKED, ids=str)
 def test_a_video_in_chunks_gives_what_it_gives_whole(name, options, monkeypatch):
     predictor, x = untrained(name, options, subsample=2), video(4501)
     whole = predictor.probabilities(x), predictor.predict(x)
@@ -159,7 +163,7 @@ def test_the_reported_ltam_weights_are_those_that_the_op_uses():
 def test_gtam_refuses_a_video_past_its_limit():
     predictor = untrained("dass", {"attention": "global"})
     with pytest.raises(DassError, match="200,000 at most"):
-        predictor.predict(np.zeros((6, long_videos.MAX_GTAM_FRAMES + 1), np.float32))
+        predictor.predict(np.zeros((6, stages.MAX_GTAM_FRAMES + 1), np.float32))
 
 
 PEAK = """

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import dass
 from benchmarks import launches
 from dass.training import train, trainer
-from dass.training.buckets import GRANULE, bucket_for, choose_buckets
+from dass.training.steps import GRANULE, bucket_for, choose_buckets
 from testing.models import without_dropout
 from testing.recorder import ReplayByCalling
 from testing.targets import tf32

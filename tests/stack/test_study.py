@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -11,7 +12,9 @@ import torch
 from dass import DassError
 from dass.data import write_synthetic_data
 from dass.metrics.classes import class_scores
-from dass.study import StudyMonitor, run_study, tables
+from dass.progress import Monitor
+from dass.study import run_study, running, tables
+from dass.study.pool import run_jobs
 from dass.training import TrainConfig, train
 from testing.models import SMALL
 from tests.stack.conftest import assert_same_weights, snapshot
@@ -19,14 +22,20 @@ from tests.stack.conftest import assert_same_weights, snapshot
 ODD = r"=<b>$5_{x}&\input%"
 
 
-class Interrupted(StudyMonitor):
-    def finished_run(self, job, error):
-        raise KeyboardInterrupt
+class Interrupted(Monitor):
+    def noted(self, message):
+        if message.endswith(": done"):
+            raise KeyboardInterrupt
 
 
-class Counting(StudyMonitor):
-    def started(self, pending, finished, workers):
-        self.counts = len(pending), finished
+class Counting(Monitor):
+    """Keeps the numbers of pending and of finished runs, if any are pending."""
+
+    counts = None
+
+    def noted(self, message):
+        if found := re.match(r"Training (\d+) runs.*?(?: (\d+) are finished already.)?$", message):
+            self.counts = int(found[1]), int(found[2] or 0)
 
 
 @pytest.fixture(scope="module")
@@ -131,13 +140,13 @@ def test_a_finished_study_trains_nothing_and_refuses_other_settings(finished):
     out, models, options, _ = finished
     before = snapshot(out)
     run_study(models, out, **options, monitor=(monitor := Counting()))
-    assert monitor.counts == (0, 8)
+    assert monitor.counts is None
     for change in ({"learning_rate": 0.1}, {"epochs": 1}):
         with pytest.raises(DassError, match="--overwrite"):
             run_study({"dass": replace(models["dass"], **change)}, out, **options)
     with pytest.raises(DassError, match="not a study"):
         run_study(models, models["dass"].data, **options)
-    with pytest.raises(DassError, match="names a folder"):
+    with pytest.raises(DassError, match="is used for a folder"):
         run_study({"../up": models["dass"]}, out, **options)
     assert snapshot(out) == before
 
@@ -157,7 +166,7 @@ def test_a_model_that_fails_gets_no_row_and_the_others_go_on(dass, data, tmp_pat
     [
         (["--models", "dass,lstm"], "unknown model"),
         (["--splits", "1,2"], "train.split2.bundle"),
-        (["--splits", "one"], "--splits takes numbers"),
+        (["--splits", "one"], "--splits takes comma-separated numbers"),
         (["--option", "window=4"], "window must be"),
     ],
 )
@@ -176,19 +185,24 @@ def test_per_class_scores():
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_runs_that_share_a_process_take_turns_and_are_what_they_are_alone(config, tmp_path, device):
+def test_runs_that_share_a_process_take_turns_and_are_what_they_are_alone(
+    monkeypatch, config, tmp_path, device
+):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     epochs = []
 
-    class Listening(StudyMonitor):
-        def finished_epoch(self, job, epoch):
+    def tapped(jobs, devices, options, on_epoch, on_finish):
+        def listen(job, epoch):
             epochs.append((job.name, job.config.seed))
 
+        return run_jobs(jobs, devices, options, listen, on_finish)
+
+    monkeypatch.setattr(running, "run_jobs", tapped)
     config = replace(config, epochs=6)
     models = {"wild": replace(config, learning_rate=1e30), "tame": config}
     options = {"seeds": 2, "splits": [1], "jobs": 1, "streams": 4, "device": device}
-    summary = run_study(models, tmp_path / "out", **options, monitor=Listening())
+    summary = run_study(models, tmp_path / "out", **options)
     assert len(summary.failures) == 2 and len(summary.models) == 1
     assert len(epochs) == 12 and len(set(epochs[:6])) == 2
     torch.set_num_threads(1)

@@ -10,8 +10,9 @@ import torch
 import dass
 from dass import DassError
 from dass.files import locked
-from dass.runs.folder import RunFolder
-from dass.training import Monitor, TrainConfig, checkpoints, evaluate_run, train
+from dass.runs import loop
+from dass.runs.record import SegmentationFolder
+from dass.training import Monitor, TrainConfig, evaluate_run, train
 from testing.shared import shared
 from tests.stack.conftest import assert_same_weights, snapshot
 
@@ -60,7 +61,7 @@ def test_resuming_refuses_other_settings_or_data(config, data, run):
     with pytest.raises(DassError, match="3 epochs already"):
         train(replace(config, epochs=2), run, resume=True)
     (data / "splits/train.split1.bundle").write_text("synthetic-01.txt\n")
-    with pytest.raises(DassError, match="training videos have changed"):
+    with pytest.raises(DassError, match="other training videos"):
         train(config, run, resume=True)
     assert snapshot(run) == before
 
@@ -173,8 +174,8 @@ def test_dass_learns_real_video(tmp_path):
 def test_quick_epochs_are_not_each_written_but_a_stop_keeps_the_last(
     config, run, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(checkpoints, "INTERVAL_SECONDS", 1e9)
-    folder, on_disk = RunFolder(tmp_path / "stopped"), []
+    monkeypatch.setattr(loop, "INTERVAL_SECONDS", 1e9)
+    folder, on_disk = SegmentationFolder(tmp_path / "stopped"), []
 
     class Watching(StopAtStep):
         def finished_epoch(self, epoch, loss):

@@ -213,13 +213,13 @@ def test_a_url_is_refused_before_any_model_is_fetched(dass, tmp_path):
 def test_the_core_needs_no_video_and_a_missing_extra_says_how_to_install_it(tmp_path):
     script = (
         "import sys; sys.modules['av'] = None; import dass.training, dass.study, dass.cli\n"
-        "assert not {'dass.video', 'cv2', 'transformers'} & set(sys.modules)\n"
+        "assert not {'dass.video.decoding', 'cv2', 'transformers'} & set(sys.modules)\n"
         "dass.cli.main(['extract', 'a.mp4', '--out', 'data'])"
     )
     result = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, cwd=tmp_path
     )
-    assert result.returncode == 1 and result.stderr.strip().endswith('pip install ".[video]"')
+    assert result.returncode == 1 and result.stderr.strip().endswith('pip install "dass[video]"')
     assert result.stderr.startswith("error: ")
 
 

@@ -113,7 +113,7 @@ def test_features_made_another_way_are_refused(dass, root, extractor):
     extract(root / "videos", root / "data", other, overwrite=True)
     with pytest.raises(DassError, match="not made as the run's"):
         evaluate_run(root / "run", data=root / "data")
-    with pytest.raises(DassError, match="cannot resume; the features were made another way"):
+    with pytest.raises(DassError, match="other extraction settings"):
         train(config, root / "run", resume=True)
 
     extract(root / "videos/1.mp4", root / "data", extractor, fps=10, overwrite=True)
@@ -134,7 +134,9 @@ def test_a_backbone_may_move_but_not_change(dass, root, backbone):
     )
     predict = "predict", root / "run", root / "videos/1.mp4", "--out", root / "a.csv"
     dass(*predict).assert_error("gone: the run's backbone is no longer there; pass --weights")
-    dass(*predict, "--weights", save_backbone(root / "other", 1)).assert_error("cannot be repeated")
+    dass(*predict, "--weights", save_backbone(root / "other", 1)).assert_error(
+        "cannot be reproduced"
+    )
     assert dass(*predict, "--weights", backbone).code == 0
 
 
@@ -231,7 +233,7 @@ def test_a_video_too_long_for_global_attention_is_refused_at_once(root, tmp_path
     train(TrainConfig(str(root / "data"), options=options, epochs=1), tmp_path / "global")
     predictor, video = VideoPredictor(load(tmp_path / "global")), root / "videos/0.mp4"
     features = predictor.features(video)
-    monkeypatch.setattr("dass.models.long_videos.MAX_GTAM_FRAMES", 31)
+    monkeypatch.setattr("dass.models.stages.MAX_GTAM_FRAMES", 31)
     monkeypatch.setattr(Extractor, "write", lambda *_: pytest.fail("it made the features"))
     with pytest.raises(DassError, match=r"0\.mp4: has 32 frames, and global attention takes 31"):
         predictor.segments(video)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from dass import DassError
 from dass.video import Extractor, Monitor, extract, flow, two_stream
 from dass.video.store import Store
-from dass.video.two_stream import PRESETS, Config
+from dass.video.two_stream import Config
 from dass.video.two_stream.clips import Clip, find_clips
 from dass.video.two_stream.fusion import fit_svm, fused
 from dass.video.two_stream.network import TwoStream, multi_task_loss
@@ -47,7 +47,7 @@ def run(clips, tmp_path_factory):
 
 def test_the_published_preset_is_cnn_m_2048():
     with torch.device("meta"):
-        network = TwoStream(PRESETS["published"], [101, 51])
+        network = TwoStream(Config.preset("published"), [101, 51])
         logits = network(torch.empty(4, 3, 224, 224), torch.empty(4, 20, 224, 224))
     assert [tuple(each.shape) for each in logits] == [(4, 2, 101), (4, 2, 51)]
     shapes = [tuple(p.shape) for p in network.temporal.trunk.parameters() if p.ndim > 1]
@@ -57,7 +57,7 @@ def test_the_published_preset_is_cnn_m_2048():
     ]  # fmt: skip
     streams = network.spatial, network.temporal
     assert [str(stream).count("LocalResponseNorm") for stream in streams] == [2, 1]
-    rates = [PRESETS["published"].rate_at(n) for n in (49_999, 50_000, 69_999, 70_000)]
+    rates = [Config.preset("published").rate_at(n) for n in (49_999, 50_000, 69_999, 70_000)]
     assert rates == pytest.approx([1e-2, 1e-3, 1e-3, 1e-4])
 
 
@@ -164,7 +164,7 @@ def test_two_data_sets_stop_and_resume_to_the_same_weights(clips, tmp_path):
     whole = two_stream.train(data, tmp_path / "a", config, device="cpu")
     with pytest.raises(KeyboardInterrupt):
         two_stream.train(data, tmp_path / "b", config, device="cpu", monitor=Stopping())
-    with pytest.raises(DassError, match="has not ended"):
+    with pytest.raises(DassError, match="has not finished"):
         two_stream.load(tmp_path / "b")
     with pytest.raises(DassError, match="holds a run already"):
         two_stream.train(data, tmp_path / "b", config)

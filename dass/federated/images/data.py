@@ -14,9 +14,10 @@ from torch import Tensor
 
 from dass.federated.config import Config, Plan
 from dass.federated.schema import FeatureSchema
-from dass.models.output import Output
+from dass.inference.normalization import Normalization
 from dass.models.partial_loss import back_cross_entropy
-from dass.training.batches import Batch, Normalization
+from dass.models.segmenter import Output
+from dass.training.batches import Batch
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 VOID = 255

@@ -1,6 +1,5 @@
 """The server's side of a federation of images, and its run folder."""
 
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,51 +10,43 @@ from numpy.typing import NDArray
 
 from dass.data.classes import ClassNames
 from dass.data.partial_labels import class_names
-from dass.devices import choose_device, exclusive_generators
 from dass.errors import DassError
 from dass.federated.config import Config
 from dass.federated.images.data import VOID, Images
 from dass.federated.images.network import UNet
 from dass.federated.images.scores import ImageScores, score_pixels
 from dass.federated.schema import FeatureSchema
-from dass.inference.predictor import restore_weights
-from dass.runs.folder import IMAGES, Checkpoint
-from dass.training.task_folder import TaskFolder
+from dass.runs.folder import IMAGES, BaseRecord, RunFolder
 
 _PIXELS_IN_A_BATCH = 2**17
 
 
 @dataclass(frozen=True)
-class ImageRecord:
+class ImageRecord(BaseRecord):
+    TASK, LENGTH = IMAGES, "rounds"
+
     config: Config
     classes: list[str]
     channels: int
     source: str | None  # the folder of the test images
-    training_images: str | None  # a digest, in a simulation
+    training_images: str | None  # their digest, in a simulation
     partition: dict[str, Any]
 
 
-def image_folder(path: Path | str) -> TaskFolder[ImageRecord]:
-    return TaskFolder(path, IMAGES, ImageRecord)
-
-
 class ImageModel:
-    """A trained run. Uses a GPU if there is one."""
+    """A trained run on images. By default it uses a GPU if there is one."""
 
     def __init__(self, run: Path | str, device: str | torch.device | None = None) -> None:
-        folder, self.device = image_folder(run), choose_device(device)
-        self.record, checkpoint = folder.read_record(), folder.read_checkpoint()
+        self.network, self.record, checkpoint = RunFolder(run, ImageRecord).load(
+            lambda record: UNet(record.channels, len(record.classes)), device
+        )
+        self.device = next(self.network.parameters()).device
         self.classes, self.channels = self.record.classes, self.record.channels
-        with exclusive_generators():
-            self.network = UNet(self.channels, len(self.classes))
-        restore_weights(self.network, checkpoint.average, folder)
-        self.network.to(self.device).eval()
-        done, planned = len(checkpoint.losses), self.record.config.rounds
-        self.notes = [f"Training stopped after {done} of {planned} rounds."] * (done < planned)
+        self.notes = self.record.notes(len(checkpoint.losses))
 
     @torch.no_grad()
     def predict(self, pixels: NDArray[np.uint8], source: object = "images") -> NDArray[np.uint8]:
-        """Indices of `classes`, for uint8 (images, channels, height, width)."""
+        """Class indices as (images, height, width), for uint8 (images, channels, height, width)."""
         if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[1] != self.channels:
             raise DassError(
                 f"{source}: the model takes uint8 images of {self.channels} channels, not "
@@ -79,7 +70,7 @@ class ImageModel:
 
 @dataclass(frozen=True)
 class ImageRun:
-    folder: TaskFolder[ImageRecord]
+    folder: RunFolder[ImageRecord]
     classes: list[str]
     device: torch.device
     test: Images | None = None
@@ -90,24 +81,15 @@ class ImageRun:
     def schema(self) -> FeatureSchema | None:
         return self.test.schema if self.test else None
 
-    def resumed_schema(self, config: Config) -> FeatureSchema:
-        schema = self.schema or FeatureSchema(True, self.folder.read_record().channels)
-        self.folder.check_resumable(self._record(config, schema))
-        return schema
-
-    def training(
-        self, config: Config, schema: FeatureSchema, *, resume: bool, overwrite: bool
-    ) -> AbstractContextManager[Checkpoint | None]:
-        return self.folder.training(
-            self._record(config, schema), resume=resume, overwrite=overwrite
-        )
+    def stored_schema(self) -> FeatureSchema:
+        return FeatureSchema(True, self.folder.read_record().channels)
 
     def score(self, notes: list[str]) -> ImageScores | None:
         if self.test is None:
             return None
         return replace(ImageModel(self.folder.path, self.device).score(self.test), notes=notes)
 
-    def _record(self, config: Config, schema: FeatureSchema) -> ImageRecord:
+    def record(self, config: Config, schema: FeatureSchema) -> ImageRecord:
         source = str(self.test.source.resolve().parent) if self.test else None
         return ImageRecord(
             config, self.classes, schema.channels, source, self.training_images, self.partition

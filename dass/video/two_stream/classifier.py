@@ -7,21 +7,36 @@ import numpy as np
 import torch
 
 from dass.data.classes import ClassNames
-from dass.devices import choose_device
 from dass.errors import DassError
-from dass.inference.predictor import restore_weights
 from dass.progress import Monitor
+from dass.runs.folder import BaseRecord, RunFolder
 from dass.video.backbone import channels_first
 from dass.video.pipeline import batched
 from dass.video.store import Store
 from dass.video.two_stream.clips import Clip, find_clips, open_clip
+from dass.video.two_stream.config import Config
 from dass.video.two_stream.fusion import Scores, fused
 from dass.video.two_stream.network import TwoStream
-from dass.video.two_stream.record import Record, Task, run_folder
 from dass.video.two_stream.stacking import as_batch
 
 TEST_FRAMES = 25
 _FRAMES_AT_ONCE = 5
+
+
+@dataclass(frozen=True)
+class Task:
+    """One of the data sets that a run was trained on."""
+
+    classes: list[str]
+    digests: list[str]  # its clips' digests, so that none is later scored as a test clip
+
+
+@dataclass(frozen=True)
+class Record(BaseRecord):
+    TASK = "two-stream"
+
+    config: Config
+    tasks: list[Task]
 
 
 @dataclass(frozen=True)
@@ -92,20 +107,23 @@ class Classifier:
         return self.record.tasks[task - 1]
 
 
-def build_network(record: Record, device: torch.device) -> TwoStream:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(record.config.seed)
-        network = TwoStream(record.config, [len(task.classes) for task in record.tasks])
-    network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def build_network(record: Record) -> TwoStream:
+    network = TwoStream(record.config, [len(task.classes) for task in record.tasks])
+    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return network
 
 
 def load(run: Path | str, device: str | torch.device | None = None) -> Classifier:
-    folder = run_folder(run)
-    record, results = folder.read_record(), folder.read_results()
-    if results is None:
-        raise DassError(f"{run}: its training has not ended; finish it with --resume")
-    network = build_network(record, choose_device(device))
-    restore_weights(network, folder.read_checkpoint().model, folder)
-    svm = [np.array(rows, np.float32) for rows in results.get("svm", [])]
-    return Classifier(network.eval(), record, svm)
+    """Opens a run folder that `train` wrote.
+
+    Args:
+        run: The run's folder.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+
+    Returns:
+        A `Classifier`, with `predict` and `evaluate`.
+    """
+    folder = RunFolder(run, Record)
+    svm = [np.array(rows, np.float32) for rows in folder.finished_results().get("svm", [])]
+    network, record, _ = folder.load(build_network, device)
+    return Classifier(network, record, svm)

@@ -1,25 +1,49 @@
 """From folders of clips to a finished Two-Stream run."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from dass.devices import choose_device, forked_generators
+from dass.devices import seed_torch
 from dass.errors import DassError
-from dass.files import write_json
 from dass.progress import Monitor
-from dass.runs.loop import run_epochs
+from dass.runs.folder import RunFolder
+from dass.runs.loop import TaskRun
+from dass.runs.trainer import StepTrainer
+from dass.video.backbone import channels_first
+from dass.video.pipeline import ahead
 from dass.video.store import Store
-from dass.video.two_stream.classifier import Classifier, build_network
+from dass.video.two_stream.classifier import Classifier, Record, Task, build_network
 from dass.video.two_stream.clips import Clip, find_clips, open_clip
 from dass.video.two_stream.config import Config
 from dass.video.two_stream.fusion import Scores, fit_svm
-from dass.video.two_stream.record import Record, Task, run_folder
-from dass.video.two_stream.sampling import Class, held_out
-from dass.video.two_stream.trainer import Trainer
+from dass.video.two_stream.network import TwoStream, multi_task_loss
+from dass.video.two_stream.sampling import Class, draw_batch, held_out
+
+
+class Trainer(StepTrainer):
+    def __init__(self, network: TwoStream, classes: list[Class], config: Config) -> None:
+        weights = network.parameters()
+        optimizer = torch.optim.SGD(weights, momentum=0.9, weight_decay=config.weight_decay)
+        super().__init__(network, optimizer, config)
+        self.classes, self.config = classes, config
+
+    def losses_of(self, steps: range) -> Generator[Tensor, None, None]:
+        config, device = self.config, self.device
+        with (
+            # On a CPU the networks need the cores, so one thread prepares the batches.
+            ThreadPoolExecutor(torch.get_num_threads() if device.type == "cuda" else 1) as pool,
+            closing(ahead(draw_batch(self.classes, config, n, pool.map) for n in steps)) as batches,
+        ):
+            for batch, chosen in batches:
+                tasks, labels = torch.tensor([each[:2] for each in chosen], device=device).T
+                logits = self.network(*(channels_first(x, device) for x in batch))
+                yield multi_task_loss(logits, tasks, labels)
 
 
 def train(
@@ -32,59 +56,53 @@ def train(
     device: str | torch.device | None = None,
     monitor: Monitor | None = None,
 ) -> Classifier:
-    """Each data set is a folder with a folder of clips for each class, and gets its own heads."""
-    config, monitor, folder = config or Config.preset(), monitor or Monitor(), run_folder(out)
-    where = choose_device(device)
-    folder.check_request(resume=resume, overwrite=overwrite)
-    roots = [Path(root) for root in ([data] if isinstance(data, Path | str) else data)]
-    sets = [find_clips(root) for root in roots]
-    aside: set[Path] = set()
-    for root, classes in zip(roots, sets, strict=True):
-        if len(classes) < 2:
-            raise DassError(f"{root}: needs folders for two or more classes")
-        aside |= held_out(root, classes, config)
-    paths = [[path for own in classes.values() for path in own] for classes in sets]
-    digests = [[open_clip(path).digest() for path in own] for own in paths]
-    record = Record(config, [Task(list(c), d) for c, d in zip(sets, digests, strict=True)])
-    if resume:
-        folder.check_resumable(record)  # before the slow part
-    clips = _read_clips([path for own in paths for path in own], config, monitor)
+    """Trains the spatial and temporal networks, and the SVM that fuses them.
 
-    def classes_of(for_svm: bool) -> list[Class]:
-        return [
-            Class(task, label, [clips[path] for path in own if (path in aside) == for_svm])
-            for task, classes in enumerate(sets)
-            for label, own in enumerate(classes.values())
-        ]
+    Args:
+        data: A folder with a folder of clips for each class. Several such data sets train
+            together, and each gets its own output layers.
+        out: The run folder to write. Bad input changes nothing on disk.
+        config: The settings. By default `Config.preset()`.
+        resume: Whether to continue the run in `out` from its last checkpoint.
+        overwrite: Whether to replace the run in `out`.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
+        monitor: Is told of the progress.
 
-    network = build_network(record, where)
-    trainer = Trainer(network, classes_of(for_svm=False), config)
-    with (
-        folder.training(record, resume=resume, overwrite=overwrite) as checkpoint,
-        forked_generators(where),
-    ):
-        if checkpoint:
-            trainer.restore(checkpoint)
-        monitor.started("training", config.steps - trainer.steps_in(len(trainer.losses)))
-        run_epochs(trainer, trainer.epochs, folder, lambda: monitor.advanced(1))
-        svm = _fit_svms(Classifier(network, record, []), classes_of(for_svm=True), monitor)
-        write_json(folder.results, {"losses": trainer.losses, "svm": [x.tolist() for x in svm]})
+    Returns:
+        The trained `Classifier`.
+    """
+    config, folder = config or Config.preset(), RunFolder(out, Record)
+    with TaskRun(folder, resume, overwrite, device, monitor) as run:
+        roots = [Path(root) for root in ([data] if isinstance(data, Path | str) else data)]
+        sets = [find_clips(root) for root in roots]
+        aside: set[Path] = set()
+        for root, classes in zip(roots, sets, strict=True):
+            if len(classes) < 2:
+                raise DassError(f"{root}: needs folders for two or more classes")
+            aside |= held_out(root, classes, config)
+        paths = [[path for own in classes.values() for path in own] for classes in sets]
+        digests = [[open_clip(path).digest() for path in own] for own in paths]
+        record = Record(config, [Task(list(c), d) for c, d in zip(sets, digests, strict=True)])
+        run.check(record)
+        every, store = [path for own in paths for path in own], Store()
+        flows = run.map("finding the flow", lambda path: Clip(path, config, store), every)
+        clips = dict(zip(every, flows, strict=True))
+
+        def classes_of(for_svm: bool) -> list[Class]:
+            return [
+                Class(task, label, [clips[path] for path in own if (path in aside) == for_svm])
+                for task, classes in enumerate(sets)
+                for label, own in enumerate(classes.values())
+            ]
+
+        seed_torch(config.seed, run.device)
+        network = build_network(record).to(run.device)
+        trainer = Trainer(network, classes_of(for_svm=False), config)
+        run.start(record, trainer)
+        run.fit(trainer)
+        svm = _fit_svms(Classifier(network, record, []), classes_of(for_svm=True), run.monitor)
+        run.finish(trainer, {"svm": [weights.tolist() for weights in svm]})
     return Classifier(network.eval(), record, svm)
-
-
-def _read_clips(paths: list[Path], config: Config, monitor: Monitor) -> dict[Path, Clip]:
-    store, clips = Store(), {}
-    monitor.started("finding the flow", len(paths))
-    pool = ThreadPoolExecutor(torch.get_num_threads())
-    try:
-        for path, clip in zip(
-            paths, pool.map(lambda p: Clip(p, config, store), paths), strict=True
-        ):
-            clips[path] = clip
-            monitor.advanced(1)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return clips
 
 
 def _fit_svms(classifier: Classifier, classes: list[Class], monitor: Monitor) -> list[Scores]:

@@ -1,0 +1,124 @@
+"""What a segmentation run stores: its settings with every default filled in, and its data."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+from dass.data.dataset import Video
+from dass.data.origins import Extraction, difference
+from dass.errors import DassError
+from dass.metrics.segments import segments
+from dass.models.recipe import Recipe
+from dass.models.registry import build, resolve_options, spec_of
+from dass.models.segmenter import Segmenter
+from dass.runs.config import FORMAT_VERSION, TrainConfig, migrated_config
+from dass.runs.folder import BaseRecord, RunFolder
+
+RECIPE_SETTINGS = [f.name for f in fields(Recipe) if f.name in TrainConfig.__dataclass_fields__]
+# Paths and folds may change on resume, since label digests are compared instead. A step may be
+# divided into batches differently, as long as it has the same number of videos.
+_FREE_ON_RESUME = ("data", "epochs", "folds", "group_by", "labelled", "batch_size", "accumulate")
+
+
+def recipe_for(config: TrainConfig) -> Recipe:
+    """The model's recipe, with whatever `config` overrides."""
+    recipe = spec_of(config.model).recipe
+    if callable(recipe):
+        recipe = recipe(resolve_options(config.model, config.options), config.epochs)
+    if config.pretrain_epochs and not recipe.pretrain_rate:
+        raise DassError(f"{config.model} is not pretrained, so it takes no pretrain_epochs")
+    given = {name: getattr(config, name) for name in RECIPE_SETTINGS}
+    return replace(recipe, **{name: value for name, value in given.items() if value is not None})
+
+
+def resolve_config(config: TrainConfig) -> TrainConfig:
+    """Fills in every default. A run stores the result, so later defaults cannot change it."""
+    options, recipe = resolve_options(config.model, config.options), recipe_for(config)
+    return replace(config, options=options, **{n: getattr(recipe, n) for n in RECIPE_SETTINGS})
+
+
+def label_digest(video: Video, classes: Sequence[str]) -> str:
+    runs = segments(classes[label] for label in video.labels.tolist())
+    text = "".join(f"{label}\t{end}\n" for label, _, end in runs)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def best_epoch(scores: list[dict[str, float]]) -> int | None:
+    """The first epoch with the highest sum of scores, counted from 1."""
+    sums = [sum(epoch.values()) for epoch in scores]
+    return sums.index(max(sums)) + 1 if sums else None
+
+
+@dataclass(frozen=True)
+class RunRecord(BaseRecord):
+    TASK, FORMAT_VERSION, LENGTH = None, FORMAT_VERSION, "epochs"
+
+    config: TrainConfig
+    classes: list[str]
+    channels: int
+    # A digest of each video's labels, by name. It shows whether a video has changed or was seen.
+    training_videos: dict[str, str]
+    imported_from: str | None = None  # the name of another code's checkpoint
+    validation_videos: dict[str, str] = field(default_factory=dict)
+    columns: list[str] | None = None  # the features' names, if they came as tables
+    processes: int = 1
+    extraction: Extraction | None = None  # how `dass extract` made the features, if it did
+    # The classes that were annotated in each training video, for partly labelled data.
+    labelled: dict[str, list[str]] | None = None
+    federation: dict[str, Any] | None = None  # the settings of a run across sites
+
+    @classmethod
+    def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
+        return content | {"config": migrated_config(content["config"], version)}
+
+    @property
+    def videos_per_step(self) -> int:
+        return self.config.batch_size * self.config.accumulate * self.processes
+
+    def build_model(self) -> Segmenter:
+        return build(self.config.model, self.channels, len(self.classes), **self.config.options)
+
+    def notes(self, epochs_trained: int) -> list[str]:
+        return super().notes(epochs_trained) if self.imported_from is None else []
+
+    def fixed_settings(self) -> dict[str, Any]:
+        command = "import" if self.imported_from else "federate" if self.federation else "train"
+        settings = vars(resolve_config(self.config))
+        return {
+            "the command": f"dass {command}",
+            **{name: value for name, value in settings.items() if name not in _FREE_ON_RESUME},
+            **(self.federation or {}),
+            "batch_size × accumulate × processes": self.videos_per_step,
+        }
+
+    def changed_data(self, stored: Self) -> list[str]:
+        def facts(record: RunRecord) -> dict[str, Any]:
+            return {
+                "classes": record.classes,
+                "channels": record.channels,
+                "columns": stored.columns and record.columns,
+                "labelled classes": record.labelled,
+                # Their order decides the batches.
+                "training videos": list(record.training_videos.items()),
+                "validation videos": list(record.validation_videos.items()),
+            }
+
+        changed = [name for name, value in facts(stored).items() if facts(self)[name] != value]
+        extractors = [r.extraction.extractor if r.extraction else {} for r in (self, stored)]
+        return changed + (["extraction settings"] if difference(*extractors) else [])
+
+
+class SegmentationFolder(RunFolder[RunRecord]):
+    def __init__(self, path: Path | str) -> None:
+        super().__init__(path, RunRecord)
+        self.timeline = self.path / "timeline.png"
+        self.predictions = self.path / "predictions"
+
+    def prediction(self, video: str) -> Path:
+        return self.predictions / Path(f"{video}.txt").name
+
+    def outputs(self) -> list[Path]:
+        videos = (self.read_results() or {}).get("test_videos", [])
+        return [self.results, self.timeline, *map(self.prediction, videos)]

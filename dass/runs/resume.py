@@ -1,0 +1,36 @@
+"""Whether a stored run may be continued, and which settings it passes on."""
+
+from dataclasses import replace
+
+from dass.errors import DassError
+from dass.models.registry import merge_options
+from dass.runs.config import TrainConfig
+from dass.runs.folder import R, RunFolder
+from dass.runs.record import RECIPE_SETTINGS, SegmentationFolder
+
+
+def check_resumable(folder: RunFolder[R], record: R) -> None:
+    """Refuses a run that began with other settings or data. It reads no tensors."""
+    stored, settings = folder.read_record(), record.fixed_settings()
+    for name, before in stored.fixed_settings().items():
+        if (now := settings.get(name)) != before:
+            raise DassError(f"{folder.record}: cannot resume with {name} {now}; it was {before}")
+    if changed := record.changed_data(stored):
+        what = changed[0].replace("_", " ")
+        raise DassError(f"{folder.record}: cannot resume, because the data has other {what}")
+    if (planned := record.planned_epochs) and (done := folder.epochs_trained()) > planned:
+        raise DassError(
+            f"{folder.path}: has {done} {record.LENGTH} already, more than the {planned} asked for"
+        )
+
+
+def as_resumed(config: TrainConfig, folder: SegmentationFolder) -> TrainConfig:
+    """Takes whatever `config` leaves to the model's defaults from the stored run instead."""
+    if not folder.checkpoint.exists():
+        return config
+    stored = folder.read_record().config
+    if stored.model != config.model:
+        return config
+    unset = [name for name in RECIPE_SETTINGS if name != "epochs" and getattr(config, name) is None]
+    inherited = {name: getattr(stored, name) for name in unset}
+    return replace(config, **inherited, options=merge_options(stored.options, config.options))
