@@ -1,13 +1,12 @@
 """Loads a compiled module, or learns why it cannot be loaded."""
 
 import importlib
+import sys
 from pathlib import Path
 from typing import Any
 
 # Loaded first, so that the modules share torch's OpenMP runtime.
 import torch  # noqa: F401
-
-import dass_kernels
 
 
 def load(name: str, what: str) -> tuple[Any, str | None]:
@@ -15,7 +14,7 @@ def load(name: str, what: str) -> tuple[Any, str | None]:
     try:
         return importlib.import_module(f"dass_kernels.{name}"), None
     except ModuleNotFoundError:
-        for folder in dass_kernels.__path__:
+        for folder in sys.modules["dass_kernels"].__path__:
             log = Path(folder, f"{name}_build_error.txt")
             if log.is_file():
                 cause = log.read_text(encoding="utf-8").partition("\n")[0]

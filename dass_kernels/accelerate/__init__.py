@@ -11,8 +11,8 @@ import warnings
 from torch import nn
 
 from dass_kernels.accelerate.errors import AccelerateWarning
+from dass_kernels.accelerate.patching import patch
 from dass_kernels.accelerate.report import Report, report_of
-from dass_kernels.accelerate.survey import Survey
 
 __all__ = ["AccelerateWarning", "Report", "accelerate"]
 
@@ -22,7 +22,7 @@ def accelerate(model: nn.Module) -> Report:
     except that dropout drops other elements."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
-    report = report_of(model, Survey(model))
+    report = report_of(model, patch(model))
     if not any(layer.backend for layer in report.accelerated.values()):
         message = f"accelerate made nothing faster in {type(model).__name__}. {report}"
         if not (report.accelerated or report.refused):

@@ -17,6 +17,7 @@ from dass_kernels.accelerate.calls import Signature
 from dass_kernels.accelerate.errors import AccelerateWarning
 from dass_kernels.accelerate.modules import host_class
 from dass_kernels.accelerate.plans import Plan
+from dass_kernels.accelerate.survey import Outcome, Survey
 from dass_kernels.hooks import has_global_hooks
 
 MIXES_VIDEOS = (
@@ -25,9 +26,14 @@ MIXES_VIDEOS = (
 )
 
 
-def patched_class(module: nn.Module, plans: list[Plan], outcome: Any) -> type:
+def patch(model: nn.Module) -> Survey:
+    """Patches every module of `model` that can be fused, and returns what was found."""
+    return Survey(model, _patched_class)
+
+
+def _patched_class(module: nn.Module, outcome: Outcome) -> type:
     """`plans` may still grow. Modules of one class whose guards agree can share the result."""
-    host, signature = host_class(module), Signature.of(module)
+    host, signature, plans = host_class(module), Signature.of(module), outcome.plans
 
     @functools.wraps(host.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +100,5 @@ def blank(host: type) -> Any:
 
 
 def restore(module: nn.Module, state: Any) -> None:
-    from dass_kernels.accelerate.survey import Survey
-
     module.__setstate__(state)
-    Survey(module)
+    patch(module)

@@ -1,5 +1,6 @@
 """Goes through a model from its leaves up, and probes each module that could gain."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -17,7 +18,6 @@ from dass_kernels.accelerate.modules import (
     is_container,
     is_hosts_own,
 )
-from dass_kernels.accelerate.patching import patched_class
 from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.probing import DoesNotRun, Prober
 from dass_kernels.accelerate.reads import Reads, reads_of
@@ -55,7 +55,9 @@ class Outcome:
 
 
 class Survey:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, make_class: Callable[[nn.Module, Outcome], type]) -> None:
+        """`make_class` builds the subclass that a fused module is given."""
+        self._make_class = make_class
         self.outcomes: dict[nn.Module, Outcome] = {}
         # Fused modules whose parents call them only in ways that are not fused, and why.
         self.bypassed: dict[nn.Module, str | None] = {}
@@ -202,7 +204,7 @@ class Survey:
         else:
             role = Role.LAYERS if program.is_only_layers else Role.STAGE
         outcome = Outcome(role, plans, refused)
-        outcome.patched = patched_class(module, plans, outcome)
+        outcome.patched = self._make_class(module, outcome)
         return outcome
 
     def _teach_children(self, module: nn.Module, prober: Prober) -> None:
