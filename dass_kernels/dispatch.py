@@ -12,6 +12,7 @@ from dass_kernels import cpu, cuda, triton
 from dass_kernels.gpu import first_use, ranking
 from dass_kernels.gpu.arguments import tf32_switches
 from dass_kernels.gpu.variant import Variant
+from dass_kernels.torch_internals import constant_under_compile
 
 # Each has `why_missing(device)`, the names of its `OPS`, and a module for each of them. The GPU
 # backends also have `why_unsupported(variant, device)`.
@@ -97,6 +98,7 @@ def select(
     return _choose_and_warn(_requested, x.device, x.dtype, op, fields)
 
 
+@constant_under_compile
 def _choose_and_warn(
     requested: str | None,
     device: torch.device,
@@ -122,11 +124,6 @@ def _choose_and_warn(
         message = f"dass_kernels is running on {_SLOWER[choice.backend]}: {choice.reason}"
         warnings.warn(message, SlowBackendWarning, stacklevel=4)
     return choice.backend
-
-
-# What torch.compiler.assume_constant_result does, without its second of imports: torch.compile
-# then calls the function instead of tracing it.
-_choose_and_warn._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _choose(

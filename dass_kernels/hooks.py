@@ -1,32 +1,10 @@
-"""Whether a module's `forward` can be left out without anyone noticing."""
+"""Tells whether a fused op may replace a call of a module."""
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
-
-def has_global_hooks() -> bool:
-    return (
-        len(torch_module._global_forward_hooks)
-        + len(torch_module._global_forward_pre_hooks)
-        + len(torch_module._global_backward_hooks)
-        + len(torch_module._global_backward_pre_hooks)
-    ) > 0
-
-
-def is_hooked(module: nn.Module) -> bool:
-    """Whether calling it runs more than its class's `forward`."""
-    return (
-        "forward" in module.__dict__
-        or (
-            len(module._forward_pre_hooks)
-            + len(module._forward_hooks)
-            + len(module._backward_pre_hooks)
-            + len(module._backward_hooks)
-        )
-        > 0
-    )
+from dass_kernels.torch_internals import has_global_hooks, is_hooked
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """It runs the `forward` of that class, and no hook watches it."""
+    """Whether calling `module` runs `kind.forward` alone: no override, and no hook."""
     return type(module).forward is kind.forward and not is_hooked(module) and not has_global_hooks()

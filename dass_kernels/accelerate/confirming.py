@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
 
 from dass_kernels import dispatch
 from dass_kernels.accelerate.calls import Signature
 from dass_kernels.accelerate.errors import Refusal, first_line
 from dass_kernels.accelerate.twin import OnCpu
+from dass_kernels.torch_internals import tree_flatten
 
 _OUTPUT_TOLERANCE = 1e-4
 # Of a gradient's norm. Rounding can put a ReLU on its other side, which moves a few elements far.

@@ -52,10 +52,6 @@ def takes_gradient(node: Node) -> bool:
     return bool(node.meta["tensor"].requires_grad)
 
 
-def storage_of(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
 def users(node: Node) -> list[Node]:
     """Those that read its values, and not only its size or device."""
     return [user for user in node.users if kind(user) not in ("size", "device")]

@@ -20,7 +20,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dass_kernels.accelerate.errors import Refusal
 from dass_kernels.accelerate.modules import host_class, is_library, join
 from dass_kernels.accelerate.reads import Reads
-from dass_kernels.hooks import is_hooked
+from dass_kernels.torch_internals import (
+    CHILDREN,
+    assert_async,
+    constant_under_compile,
+    is_hooked,
+    own_tensors,
+    version_of,
+)
 
 _PLAIN = (numbers.Number, str, type(None), Enum, torch.dtype, torch.device, range)
 _DEEPEST, _MOST_ITEMS = 4, 64
@@ -71,25 +78,23 @@ class Valued(Guard):
             return False
         if torch.compiler.is_compiling():
             same = (value == self.expected.to(value.device)).all()
-            torch._assert_async(same, "an attention mask changed after torch.compile")
+            assert_async(same, "an attention mask changed after torch.compile")
         return True
 
 
 _equal_on_a_device = WeakIdKeyDictionary()
 
 
+@constant_under_compile
 def _equal(value: Tensor, expected: Tensor) -> bool:
     if value.is_cpu or value.is_inference():
         return torch.equal(value.to(expected), expected)
     # Comparing waits for the device, so it is done once for each version of the tensor.
     version, other, equal = _equal_on_a_device.get(value, (None, None, False))
-    if version != value._version or other is not expected:
+    if version != version_of(value) or other is not expected:
         equal = torch.equal(value.to(expected), expected)
-        _equal_on_a_device[value] = (value._version, expected, equal)
+        _equal_on_a_device[value] = (version_of(value), expected, equal)
     return bool(equal)
-
-
-_equal._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -143,7 +148,7 @@ class Skipped(Attributes):
                 return False
         return (
             host_class(value) is self.kind
-            and len(value._modules) == self.children
+            and len(getattr(value, CHILDREN)) == self.children
             and (value is root or not is_hooked(value))
             and Attributes.holds(self, value, root)
         )
@@ -206,14 +211,14 @@ class _Walk:
         self.state.names |= names
 
         cls, attributes = host_class(module), []
-        stored = {*vars(module), *module._parameters, *module._buffers} - {"_modules", "forward"}
+        stored = {*vars(module), *own_tensors(module)} - {CHILDREN, "forward"}
         stored |= {name for base in cls.__mro__ for name in _constants_of(base)}
         if skipped and names & {"getattr", "hasattr"}:
             stored |= {name for name in self.reads(module).strings if not hasattr(module, name)}
         for name in sorted(stored & names):
             guard = self.value(getattr(module, name, None), join(path, name), names, 1)
             attributes.append((name, guard))
-        for name, child in module._modules.items():
+        for name, child in getattr(module, CHILDREN).items():
             if skipped or name in names:
                 guard = self.value(child, join(path, name), names, 1, skipped)
                 attributes += [] if guard == Attributes([]) else [(name, guard)]
@@ -225,7 +230,7 @@ class _Walk:
                 if inspect.isfunction(member)
                 and (name == "forward" or not is_library(member.__module__))
             ]
-            return Skipped(attributes, cls, methods, len(module._modules))
+            return Skipped(attributes, cls, methods, len(getattr(module, CHILDREN)))
         return Attributes(attributes)
 
     def value(
@@ -236,7 +241,7 @@ class _Walk:
         if isinstance(value, Tensor):
             if path in self.by_value:
                 return Valued(value.detach().clone())
-            return Shaped(tuple(value.shape), (id(value), value._version))
+            return Shaped(tuple(value.shape), (id(value), version_of(value)))
         if id(value) in self.paths:
             registered = self.paths[id(value)]
             if registered != path:

@@ -9,6 +9,7 @@ from dass_kernels.accelerate import graphs, steps
 from dass_kernels.accelerate.errors import Refusal
 from dass_kernels.accelerate.graphs import kind, shape, words
 from dass_kernels.accelerate.parts import Convolution, kernel_size, rate_of
+from dass_kernels.torch_internals import storage_id
 
 _COPIES = ("clone", "contiguous")
 _NARROWEST = 4
@@ -96,7 +97,7 @@ class _Branch:
         ):
             return False
         before, after = self.nodes[-1].meta["tensor"], node.meta["tensor"]
-        if after.stride() != before.stride() or node.meta["storage"] != graphs.storage_of(before):
+        if after.stride() != before.stride() or node.meta["storage"] != storage_id(before):
             return False
         self.first_tap += (after.storage_offset() - before.storage_offset()) // before.stride(2)
         return True

@@ -6,9 +6,8 @@ from typing import Any
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from dass_kernels.hooks import is_hooked
+from dass_kernels.torch_internals import forward_pre_hooks, is_hooked
 
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _LIBRARIES = {"torch", "numpy", "einops", "dass_kernels", *sys.stdlib_module_names}
 
 
@@ -46,7 +45,7 @@ def join(*names: str) -> str:
 
 def describe(module: nn.Module) -> str:
     """What keeps a child out of a fused layer."""
-    makers = (type(hook).__module__ for hook in module._forward_pre_hooks.values())
+    makers = (type(hook).__module__ for hook in forward_pre_hooks(module))
     if is_parametrized(module) or any(maker.startswith("torch.nn.utils") for maker in makers):
         return "a weight norm or other parametrisation"
     name: str = host_class(module).__name__

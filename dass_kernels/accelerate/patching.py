@@ -18,7 +18,7 @@ from dass_kernels.accelerate.errors import AccelerateWarning
 from dass_kernels.accelerate.modules import host_class
 from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.survey import Outcome, Survey
-from dass_kernels.hooks import has_global_hooks
+from dass_kernels.torch_internals import are_func_transforms_active, has_global_hooks
 
 MIXES_VIDEOS = (
     "its attention mixes the videos of a batch: it orders queries by video and keys by block. "
@@ -68,7 +68,7 @@ def _has_kernels(x: Any) -> bool:
 
 def _is_observed() -> bool:
     """By a hook on every module, or by a transform that the fused ops do not have."""
-    return torch._C._are_functorch_transforms_active() or has_global_hooks()
+    return are_func_transforms_active() or has_global_hooks()
 
 
 def _gains(plan: Plan, x: torch.Tensor, name: str) -> bool:

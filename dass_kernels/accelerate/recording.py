@@ -21,6 +21,13 @@ from dass_kernels.accelerate.errors import NeedsFrames, Refusal
 from dass_kernels.accelerate.modules import join
 from dass_kernels.accelerate.sizes import Fact, Size, plain
 from dass_kernels.accelerate.twin import OnCpu, python_generators
+from dass_kernels.torch_internals import (
+    CALL,
+    own_tensors,
+    saved_tensors_hooks,
+    storage_id,
+    version_of,
+)
 
 _CONSTANTS = (*calls.PLAIN, type(...), torch.dtype, torch.device, torch.memory_format)
 _OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
@@ -53,7 +60,7 @@ class Recorder(OnCpu):
         self.stored = {
             id(value): join(path, name)
             for path, module in twin.named_modules()
-            for name, value in (vars(module) | module._parameters | module._buffers).items()
+            for name, value in (vars(module) | own_tensors(module)).items()
             if isinstance(value, Tensor)
         }
         self.widths = {1, *(size for p in twin.parameters() for size in p.shape)}
@@ -162,16 +169,18 @@ class Recorder(OnCpu):
         tensors = _tensors_in((*args, *kwargs.values()))
         # Before the call, so that nothing runs on a tensor that is not the twin's.
         node_args, node_kwargs = self._argument(tuple(args)), self._argument(kwargs)
-        versions = [tensor._version for tensor in tensors]
+        versions = [version_of(tensor) for tensor in tensors]
         result = run()
         results = _tensors_in((result,))
         if result is NotImplemented or not (tensors or results):
             return result
         node = self.graph.create_node(op, target, node_args, node_kwargs)
         node.meta["scope"], node.meta["words"] = self.scope, self.called.get(self.scope[-1])
-        changed = [t for t, version in zip(tensors, versions, strict=True) if t._version != version]
+        changed = [
+            t for t, version in zip(tensors, versions, strict=True) if version_of(t) != version
+        ]
         node.meta["in_place"] = op == "call_module" and self._drops_in_place()
-        node.meta["changes"] = {graphs.storage_of(tensor) for tensor in changed}
+        node.meta["changes"] = {storage_id(tensor) for tensor in changed}
         self._check(node, tensors, results)
         return self._results(result, node, [t for t in tensors if not any(t is c for c in changed)])
 
@@ -214,7 +223,7 @@ class Recorder(OnCpu):
         # The matchers read only such values, and need them from before any change in place.
         is_read = tensor.shape[-1:] == (self.recording.frames,) or tensor.numel() <= 2**16
         node.meta["value"] = tensor.detach().clone() if is_read else tensor.detach()
-        node.meta["tensor"], node.meta["storage"] = tensor, graphs.storage_of(tensor)
+        node.meta["tensor"], node.meta["storage"] = tensor, storage_id(tensor)
         return tensor
 
     def _argument(self, value: Any) -> Any:
@@ -252,7 +261,7 @@ class Recorder(OnCpu):
                 # MuCon calls `forward` itself, which runs no hooks.
                 watched += [(module, "forward", self._watcher(path, module, "forward"))]
                 if path in self.called or type(module) is nn.Dropout:
-                    watched += [(module, "_call_impl", self._watcher(path, module, "_call_impl"))]
+                    watched += [(module, CALL, self._watcher(path, module, CALL))]
         for module, name, watcher in watched:
             vars(module)[name] = watcher
         try:
@@ -275,7 +284,7 @@ class Recorder(OnCpu):
                     return original(*args, **kwargs)
                 if any(isinstance(arg, list | dict) and not arg for arg in args):
                     raise Refusal("it hands a child a container to fill")
-                target = path if method == "_call_impl" else f"{path}.forward"
+                target = path if method == CALL else f"{path}.forward"
                 run = functools.partial(original, *args, **kwargs)
                 return self._call("call_module", target, args, kwargs, run)
             finally:
@@ -300,5 +309,5 @@ def _contexts() -> tuple[Any, ...]:
     return (
         torch.is_grad_enabled(),
         torch.autocast_decrement_nesting(),
-        torch._C._autograd._top_saved_tensors_default_hooks(True),
+        saved_tensors_hooks(),
     )

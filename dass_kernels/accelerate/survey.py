@@ -22,7 +22,7 @@ from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.probing import DoesNotRun, Prober
 from dass_kernels.accelerate.reads import Reads, reads_of
 from dass_kernels.accelerate.twin import probing
-from dass_kernels.hooks import is_hooked
+from dass_kernels.torch_internals import is_hooked, own_tensors
 
 # The modules of torch that a recording goes into. It keeps the others as calls.
 _RECORDED = (
@@ -137,7 +137,7 @@ class Survey:
         if not is_hosts_own(module):
             return host_class(module) in _RECORDED
         # A helper with no weights, or a wrapper of a 1×1.
-        holders = [m for m in module.modules() if m._parameters or m._buffers]
+        holders = [m for m in module.modules() if own_tensors(m)]
         return role != Role.OTHER or all(isinstance(m, nn.Conv1d) for m in holders)
 
     def _prober(self, module: nn.Module) -> Prober:

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dass_kernels import cpu, dispatch
-from dass_kernels.accelerate.modules import HOOKS, host_class
+from dass_kernels.accelerate.modules import host_class
+from dass_kernels.torch_internals import COMPILED_CALL, HOOKS, PARAMETERS
 
 
 def twin_of(root: nn.Module, called: Collection[str], names: Collection[str]) -> nn.Module:
@@ -52,16 +53,16 @@ def twin_of(root: nn.Module, called: Collection[str], names: Collection[str]) ->
         state = {
             name: clone(value, name in names)
             for name, value in vars(module).items()
-            if name not in (*HOOKS, "_parameters", "forward", "_compiled_call_impl")
+            if name not in (*HOOKS, PARAMETERS, "forward", COMPILED_CALL)
         }
-        state["_parameters"] = {
+        state[PARAMETERS] = {
             name: None
             if value is None
             else nn.Parameter(
                 clone(value, True) if id(module) in kept else _random_like(value),
                 value.is_floating_point(),
             )
-            for name, value in module._parameters.items()
+            for name, value in getattr(module, PARAMETERS).items()
         }
         vars(memo[id(module)]).update(state | {name: {} for name in HOOKS})
     twin: nn.Module = memo[id(root)]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dass_kernels import cuda, joined
 from dass_kernels.gpu.arguments import Dropout, Precision
+from dass_kernels.torch_internals import current_raw_stream
 
 # As in csrc/cuda/calls.h.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -32,8 +33,7 @@ def view(tensor: Tensor | None) -> tuple[int, ...]:
 def queue(x: Tensor) -> tuple[int, int, Any]:
     """The device and current stream of `x`, and a source of scratch memory there."""
     index = cuda.index_of(x.device)
-    # torch.cuda.current_stream would take longer than a launch.
-    stream = torch._C._cuda_getCurrentRawStream(index) if x.is_cuda else 0
+    stream = current_raw_stream(index) if x.is_cuda else 0
     return index, stream, lambda size: x.new_empty((size,), dtype=torch.uint8)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dass_kernels.gpu import hardware
+from dass_kernels.torch_internals import fp32_precision
 
 TILE = 64
 # Frames are counted in 32 bits, and a tap may reach as far again.
@@ -15,9 +16,7 @@ MOST_FRAMES = 2**30
 
 def tf32_switches() -> tuple[bool, bool]:
     """Whether torch's convolutions may use TF32, and its matrix products."""
-    # What `torch.backends.cudnn.conv.fp32_precision` reads, in a fifth of the time.
-    setting = torch._C._get_fp32_precision_getter
-    return setting("cuda", "conv") == "tf32", setting("cuda", "matmul") == "tf32"
+    return fp32_precision("cuda", "conv") == "tf32", fp32_precision("cuda", "matmul") == "tf32"
 
 
 class Precision(NamedTuple):

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dass_kernels.torch_internals import is_any_autocast_enabled
+
 # Together these keep a tap's offset within 32 bits.
 LARGEST_DILATION, LARGEST_KERNEL = 2**24, 63
 LARGEST_WINDOW = 2**16 - 1
@@ -115,7 +117,7 @@ def with_biases(weights: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which torch's convolution would take `tensor`, and give its result."""
     # The usual case, in a third of the time.
-    if (tensor.is_cuda or tensor.is_cpu) and not torch._C._is_any_autocast_enabled():
+    if (tensor.is_cuda or tensor.is_cpu) and not is_any_autocast_enabled():
         return tensor.dtype
     device = tensor.device.type
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and device != "meta"

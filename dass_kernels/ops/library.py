@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dass_kernels import joined
 from dass_kernels.gpu.arguments import MOST_FRAMES, on_device_of
+from dass_kernels.torch_internals import count_dispatch_modes
 
 _LIBRARY = torch.library.Library("dass_kernels", "DEF")
 
@@ -52,7 +53,7 @@ def _is_traced(x: Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
         or type(x) is not Tensor
-        or torch._C._len_torch_dispatch_stack() > 0
+        or count_dispatch_modes() > 0
         or torch.jit.is_tracing()
     )
 

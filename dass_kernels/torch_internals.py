@@ -1,0 +1,85 @@
+"""Every private name of torch that the package uses. Check this file when torch is upgraded.
+
+Functions that run on every call of an op are bound rather than wrapped, so they add no host time.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.utils import _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Reads what `torch.backends.cudnn.conv.fp32_precision` does, in a fifth of the time.
+fp32_precision = torch._C._get_fp32_precision_getter
+# `torch.cuda.current_stream` takes longer than a kernel launch. CPU builds lack this function.
+current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+are_func_transforms_active = torch._C._are_functorch_transforms_active
+assert_async = torch._assert_async
+tree_flatten = _pytree.tree_flatten
+# A tensor's version counter, which every in-place change increments.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+# The attributes in which an `nn.Module` keeps its state.
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# What `module(...)` calls to run the hooks and `forward`, and what `module.compile()` stores.
+CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
+
+
+def constant_under_compile(function: _Function) -> _Function:
+    """Makes torch.compile call `function` instead of tracing it.
+
+    `torch.compiler.assume_constant_result` does the same, but its imports take a second.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for all modules."""
+    return (
+        len(torch_module._global_forward_hooks)
+        + len(torch_module._global_forward_pre_hooks)
+        + len(torch_module._global_backward_hooks)
+        + len(torch_module._global_backward_pre_hooks)
+    ) > 0
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling `module` runs anything other than its class's `forward`."""
+    return (
+        "forward" in module.__dict__
+        or (
+            len(module._forward_pre_hooks)
+            + len(module._forward_hooks)
+            + len(module._backward_pre_hooks)
+            + len(module._backward_hooks)
+        )
+        > 0
+    )
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
+    """The parameters and buffers of `module` itself, including those registered as None."""
+    return {**module._parameters, **module._buffers}
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that is equal for all views of one storage."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def saved_tensors_hooks() -> Any:
+    """The active hooks on autograd's saved tensors, such as those of checkpointing, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
