@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from dass_kernels import cpu, cuda, triton
-from dass_kernels.gpu import first_use, ranking
-from dass_kernels.gpu.arguments import tf32_switches
+from dass_kernels.gpu import first_use
+from dass_kernels.gpu.arguments import TILE, Precision, tf32_switches
 from dass_kernels.gpu.variant import Variant
 from dass_kernels.torch_internals import constant_under_compile
 
@@ -141,7 +141,7 @@ def _choose(
         return Choice("reference", f"no fused backend takes {dtype} on {device.type}")
     names, reason = _PREFERRED[device.type], f"the first choice for {dtype} on {device.type}"
     if variant is not None:
-        names, reason = ranking.fastest_first(variant, device)
+        names, reason = _fastest_first(variant, device)
     obstacles: list[str] = []
     for name in names:
         if op is not None and op not in _FUSED[name].OPS:
@@ -155,6 +155,24 @@ def _choose(
         if obstacle not in obstacles:
             obstacles.append(obstacle)
     return Choice("reference", "; ".join(obstacles) or reason, bool(obstacles))
+
+
+def _fastest_first(variant: Variant, device: torch.device) -> tuple[tuple[str, ...], str]:
+    """The GPU backends that beat plain PyTorch on this call, fastest first, and the reason.
+
+    docs/gpu.md has the H100 figures behind each rule.
+    """
+    if "whole_video" in variant.has:
+        return (), "PyTorch's own fused attention is fastest on a whole video"
+    convolves = variant.op in ("dilated_conv1d", "dilated_stack")
+    if convolves and not Precision.of(variant.products, device).strict:
+        narrowest, widest = min(variant.widths), max(variant.widths)
+        reason = "Triton's pipelined products are fastest on wide convolutions"
+        if narrowest > 2 * TILE:
+            return ("triton",), reason
+        if narrowest > TILE or widest > 2 * TILE:
+            return ("triton", "cuda"), reason
+    return ("cuda", "triton"), "the fastest that has this op"
 
 
 def _choose_merged(

@@ -4,10 +4,10 @@ from typing import Any
 from torch import Tensor
 
 from dass_kernels import layout
+from dass_kernels.arguments import Taps
 from dass_kernels.cpu import native
 from dass_kernels.cpu.arguments import address, batch, dropout, pooled, view
 from dass_kernels.reference.instance_norm import EPSILON
-from dass_kernels.taps import Taps
 
 
 def saved_size(x: Tensor, parameters: list[Tensor]) -> int:

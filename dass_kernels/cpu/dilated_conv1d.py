@@ -2,9 +2,9 @@ import torch
 from torch import Tensor
 
 from dass_kernels import layout
+from dass_kernels.arguments import Taps
 from dass_kernels.cpu import native
 from dass_kernels.cpu.arguments import address, batch, dense_float, dropout, view
-from dass_kernels.taps import Taps
 
 
 def forward(

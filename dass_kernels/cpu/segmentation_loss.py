@@ -1,8 +1,8 @@
 from torch import Tensor
 
+from dass_kernels.arguments import LossOperands
 from dass_kernels.cpu import native
 from dass_kernels.cpu.arguments import address, batch
-from dass_kernels.loss_operands import LossOperands
 
 
 def forward(

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from dass_kernels import cuda, joined, layout
+from dass_kernels.arguments import Taps
 from dass_kernels.cuda.arguments import address, batch, dropout, products, queue, readable, view
 from dass_kernels.gpu.arguments import plane_size
-from dass_kernels.taps import Taps
 
 
 def forward(

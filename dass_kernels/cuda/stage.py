@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from dass_kernels import cuda, joined, layout
+from dass_kernels.arguments import Taps
 from dass_kernels.cuda.arguments import PRECISIONS, address, batch, dropout, queue, readable, view
 from dass_kernels.gpu.arguments import Precision
 from dass_kernels.reference.stage import Stage
-from dass_kernels.taps import Taps
 
 
 def empty_results(

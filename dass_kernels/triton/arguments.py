@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from dass_kernels import layout
+from dass_kernels.arguments import Taps
 from dass_kernels.gpu.arguments import TILE, Dropout, Precision, plane_size
-from dass_kernels.taps import Taps
 
 # The tile rule: a tile has 32 rows at most, unless its kernel is a plain matrix-product loop, which
 # may have 64 with 4 warps. Triton takes Hopper's wgmma from 64 rows on, and Triton 3.6 compiles

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from dass_kernels import joined, layout
+from dass_kernels.arguments import Taps
 from dass_kernels.gpu.arguments import Dropout, Precision
 from dass_kernels.reference.window_attention import Window
-from dass_kernels.taps import Taps
 from dass_kernels.triton import attention_residual as kernels
 from dass_kernels.triton import empty_attention_stack
 from dass_kernels.triton import window_attention as attention

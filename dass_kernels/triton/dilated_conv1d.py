@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from dass_kernels import layout
+from dass_kernels.arguments import Taps
 from dass_kernels.gpu.arguments import TILE, Dropout, Precision, convolvable
-from dass_kernels.taps import Taps
 from dass_kernels.triton.arguments import (
     PRODUCT_ROWS,
     ROWS,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dass_kernels.loss_operands import LossOperands
+from dass_kernels.arguments import LossOperands
 from dass_kernels.triton.arguments import LAUNCH, count_tiles
 from dass_kernels.triton.tiles import RUN_TIME, inside, load_tile, locate, store_tile
 

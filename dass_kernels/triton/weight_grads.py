@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dass_kernels.arguments import Taps
 from dass_kernels.gpu.arguments import TILE, Dropout, Precision
-from dass_kernels.taps import Taps
 from dass_kernels.triton.arguments import (
     LAUNCH,
     PRODUCT_ROWS,

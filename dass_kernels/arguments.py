@@ -1,4 +1,4 @@
-"""The loss's tensors, for the kernels that leave the weighing of frames to torch."""
+"""Kernel arguments that the CPU and GPU backends share."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,24 @@ import torch
 from torch import Tensor
 
 from dass_kernels.reference.segmentation_loss import weigh
+
+
+class Taps(NamedTuple):
+    """Tap k of frame t reads frame t + first + k·step. The outer two lie `spread` further out."""
+
+    size: int
+    first: int
+    step: int
+    spread: int = 0
+
+    @staticmethod
+    def of(kernel_size: int, dilation: int, causal: bool, spread: int = 0) -> "Taps":
+        reach = (kernel_size - 1) * dilation
+        return Taps(kernel_size, -reach if causal else -reach // 2, dilation, spread)
+
+    def negated(self) -> "Taps":
+        """The taps that carry a gradient back to the input."""
+        return Taps(self.size, -self.first, -self.step, -self.spread)
 
 
 class LossOperands(NamedTuple):
