@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dass_kernels.reference.segmentation_loss import weigh
+from dass_kernels.reference.segmentation_loss import loss_weights
 
 
 class Taps(NamedTuple):
@@ -44,7 +44,7 @@ class LossOperands(NamedTuple):
         weights: Tensor | None,
         smoothing: float,
     ) -> "LossOperands":
-        weighed = weigh(stages[0], labels, lengths, weights, smoothing)
+        weighed = loss_weights(stages[0], labels, lengths, weights, smoothing)
         logits = torch.stack(stages).float().contiguous()
         losses = logits.new_empty((len(stages), *labels.shape))
         return LossOperands(logits, *weighed, losses, logits.new_empty(logits.shape))

@@ -23,7 +23,7 @@ _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # These ops only merge others. Where no backend takes one, it is COMPOSED of them.
 _MERGED_OPS = ("adam", "attention_stack", "stage")
 COMPOSED = "composed"
-_SLOWER = {
+_FALLBACK_NAMES = {
     "reference": "plain PyTorch, several times slower",
     "cuda": "its CUDA kernels",
     "triton": "Triton",
@@ -121,7 +121,7 @@ def _choose_and_warn(
         choice = _chosen[key] = choose(requested, device, dtype, op, Variant._make(fields))
     if choice.kernels_missing and choice.reason not in _warned:
         _warned.add(choice.reason)
-        message = f"dass_kernels is running on {_SLOWER[choice.backend]}: {choice.reason}"
+        message = f"dass_kernels is running on {_FALLBACK_NAMES[choice.backend]}: {choice.reason}"
         warnings.warn(message, SlowBackendWarning, stacklevel=4)
     return choice.backend
 

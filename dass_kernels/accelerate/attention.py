@@ -16,7 +16,7 @@ from torch.fx import Graph, Node
 
 from dass_kernels.accelerate import graphs, steps
 from dass_kernels.accelerate.errors import NeedsFrames, Refusal
-from dass_kernels.accelerate.graphs import kind, shape, value, words
+from dass_kernels.accelerate.graphs import kind, label, shape, value
 from dass_kernels.accelerate.parts import Convolution, kernel_size
 from dass_kernels.ops.ltam import Scale, ltam
 
@@ -45,7 +45,7 @@ class Region:
     constants: list[str] = field(default_factory=list)
     masks: list[int] = field(default_factory=list)
     # The weights of the queries and keys.
-    sharpeners: list[str] = field(default_factory=list)
+    score_weights: list[str] = field(default_factory=list)
 
 
 def fuse_regions(graph: Graph, frames: int) -> tuple[list[Region], dict[Node, Refusal]]:
@@ -54,7 +54,9 @@ def fuse_regions(graph: Graph, frames: int) -> tuple[list[Region], dict[Node, Re
     for node in [node for node in graph.nodes if kind(node) == "softmax"]:
         inside, frontier = graphs.ancestors(node, lambda n: kind(n) in ("conv1d", "module"))
         try:
-            if sum(kernel_size(source) == 1 for source in frontier) == 2 and _blocked(node, frames):
+            if sum(kernel_size(source) == 1 for source in frontier) == 2 and _is_over_keys(
+                node, frames
+            ):
                 regions.append(_fuse_attention(node, frontier, frames))
             elif any(kind(n) in _UNFOLDS for n in inside):
                 regions.append(_fuse_ltam(node, frames))
@@ -63,27 +65,27 @@ def fuse_regions(graph: Graph, frames: int) -> tuple[list[Region], dict[Node, Re
     return regions, refusals
 
 
-def _keys(softmax: Node) -> int:
+def _count_keys(softmax: Node) -> int:
     dim = graphs.arguments(softmax, input=None, dim=None)["dim"]
     # Without one, as torch chooses.
     return shape(softmax)[int(len(shape(softmax)) not in (1, 3)) if dim is None else dim]
 
 
-def _blocked(softmax: Node, frames: int) -> bool:
+def _is_over_keys(softmax: Node, frames: int) -> bool:
     """False of a softmax over classes, which has the shape of a video."""
-    return shape(softmax)[::2] != (1, frames) or _keys(softmax) == frames
+    return shape(softmax)[::2] != (1, frames) or _count_keys(softmax) == frames
 
 
 def _fuse_attention(softmax: Node, sources: list[Node], frames: int) -> Region:
-    block = max(1, _keys(softmax) // 2)
-    if _keys(softmax) != 1 and _keys(softmax) % 4:
+    block = max(1, _count_keys(softmax) // 2)
+    if _count_keys(softmax) != 1 and _count_keys(softmax) % 4:
         raise Refusal("its attention is not over ASFormer's blocks")
     if frames < 3 * block // 2 + 2:
         raise NeedsFrames(3 * block // 2 + 2)
     relu, output, end = _tail(softmax, frames)
     inside, frontier = graphs.ancestors(end, lambda n: kind(n) == "conv1d" and n is not output.node)
     inputs = [node for node in frontier if node.op != "get_attr"]
-    _check_smooth([n for n in graphs.reached(inside, inputs) if n not in (relu, output.node)])
+    _check_smooth([n for n in graphs.dependents(inside, inputs) if n not in (relu, output.node)])
     pair = [node for node in sources if kind(node) == "conv1d"]
     values = [node for node in frontier if kind(node) == "conv1d" and node not in pair]
     masks = [node for node in frontier if node.op == "placeholder"]
@@ -121,12 +123,12 @@ def _tail(softmax: Node, frames: int) -> tuple[Node, Convolution, Node]:
     while kind(node) in _SMOOTH:
         node = graphs.sole_user(node)
     if kind(node) != "relu":
-        raise Refusal(f"its attention has {words(node)} in place of ReLU")
+        raise Refusal(f"its attention has {label(node)} in place of ReLU")
     relu, node = node, graphs.sole_user(node)
     while kind(node) in graphs.MOVES:
         node = graphs.sole_user(node)
     if kernel_size(node) != 1:
-        raise Refusal(f"its attention has {words(node)} in place of a 1×1 convolution")
+        raise Refusal(f"its attention has {label(node)} in place of a 1×1 convolution")
     output, chain = Convolution.of(node), [node]
     while [kind(user) in graphs.MOVES for user in graphs.users(chain[-1])] == [True]:
         chain.append(graphs.sole_user(chain[-1]))
@@ -138,7 +140,7 @@ def _tail(softmax: Node, frames: int) -> tuple[Node, Convolution, Node]:
 
 def _fuse_ltam(softmax: Node, frames: int) -> Region:
     window = value(softmax).numel()
-    if window % 2 == 0 or _keys(softmax) != window:
+    if window % 2 == 0 or _count_keys(softmax) != window:
         raise Refusal("its local attention does not have one weight for each lag")
     if frames <= window:
         raise NeedsFrames(window + 1)
@@ -155,7 +157,7 @@ def _fuse_ltam(softmax: Node, frames: int) -> Region:
             if shape(end) == shape(x) and _close(expected, value(end)):
                 inside, frontier = graphs.ancestors(end, {x}.__contains__)
                 if frontier == [x]:
-                    _check_smooth(graphs.reached(inside, [x]))
+                    _check_smooth(graphs.dependents(inside, [x]))
                     graphs.replace(end, ltam, x, window).kwargs = {"scale": scale}
                     return Region(LTAM, softmax, window)
     raise Refusal("its local attention is not LTAM")
@@ -177,7 +179,7 @@ def _scale(x: Tensor, scores: Tensor) -> Scale:
 def _check_smooth(nodes: list[Node]) -> None:
     for node in nodes:
         if kind(node) not in _SMOOTH:
-            raise Refusal(f"its attention has {words(node)}")
+            raise Refusal(f"its attention has {label(node)}")
 
 
 def _concrete(argument: Any) -> Any:

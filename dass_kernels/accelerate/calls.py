@@ -14,7 +14,7 @@ from dass_kernels.accelerate.modules import host_class
 
 VIDEOS, FRAMES = "videos", "frames"
 PLAIN = (type(None), bool, int, float, str)
-_MOST_GUESSES, _MOST_STRINGS = 80, 6
+_MAX_GUESSES, _MAX_STRINGS = 80, 6
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def guesses(signature: Signature, widths: list[int], strings: Collection[str]) -
         # A mask may be needed though it has a default.
         choices.append(others if default is others else [default, *_MASKS[:2] * (default is None)])
     ranks = itertools.islice(itertools.product(*(range(len(c)) for c in choices)), 50_000)
-    for rank in sorted(ranks, key=sum)[:_MOST_GUESSES]:
+    for rank in sorted(ranks, key=sum)[:_MAX_GUESSES]:
         yield {name: c[i] for name, c, i in zip(signature.names, choices, rank, strict=True)}
 
 
@@ -132,10 +132,10 @@ def variations(
 
 
 def _likely(strings: Collection[str]) -> list[str]:
-    return sorted(string for string in strings if string.isidentifier())[:_MOST_STRINGS]
+    return sorted(string for string in strings if string.isidentifier())[:_MAX_STRINGS]
 
 
-def seen(signature: Signature, values: list[Any], frames: int) -> Call | None:
+def observed(signature: Signature, values: list[Any], frames: int) -> Call | None:
     """The call that a parent made on one video of `frames`, if it can be made again."""
     call: Call = {}
     for name, value in zip(signature.names, values, strict=True):

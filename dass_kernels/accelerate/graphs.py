@@ -20,15 +20,15 @@ _ALIASES = {"concat": "cat", "concatenate": "cat", "iadd": "add", "radd": "add",
 def kind(node: Node) -> str:
     """The op's name, without the marks of a method or of work in place."""
     if node.op == "call_module":
-        return "module" if node.meta["words"] else "dropout"
+        return "module" if node.meta["label"] else "dropout"
     if node.op not in ("call_function", "call_method"):
         return node.op
     name = node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target)
     return _ALIASES.get(str(name).strip("_"), str(name).strip("_"))
 
 
-def words(node: Node) -> str:
-    return node.meta.get("words") or {"mul": "a factor", "div": "a factor"}.get(
+def label(node: Node) -> str:
+    return node.meta.get("label") or {"mul": "a factor", "div": "a factor"}.get(
         kind(node), kind(node)
     )
 
@@ -60,7 +60,7 @@ def users(node: Node) -> list[Node]:
 def sole_user(node: Node) -> Node:
     found = users(node)
     if len(found) != 1:
-        raise Refusal(f"the result of its {words(node)} is also used elsewhere")
+        raise Refusal(f"the result of its {label(node)} is also used elsewhere")
     return found[0]
 
 
@@ -81,7 +81,7 @@ def ancestors(node: Node, stops: Callable[[Node], bool]) -> tuple[list[Node], li
     return inside, frontier
 
 
-def reached(nodes: Iterable[Node], starts: Iterable[Node]) -> list[Node]:
+def dependents(nodes: Iterable[Node], starts: Iterable[Node]) -> list[Node]:
     """Those of `nodes` whose values depend on those of `starts`."""
     storages, found = {start.meta["storage"] for start in starts}, []
     for node in sorted(nodes):
@@ -113,7 +113,7 @@ def same_value(a: Any, b: Any) -> bool:
     )
 
 
-def undisturbed(nodes: Iterable[Node]) -> bool:
+def can_merge(nodes: Iterable[Node]) -> bool:
     """Whether no other node among them works in place, so that all can run where the last does."""
     own = set(nodes)
     node, last = min(own), max(own)
@@ -128,7 +128,7 @@ def replace(end: Node, function: Callable[..., Any], *args: Any) -> Node:
     with end.graph.inserting_after(end):
         node = end.graph.call_function(function, args)
     node.meta = {key: item for key, item in end.meta.items() if key != "changes"}
-    node.meta["words"] = None
+    node.meta["label"] = None
     end.replace_all_uses_with(node)
     return node
 

@@ -30,7 +30,7 @@ from dass_kernels.torch_internals import (
 )
 
 _PLAIN = (numbers.Number, str, type(None), Enum, torch.dtype, torch.device, range)
-_DEEPEST, _MOST_ITEMS = 4, 64
+_MAX_DEPTH, _MAX_ITEMS = 4, 64
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Guard:
 
 
 @dataclass
-class Equal(Guard):
+class EqualityGuard(Guard):
     expected: Any
 
     def holds(self, value: Any, root: nn.Module) -> bool:
@@ -50,7 +50,7 @@ class Equal(Guard):
 
 
 @dataclass
-class Same(Guard):
+class IdentityGuard(Guard):
     expected: Any
 
     def holds(self, value: Any, root: nn.Module) -> bool:
@@ -58,7 +58,7 @@ class Same(Guard):
 
 
 @dataclass
-class Shaped(Guard):
+class ShapeGuard(Guard):
     shape: tuple[int, ...]
     # So that two descriptions of one module differ if a call replaced or changed the tensor.
     identity: tuple[int, int]
@@ -68,7 +68,7 @@ class Shaped(Guard):
 
 
 @dataclass(eq=False)
-class Valued(Guard):
+class ValueGuard(Guard):
     """Of a tensor that a kernel replaces, as it does ASFormer's window mask."""
 
     expected: Tensor
@@ -98,7 +98,7 @@ def _equal(value: Tensor, expected: Tensor) -> bool:
 
 
 @dataclass
-class Alias(Guard):
+class AliasGuard(Guard):
     """Of a module that is registered elsewhere, as one in a plain list is."""
 
     path: tuple[str, ...]
@@ -110,7 +110,7 @@ class Alias(Guard):
 
 
 @dataclass
-class Items(Guard):
+class ItemsGuard(Guard):
     kind: type
     length: int
     items: list[tuple[Any, Guard]]
@@ -127,7 +127,7 @@ class Items(Guard):
 
 
 @dataclass
-class Attributes(Guard):
+class AttributesGuard(Guard):
     attributes: list[tuple[str, Guard]]
 
     def holds(self, value: Any, root: nn.Module) -> bool:
@@ -135,7 +135,7 @@ class Attributes(Guard):
 
 
 @dataclass
-class Skipped(Attributes):
+class ModuleGuard(AttributesGuard):
     """Of a module whose code the recording replaces."""
 
     kind: type
@@ -150,7 +150,7 @@ class Skipped(Attributes):
             host_class(value) is self.kind
             and len(getattr(value, CHILDREN)) == self.children
             and (value is root or not is_hooked(value))
-            and Attributes.holds(self, value, root)
+            and AttributesGuard.holds(self, value, root)
         )
 
 
@@ -197,7 +197,7 @@ class _Walk:
         for (_, name), holder in self.outside.items():
             value = holder[name] if isinstance(holder, dict) else holder.cell_contents
             guard = self.value(value, None, self.state.names, 1)
-            if guard not in (Guard(), Attributes([])):
+            if guard not in (Guard(), AttributesGuard([])):
                 self.state.outside.append((holder, name, guard))
 
     def module(self, module: nn.Module, path: str, names: set[str], skipped: bool) -> Guard:
@@ -221,7 +221,7 @@ class _Walk:
         for name, child in getattr(module, CHILDREN).items():
             if skipped or name in names:
                 guard = self.value(child, join(path, name), names, 1, skipped)
-                attributes += [] if guard == Attributes([]) else [(name, guard)]
+                attributes += [] if guard == AttributesGuard([]) else [(name, guard)]
         if skipped:
             members = [(name, getattr(cls, name, None)) for name in sorted(names | {"forward"})]
             methods = [
@@ -230,46 +230,46 @@ class _Walk:
                 if inspect.isfunction(member)
                 and (name == "forward" or not is_library(member.__module__))
             ]
-            return Skipped(attributes, cls, methods, len(getattr(module, CHILDREN)))
-        return Attributes(attributes)
+            return ModuleGuard(attributes, cls, methods, len(getattr(module, CHILDREN)))
+        return AttributesGuard(attributes)
 
     def value(
         self, value: Any, path: str | None, names: set[str], depth: int, skipped: bool = False
     ) -> Guard:
         if isinstance(value, _PLAIN):
-            return Equal(value)
+            return EqualityGuard(value)
         if isinstance(value, Tensor):
             if path in self.by_value:
-                return Valued(value.detach().clone())
-            return Shaped(tuple(value.shape), (id(value), version_of(value)))
+                return ValueGuard(value.detach().clone())
+            return ShapeGuard(tuple(value.shape), (id(value), version_of(value)))
         if id(value) in self.paths:
             registered = self.paths[id(value)]
             if registered != path:
-                return Alias(tuple(filter(None, registered.split("."))))
+                return AliasGuard(tuple(filter(None, registered.split("."))))
             return self.module(value, registered, names, skipped and path not in self.called)
         if isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random"):
             raise Refusal("its Python code draws random numbers")
         if inspect.ismethod(value):
-            return Attributes([("__func__", Same(value.__func__))])
+            return AttributesGuard([("__func__", IdentityGuard(value.__func__))])
         if inspect.isroutine(value):
             # A global function was followed by `reads_of`; a stored one may be swapped.
-            return Guard() if path is None else Same(value)
+            return Guard() if path is None else IdentityGuard(value)
         if isinstance(value, set | frozenset):
-            return Equal(value.copy())
-        if depth > _DEEPEST:
+            return EqualityGuard(value.copy())
+        if depth > _MAX_DEPTH:
             return Guard()
         if isinstance(value, list | tuple | deque | Mapping):
             keys = list(value) if isinstance(value, Mapping) else list(range(len(value)))
-            if len(keys) > _MOST_ITEMS:
+            if len(keys) > _MAX_ITEMS:
                 keys = [key for key in keys if key in names]
             items = [(key, self.value(value[key], "?", names, depth + 1)) for key in keys]
-            return Items(type(value), len(value), items)
+            return ItemsGuard(type(value), len(value), items)
         if isinstance(value, ModuleType | type):
             home = value.__name__ if isinstance(value, ModuleType) else value.__module__
             found = set() if is_library(home) else set(_constants_of(value))
         else:
             found = {*getattr(value, "__dict__", ()), *_constants_of(type(value))}
-        return Attributes(
+        return AttributesGuard(
             [
                 (name, self.value(getattr(value, name), "?", names, depth + 1))
                 for name in sorted(found & names)

@@ -7,12 +7,12 @@ from torch.fx import Graph, Node
 
 from dass_kernels.accelerate import graphs, steps
 from dass_kernels.accelerate.errors import Refusal
-from dass_kernels.accelerate.graphs import kind, shape, words
+from dass_kernels.accelerate.graphs import kind, label, shape
 from dass_kernels.accelerate.parts import Convolution, kernel_size, rate_of
 from dass_kernels.torch_internals import storage_id
 
 _COPIES = ("clone", "contiguous")
-_NARROWEST = 4
+_MIN_CHANNELS = 4
 _ACTIVATIONS = {"relu", "gelu", "leaky_relu", "elu", "silu", "mish", "tanh", "sigmoid"}
 
 
@@ -29,7 +29,7 @@ class Layer:
     dropout: Node | None
     sum: Node
     mask: Node | None
-    style: steps.Style
+    ending: steps.LayerEnding
     nodes: list[Node]
 
     @property
@@ -49,7 +49,7 @@ class Layer:
         return [convolution.dilation for convolution in self.convolutions[:-1]]
 
     @property
-    def least_frames(self) -> int:
+    def min_frames(self) -> int:
         """On a CPU, fewer do not repay packing its weights, or folding those of a dual layer."""
         return shape(self.x)[1] ** 2 // (128 if self.is_dual else 512)
 
@@ -79,7 +79,7 @@ class _Branch:
         if self.peek() == "output":
             raise Unfinished("it has no residual sum")
         if kind(self.ahead) != wanted:
-            raise Refusal(f"it has {words(self.ahead)} in place of {name}")
+            raise Refusal(f"it has {label(self.ahead)} in place of {name}")
         self.nodes.append(self.ahead)
         return self.ahead
 
@@ -130,7 +130,7 @@ def _refuse_what_follows(node: Node) -> None:
         if kind(user) in graphs.MOVES:
             _refuse_what_follows(user)
         elif kind(user) in ("module", *_ACTIVATIONS) or "norm" in kind(user):
-            raise Refusal(f"it has {words(user)} after the residual sum")
+            raise Refusal(f"it has {label(user)} after the residual sum")
 
 
 def _match(node: Node) -> Layer:
@@ -156,8 +156,8 @@ def _match(node: Node) -> Layer:
         raise Refusal("it changes its input in place")
     if any(shape(convolution.weight)[0] != shape(x)[1] for convolution in convolutions):
         raise Refusal("its branch changes the width")
-    if shape(x)[1] < _NARROWEST:
-        raise Refusal(f"with under {_NARROWEST} channels it would get slower")
+    if shape(x)[1] < _MIN_CHANNELS:
+        raise Refusal(f"with under {_MIN_CHANNELS} channels it would get slower")
     if len(convolutions) == 2:
         causal = _is_causal(first, branch.first_tap)
     elif branch.first_tap != 0:
@@ -165,12 +165,12 @@ def _match(node: Node) -> Layer:
 
     mask = _mask(total)
     nodes = branch.nodes + (graphs.users(total) if mask else [])
-    if not graphs.undisturbed(nodes):
+    if not graphs.can_merge(nodes):
         raise Refusal("it changes another tensor in place")
     input_first = operands[0] is residual and kind(residual) != "contiguous"
     in_place = (bool(total.meta["changes"]), bool(mask and nodes[-1].meta["changes"]))
-    style = steps.Style(input_first, *in_place)
-    return Layer(_origin(x), convolutions, causal, dropout, total, mask, style, nodes)
+    ending = steps.LayerEnding(input_first, *in_place)
+    return Layer(_origin(x), convolutions, causal, dropout, total, mask, ending, nodes)
 
 
 def _origin(node: Any) -> Any:
@@ -252,7 +252,7 @@ def fuse_layers(layers: list[Layer]) -> list[list[Layer]]:
         else:
             dilations = [layer.dilations[0] for layer in run]
             step = (steps.residual_layers, first.x, parameters, dilations, rates)
-        graphs.replace(run[-1].end, *step, first.causal, first.mask, first.style)
+        graphs.replace(run[-1].end, *step, first.causal, first.mask, first.ending)
     return runs
 
 
@@ -263,8 +263,8 @@ def _continues(run: list[Layer], layer: Layer) -> bool:
         not (last.is_dual or layer.is_dual)
         and layer.x is last.end
         and all(user in layer.nodes or kind(user) in ("size", "device") for user in readers)
-        and (layer.causal, layer.style) == (last.causal, last.style)
+        and (layer.causal, layer.ending) == (last.causal, last.ending)
         and layer.convolutions[0].size == last.convolutions[0].size
         and graphs.same_value(layer.mask, last.mask)
-        and graphs.undisturbed(node for each in (*run, layer) for node in each.nodes)
+        and graphs.can_merge(node for each in (*run, layer) for node in each.nodes)
     )

@@ -25,7 +25,9 @@ class Convolution:
         given = graphs.arguments(
             node, input=None, weight=None, bias=None, stride=1, padding=0, dilation=1, groups=1
         )
-        stride, padding, dilation = (_one(given[key]) for key in ("stride", "padding", "dilation"))
+        stride, padding, dilation = (
+            _scalar(given[key]) for key in ("stride", "padding", "dilation")
+        )
         if given["groups"] != 1:
             raise Refusal("a convolution has groups")
         if stride != 1:
@@ -36,7 +38,7 @@ class Convolution:
             raise Refusal("a convolution's input is not a plain batch")
         size = shape(given["weight"])[2]
         padding = {"same": (size - 1) * dilation // 2, "valid": 0}.get(padding, padding)
-        if size > checks.LARGEST_KERNEL or dilation > checks.LARGEST_DILATION:
+        if size > checks.MAX_KERNEL_SIZE or dilation > checks.MAX_DILATION:
             raise Refusal("a convolution's kernel or dilation is past the limit")
         return Convolution(node, given["input"], given["weight"], given["bias"], dilation, padding)
 
@@ -53,7 +55,7 @@ class Convolution:
         return self.size == 1 and self.padding == 0
 
 
-def _one(value: Any) -> Any:
+def _scalar(value: Any) -> Any:
     return value[0] if isinstance(value, tuple | list) else value
 
 
@@ -103,7 +105,7 @@ def _fuse_convolution(node: Node) -> bool:
     x: Any = convolution.input
     rate: Node | float = 0.0
     only_reader = _is_plain_dropout(x) and len(x.users) == 1
-    if convolution.is_pointwise and only_reader and graphs.undisturbed([x, node]):
+    if convolution.is_pointwise and only_reader and graphs.can_merge([x, node]):
         x, rate = x.args[0], rate_of(x)
     parameters = convolution.weight, convolution.bias
     graphs.replace(node, steps.convolution, x, *parameters, convolution.dilation, rate)
@@ -118,7 +120,7 @@ def _fuse_dropout(node: Node) -> None:
         and kind(user) == "add"
         and not (user.kwargs or user.meta["changes"])
         and [shape(other) for other in others] == [shape(node)]
-        and graphs.undisturbed([node, user])
+        and graphs.can_merge([node, user])
     ):
         other_first = user.args[0] is not node
         graphs.replace(user, steps.dropout_sum, node.args[0], rate_of(node), others[0], other_first)

@@ -41,7 +41,7 @@ def _patched_class(module: nn.Module, outcome: Outcome) -> type:
         if values is not None and _has_kernels(values[0]) and not _is_observed():
             for plan in plans:
                 if plan.covers(self, values):
-                    if _gains(plan, values[0], host.__name__):
+                    if _should_fuse(plan, values[0], host.__name__):
                         return plan.program.run(self, *values)  # type: ignore[misc]
                     break
         return host.forward(self, *args, **kwargs)
@@ -71,13 +71,13 @@ def _is_observed() -> bool:
     return are_func_transforms_active() or has_global_hooks()
 
 
-def _gains(plan: Plan, x: torch.Tensor, name: str) -> bool:
+def _should_fuse(plan: Plan, x: torch.Tensor, name: str) -> bool:
     videos, frames = plan.sizes(x)
     if plan.one_video and videos != 1:
         if plan.mixes_videos and not torch.compiler.is_compiling():
             warnings.warn(f"{name}: {MIXES_VIDEOS}", AccelerateWarning, stacklevel=2)
         return False
-    return frames > 0 and (not x.is_cpu or videos * frames >= plan.program.least_frames)
+    return frames > 0 and (not x.is_cpu or videos * frames >= plan.program.min_frames)
 
 
 def _copy(self: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:

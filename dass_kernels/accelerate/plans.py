@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dass_kernels.accelerate import calls
 from dass_kernels.accelerate.guards import State
 from dass_kernels.accelerate.rewriting import Program
-from dass_kernels.accelerate.sizes import Fact
+from dass_kernels.accelerate.sizes import SizeComparison
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Plan:
     call: calls.Call
     program: Program
     state: State
-    facts: list[Fact] = field(default_factory=list)
+    comparisons: list[SizeComparison] = field(default_factory=list)
     reads_dtype: bool = False
     any_width: bool = False
     one_video: bool = False
@@ -32,8 +32,11 @@ class Plan:
     def takes(self, values: list[Any]) -> bool:
         if not calls.fits(self.call, values, self.any_width):
             return False
-        for fact in self.facts:
-            if fact.comparison(values[fact.argument].shape[fact.axis], fact.number) != fact.outcome:
+        for known in self.comparisons:
+            if (
+                known.comparison(values[known.argument].shape[known.axis], known.number)
+                != known.outcome
+            ):
                 return False
         for region in self.program.regions:
             for index in region.masks:

@@ -21,8 +21,8 @@ from dass_kernels.accelerate.recording import Recorder, Recording
 from dass_kernels.accelerate.rewriting import rewrite
 from dass_kernels.accelerate.twin import twin_of
 
-_SHORT, _LONGEST = 13, 2**15
-_LIKELIEST = 8
+_MIN_FRAMES, _MAX_FRAMES = 13, 2**15
+_FIRST_GUESSES = 8
 # Makes scores differ by more than a soft mask takes from them.
 _SHARPENING = 6
 
@@ -41,10 +41,10 @@ class Prober:
         fused_children: Collection[str],
         attending_children: Collection[str],
         reads: Callable[[nn.Module], Reads],
-        confirmed_outlines: set[Any],
+        confirmed_structures: set[Any],
     ) -> None:
         """`called` has the children that a program would still call, and words for each."""
-        self.called, self.reads, self.confirmed_outlines = called, reads, confirmed_outlines
+        self.called, self.reads, self.confirmed_structures = called, reads, confirmed_structures
         self.children = fused_children, attending_children
         self.signature = Signature.of(module)
         self.names = {name for inner in module.modules() for name in reads(inner).names}
@@ -52,7 +52,7 @@ class Prober:
         self.widths = {size for parameter in module.parameters() for size in parameter.shape}
         self.child_calls: list[ChildCall] = []
         self._confirmed: dict[Any, Plan] = {}
-        self._recorded, self._shortest = Recording(0), _SHORT
+        self._recorded, self._min_frames = Recording(0), _MIN_FRAMES
 
     def guess(self, widths: list[int], siblings: list[Call]) -> list[Plan]:
         """For the first call that runs, and for its variations.
@@ -61,14 +61,14 @@ class Prober:
         """
         strings, failures = self.reads(self.twin).strings, []
         guesses = itertools.chain(siblings[:1], calls.guesses(self.signature, widths, strings))
-        likeliest = list(itertools.islice(guesses, _LIKELIEST))
+        likeliest = list(itertools.islice(guesses, _FIRST_GUESSES))
         # Pooling, or padding by reflection, may need a longer video.
         convolutions = (m for m in self.twin.modules() if isinstance(m, nn.Conv1d))
         long = max([128, *(m.dilation[0] * m.kernel_size[0] for m in convolutions)])
-        for call, self._shortest in itertools.chain(
-            ((call, _SHORT) for call in likeliest),
-            ((call, min(long, _LONGEST)) for call in likeliest),
-            ((call, _SHORT) for call in guesses),
+        for call, self._min_frames in itertools.chain(
+            ((call, _MIN_FRAMES) for call in likeliest),
+            ((call, min(long, _MAX_FRAMES)) for call in likeliest),
+            ((call, _MIN_FRAMES) for call in guesses),
         ):
             try:
                 plans = self.plans(call)
@@ -108,11 +108,11 @@ class Prober:
 
     def _plan(self, call: Call, training: bool) -> Plan:
         self._set_mode(training)
-        state, frames = self._state(), self._shortest
+        state, frames = self._state(), self._min_frames
         key = None
         while True:
             try:
-                recording = self._record(call, self._unusual(frames), state)
+                recording = self._record(call, self._distinct_length(frames), state)
                 key = key or (training, _fingerprint(recording))
                 if key in self._confirmed:
                     return replace(self._confirmed[key], call=call)
@@ -120,18 +120,18 @@ class Prober:
                 break
             except NeedsFrames as need:
                 frames = need.frames
-                if frames > _LONGEST:
+                if frames > _MAX_FRAMES:
                     raise Refusal("its window is too long to probe") from need
         self._recorded = recording
         if constants := [name for region in program.regions for name in region.constants]:
             state = self._state(constants)
-        plan = Plan(call, program, state, recording.facts, recording.reads_dtype)
+        plan = Plan(call, program, state, recording.comparisons, recording.reads_dtype)
         # Where only single ops were swapped, a sibling's check covers those with other constants.
         only_parts = not (program.fused or recording.reads_sizes)
-        outline = (type(self.twin), training, *(node.target for node in recording.graph.nodes))
-        if program.run is not None and not (only_parts and outline in self.confirmed_outlines):
+        structure = (type(self.twin), training, *(node.target for node in recording.graph.nodes))
+        if program.run is not None and not (only_parts and structure in self.confirmed_structures):
             self._confirm(plan, training, recording)
-            self.confirmed_outlines.add(outline)
+            self.confirmed_structures.add(structure)
         self._confirmed[key] = plan
         return plan
 
@@ -167,7 +167,7 @@ class Prober:
                 drops = program.has_dropout and self.twin.training
                 confirm(self.twin, self.signature, program.run, values, drops)
 
-        check(1, self._unusual(max(frames, min(program.reach + 1, _LONGEST))), training)
+        check(1, self._distinct_length(max(frames, min(program.reach + 1, _MAX_FRAMES))), training)
         try:
             check(2 if knows_sizes or program.fused else 1, frames, other_mode)
         except Refusal as refusal:
@@ -178,7 +178,7 @@ class Prober:
                 check(1 if isinstance(refusal, HostFails) else 2, frames, other_mode)
         if knows_sizes:
             # At a length that fills its blocks, and at one shorter than any window.
-            whole = max(blocks) * -(-_SHORT // max(blocks)) if blocks else frames + 3
+            whole = max(blocks) * -(-_MIN_FRAMES // max(blocks)) if blocks else frames + 3
             with self._sharpened(plan):
                 for length, rows in ((whole, 1), (2, 5))[: 1 if whole > 64 and blocks else 2]:
                     with suppress(HostFails):
@@ -192,7 +192,7 @@ class Prober:
 
     @contextmanager
     def _sharpened(self, plan: Plan) -> Iterator[None]:
-        names = [name for region in plan.program.regions for name in region.sharpeners]
+        names = [name for region in plan.program.regions for name in region.score_weights]
         weights = [self.twin.get_parameter(name).data for name in names]
         for weight in weights:
             weight *= _SHARPENING
@@ -210,7 +210,7 @@ class Prober:
     def _state(self, by_value: Collection[str] = ()) -> State:
         return state_of(self.twin, self.called, self.reads, by_value)
 
-    def _unusual(self, frames: int) -> int:
+    def _distinct_length(self, frames: int) -> int:
         """The next length that cannot be taken for a width or a block."""
         frames |= 1
         while frames in self.widths:
@@ -224,4 +224,4 @@ def _fingerprint(recording: Recording) -> Any:
     # What only a child reads cannot change this module's program.
     used = [n for n in nodes if n.op == "placeholder" and any(kind(u) != "module" for u in n.users)]
     inputs = tuple((shape(node), value(node).dtype) for node in used)
-    return code, inputs, tuple(recording.facts), recording.reads_dtype
+    return code, inputs, tuple(recording.comparisons), recording.reads_dtype

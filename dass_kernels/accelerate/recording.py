@@ -19,7 +19,7 @@ from torch import Tensor, fx, nn
 from dass_kernels.accelerate import calls, graphs
 from dass_kernels.accelerate.errors import NeedsFrames, Refusal
 from dass_kernels.accelerate.modules import join
-from dass_kernels.accelerate.sizes import Fact, Size, plain
+from dass_kernels.accelerate.sizes import Size, SizeComparison, plain
 from dass_kernels.accelerate.twin import OnCpu, python_generators
 from dass_kernels.torch_internals import (
     CALL,
@@ -31,14 +31,14 @@ from dass_kernels.torch_internals import (
 
 _CONSTANTS = (*calls.PLAIN, type(...), torch.dtype, torch.device, torch.memory_format)
 _OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
-_LONGEST_THRESHOLD = 2048
+_MAX_THRESHOLD = 2048
 
 
 @dataclass
 class Recording:
     frames: int
     graph: fx.Graph = field(default_factory=fx.Graph)
-    facts: list[Fact] = field(default_factory=list)
+    comparisons: list[SizeComparison] = field(default_factory=list)
     # The children's paths and arguments, which their own probes could not always guess.
     child_calls: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
     reads_dtype: bool = False
@@ -144,10 +144,12 @@ class Recorder(OnCpu):
         if isinstance(other, Size) or not (is_length or (node and "argument" in node.meta)):
             self.escaped(size)
             return
-        if is_length and plain(size) <= other <= _LONGEST_THRESHOLD:
+        if is_length and plain(size) <= other <= _MAX_THRESHOLD:
             raise NeedsFrames(int(other) + 1)
         argument, axis = (0, self.frame_axis) if is_length else (node.meta["argument"], axis)
-        self.recording.facts.append(Fact(argument, axis, comparison, other, outcome))
+        self.recording.comparisons.append(
+            SizeComparison(argument, axis, comparison, other, outcome)
+        )
 
     def escaped(self, size: Size) -> None:
         if size.function is not None:
@@ -175,7 +177,7 @@ class Recorder(OnCpu):
         if result is NotImplemented or not (tensors or results):
             return result
         node = self.graph.create_node(op, target, node_args, node_kwargs)
-        node.meta["scope"], node.meta["words"] = self.scope, self.called.get(self.scope[-1])
+        node.meta["scope"], node.meta["label"] = self.scope, self.called.get(self.scope[-1])
         changed = [
             t for t, version in zip(tensors, versions, strict=True) if version_of(t) != version
         ]

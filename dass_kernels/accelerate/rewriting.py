@@ -27,7 +27,7 @@ class Program:
     regions: list[Region] = field(default_factory=list)
     # The largest dilation that no child's probe has covered.
     reach: int = 0
-    least_frames: int = 0
+    min_frames: int = 0
     has_dropout: bool = False
     is_only_layers: bool = False
 
@@ -53,7 +53,7 @@ def rewrite(
     names = {layer.sum: _name(layer, layers, alone) for layer in layers}
     for layer in layers:
         program.fused[names[layer.sum]] = layer.kind
-        program.least_frames = max(program.least_frames, layer.least_frames)
+        program.min_frames = max(program.min_frames, layer.min_frames)
         if names[layer.sum] not in fused_children:
             program.reach = max(program.reach, *layer.dilations)
     if not (program.fused or called & set(fused_children)):

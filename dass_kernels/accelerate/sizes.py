@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 
-class Fact(NamedTuple):
+class SizeComparison(NamedTuple):
     """A comparison that the host's code made, on an axis of one of its arguments."""
 
     argument: int

@@ -17,7 +17,7 @@ from dass_kernels.ops.window_attention import Blocks, window_attention
 Rate = float | nn.Dropout
 
 
-class Style(NamedTuple):
+class LayerEnding(NamedTuple):
     """How the host ends a layer. A sum or product takes its first operand's layout, and in place
     its dtype too."""
 
@@ -39,13 +39,13 @@ def residual_layers(
     rates: list[Rate],
     causal: bool,
     mask: Tensor | None,
-    style: Style,
+    ending: LayerEnding,
 ) -> Tensor:
-    by_frame = mask is None or _is_by_frame(mask, x)
+    is_frame_mask = mask is None or _is_frame_mask(mask, x)
     now = [_rate(rate) for rate in rates]
     start = 0
     for end in range(1, len(layers) + 1):
-        if end == len(layers) or now[end] != now[start] or not by_frame:
+        if end == len(layers) or now[end] != now[start] or not is_frame_mask:
             y = dilated_stack(
                 x,
                 layers[start:end],
@@ -53,14 +53,14 @@ def residual_layers(
                 dropout=now[start],
                 training=True,
                 causal=causal,
-                mask=mask if by_frame else None,
+                mask=mask if is_frame_mask else None,
             )
-            y = y if by_frame or mask is None else y * mask
-            x, start = _as_the_hosts(y, x, mask, style), end
+            y = y if is_frame_mask or mask is None else y * mask
+            x, start = _match_host(y, x, mask, ending), end
     return x
 
 
-def _is_by_frame(mask: Tensor, x: Tensor) -> bool:
+def _is_frame_mask(mask: Tensor, x: Tensor) -> bool:
     return mask.shape == (x.shape[0], 1, x.shape[2]) and not mask.requires_grad
 
 
@@ -71,7 +71,7 @@ def dual_layer(
     rate: Rate,
     causal: bool,
     mask: Tensor | None,
-    style: Style,
+    ending: LayerEnding,
 ) -> Tensor:
     w1, b1, w2, b2, weight, bias = parameters
     options: dict[str, Any] = {"dropout": _rate(rate), "training": True}
@@ -83,16 +83,16 @@ def dual_layer(
         second = dilated_conv1d(x, w2, b2, dilations[1], causal=causal)
         branch = projection(torch.cat([first, second], 1), weight, bias)
         y = layout.arrange_like(dropout_add(branch, x, relu=True, **options), x)
-    return _as_the_hosts(y if mask is None else y * mask, x, mask, style)
+    return _match_host(y if mask is None else y * mask, x, mask, ending)
 
 
-def _as_the_hosts(y: Tensor, x: Tensor, mask: Tensor | None, style: Style) -> Tensor:
+def _match_host(y: Tensor, x: Tensor, mask: Tensor | None, ending: LayerEnding) -> Tensor:
     dtype = checks.product_dtype(x)
-    if not style.sum_in_place:
+    if not ending.sum_in_place:
         dtype = torch.promote_types(dtype, x.dtype)
-    if mask is not None and not style.mask_in_place:
+    if mask is not None and not ending.mask_in_place:
         dtype = torch.promote_types(dtype, mask.dtype)
-    return y.to(dtype) if style.input_first else y.to(dtype).contiguous()
+    return y.to(dtype) if ending.input_first else y.to(dtype).contiguous()
 
 
 def block_attention(

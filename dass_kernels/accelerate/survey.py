@@ -65,7 +65,7 @@ class Survey:
         self._known: dict[Any, list[Outcome]] = {}
         self._probers: dict[int, Prober] = {}
         self._last_calls: dict[type, list[calls.Call]] = {}
-        self._outlines: set[Any] = set()
+        self._structures: set[Any] = set()
         with probing():
             self._visit(model, [])
 
@@ -151,7 +151,7 @@ class Survey:
             [path for path, outcome in outcomes.items() if outcome.patched],
             [path for path, outcome in outcomes.items() if outcome.role == Role.ATTENTION],
             self._reads_of,
-            self._outlines,
+            self._structures,
         )
 
     def _probe(self, module: nn.Module, widths: list[int]) -> Outcome:
@@ -180,7 +180,7 @@ class Survey:
                 role = Role.UNTRIED if isinstance(error, DoesNotRun) else Role.REFUSED
                 outcome = Outcome(role, refused={"": reason})
         if prober is not None:
-            self._teach_children(module, prober)
+            self._plan_child_calls(module, prober)
         return outcome
 
     def _outcome(self, module: nn.Module, plans: list[Plan]) -> Outcome:
@@ -207,7 +207,7 @@ class Survey:
         outcome.patched = self._make_class(module, outcome)
         return outcome
 
-    def _teach_children(self, module: nn.Module, prober: Prober) -> None:
+    def _plan_child_calls(self, module: nn.Module, prober: Prober) -> None:
         """Gives each fused child a plan for the call that its parent really makes."""
         while prober.child_calls:
             path, args, kwargs, frames = prober.child_calls.pop()
@@ -218,10 +218,12 @@ class Survey:
             signature = calls.Signature.of(child)
             values = signature.bind(args, kwargs)
             if values is not None:
-                reason = self._learn(child, calls.seen(signature, values, frames), values)
+                reason = self._add_plans(child, calls.observed(signature, values, frames), values)
                 self.bypassed[child] = reason and self.bypassed.get(child, reason)
 
-    def _learn(self, module: nn.Module, call: calls.Call | None, values: list[Any]) -> str | None:
+    def _add_plans(
+        self, module: nn.Module, call: calls.Call | None, values: list[Any]
+    ) -> str | None:
         """Returns why there is no plan for these arguments."""
         outcome = self.outcomes[module]
         if call is None or any(plan.takes(values) for plan in outcome.plans):
@@ -231,7 +233,7 @@ class Survey:
             plans = prober.plans(call)
         except Exception as error:
             return _reason(error)
-        self._teach_children(module, prober)
+        self._plan_child_calls(module, prober)
         outcome.plans += [plan for plan in plans if plan.program.run]
         reasons = plans[0].program.refused.values()
         return None if plans[0].program.run else str(next(iter(reasons), "it has no layer"))

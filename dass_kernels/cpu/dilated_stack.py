@@ -3,7 +3,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from dass_kernels import joined, layout
+from dass_kernels import flat_parameters, layout
 from dass_kernels.arguments import Taps
 from dass_kernels.cpu import native
 from dass_kernels.cpu.arguments import address, batch, dense_float, dropout, pooled, view
@@ -22,14 +22,14 @@ def forward(
     save: bool,
 ) -> tuple[Tensor, Tensor]:
     videos, channels, frames = x.shape
-    kernel_size = joined.kernel_size_of(parameters, channels, len(dilations))
+    kernel_size = flat_parameters.kernel_size_of(parameters, channels, len(dilations))
     x32, dense = x.float(), [dense_float(parameter) for parameter in parameters]
     y = layout.empty_like(x, dtype=torch.float32)
     saved = pooled((len(dilations) if save else 0, 2, videos, frames, channels))
     native.stack_forward(
         batch(x, lengths),
         channels,
-        _addresses(dense, joined.sizes(channels, kernel_size, len(dilations))),
+        _addresses(dense, flat_parameters.sizes(channels, kernel_size, len(dilations))),
         [Taps.of(kernel_size, dilation, causal) for dilation in dilations],
         dropout(rate, seed),
         address(mask),
@@ -54,11 +54,11 @@ def backward(
     channels_last: bool,
 ) -> tuple[Tensor, Tensor]:
     channels = grad_y.shape[1]
-    kernel_size = joined.kernel_size_of(parameters, channels, len(dilations))
+    kernel_size = flat_parameters.kernel_size_of(parameters, channels, len(dilations))
     grad_y32, dense = grad_y.float(), [dense_float(parameter) for parameter in parameters]
     saved = saved.contiguous()
     grad_x = layout.empty(grad_y32, channels_last)
-    sizes = joined.sizes(channels, kernel_size, len(dilations))
+    sizes = flat_parameters.sizes(channels, kernel_size, len(dilations))
     flat = grad_x.new_empty(sum(sizes))
     native.stack_backward(
         batch(grad_y, lengths),

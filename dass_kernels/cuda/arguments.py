@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dass_kernels import cuda, joined
+from dass_kernels import cuda, flat_parameters
 from dass_kernels.gpu.arguments import Dropout, Precision
 from dass_kernels.torch_internals import current_raw_stream
 
@@ -52,8 +52,8 @@ def dropout(rate: float, seed: Tensor | None, index: int = 0) -> tuple[int, int,
     return seed.data_ptr() + index * seed.itemsize, *Dropout.of(rate, seed)[1:]
 
 
-def readable(parameters: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+def dense_float32(parameters: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     """Dense and in float32: as they are, or else as one flat copy."""
     if all(p is None or (p.dtype == torch.float32 and p.is_contiguous()) for p in parameters):
         return parameters
-    return [joined.flat(parameters).float()]
+    return [flat_parameters.flatten(parameters).float()]

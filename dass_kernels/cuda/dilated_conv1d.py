@@ -3,8 +3,16 @@ from torch import Tensor
 
 from dass_kernels import cuda, layout
 from dass_kernels.arguments import Taps
-from dass_kernels.cuda.arguments import address, batch, dropout, products, queue, readable, view
-from dass_kernels.gpu.arguments import convolvable
+from dass_kernels.cuda.arguments import (
+    address,
+    batch,
+    dense_float32,
+    dropout,
+    products,
+    queue,
+    view,
+)
+from dass_kernels.gpu.arguments import convolution_input
 
 
 def forward(
@@ -22,7 +30,7 @@ def forward(
 ) -> Tensor:
     y = layout.empty(x, channels_last, weight.shape[0], dtype)
     if y.numel() > 0:
-        x, parameters = convolvable(x, dtype), readable([weight, bias])
+        x, parameters = convolution_input(x, dtype), dense_float32([weight, bias])
         cuda.native().convolution(
             queue(x), batch(x, lengths), products(dtype, x), view(x), view(y),
             list(map(address, parameters)), Taps.of(weight.shape[2], dilation, causal, spread),
@@ -45,7 +53,10 @@ def backward(
     for_input: bool,
     for_parameters: bool,
 ) -> list[Tensor]:
-    source, parameters = convolvable(x, dtype), readable([weight, None]) if for_input else []
+    source, parameters = (
+        convolution_input(x, dtype),
+        dense_float32([weight, None]) if for_input else [],
+    )
     grad_x = layout.empty_like(x, dtype=source.dtype) if for_input else None
     size = weight.numel() + weight.shape[0]
     flat = x.new_empty(size, dtype=torch.float32) if for_parameters else None

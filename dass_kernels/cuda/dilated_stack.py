@@ -3,9 +3,17 @@
 import torch
 from torch import Tensor
 
-from dass_kernels import cuda, joined, layout
+from dass_kernels import cuda, flat_parameters, layout
 from dass_kernels.arguments import Taps
-from dass_kernels.cuda.arguments import address, batch, dropout, products, queue, readable, view
+from dass_kernels.cuda.arguments import (
+    address,
+    batch,
+    dense_float32,
+    dropout,
+    products,
+    queue,
+    view,
+)
 from dass_kernels.gpu.arguments import plane_size
 
 
@@ -42,7 +50,7 @@ def backward(
     channels_last: bool,
 ) -> tuple[Tensor, Tensor]:
     grad_x = layout.empty(grad_y, channels_last)
-    flat = grad_y.new_empty(sum(joined.sizes_of(parameters)), dtype=torch.float32)
+    flat = grad_y.new_empty(sum(flat_parameters.sizes_of(parameters)), dtype=torch.float32)
     if grad_y.numel() == 0:
         return grad_x, flat.zero_()
     options = (lengths, mask, seed, dilations, causal, rate, dtype)
@@ -64,8 +72,10 @@ def _call(
     rate: float,
     dtype: torch.dtype,
 ) -> None:
-    taps = Taps.of(joined.kernel_size_of(parameters, x.shape[1], len(dilations)), 1, causal)
-    dense = readable(parameters)
+    taps = Taps.of(
+        flat_parameters.kernel_size_of(parameters, x.shape[1], len(dilations)), 1, causal
+    )
+    dense = dense_float32(parameters)
     cuda.native().stack(
         queue(x), batch(x, lengths), products(dtype, x), view(x), view(y),
         list(map(address, dense)), dilations, taps, dropout(rate, seed), address(mask),

@@ -5,9 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dass_kernels import cuda, joined, layout
+from dass_kernels import cuda, flat_parameters, layout
 from dass_kernels.arguments import Taps
-from dass_kernels.cuda.arguments import PRECISIONS, address, batch, dropout, queue, readable, view
+from dass_kernels.cuda.arguments import (
+    PRECISIONS,
+    address,
+    batch,
+    dense_float32,
+    dropout,
+    queue,
+    view,
+)
 from dass_kernels.gpu.arguments import Precision
 from dass_kernels.reference.stage import Stage
 
@@ -45,7 +53,7 @@ def forward(x: Tensor, *arguments: Any) -> list[Tensor]:
 def backward(grad_y: Tensor, saved: list[Tensor], *arguments: Any) -> tuple[Tensor, Tensor]:
     inputs, (*options, dtype, channels_last, in_channels) = arguments[:5], arguments[5:]
     grad_x = layout.empty(grad_y, channels_last, in_channels)
-    flat = grad_y.new_empty(sum(joined.sizes_of(inputs[0])), dtype=torch.float32)
+    flat = grad_y.new_empty(sum(flat_parameters.sizes_of(inputs[0])), dtype=torch.float32)
     saved = [tensor.contiguous() for tensor in saved]
     _call(grad_x, grad_y, saved, flat, Stage._make(options), dtype, *inputs)
     return grad_x, flat
@@ -64,7 +72,7 @@ def _call(
     seeds: Tensor | None,
     positions: Tensor | None,
 ) -> None:
-    (planes, packed, attention), dense = saved, readable(parameters)
+    (planes, packed, attention), dense = saved, dense_float32(parameters)
     table = None if positions is None else positions.expand(x.shape[0], -1, -1)
     cuda.native().stage(
         queue(x), batch(x, lengths), PRECISIONS[Precision(dtype, tf32=dtype == torch.float32)],

@@ -11,7 +11,7 @@ from dass_kernels.torch_internals import fp32_precision
 
 TILE = 64
 # Frames are counted in 32 bits, and a tap may reach as far again.
-MOST_FRAMES = 2**30
+MAX_FRAMES = 2**30
 
 
 def tf32_switches() -> tuple[bool, bool]:
@@ -53,7 +53,7 @@ class Dropout(NamedTuple):
         return Dropout(seed, offset, int(rate * 2**32), 1 / (1 - rate))
 
 
-def convolvable(x: Tensor, products: torch.dtype) -> Tensor:
+def convolution_input(x: Tensor, products: torch.dtype) -> Tensor:
     """The kernels read float32 or the products' dtype; autocast allows the other half type too."""
     return x if x.dtype == products else x.float()
 

@@ -11,11 +11,11 @@ from dass_kernels.layout import is_channels_last
 from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
 from dass_kernels.ops.checks import times_mask
 from dass_kernels.ops.dilated_conv1d import inner_layout
-from dass_kernels.ops.dilated_stack import dilated_stack, joined_stack
+from dass_kernels.ops.dilated_stack import dilated_stack, flat_stack
 from dass_kernels.ops.stage import Layers, LocalAttention, try_stage
 
 
-class _EitherSpelling(nn.Module):
+class _AcceptsConv1x1Keys(nn.Module):
     """Loads its `conv_in`, which is ASRF's name, from MS-TCN's `conv_1x1` too."""
 
     def _load_from_state_dict(
@@ -28,7 +28,7 @@ class _EitherSpelling(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-class DilatedResidualLayer(_EitherSpelling):
+class DilatedResidualLayer(_AcceptsConv1x1Keys):
     """x + dropout(conv_in(relu(conv_dilated(x)))), times the first row of any mask."""
 
     def __init__(
@@ -95,10 +95,10 @@ class DilatedStack(nn.ModuleList):
             return _run_layers(layers, x, mask, lengths)
         rate, causal, kernel_size = _settings(layers[0])
         dilations = [layer.conv_dilated.dilation[0] for layer in layers]
-        return joined_stack(x, self.joined, kernel_size, dilations, rate, causal, lengths, mask)
+        return flat_stack(x, self.joined, kernel_size, dilations, rate, causal, lengths, mask)
 
 
-class SingleStageTCN(_EitherSpelling):
+class SingleStageTCN(_AcceptsConv1x1Keys):
     """A 1×1 convolution, residual layers with dilations up to 2^(n_layers−1), and another 1×1.
 
     A `first_dilation` above 1 is sparse sampling: it leaves out the layers below that dilation.
@@ -160,11 +160,11 @@ class SingleStageTCN(_EitherSpelling):
 
         It is None unless a backend has all that as one op, and no hook would be left out.
         """
-        if not dispatch.is_for_gpu(x) or not _is_bare(self.conv_out):
+        if not dispatch.is_for_gpu(x) or not _is_plain_1x1(self.conv_out):
             return None
         first, last, entry = self.conv_in, self.conv_out, None
         if projected is None:
-            if not _is_bare(first) or first.in_channels > TILE:
+            if not _is_plain_1x1(first) or first.in_channels > TILE:
                 return None
             entry = first.weight, first.bias
         layers = self.layers.as_one_op() if hasattr(self.layers, "as_one_op") else None
@@ -196,7 +196,7 @@ class SingleStageModel(SingleStageTCN):
         super().__init__(dim, num_f_maps, num_classes, num_layers, causal=causal_conv)
 
 
-def _is_bare(projection: Projection) -> bool:
+def _is_plain_1x1(projection: Projection) -> bool:
     return is_plain(projection, Projection) and not (projection.training and projection.dropout)
 
 

@@ -92,8 +92,8 @@ def composed(
 def _project(x: Tensor, parts: list[Convolution], lengths: Tensor | None) -> Sequence[Tensor]:
     """In one pass over `x`."""
     weights, biases = [weight for weight, _ in parts], [bias for _, bias in parts]
-    joined = projection(x, torch.cat(weights), torch.cat(biases), lengths=lengths)
-    return joined.split_with_sizes([weight.shape[0] for weight in weights], 1)
+    projected = projection(x, torch.cat(weights), torch.cat(biases), lengths=lengths)
+    return projected.split_with_sizes([weight.shape[0] for weight in weights], 1)
 
 
 def _check(x: Tensor, memory: Tensor | None, convolutions: Sequence[Convolution]) -> None:

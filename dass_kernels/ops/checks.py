@@ -8,8 +8,8 @@ from torch import Tensor
 from dass_kernels.torch_internals import is_any_autocast_enabled
 
 # Together these keep a tap's offset within 32 bits.
-LARGEST_DILATION, LARGEST_KERNEL = 2**24, 63
-LARGEST_WINDOW = 2**16 - 1
+MAX_DILATION, MAX_KERNEL_SIZE = 2**24, 63
+MAX_WINDOW = 2**16 - 1
 _INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -68,17 +68,17 @@ def dropout_rate(dropout: float, training: bool) -> float:
 
 
 def check_taps(kernel_size: int, dilation: int, causal: bool) -> None:
-    if not isinstance(dilation, int) or not 1 <= dilation <= LARGEST_DILATION:
-        raise ValueError(f"dilation must be an integer in 1 to {LARGEST_DILATION}, not {dilation}")
-    if kernel_size > LARGEST_KERNEL:
-        raise ValueError(f"the kernel size may be {LARGEST_KERNEL} at most, not {kernel_size}")
+    if not isinstance(dilation, int) or not 1 <= dilation <= MAX_DILATION:
+        raise ValueError(f"dilation must be an integer in 1 to {MAX_DILATION}, not {dilation}")
+    if kernel_size > MAX_KERNEL_SIZE:
+        raise ValueError(f"the kernel size may be {MAX_KERNEL_SIZE} at most, not {kernel_size}")
     if kernel_size < 1 or (kernel_size % 2 == 0 and not causal):
         raise ValueError(f"the kernel size must be odd unless causal, not {kernel_size}")
 
 
 def check_centred_window(window: int) -> None:
-    if not isinstance(window, int) or not 1 <= window <= LARGEST_WINDOW or window % 2 == 0:
-        raise ValueError(f"window must be an odd integer in 1 to {LARGEST_WINDOW}, not {window}")
+    if not isinstance(window, int) or not 1 <= window <= MAX_WINDOW or window % 2 == 0:
+        raise ValueError(f"window must be an odd integer in 1 to {MAX_WINDOW}, not {window}")
 
 
 def check_parameter(name: str, parameter: Tensor | None, shape: tuple[int, ...], x: Tensor) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dass_kernels import dispatch, joined, layout
+from dass_kernels import dispatch, flat_parameters, layout
 from dass_kernels.gpu import first_use
 from dass_kernels.gpu.arguments import plane_size
 from dass_kernels.gpu.variant import Variant
@@ -65,7 +65,7 @@ def dilated_stack(
     return _dispatch(x, parameters, dilations, rate, causal, lengths, mask)
 
 
-def joined_stack(
+def flat_stack(
     x: Tensor,
     flat: Tensor,
     kernel_size: int,
@@ -75,10 +75,10 @@ def joined_stack(
     lengths: Tensor | None,
     mask: Tensor | None,
 ) -> Tensor:
-    """`dilated_stack` on the parameters in the form of `dass_kernels.joined`."""
+    """`dilated_stack` on the parameters in the form of `dass_kernels.flat_parameters`."""
     checks.check_input(x)
     lengths, mask = checks.checked_lengths(lengths, x), checks.checked_mask(mask, x)
-    size = sum(joined.sizes(x.shape[1], kernel_size, len(dilations)))
+    size = sum(flat_parameters.sizes(x.shape[1], kernel_size, len(dilations)))
     checks.check_parameter("the joined parameters", flat, (size,), x)
     for dilation in dilations:
         checks.check_taps(kernel_size, dilation, causal)
@@ -94,7 +94,7 @@ def _dispatch(
     lengths: Tensor | None,
     mask: Tensor | None,
 ) -> Tensor:
-    kernel_size = joined.kernel_size_of(parameters, x.shape[1], len(dilations))
+    kernel_size = flat_parameters.kernel_size_of(parameters, x.shape[1], len(dilations))
     layers = Layers(parameters, dilations, kernel_size, causal, False, rate)
     if (y := try_stage(x, layers, lengths, mask)) is not None:
         return y
@@ -133,8 +133,8 @@ def _run(
 ) -> Tensor:
     if backend == "reference":
         dilations, causal, rate, _ = options
-        apart = joined.apart(parameters, x.shape[1], len(dilations))
-        layers: Any = [apart[first : first + 4] for first in range(0, len(apart), 4)]
+        separate = flat_parameters.unflatten(parameters, x.shape[1], len(dilations))
+        layers: Any = [separate[first : first + 4] for first in range(0, len(separate), 4)]
         drop = dropout_of(rate, seed)
         y: Tensor = reference.dilated_stack(x, layers, dilations, causal, drop, lengths, mask)
         return layout.arrange_like(y, x)
@@ -187,7 +187,11 @@ def _fake_backward(
     backend: str, grad_y: Tensor, saved: Tensor, parameters: list[Tensor], *rest: Any
 ) -> tuple[Tensor, Tensor]:
     channels, depth = grad_y.shape[1], len(rest[3])
-    size = sum(joined.sizes(channels, joined.kernel_size_of(parameters, channels, depth), depth))
+    size = sum(
+        flat_parameters.sizes(
+            channels, flat_parameters.kernel_size_of(parameters, channels, depth), depth
+        )
+    )
     return layout.empty(grad_y, channels_last=rest[-1]), grad_y.new_empty(size, dtype=torch.float32)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dass_kernels import joined
-from dass_kernels.gpu.arguments import MOST_FRAMES, on_device_of
+from dass_kernels import flat_parameters
+from dass_kernels.gpu.arguments import MAX_FRAMES, on_device_of
 from dass_kernels.torch_internals import count_dispatch_modes
 
 _LIBRARY = torch.library.Library("dass_kernels", "DEF")
@@ -30,8 +30,8 @@ def register(op: str, direction: str, schema: str, fake: Callable[..., Any]) -> 
         work = getattr(_module(backend, op), direction)
         if backend == "cpu":
             return work(x, *args)
-        if x.shape[-1] >= MOST_FRAMES:
-            raise ValueError(f"the GPU backends take under {MOST_FRAMES} frames, not {x.shape[-1]}")
+        if x.shape[-1] >= MAX_FRAMES:
+            raise ValueError(f"the GPU backends take under {MAX_FRAMES} frames, not {x.shape[-1]}")
         with on_device_of(x):
             return work(x, *args)
 
@@ -62,7 +62,9 @@ def split_gradients(flat: Tensor, parameters: Sequence[Tensor | None]) -> list[T
     """The gradient of each parameter, from all of them end to end."""
     if len(parameters) == 1:
         return [flat]
-    pieces = zip(parameters, flat.split_with_sizes(joined.sizes_of(parameters)), strict=True)
+    pieces = zip(
+        parameters, flat.split_with_sizes(flat_parameters.sizes_of(parameters)), strict=True
+    )
     return [None if p is None else grad.view_as(p) if p.dim() > 1 else grad for p, grad in pieces]
 
 

@@ -10,7 +10,7 @@ from dass_kernels.ops import checks, library
 from dass_kernels.reference import span_max_pool as reference
 
 # So that a place in a span is one byte.
-MOST_CLIPS = 256
+MAX_CLIPS = 256
 
 
 def candidate_spans(clips: int, dense: int = 16) -> Tensor:
@@ -55,10 +55,10 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
 
 
 def _check(clips: int, dense: int) -> None:
-    if not 0 <= clips <= MOST_CLIPS:
-        raise ValueError(f"there may be {MOST_CLIPS} clips at most, not {clips}")
-    if not isinstance(dense, int) or not 1 <= dense <= MOST_CLIPS:
-        raise ValueError(f"dense must be an integer in 1 to {MOST_CLIPS}, not {dense}")
+    if not 0 <= clips <= MAX_CLIPS:
+        raise ValueError(f"there may be {MAX_CLIPS} clips at most, not {clips}")
+    if not isinstance(dense, int) or not 1 <= dense <= MAX_CLIPS:
+        raise ValueError(f"dense must be an integer in 1 to {MAX_CLIPS}, not {dense}")
 
 
 def _fake_forward(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dass_kernels import dispatch, joined, layout
+from dass_kernels import dispatch, flat_parameters, layout
 from dass_kernels.cuda.stage import empty_results
 from dass_kernels.gpu import first_use
 from dass_kernels.gpu.variant import Variant
@@ -108,11 +108,11 @@ def _fits(x: Tensor, stage: Stage, parameters: Sequence[Tensor | None]) -> bool:
         return False
     for dilation in (min(stage.dilations), max(stage.dilations)):
         checks.check_taps(stage.kernel_size, dilation, stage.causal)
-    is_joined = len(parameters) % 2 == 1
-    apart = stage._replace(dilations=()) if is_joined else stage
-    shapes = checks.with_biases(convolution_shapes(apart, x.shape[1]))
-    if is_joined:
-        size = sum(joined.sizes(stage.channels, stage.kernel_size, 1)) * stage.depth
+    is_flat = len(parameters) % 2 == 1
+    unflattened = stage._replace(dilations=()) if is_flat else stage
+    shapes = checks.with_biases(convolution_shapes(unflattened, x.shape[1]))
+    if is_flat:
+        size = sum(flat_parameters.sizes(stage.channels, stage.kernel_size, 1)) * stage.depth
         shapes.insert(2 if stage.has_entry else 0, (size,))
     return checks.all_fit(parameters, shapes, x)
 
@@ -153,7 +153,7 @@ def _fake_forward(backend: str, x: Tensor, *arguments: Any) -> list[Tensor]:
 def _fake_backward(
     backend: str, grad_y: Tensor, saved: list[Tensor], parameters: list[Tensor], *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    flat = grad_y.new_empty(sum(joined.sizes_of(parameters)), dtype=torch.float32)
+    flat = grad_y.new_empty(sum(flat_parameters.sizes_of(parameters)), dtype=torch.float32)
     return layout.empty(grad_y, *rest[-2:]), flat
 
 

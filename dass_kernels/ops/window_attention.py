@@ -9,10 +9,10 @@ from dass_kernels.gpu import first_use
 from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import window_attention as reference
-from dass_kernels.reference.window_attention import CORRECTED, EVERYTHING, HARD, RELEASED, Window
+from dass_kernels.reference.window_attention import CORRECTED, HARD, RELEASED, UNBOUNDED, Window
 
 Blocks = Literal["released", "corrected"]
-LARGEST_WINDOW = 2**20
+MAX_WINDOW = 2**20
 _BLOCK_MASKS = {"released": RELEASED, "corrected": CORRECTED}
 
 
@@ -98,8 +98,8 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
             raise ValueError(f"{name} is on {tensor.device} but q is on {q.device}")
         if checks.product_dtype(tensor) != checks.product_dtype(q):
             raise TypeError(f"{name} is {tensor.dtype} but q is {q.dtype}")
-    if q.shape[2] > EVERYTHING:
-        raise ValueError(f"attention takes {EVERYTHING} frames at most, not {q.shape[2]}")
+    if q.shape[2] > UNBOUNDED:
+        raise ValueError(f"attention takes {UNBOUNDED} frames at most, not {q.shape[2]}")
     if k.shape != q.shape or (v.shape[0], v.shape[2]) != (q.shape[0], q.shape[2]):
         raise ValueError(
             "q and k must have one shape, and v their videos and frames, not "
@@ -108,8 +108,8 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def checked_window(size: int | None, causal: bool, blocks: Blocks | None) -> Window:
-    if size is not None and not (isinstance(size, int) and 1 <= size <= LARGEST_WINDOW):
-        raise ValueError(f"window must be None or an integer in 1 to {LARGEST_WINDOW}, not {size}")
+    if size is not None and not (isinstance(size, int) and 1 <= size <= MAX_WINDOW):
+        raise ValueError(f"window must be None or an integer in 1 to {MAX_WINDOW}, not {size}")
     if blocks is not None:
         if blocks not in _BLOCK_MASKS:
             raise ValueError(f'blocks must be "released" or "corrected", not {blocks!r}')
@@ -118,7 +118,7 @@ def checked_window(size: int | None, causal: bool, blocks: Blocks | None) -> Win
         if size > 1:
             return Window(size, size // 2, 3 * size // 2, _BLOCK_MASKS[blocks])
     if size is None:
-        return Window(1, EVERYTHING, 1 if causal else EVERYTHING, HARD)
+        return Window(1, UNBOUNDED, 1 if causal else UNBOUNDED, HARD)
     if causal:
         return Window(1, size - 1, 1, HARD)
     if size % 2 == 0:

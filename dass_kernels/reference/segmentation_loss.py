@@ -12,7 +12,7 @@ def labelled_frames(labels: Tensor, counts: Tensor) -> Tensor:
     return real_frames(counts, labels.shape[1])[:, 0] & (labels != IGNORED_LABEL)
 
 
-def weigh(
+def loss_weights(
     logits: Tensor, labels: Tensor, lengths: Tensor | None, weights: Tensor | None, smoothing: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Labels that are all classes, each frame's weight in the cross-entropy, and each video's in
@@ -41,7 +41,9 @@ def segmentation_loss(
     smoothing: float,
     cap: float,
 ) -> Tensor:
-    labels, entropy_weights, jump_weights = weigh(stages[0], labels, lengths, weights, smoothing)
+    labels, entropy_weights, jump_weights = loss_weights(
+        stages[0], labels, lengths, weights, smoothing
+    )
     losses = []
     for logits in stages:
         logs = zero_padding(logits, lengths).log_softmax(1, dtype=entropy_weights.dtype)

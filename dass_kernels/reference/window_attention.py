@@ -10,7 +10,7 @@ from dass_kernels.reference.padding import real_frames, zero_padding
 
 HARD, RELEASED, CORRECTED = range(3)
 # Further than any video reaches, and small enough to add to a frame's number in 32 bits.
-EVERYTHING = 2**30 - 64
+UNBOUNDED = 2**30 - 64
 _SOFT_WEIGHT = 1e-6
 _CHUNK = 64
 
@@ -48,7 +48,7 @@ def window_attention(
     if q.numel() == 0:
         return v + (q * k).sum(1, keepdim=True)
     q, k, v = (zero_padding(tensor, lengths) for tensor in (q, k, v))
-    if window.before == EVERYTHING:
+    if window.before == UNBOUNDED:
         return zero_padding(_whole_video(q, k, v, window, scale, lengths), lengths)
     return zero_padding(_in_chunks(q, k, v, window, scale, lengths, biases), lengths)
 

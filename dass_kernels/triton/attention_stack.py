@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dass_kernels import joined, layout
+from dass_kernels import flat_parameters, layout
 from dass_kernels.arguments import Taps
 from dass_kernels.gpu.arguments import Dropout, Precision
 from dass_kernels.reference.window_attention import Window
@@ -116,7 +116,7 @@ def forward(
 ) -> list[Tensor]:
     keys, values, depth = len(parameters[2]), len(parameters[6]), len(dilations)
     saved = [
-        joined.flat(parameters).float(),
+        flat_parameters.flatten(parameters).float(),
         *empty_attention_stack(x, keys, values, depth if save else 1, dtype),
     ]
     stack = _Stack(x, saved, keys, values, lengths, seeds, dilations, windows, rate, dtype)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dass_kernels import layout
 from dass_kernels.arguments import Taps
-from dass_kernels.gpu.arguments import TILE, Dropout, Precision, convolvable
+from dass_kernels.gpu.arguments import TILE, Dropout, Precision, convolution_input
 from dass_kernels.triton.arguments import (
     PRODUCT_ROWS,
     ROWS,
@@ -211,7 +211,9 @@ def forward(
         )
         options = (lengths, precision, taps, Dropout.of(rate, seed))
         bias = None if bias is None else bias.float().contiguous()
-        convolve(convolvable(x, dtype), y, packed(weight, dtype), *options, "input", bias=bias)
+        convolve(
+            convolution_input(x, dtype), y, packed(weight, dtype), *options, "input", bias=bias
+        )
     return y
 
 
@@ -230,7 +232,7 @@ def backward(
     for_parameters: bool,
 ) -> list[Tensor]:
     taps, dropout = Taps.of(weight.shape[2], dilation, causal, spread), Dropout.of(rate, seed)
-    precision, source, grads = Precision.of(dtype, x.device), convolvable(x, dtype), []
+    precision, source, grads = Precision.of(dtype, x.device), convolution_input(x, dtype), []
     if for_input:
         grad_x = layout.empty_like(x, dtype=source.dtype)
         if x.numel() > 0:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dass_kernels import joined, layout
+from dass_kernels import flat_parameters, layout
 from dass_kernels.arguments import Taps
 from dass_kernels.gpu.arguments import TILE, Dropout, Precision
 from dass_kernels.triton.arguments import (
@@ -155,9 +155,9 @@ class _Layers:
 
     def __init__(self, x: Tensor, parameters: list[Tensor], depth: int, dtype: torch.dtype) -> None:
         self.width, self.precision = x.shape[1], Precision.of(dtype, x.device)
-        self.taps = joined.kernel_size_of(parameters, self.width, depth)
-        rows = joined.flat(parameters).view(depth, -1)
-        self.parts = rows.split_with_sizes(joined.sizes(self.width, self.taps, 1), 1)
+        self.taps = flat_parameters.kernel_size_of(parameters, self.width, depth)
+        rows = flat_parameters.flatten(parameters).view(depth, -1)
+        self.parts = rows.split_with_sizes(flat_parameters.sizes(self.width, self.taps, 1), 1)
         self.is_narrow = (
             self.width <= TILE and self.taps <= _MAX_NARROW_TAPS and not self.precision.strict
         )
@@ -237,7 +237,9 @@ def backward(
 ) -> tuple[Tensor, Tensor]:
     depth, grad_x = len(dilations), layout.empty(grad_y, channels_last)
     if grad_y.numel() == 0:
-        return grad_x, grad_y.new_zeros(sum(joined.sizes_of(parameters)), dtype=torch.float32)
+        return grad_x, grad_y.new_zeros(
+            sum(flat_parameters.sizes_of(parameters)), dtype=torch.float32
+        )
     layers = _Layers(grad_y, parameters, depth, dtype)
     (dilated, pointwise), common = layers.weights(True), (lengths, layers.precision)
     # Beside each saved input is the gradient of the convolution that read it.

@@ -17,7 +17,7 @@ from testing.shared import ROOT
 pytestmark = pytest.mark.without_gpu
 
 # The least that any card gives a block.
-MOST_SHARED_BYTES = 99 * 1024
+MAX_SHARED_BYTES = 99 * 1024
 WITHOUT_PRODUCTS = (
     *("_make_taps", "_drop_and_add", "_loss_and_gradient", "_pool_spans", "_unpool_spans"),
     *("_sum_splits", "add_tiles"),
@@ -71,7 +71,7 @@ def test_triton_kernels_fit(cards, precision):
     # Strict float32 has no kernels for narrow layers.
     assert len({kernel["kernel"] for kernel in kernels}) == (20 if precision == "float32" else 22)
     for kernel in kernels:
-        assert kernel["spilled"] == 0 and kernel["shared"] <= MOST_SHARED_BYTES, kernel
+        assert kernel["spilled"] == 0 and kernel["shared"] <= MAX_SHARED_BYTES, kernel
         assert not kernel["atomics"], kernel
         strict = kernel["options"].get("PRECISION") == "ieee"
         assert not strict or precision == "float32", kernel

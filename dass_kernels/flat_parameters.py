@@ -21,7 +21,7 @@ def kernel_size_of(parameters: Sequence[Tensor], channels: int, depth: int) -> i
     return (len(parameters[0]) // (depth * channels) - 2) // channels - 1
 
 
-def apart(parameters: Sequence[Tensor], channels: int, depth: int) -> list[Tensor]:
+def unflatten(parameters: Sequence[Tensor], channels: int, depth: int) -> list[Tensor]:
     """Four tensors for each layer, from either form."""
     if len(parameters) > 1:
         return list(parameters)
@@ -42,7 +42,7 @@ def sizes_of(parameters: Sequence[Tensor | None]) -> list[int]:
     return counts
 
 
-def flat(parameters: Sequence[Tensor | None]) -> Tensor:
+def flatten(parameters: Sequence[Tensor | None]) -> Tensor:
     """From either form. A missing bias is zero."""
     first = parameters[0]
     assert first is not None
