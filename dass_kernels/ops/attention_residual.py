@@ -19,6 +19,7 @@ from dass_kernels.reference.attention_residual import Convolution, convolution_s
 from dass_kernels.reference.instance_norm import instance_norm
 
 _NAMES = ("dilated", "query", "key", "value", "out", "pointwise")
+_TENSOR_NAMES = (*(f"{name}'s {part}" for name in _NAMES for part in ("weight", "bias")), "memory")
 
 
 def attention_residual(
@@ -104,11 +105,9 @@ def _check(x: Tensor, memory: Tensor | None, convolutions: Sequence[Convolution]
     width, keys, values = x.shape[1], convolutions[1][0].shape[0], convolutions[3][0].shape[0]
     if keys == 0 or values == 0:
         raise ValueError("the keys and the values need one channel or more")
-    shapes = convolution_shapes(width, keys, values)
-    for name, (weight, bias), shape in zip(_NAMES, convolutions, shapes, strict=True):
-        checks.check_parameter(f"{name}'s weight", weight, shape, x)
-        checks.check_parameter(f"{name}'s bias", bias, shape[:1], x)
-    checks.check_parameter("memory", memory, x.shape, x)
+    tensors = [part for weight, bias in convolutions for part in (weight, bias)]
+    shapes = checks.with_biases(convolution_shapes(width, keys, values))
+    checks.check_parameters(_TENSOR_NAMES, [*tensors, memory], [*shapes, x.shape], x)
 
 
 def _fake_forward(

@@ -81,32 +81,46 @@ def check_centred_window(window: int) -> None:
         raise ValueError(f"window must be an odd integer in 1 to {MAX_WINDOW}, not {window}")
 
 
-def check_parameter(name: str, parameter: Tensor | None, shape: tuple[int, ...], x: Tensor) -> None:
-    if parameter is None:
+def check_parameters(
+    names: Sequence[str],
+    tensors: Sequence[Tensor | None],
+    shapes: Sequence[Sequence[int]],
+    x: Tensor,
+) -> None:
+    """Raises unless each tensor is None, or has its shape and the device and dtype of `x`."""
+    if (mismatch := _find_mismatch(tensors, shapes, x)) is None:
         return
-    if parameter.shape != shape:
+    index, tensor, fault = mismatch
+    if fault == "shape":
         raise ValueError(
-            f"{name} must have shape {shape} for an input of {x.shape[1]} channels, "
-            f"not {tuple(parameter.shape)}"
+            f"{names[index]} must have shape {shapes[index]} for an input of {x.shape[1]} "
+            f"channels, not {tuple(tensor.shape)}"
         )
-    if parameter.device != x.device:
-        raise ValueError(f"{name} is on {parameter.device} but x is on {x.device}")
-    if parameter.dtype != x.dtype and product_dtype(parameter) != product_dtype(x):
-        raise TypeError(f"{name} is {parameter.dtype} but x is {x.dtype}")
+    if fault == "device":
+        raise ValueError(f"{names[index]} is on {tensor.device} but x is on {x.device}")
+    raise TypeError(f"{names[index]} is {tensor.dtype} but x is {x.dtype}")
 
 
 def all_fit(tensors: Sequence[Tensor | None], shapes: Sequence[Sequence[int]], x: Tensor) -> bool:
-    """Whether `check_parameter` would pass each of them."""
-    device, dtype = x.device, product_dtype(x)
-    return len(tensors) == len(shapes) and all(
-        t is None
-        or (
-            t.shape == shape
-            and t.device == device
-            and (t.dtype == x.dtype or product_dtype(t) == dtype)
-        )
-        for t, shape in zip(tensors, shapes, strict=True)
-    )
+    """Whether `check_parameters` would pass."""
+    return len(tensors) == len(shapes) and _find_mismatch(tensors, shapes, x) is None
+
+
+def _find_mismatch(
+    tensors: Sequence[Tensor | None], shapes: Sequence[Sequence[int]], x: Tensor
+) -> tuple[int, Tensor, str] | None:
+    """The index of the first tensor that does not suit `x`, that tensor, and what is wrong."""
+    device, dtype = x.device, x.dtype
+    for index, tensor in enumerate(tensors):
+        if tensor is None:
+            continue
+        if tensor.shape != shapes[index]:
+            return index, tensor, "shape"
+        if tensor.device != device:
+            return index, tensor, "device"
+        if tensor.dtype != dtype and product_dtype(tensor) != product_dtype(x):
+            return index, tensor, "dtype"
+    return None
 
 
 def with_biases(weights: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:

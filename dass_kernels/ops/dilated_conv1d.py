@@ -64,8 +64,8 @@ def _convolve(
     if weight.dim() != 3 or weight.shape[0] == 0:
         raise ValueError(f"weight must be (out, in, kernel), not {tuple(weight.shape)}")
     out_channels, _, kernel_size = weight.shape
-    checks.check_parameter("weight", weight, (out_channels, x.shape[1], kernel_size), x)
-    checks.check_parameter("bias", bias, (out_channels,), x)
+    shapes = (out_channels, x.shape[1], kernel_size), (out_channels,)
+    checks.check_parameters(("weight", "bias"), (weight, bias), shapes, x)
     checks.check_taps(kernel_size, dilation, causal)
 
     last = layout.is_channels_last(x) if channels_last is None else channels_last

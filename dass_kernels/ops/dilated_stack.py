@@ -79,7 +79,7 @@ def flat_stack(
     checks.check_input(x)
     lengths, mask = checks.checked_lengths(lengths, x), checks.checked_mask(mask, x)
     size = sum(flat_parameters.sizes(x.shape[1], kernel_size, len(dilations)))
-    checks.check_parameter("the joined parameters", flat, (size,), x)
+    checks.check_parameters(["the flat parameters"], [flat], [(size,)], x)
     for dilation in dilations:
         checks.check_taps(kernel_size, dilation, causal)
     return _dispatch(x, [flat], dilations, checks.dropout_rate(rate, True), causal, lengths, mask)
@@ -162,13 +162,11 @@ def _check_layers(
             f"and {len(dilations)} dilations"
         )
     channels, kernel_size = x.shape[1], layers[0][0].shape[-1]
+    shapes = (channels, channels, kernel_size), (channels,), (channels, channels, 1), (channels,)
     for (w1, b1, w2, b2), dilation in zip(layers, dilations, strict=True):
         if w1 is None or w2 is None:
             raise TypeError("w1 and w2 must be tensors; only the biases may be None")
-        checks.check_parameter("w1", w1, (channels, channels, kernel_size), x)
-        checks.check_parameter("b1", b1, (channels,), x)
-        checks.check_parameter("w2", w2, (channels, channels, 1), x)
-        checks.check_parameter("b2", b2, (channels,), x)
+        checks.check_parameters(("w1", "b1", "w2", "b2"), (w1, b1, w2, b2), shapes, x)
         checks.check_taps(kernel_size, dilation, causal)
 
 

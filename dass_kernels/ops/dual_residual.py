@@ -38,20 +38,18 @@ def dual_residual(
         raise ValueError(f"a dual layer has two dilations, not {len(dilations)}")
     for dilation in dilations:
         checks.check_taps(3, dilation, causal=False)
-    checks.check_parameter("w1", w1, (channels, channels, 3), x)
-    checks.check_parameter("w2", w2, (channels, channels, 3), x)
-    checks.check_parameter("w_fusion", w_fusion, (channels, 2 * channels, 1), x)
-    for name, bias in (("b1", b1), ("b2", b2), ("b_fusion", b_fusion)):
-        checks.check_parameter(name, bias, (channels,), x)
+    parameters = [w1, b1, w2, b2, w_fusion, b_fusion]
+    shapes = [(channels, channels, 3), (channels,)] * 2 + [(channels, 2 * channels, 1), (channels,)]
+    checks.check_parameters(("w1", "b1", "w2", "b2", "w_fusion", "b_fusion"), parameters, shapes, x)
 
-    layers = Layers([w1, b1, w2, b2, w_fusion, b_fusion], dilations, DUAL_TAPS, False, True, rate)
+    layers = Layers(parameters, dilations, DUAL_TAPS, False, True, rate)
     if (y := try_stage(x, layers, lengths)) is not None:
         return y
     branches, fusion = [(w1, b1), (w2, b2)], (w_fusion, b_fusion)
     narrow, wide = min(dilations), max(dilations)
     taps, spread = (3, 0) if wide == narrow else (DUAL_TAPS, wide - 2 * narrow)
     last = layout.is_channels_last(x)
-    trains = library.wants_gradients(w1, b1, w2, b2, w_fusion, b_fusion)
+    trains = library.wants_gradients(*parameters)
     backend = dilated_conv1d.backend_for(x, channels, taps, last, True, trains, 0.0, lengths)
     if backend == "reference":
         y = reference.dual_residual(x, branches, fusion, dilations, dropout_of(rate), lengths)
