@@ -2,7 +2,8 @@
 
 from pkgutil import extend_path
 
-# In a checkout this folder shadows an installed copy, and would hide its compiled modules.
+# In a source checkout, this folder shadows the installed package. Search both, so that the
+# installed compiled modules are still found.
 __path__ = extend_path(__path__, __name__)
 
 from dass_kernels import nn

@@ -9,7 +9,11 @@ from dass_kernels.reference.segmentation_loss import loss_weights
 
 
 class Taps(NamedTuple):
-    """Tap k of frame t reads frame t + first + k·step. The outer two lie `spread` further out."""
+    """The frames that a convolution reads.
+
+    Tap k of frame t reads frame t + first + k·step. The first and last taps lie `spread` frames
+    further out, which lets one convolution stand for the two of a dual layer.
+    """
 
     size: int
     first: int
@@ -27,7 +31,10 @@ class Taps(NamedTuple):
 
 
 class LossOperands(NamedTuple):
-    """In the order of the kernels' arguments. They fill the last two."""
+    """The tensors of the `cpu` and `triton` loss kernels, in the order of their arguments.
+
+    Torch computes the weights beforehand. The kernel fills `losses` and `grad`.
+    """
 
     logits: Tensor  # (stages, videos, classes, frames)
     labels: Tensor

@@ -1,4 +1,4 @@
-"""Which backend runs a call, and why."""
+"""Chooses the backend for each call of an op, and explains the choice."""
 
 import dataclasses
 import warnings
@@ -14,13 +14,14 @@ from dass_kernels.gpu.arguments import TILE, Precision, tf32_switches
 from dass_kernels.gpu.variant import Variant
 from dass_kernels.torch_internals import constant_under_compile
 
-# Each has `why_missing(device)`, the names of its `OPS`, and a module for each of them. The GPU
-# backends also have `why_unsupported(variant, device)`.
+# Each backend has `OPS` (the names of its ops), a module for each op, and `why_missing(device)`.
+# The GPU backends also have `why_unsupported(variant, device)`.
 _FUSED: dict[str, Any] = {"cpu": cpu, "cuda": cuda, "triton": triton}
 BACKENDS = (*_FUSED, "reference")
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 _FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# These ops only merge others. Where no backend takes one, it is COMPOSED of them.
+# These ops only merge several simpler ones. If no backend has the merged op, `select` returns
+# COMPOSED and the caller runs the simpler ops in turn.
 _MERGED_OPS = ("adam", "attention_stack", "stage")
 COMPOSED = "composed"
 _FALLBACK_NAMES = {
@@ -32,7 +33,7 @@ _FALLBACK_NAMES = {
 
 _requested: str | None = None
 _warned: set[str] = set()
-# By the backend asked for, the device, the variant, and torch's switches for TF32.
+# The GPU choices so far, keyed by the requested backend, device, variant and TF32 switches.
 _chosen: dict[tuple[str | None, torch.device, Any, tuple[bool, bool]], "Choice"] = {}
 
 
@@ -41,21 +42,35 @@ class BackendError(RuntimeError):
 
 
 class SlowBackendWarning(UserWarning):
-    """A call did not get its first choice of kernels: they are missing, or failed their check."""
+    """A call fell back to a slower backend, because kernels are missing or failed their check."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
+    """The result of `explain`.
+
+    Attributes:
+        backend: "cpu", "cuda", "triton" or "reference".
+        reason: Why that backend was chosen.
+        kernels_missing: Whether a preferred backend could not run.
+        ops: On a GPU, the latest choice for each kind of call made so far.
+    """
+
     backend: str
     reason: str
     kernels_missing: bool = False
-    # On a GPU, the latest choice for each kind of call that has been made there.
     ops: Mapping[str, "Choice"] = dataclasses.field(default_factory=dict, hash=False)
 
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
-    """Runs every op on the named backend, or raises. It holds for all threads of the process."""
+    """A context manager that runs every op on one backend, in all threads of the process.
+
+    Inside it, an op that cannot run on that backend raises `BackendError` and does not fall back.
+
+    Args:
+        name: "cpu", "cuda", "triton" or "reference".
+    """
     global _requested
     if name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
@@ -67,9 +82,15 @@ def backend(name: str) -> Iterator[None]:
 
 
 def explain(device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Choice:
-    """The backend that is preferred for such tensors, and why.
+    """Says which backend is preferred for tensors of this device and dtype, and why.
 
-    On a GPU each op and shape has its own choice. `ops` has those of the calls made so far.
+    Args:
+        device: The tensors' device.
+        dtype: The tensors' dtype.
+
+    Returns:
+        A `Choice`, with the `backend` and the `reason`. On a GPU, each op and shape gets its own
+        choice, and `ops` lists those of the calls made so far.
     """
     device = torch.device(device)
     ops = {
@@ -92,8 +113,11 @@ def is_for_gpu(x: torch.Tensor) -> bool:
 def select(
     x: torch.Tensor, op: str | None = None, describe: Callable[[], Variant] | None = None
 ) -> str:
-    """The backend for a call of `op` on `x`. Only the GPU backends need it described."""
-    # torch.compile can hand a plain tuple to the function below, but not a named one.
+    """The name of the backend for a call of `op` on `x`, or COMPOSED.
+
+    `describe` builds the call's `Variant`. It is called only for the GPU backends.
+    """
+    # torch.compile can pass a plain tuple to `_choose_and_warn`, but not a named tuple.
     fields = tuple(describe()) if describe is not None and is_for_gpu(x) else None
     return _choose_and_warn(_requested, x.device, x.dtype, op, fields)
 
@@ -106,8 +130,8 @@ def _choose_and_warn(
     op: str | None,
     fields: tuple[Any, ...] | None,
 ) -> str:
-    # An exported model must run without this package. This is asked here because in code that
-    # torch.compile traces, torch 2.11 always says that it is exporting.
+    # An exported model must run without this package. The test belongs in this untraced function,
+    # because in traced code torch 2.11 always reports that it is exporting.
     if requested is None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
         return COMPOSED if op in _MERGED_OPS else "reference"
     choose = _choose_merged if op in _MERGED_OPS else _choose
@@ -115,7 +139,7 @@ def _choose_and_warn(
         choice = choose(requested, device, dtype, op, None)
     else:
         key = requested, device, fields, tf32_switches()
-        # An obstacle may pass, as a graph capture does, so only a first choice is kept for good.
+        # Only a first choice is cached for good, since an obstacle such as a graph capture can end.
         if (known := _chosen.get(key)) is not None and not known.kernels_missing:
             return known.backend
         choice = _chosen[key] = choose(requested, device, dtype, op, Variant._make(fields))
@@ -172,7 +196,7 @@ def _fastest_first(variant: Variant, device: torch.device) -> tuple[tuple[str, .
             return ("triton",), reason
         if narrowest > TILE or widest > 2 * TILE:
             return ("triton", "cuda"), reason
-    return ("cuda", "triton"), "the fastest that has this op"
+    return ("cuda", "triton"), "the fastest backend that has this op"
 
 
 def _choose_merged(
@@ -182,22 +206,25 @@ def _choose_merged(
     op: str | None,
     variant: Variant | None,
 ) -> Choice:
-    """Only a failed check is reported here. The ops that it is composed of report the rest."""
+    """Chooses for one of `_MERGED_OPS`.
+
+    Only a failed first-use check is reported here. The simpler ops report any other obstacle.
+    """
     if variant is not None and dtype in _FUSED_DTYPES:
         for name in _PREFERRED[device.type] if requested is None else (requested,):
             own = _FUSED[name]
             if op not in own.OPS or own.why_missing(device) or own.why_unsupported(variant, device):
                 continue
             if (failure := first_use.failure(name, variant, device)) is None:
-                return Choice(name, "it has all of this as one op")
+                return Choice(name, "this backend runs the whole call as one op")
             if requested is not None:
                 raise _failed(failure)
             return Choice(COMPOSED, failure, kernels_missing=True)
-    return Choice(COMPOSED, "no backend has this as one op")
+    return Choice(COMPOSED, "no backend runs this call as one op")
 
 
 def _failed(failure: str) -> BackendError:
-    return BackendError(f"{failure}. To continue, name no backend")
+    return BackendError(f"{failure}. To continue, do not force a backend")
 
 
 def _require(
@@ -206,8 +233,8 @@ def _require(
     if op is not None and op not in _FUSED[name].OPS:
         others = " and ".join(other for other, own in _FUSED.items() if op in own.OPS)
         raise BackendError(
-            f"the {name} backend does not have this op, but {others} do; name no backend, and "
-            "each op gets its best"
+            f"the {name} backend does not have this op, but {others} do. If you do not force a "
+            "backend, each op runs on the fastest one that has it"
         )
     obstacle = _FUSED[name].why_missing(device)
     if obstacle is None and dtype not in _FUSED_DTYPES:

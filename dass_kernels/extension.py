@@ -1,16 +1,16 @@
-"""Loads a compiled module, or learns why it cannot be loaded."""
+"""Loads a compiled module, or finds out why it cannot be loaded."""
 
 import importlib
 import sys
 from pathlib import Path
 from typing import Any
 
-# Loaded first, so that the modules share torch's OpenMP runtime.
+# Import torch first, so that the compiled modules share its OpenMP runtime.
 import torch  # noqa: F401
 
 
 def load(name: str, what: str) -> tuple[Any, str | None]:
-    """(module, None), or (None, the reason)."""
+    """Returns (module, None) or (None, the reason). The reason calls the module `what`."""
     try:
         return importlib.import_module(f"dass_kernels.{name}"), None
     except ModuleNotFoundError:

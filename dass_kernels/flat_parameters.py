@@ -1,7 +1,8 @@
 """A stack's parameters as one flat tensor: each layer's w1, b1, w2 and b2 in turn.
 
-Their gradients always come in this form. Given the parameters so too, autograd has one leaf for
-a stage in place of forty, which on a short video saves a tenth of the step.
+The kernels always return parameter gradients in this form. If the parameters are flat too, autograd
+tracks one leaf per stage instead of forty, which saves a tenth of a step on a short video.
+Functions here take either form: the flat tensor in a list of one, or four tensors per layer.
 """
 
 from collections.abc import Sequence
@@ -11,18 +12,19 @@ from torch import Tensor
 
 
 def sizes(channels: int, kernel_size: int, depth: int) -> list[int]:
+    """The number of elements of each parameter of a stack of `depth` layers."""
     return [channels * channels * kernel_size, channels, channels * channels, channels] * depth
 
 
 def kernel_size_of(parameters: Sequence[Tensor], channels: int, depth: int) -> int:
-    """`parameters` has four tensors for each layer, or is the flat one alone."""
+    """The kernel size of the stack's dilated convolutions."""
     if len(parameters) > 1:
         return parameters[0].shape[2]
     return (len(parameters[0]) // (depth * channels) - 2) // channels - 1
 
 
 def unflatten(parameters: Sequence[Tensor], channels: int, depth: int) -> list[Tensor]:
-    """Four tensors for each layer, from either form."""
+    """The parameters as four tensors per layer. Those of a flat tensor are views of it."""
     if len(parameters) > 1:
         return list(parameters)
     kernel_size = kernel_size_of(parameters, channels, depth)
@@ -34,7 +36,7 @@ def unflatten(parameters: Sequence[Tensor], channels: int, depth: int) -> list[T
 
 
 def sizes_of(parameters: Sequence[Tensor | None]) -> list[int]:
-    """Of weights and biases in turn, or flat runs of them. A missing bias has its size too."""
+    """The number of elements of each tensor. A bias that is None gets its weight's out channels."""
     counts, outs = [], 0
     for parameter in parameters:
         counts.append(outs if parameter is None else parameter.numel())
@@ -43,7 +45,7 @@ def sizes_of(parameters: Sequence[Tensor | None]) -> list[int]:
 
 
 def flatten(parameters: Sequence[Tensor | None]) -> Tensor:
-    """From either form. A missing bias is zero."""
+    """The parameters as one flat tensor. A bias that is None becomes zeros."""
     first = parameters[0]
     assert first is not None
     if len(parameters) == 1:

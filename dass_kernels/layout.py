@@ -1,4 +1,4 @@
-"""The two memory layouts of a (batch, channels, frames) result."""
+"""The two memory layouts of a (batch, channels, frames) tensor: channels first and last."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ def is_channels_last(x: Tensor) -> bool:
 def empty(
     x: Tensor, channels_last: bool, channels: int | None = None, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """A dense tensor with the videos, frames and device of `x`."""
+    """An uninitialised dense tensor with the batch size, frames and device of `x`."""
     videos, frames = x.shape[0], x.shape[2]
     if channels is None:
         channels = x.shape[1]
@@ -26,7 +26,7 @@ def empty_like(x: Tensor, channels: int | None = None, dtype: torch.dtype | None
 
 
 def empty_spans(x: Tensor, count: int) -> Tensor:
-    """Channels last, with the videos and channels of `x` and `count` in place of its frames."""
+    """An uninitialised channels-last tensor like `x`, but with `count` in place of its frames."""
     videos, channels, _ = x.shape
     return x.new_empty_strided((videos, channels, count), (count * channels, 1, channels))
 

@@ -1,4 +1,4 @@
-"""Causal stages on frames as they arrive."""
+"""Runs causal stages on the frames of a video as they arrive."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,19 +10,26 @@ from torch import Tensor
 from dass_kernels import cpu, dispatch
 from dass_kernels.nn import SingleStageTCN
 
-# The widest vector, in floats.
+# The number of floats in the widest SIMD vector.
 _LANES = 16
 
 
 class CausalStream:
-    """Causal stages that each read the softmax of the one before, as in evaluation, on one video
-    a piece at a time. It copies the weights, and runs in float32 on the CPU."""
+    """Runs a causal multi-stage TCN on one video, a few frames at a time.
+
+    Each stage after the first reads the softmax of the stage before it. Dropout is off, as in
+    evaluation. The stream copies the weights, and runs in float32 on the CPU.
+
+    Args:
+        stages: One or more `SingleStageTCN`s, each built with `causal=True`.
+    """
 
     def __init__(self, stages: Sequence[SingleStageTCN]) -> None:
         if not stages:
             raise ValueError("a stream needs one or more stages")
         self.channels = width = stages[0].conv_in.in_channels
-        # Each stage's 1×1s, and between them its layers as (taps, dilation, w1, w2, past frames).
+        # For each stage: its input 1×1, its layers and its output 1×1. A layer is (taps, dilation,
+        # w1, w2, past frames).
         self._stages: list[tuple[Tensor, list[Any], Tensor]] = []
         plan, self._widest, self._position = [width, len(stages)], 0, 0
         for stage in stages:
@@ -51,7 +58,15 @@ class CausalStream:
             self._stages.clear()
 
     def push(self, frames: Tensor) -> Tensor:
-        """The last stage's probabilities, (frames, classes), for the next (frames, channels)."""
+        """Feeds the next frames of the video to the stream.
+
+        Args:
+            frames: (frames, channels) features. Note that frames come first.
+
+        Returns:
+            The last stage's probabilities for these frames, (frames, classes), in float32 on the
+            CPU.
+        """
         if frames.dim() != 2 or frames.shape[1] != self.channels:
             raise ValueError(f"expected (frames, {self.channels}), not {tuple(frames.shape)}")
         x = frames.detach().to("cpu", torch.float32).contiguous()
@@ -90,7 +105,7 @@ def _layer(layer: Any, channels: int) -> tuple[int, int, Tensor, Tensor, Tensor]
 
 
 def _rows(convolution: Any, inputs: int, taps: int = 1) -> Tensor:
-    """A row for each (tap, input), and then the bias."""
+    """The weights as a matrix with one row per (tap, input channel), and the bias as a last row."""
     weight, bias = convolution.weight, convolution.bias
     if weight.shape[1:] != (inputs, taps):
         raise ValueError(f"expected weights for {inputs} channels, not {tuple(weight.shape)}")

@@ -1,8 +1,9 @@
 """Finds ASFormer's attention and LTAM in a graph.
 
-Hosts cut their windows in too many ways to match op by op. So the ops around a softmax are taken
-as one region, and its recorded result is compared with the kernel's. Its inputs may go only through
-moves and smooth arithmetic, so that agreeing on random values means agreeing on all.
+Hosts cut their windows in too many ways to match op by op. So the ops around a softmax are treated
+as one region, and the region's recorded result is compared with the kernel's. The region may only
+move values and do smooth arithmetic on them, so agreement on random inputs implies agreement on
+all.
 """
 
 import itertools
@@ -39,17 +40,18 @@ _TOLERANCE = 1e-4
 class Region:
     kind: str
     softmax: Node
-    # The block's or the window's number of frames.
+    # The size of the block or window, in frames.
     size: int
-    # Tensors whose values the kernel has built in, and arguments that get no gradient from it.
+    # The names of tensors whose values the kernel assumes, and the indices of mask arguments, which
+    # get no gradient from the kernel.
     constants: list[str] = field(default_factory=list)
     masks: list[int] = field(default_factory=list)
-    # The weights of the queries and keys.
+    # The names of the query and key weights.
     score_weights: list[str] = field(default_factory=list)
 
 
 def fuse_regions(graph: Graph, frames: int) -> tuple[list[Region], dict[Node, Refusal]]:
-    """Also returns why each other softmax over frames stays."""
+    """Replaces each attention region. Returns those, and the reason for each one left unfused."""
     regions, refusals = [], {}
     for node in [node for node in graph.nodes if kind(node) == "softmax"]:
         inside, frontier = graphs.ancestors(node, lambda n: kind(n) in ("conv1d", "module"))
@@ -67,12 +69,12 @@ def fuse_regions(graph: Graph, frames: int) -> tuple[list[Region], dict[Node, Re
 
 def _count_keys(softmax: Node) -> int:
     dim = graphs.arguments(softmax, input=None, dim=None)["dim"]
-    # Without one, as torch chooses.
+    # Without a `dim`, use torch's implicit choice.
     return shape(softmax)[int(len(shape(softmax)) not in (1, 3)) if dim is None else dim]
 
 
 def _is_over_keys(softmax: Node, frames: int) -> bool:
-    """False of a softmax over classes, which has the shape of a video."""
+    """False for a softmax over classes, whose result has the shape of a video."""
     return shape(softmax)[::2] != (1, frames) or _count_keys(softmax) == frames
 
 
@@ -93,7 +95,7 @@ def _fuse_attention(softmax: Node, sources: list[Node], frames: int) -> Region:
         n for n in frontier if n.op == "get_attr" and n not in (output.weight, output.bias)
     ]
     if len(values) != 1 or len(masks) > 1 or any(map(graphs.takes_gradient, masks + constants)):
-        raise Refusal("its attention has other inputs than queries, keys, values and a mask")
+        raise Refusal("its attention has inputs other than queries, keys, values and a mask")
 
     mask = masks[0] if masks else None
     for (q, k), blocks in itertools.product((pair, pair[::-1]), ("released", "corrected")):
@@ -118,7 +120,7 @@ def _fuse_attention(softmax: Node, sources: list[Node], frames: int) -> Region:
 
 
 def _tail(softmax: Node, frames: int) -> tuple[Node, Convolution, Node]:
-    """The ReLU, the output's 1×1, and the last move that puts their result back into a video."""
+    """The ReLU after the attention, the output 1×1, and the last reshape into a video."""
     node = graphs.sole_user(softmax)
     while kind(node) in _SMOOTH:
         node = graphs.sole_user(node)
@@ -145,7 +147,7 @@ def _fuse_ltam(softmax: Node, frames: int) -> Region:
     if frames <= window:
         raise NeedsFrames(window + 1)
     if value(softmax).max() > 0.99:
-        raise Refusal("its softmax saturates on the probe, which then shows nothing")
+        raise Refusal("its softmax saturates on the test input, so it cannot be verified")
     inside, frontier = graphs.ancestors(softmax, lambda node: kind(node) in ("conv1d", "module"))
     videos = [node for node in inside + frontier if shape(node)[::2] == (1, frames)]
     for x in sorted((node for node in videos if len(shape(node)) == 3), key=shape):
@@ -164,7 +166,7 @@ def _fuse_ltam(softmax: Node, frames: int) -> Region:
 
 
 def _scale(x: Tensor, scores: Tensor) -> Scale:
-    """What turns the autocorrelation of `x` into `scores`, or None if no number does."""
+    """The factor that turns the autocorrelation of `x` into `scores`, or None if there is none."""
     radius, x, scores = len(scores) // 2, x.double(), scores.double()
     padded = F.pad(x, (radius, radius))
     sums = torch.stack(

@@ -29,12 +29,12 @@ class Input:
         sizes: dict[int | str, int] = {VIDEOS: videos, FRAMES: frames}
         shape = [sizes.get(axis) or width or int(axis) for axis in self.axes]
         if self.is_mask:
-            # With holes, and with halves, which tell a mask from its square.
+            # The mask has zeros, and also halves, which distinguish a mask from its square.
             return (torch.randint(8, shape).clamp(max=2) / 2).to(self.dtype)
         return (torch.randn(shape) / 2).requires_grad_()
 
 
-# By parameter, an Input or a plain value.
+# Maps each parameter of `forward` to an Input or a plain value.
 Call = dict[str, Any]
 
 _MASKS = [
@@ -55,7 +55,7 @@ class Signature:
         _, *all_parameters = inspect.signature(host_class(module).forward).parameters.values()
         named = [p for p in all_parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         if not named:
-            raise Refusal("its forward names no argument")
+            raise Refusal("its forward has no named argument")
         return Signature(
             tuple(p.name for p in named),
             sum(p.kind != p.KEYWORD_ONLY for p in named),
@@ -63,7 +63,7 @@ class Signature:
         )
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any] | None:
-        """A value for each name. This runs at every call, where `inspect` would be slow."""
+        """One value per parameter, or None. `inspect` would be too slow to run on every call."""
         if len(args) > self.positional:
             return None
         values, used = list(args), 0
@@ -85,7 +85,7 @@ class Signature:
 def make(
     call: Call, videos: int, frames: int, width: int | None = None, rows: int | None = None
 ) -> list[Any]:
-    """`width` replaces that of the features, and `rows` that of the masks."""
+    """Random arguments for `call`. `width` overrides the features' width, and `rows` the masks'."""
     return [
         v.make(videos, frames, rows if v.is_mask else width) if isinstance(v, Input) else v
         for v in call.values()
@@ -93,7 +93,7 @@ def make(
 
 
 def guesses(signature: Signature, widths: list[int], strings: Collection[str]) -> Iterator[Call]:
-    """The likeliest first. The first argument is taken to be the features."""
+    """Calls that might run, likeliest first. The first argument is assumed to be the features."""
     firsts = [
         Input(axes)
         for width in widths
@@ -114,7 +114,7 @@ def guesses(signature: Signature, widths: list[int], strings: Collection[str]) -
 def variations(
     call: Call, unused: Collection[str], strings: Collection[str], inspects_tensors: bool
 ) -> Iterator[list[Call]]:
-    """Calls that differ from a working one in one argument. Of each list, one is enough."""
+    """Groups of calls that differ from `call` in one argument. One of each group is enough."""
     first, *names = call
     for name in names:
         value, alternatives = call[name], []
@@ -136,7 +136,7 @@ def _likely(strings: Collection[str]) -> list[str]:
 
 
 def observed(signature: Signature, values: list[Any], frames: int) -> Call | None:
-    """The call that a parent made on one video of `frames`, if it can be made again."""
+    """Describes a parent's call on one video of `frames`, or None if it cannot be rebuilt."""
     call: Call = {}
     for name, value in zip(signature.names, values, strict=True):
         if isinstance(value, Tensor):
@@ -152,7 +152,7 @@ def observed(signature: Signature, values: list[Any], frames: int) -> Call | Non
 
 
 def fits(call: Call, values: list[Any], any_width: bool) -> bool:
-    """Only the first tensor's width counts: a mask has any number of rows."""
+    """Whether `values` match `call`. Only the first tensor's width must, as masks' rows vary."""
     videos = frames = None
     for index, (expected, value) in enumerate(zip(call.values(), values, strict=True)):
         if not isinstance(expected, Input):

@@ -15,7 +15,8 @@ from dass_kernels.accelerate.twin import OnCpu
 from dass_kernels.torch_internals import tree_flatten
 
 _OUTPUT_TOLERANCE = 1e-4
-# Of a gradient's norm. Rounding can put a ReLU on its other side, which moves a few elements far.
+# Relative to a gradient's norm. Rounding can flip the sign of a ReLU's input, which changes a few
+# elements by a lot.
 _GRADIENT_TOLERANCE = 2e-2
 
 
@@ -24,7 +25,7 @@ class HostFails(Refusal):
 
 
 class _SharedDropout(OnCpu):
-    """Drops by position, so that both sides drop the same elements."""
+    """Dropout with a fixed mask, so that the host and the program drop the same elements."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -46,7 +47,10 @@ def confirm(
     values: list[Any],
     drops: bool,
 ) -> None:
-    """With `drops` the ops run their references, since a kernel draws its own dropout."""
+    """Raises a Refusal unless `program` gives the twin's outputs and gradients on `values`.
+
+    With `drops`, the ops run on the reference backend, because a kernel draws its own dropout.
+    """
 
     def run(function: Callable[[list[Any]], Any]) -> tuple[list[Any], Any]:
         torch.default_generator.manual_seed(1)
@@ -57,16 +61,16 @@ def confirm(
     try:
         expected, structure = run(lambda inputs: signature.call(twin.forward, inputs))
     except Exception as error:
-        raise HostFails(f"it fails on a probe ({first_line(error)})") from error
+        raise HostFails(f"it fails on a test input ({first_line(error)})") from error
     try:
         actual, own_structure = run(lambda inputs: program(twin, *inputs))
     except Exception as error:
-        raise Refusal(f"its fused form fails on a probe ({first_line(error)})") from error
+        raise Refusal(f"its fused form fails on a test input ({first_line(error)})") from error
     if own_structure != structure or not all(map(_same_output, actual, expected)):
-        raise Refusal("its fused form gives another result on a probe")
+        raise Refusal("its fused form gives another result on a test input")
     leaves = [v for v in (*values, *twin.parameters()) if getattr(v, "requires_grad", False)]
     if not _same_gradients(_gradients(actual, leaves), _gradients(expected, leaves)):
-        raise Refusal("its fused form gives another gradient on a probe")
+        raise Refusal("its fused form gives another gradient on a test input")
 
 
 def _gradients(outputs: list[Any], leaves: list[Tensor]) -> list[Tensor | None]:
@@ -94,5 +98,5 @@ def _same_gradients(actual: list[Any], expected: list[Any]) -> bool:
     pairs = [(a, e) for a, e in zip(actual, expected, strict=True) if e is not None]
     errors = torch.stack([torch.dist(a, e) for a, e in pairs])
     sizes = torch.stack([torch.linalg.vector_norm(e) for _, e in pairs])
-    # Some gradients, such as that of the keys' bias, are nothing but rounding.
+    # The second term allows for gradients that are only rounding error, such as the keys' bias's.
     return bool((errors <= _GRADIENT_TOLERANCE * sizes + 1e-4 * sizes.max()).all())

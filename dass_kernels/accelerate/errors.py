@@ -1,16 +1,19 @@
+"""The exceptions that end a probe, and the warning of `accelerate`."""
+
+
 class Refusal(Exception):
-    """Why a module stays as it is, in words for the report."""
+    """A module cannot be fused. The message is the reason that the report shows."""
 
 
 class NeedsFrames(Exception):
-    """The probe was too short to show what a module does."""
+    """The probe's video was too short to show what a module does. Retry with `frames`."""
 
     def __init__(self, frames: int) -> None:
         self.frames = frames
 
 
 class AccelerateWarning(UserWarning):
-    """Nothing was fused, or the host's own code has a fault."""
+    """`accelerate` fused nothing, or found a fault in the model's own code."""
 
 
 def first_line(error: BaseException) -> str:

@@ -18,7 +18,7 @@ _ALIASES = {"concat": "cat", "concatenate": "cat", "iadd": "add", "radd": "add",
 
 
 def kind(node: Node) -> str:
-    """The op's name, without the marks of a method or of work in place."""
+    """The op's name without underscores, so that `add`, `add_` and `__add__` are one kind."""
     if node.op == "call_module":
         return "module" if node.meta["label"] else "dropout"
     if node.op not in ("call_function", "call_method"):
@@ -28,13 +28,14 @@ def kind(node: Node) -> str:
 
 
 def label(node: Node) -> str:
+    """The op's name as the report gives it."""
     return node.meta.get("label") or {"mul": "a factor", "div": "a factor"}.get(
         kind(node), kind(node)
     )
 
 
 def arguments(node: Node, **defaults: Any) -> dict[str, Any]:
-    """By name. `defaults` lists the op's parameters in order."""
+    """The node's arguments by name. `defaults` lists the op's parameters in order."""
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
@@ -44,7 +45,7 @@ def value(node: Any) -> Tensor:
 
 
 def shape(node: Any) -> tuple[int, ...]:
-    """Empty for what is no tensor."""
+    """The shape of the node's recorded value, or () if that is not a tensor."""
     return tuple(value(node).shape) if isinstance(node, Node) and "value" in node.meta else ()
 
 
@@ -53,7 +54,7 @@ def takes_gradient(node: Node) -> bool:
 
 
 def users(node: Node) -> list[Node]:
-    """Those that read its values, and not only its size or device."""
+    """The nodes that read this node's values, rather than only its size or device."""
     return [user for user in node.users if kind(user) not in ("size", "device")]
 
 
@@ -65,7 +66,7 @@ def sole_user(node: Node) -> Node:
 
 
 def ancestors(node: Node, stops: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
-    """The ops that lead to `node`, itself included, and those at which the search stopped."""
+    """The ops that lead to `node`, itself included, and the nodes at which the search stopped."""
     writers = [other for other in node.graph.nodes if other.meta.get("changes") and other < node]
     inside, seen = [node], {node}
     frontier: list[Node] = []
@@ -103,7 +104,7 @@ def slices(index: Any, dimensions: int) -> dict[int, slice]:
 
 
 def same_value(a: Any, b: Any) -> bool:
-    """True of `mask[:, 0:1]` written twice."""
+    """Whether two nodes give equal values, as two separate `mask[:, 0:1]` expressions do."""
     if not isinstance(a, Node) or not isinstance(b, Node) or a is b:
         return bool(a == b)
     return (
@@ -114,7 +115,10 @@ def same_value(a: Any, b: Any) -> bool:
 
 
 def can_merge(nodes: Iterable[Node]) -> bool:
-    """Whether no other node among them works in place, so that all can run where the last does."""
+    """Whether `nodes` can run as one op at the position of the last.
+
+    They can if no other node between the first and the last changes a tensor in place.
+    """
     own = set(nodes)
     node, last = min(own), max(own)
     while node is not last:
@@ -134,7 +138,7 @@ def replace(end: Node, function: Callable[..., Any], *args: Any) -> Node:
 
 
 def prune(graph: Graph) -> None:
-    """Erases what neither reaches the result nor changes something that does."""
+    """Erases the nodes that affect the result neither directly nor through an in-place change."""
     nodes = list(graph.nodes)
     live = {n for n in nodes if n.op in ("output", "placeholder") or kind(n) == "module"}
     count = 0
@@ -155,7 +159,7 @@ def prune(graph: Graph) -> None:
 
 
 def compiled(graph: Graph) -> Callable[..., Any]:
-    """A function of (module, *arguments)."""
+    """The graph as a Python function of (module, *arguments)."""
     code = graph.python_code("self")
     space = dict(code.globals)
     exec(compile(code.src, "<recorded by dass_kernels.accelerate>", "exec"), space)

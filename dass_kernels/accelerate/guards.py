@@ -1,6 +1,7 @@
-"""A recording skips the host's Python, so it holds only while all that code could read is the same.
+"""Guards, which check that a recording is still valid.
 
-`holds` runs at every call, and torch.compile traces it.
+A recording skips the host's Python code, so it is valid only while everything that code could read
+is unchanged. `holds` runs on every call, and torch.compile traces it.
 """
 
 import inspect
@@ -35,7 +36,7 @@ _MAX_DEPTH, _MAX_ITEMS = 4, 64
 
 @dataclass
 class Guard:
-    """Of a value with nothing to watch."""
+    """The base class, which always holds. It stands for a value with nothing to check."""
 
     def holds(self, value: Any, root: nn.Module) -> bool:
         return True
@@ -60,7 +61,8 @@ class IdentityGuard(Guard):
 @dataclass
 class ShapeGuard(Guard):
     shape: tuple[int, ...]
-    # So that two descriptions of one module differ if a call replaced or changed the tensor.
+    # The tensor's id and version. `holds` ignores them, but comparing the guards from before and
+    # after a call shows whether the call replaced or changed the tensor.
     identity: tuple[int, int]
 
     def holds(self, value: Any, root: nn.Module) -> bool:
@@ -69,7 +71,7 @@ class ShapeGuard(Guard):
 
 @dataclass(eq=False)
 class ValueGuard(Guard):
-    """Of a tensor that a kernel replaces, as it does ASFormer's window mask."""
+    """Checks a tensor whose values a kernel assumes, such as ASFormer's window mask."""
 
     expected: Tensor
 
@@ -99,7 +101,7 @@ def _equal(value: Tensor, expected: Tensor) -> bool:
 
 @dataclass
 class AliasGuard(Guard):
-    """Of a module that is registered elsewhere, as one in a plain list is."""
+    """Checks a reference to a module that is registered elsewhere, such as one in a plain list."""
 
     path: tuple[str, ...]
 
@@ -136,7 +138,7 @@ class AttributesGuard(Guard):
 
 @dataclass
 class ModuleGuard(AttributesGuard):
-    """Of a module whose code the recording replaces."""
+    """Checks a module whose code the recording replaces."""
 
     kind: type
     methods: list[tuple[str, Any]]
@@ -177,7 +179,11 @@ def state_of(
     reads: Callable[[nn.Module], Reads],
     by_value: Collection[str] = (),
 ) -> State:
-    """`called` are the children that a recording still calls, and `by_value` names tensors."""
+    """Builds the guards for a recording of `root`.
+
+    `called` has the children that the recording still calls. `by_value` names the tensors whose
+    values are checked, and not only their shapes.
+    """
     return _Walk(root, called, reads, by_value).state
 
 
@@ -202,7 +208,7 @@ class _Walk:
 
     def module(self, module: nn.Module, path: str, names: set[str], skipped: bool) -> Guard:
         if skipped and host_class(module) is nn.Dropout:
-            # Its rate and mode are read at each call.
+            # The program reads its rate and mode on each call, so those need no guard.
             names = names | {"inplace"}
         elif skipped:
             reads = self.reads(module)
@@ -252,7 +258,7 @@ class _Walk:
         if inspect.ismethod(value):
             return AttributesGuard([("__func__", IdentityGuard(value.__func__))])
         if inspect.isroutine(value):
-            # A global function was followed by `reads_of`; a stored one may be swapped.
+            # `reads_of` has followed global functions. One stored on an object could be swapped.
             return Guard() if path is None else IdentityGuard(value)
         if isinstance(value, set | frozenset):
             return EqualityGuard(value.copy())

@@ -17,13 +17,13 @@ _ACTIVATIONS = {"relu", "gelu", "leaky_relu", "elu", "silu", "mish", "tanh", "si
 
 
 class Unfinished(Refusal):
-    """The module returns a piece of a layer, which its parent may finish."""
+    """The module computes only part of a layer, which its parent may finish."""
 
 
 @dataclass
 class Layer:
     x: Node
-    # The dilated one or two, then the 1×1.
+    # One or two dilated convolutions, and then the 1×1.
     convolutions: list[Convolution]
     causal: bool
     dropout: Node | None
@@ -50,12 +50,12 @@ class Layer:
 
     @property
     def min_frames(self) -> int:
-        """On a CPU, fewer do not repay packing its weights, or folding those of a dual layer."""
+        """On a CPU, with fewer frames, packing or folding the weights costs more than it saves."""
         return shape(self.x)[1] ** 2 // (128 if self.is_dual else 512)
 
     @property
     def owner(self) -> str:
-        """The path of the module whose own code has the sum."""
+        """The path of the module whose `forward` computes the residual sum."""
         return str(self.sum.meta["scope"][-1])
 
 
@@ -64,7 +64,7 @@ class _Branch:
     """Follows a value from op to op, through copies and through crops in time."""
 
     nodes: list[Node]
-    # Which frame of the layer's input the first tap reads, for the current value's first frame.
+    # The frame of the layer's input that the first tap reads for the current value's frame 0.
     first_tap: int = 0
     ahead: Node = field(init=False)
 
@@ -104,7 +104,7 @@ class _Branch:
 
 
 def find_layers(graph: Graph) -> tuple[list[Layer], dict[Node, Refusal]]:
-    """Also returns why each other convolution over frames starts no layer."""
+    """Returns the layers, and for each other dilated convolution the reason why it starts none."""
     layers: list[Layer] = []
     refusals: dict[Node, Refusal] = {}
     taken: set[Node] = set()
@@ -120,7 +120,9 @@ def find_layers(graph: Graph) -> tuple[list[Layer], dict[Node, Refusal]]:
         _refuse_what_follows(own[0].end)
     if any(layer.dropout for layer in own):
         for layer in (layer for layer in own if layer.dropout is None):
-            refusals[layer.convolutions[0].node] = Refusal("it skips the others' dropout")
+            refusals[layer.convolutions[0].node] = Refusal(
+                "it has no dropout, unlike the other layers"
+            )
             layers.remove(layer)
     return layers, refusals
 
@@ -157,7 +159,7 @@ def _match(node: Node) -> Layer:
     if any(shape(convolution.weight)[0] != shape(x)[1] for convolution in convolutions):
         raise Refusal("its branch changes the width")
     if shape(x)[1] < _MIN_CHANNELS:
-        raise Refusal(f"with under {_MIN_CHANNELS} channels it would get slower")
+        raise Refusal(f"with fewer than {_MIN_CHANNELS} channels it would get slower")
     if len(convolutions) == 2:
         causal = _is_causal(first, branch.first_tap)
     elif branch.first_tap != 0:
@@ -174,7 +176,7 @@ def _match(node: Node) -> Layer:
 
 
 def _origin(node: Any) -> Any:
-    """What `node` is a copy of, unless either is changed in place."""
+    """The node that `node` is a clone of, unless either is later changed in place."""
     while isinstance(node, Node) and kind(node) == "clone":
         source: Any = node.args[0]
         storages = {node.meta["storage"], source.meta["storage"]}
@@ -235,14 +237,14 @@ def _mask(total: Node) -> Any:
 
 
 def fuse_layers(layers: list[Layer]) -> list[list[Layer]]:
-    """Returns them as the runs that each became one step."""
+    """Replaces each run of consecutive layers with one step, and returns the runs."""
     runs: list[list[Layer]] = []
     for layer in layers:
         if runs and _continues(runs[-1], layer):
             runs[-1].append(layer)
         else:
             runs.append([layer])
-    # From the last, so that each still finds its input among the recorded nodes.
+    # Go backwards, so that each run's input node has not been replaced yet.
     for run in reversed(runs):
         first = run[0]
         parameters = [tuple(p for c in r.convolutions for p in (c.weight, c.bias)) for r in run]

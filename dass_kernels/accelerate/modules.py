@@ -1,4 +1,4 @@
-"""Questions about the modules of a host: the model that the user gave."""
+"""Helpers that inspect the modules of the host, which is the user's model."""
 
 import sys
 from typing import Any
@@ -26,12 +26,12 @@ def is_hosts_own(module: nn.Module) -> bool:
 
 
 def is_container(module: nn.Module) -> bool:
-    """A ModuleList or the like, which is never called."""
+    """Whether `module` has no `forward`, like a ModuleList."""
     return host_class(module).forward is nn.Module.forward
 
 
 def callees(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
-    """Its children by name, with those of its containers in the containers' place."""
+    """The children that `module` can call, by path. A container is replaced by its own children."""
     found: dict[str, nn.Module] = {}
     for name, child in module.named_children():
         path = join(prefix, name)
@@ -44,7 +44,7 @@ def join(*names: str) -> str:
 
 
 def describe(module: nn.Module) -> str:
-    """What keeps a child out of a fused layer."""
+    """Names a child that prevents fusion, for the report."""
     makers = (type(hook).__module__ for hook in forward_pre_hooks(module))
     if is_parametrized(module) or any(maker.startswith("torch.nn.utils") for maker in makers):
         return "a weight norm or other parametrisation"

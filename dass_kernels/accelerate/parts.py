@@ -1,4 +1,4 @@
-"""Convolutions and dropout in a graph, and their fused forms where they are part of no layer."""
+"""Convolutions and dropout in a graph, and the fusion of those that belong to no layer."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +39,7 @@ class Convolution:
         size = shape(given["weight"])[2]
         padding = {"same": (size - 1) * dilation // 2, "valid": 0}.get(padding, padding)
         if size > checks.MAX_KERNEL_SIZE or dilation > checks.MAX_DILATION:
-            raise Refusal("a convolution's kernel or dilation is past the limit")
+            raise Refusal("a convolution's kernel size or dilation exceeds the limit")
         return Convolution(node, given["input"], given["weight"], given["bias"], dilation, padding)
 
     @property
@@ -60,14 +60,14 @@ def _scalar(value: Any) -> Any:
 
 
 def kernel_size(node: Node) -> int:
-    """Zero for what is no convolution."""
+    """The kernel size of a convolution, or 0 for any other node."""
     if kind(node) != "conv1d":
         return 0
     return shape(graphs.arguments(node, input=None, weight=None)["weight"])[2]
 
 
 def rate_of(dropout: Node) -> Node | float:
-    """As `steps` takes it."""
+    """The dropout's rate as `steps` takes it: a number, or a node that fetches the module."""
     if dropout.op == "call_module":
         with dropout.graph.inserting_before(dropout):
             return dropout.graph.create_node("get_attr", dropout.meta["scope"][-1])
@@ -76,7 +76,7 @@ def rate_of(dropout: Node) -> Node | float:
 
 
 def fuse_parts(graph: Graph, with_dilated: bool) -> int:
-    """Returns how many it replaced."""
+    """Replaces lone convolutions and dropouts with fused ops, and returns how many."""
     count = 0
     for node in list(graph.nodes):
         if kernel_size(node) == 1 or (with_dilated and kernel_size(node)):

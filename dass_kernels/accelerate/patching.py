@@ -1,7 +1,7 @@
-"""Gives a module a subclass of its own class, whose `forward` runs the plans.
+"""Patches a module by giving it a subclass of its own class, whose `forward` runs the plans.
 
-The object and its attributes stay as they are. A `forward` stored on the object would not do:
-DataParallel's replicas would all run the original.
+The object and its attributes stay as they are. Storing a `forward` on the object would not work,
+because DataParallel's replicas would all run the original module.
 """
 
 import copy
@@ -22,7 +22,7 @@ from dass_kernels.torch_internals import are_func_transforms_active, has_global_
 
 MIXES_VIDEOS = (
     "its attention mixes the videos of a batch: it orders queries by video and keys by block. "
-    "Batches of more than one video run that code, unfused and unrepaired"
+    "Batches of more than one video still run that faulty code, and are not fused"
 )
 
 
@@ -32,7 +32,10 @@ def patch(model: nn.Module) -> Survey:
 
 
 def _patched_class(module: nn.Module, outcome: Outcome) -> type:
-    """`plans` may still grow. Modules of one class whose guards agree can share the result."""
+    """The subclass for `module`. Modules of one class can share it if their guards agree.
+
+    It reads `outcome.plans` on each call, since the survey may still add to them.
+    """
     host, signature, plans = host_class(module), Signature.of(module), outcome.plans
 
     @functools.wraps(host.forward)
@@ -62,12 +65,12 @@ def _patched_class(module: nn.Module, outcome: Outcome) -> type:
 
 
 def _has_kernels(x: Any) -> bool:
-    """Asked first, so that an export sees none of the checks on sizes."""
+    """Whether a fused backend takes `x`. Ask this first, so that an export sees no size checks."""
     return isinstance(x, torch.Tensor) and dispatch.select(x) != "reference"
 
 
 def _is_observed() -> bool:
-    """By a hook on every module, or by a transform that the fused ops do not have."""
+    """Whether a global hook or a torch.func transform is active. Fused ops support neither."""
     return are_func_transforms_active() or has_global_hooks()
 
 
@@ -90,11 +93,11 @@ def _copy(self: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
 
 
 def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-    """A pickle holds no plan, since the host's code may change before it is loaded."""
+    """Pickles no plans, because the host's code may change before the pickle is loaded."""
     return blank, (host_class(self),), self.__getstate__(), None, None, restore
 
 
-# Pickles name these two.
+# Users' pickles refer to `blank` and `restore` by this module's path. Do not move or rename them.
 def blank(host: type) -> Any:
     return object.__new__(host)
 

@@ -1,4 +1,4 @@
-"""A confirmed program, and the calls for which it may stand in for the host's code."""
+"""A plan: a confirmed program, and the calls for which it may replace the host's code."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,11 +21,11 @@ class Plan:
     reads_dtype: bool = False
     any_width: bool = False
     one_video: bool = False
-    # With more than one, the host's result for a video depends on the others.
+    # In a batch, the host's result for one video depends on the other videos.
     mixes_videos: bool = False
 
     def sizes(self, x: Tensor) -> tuple[int, int]:
-        """The videos and frames of the first argument."""
+        """The first argument's numbers of videos and frames."""
         axes = next(iter(self.call.values())).axes
         return x.shape[axes.index(calls.VIDEOS)], x.shape[axes.index(calls.FRAMES)]
 

@@ -23,7 +23,7 @@ from dass_kernels.accelerate.twin import twin_of
 
 _MIN_FRAMES, _MAX_FRAMES = 13, 2**15
 _FIRST_GUESSES = 8
-# Makes scores differ by more than a soft mask takes from them.
+# A factor on the query and key weights, so that scores differ by more than a soft mask's penalty.
 _SHARPENING = 6
 
 ChildCall = tuple[str, tuple[Any, ...], dict[str, Any], int]
@@ -43,7 +43,7 @@ class Prober:
         reads: Callable[[nn.Module], Reads],
         confirmed_structures: set[Any],
     ) -> None:
-        """`called` has the children that a program would still call, and words for each."""
+        """`called` maps each child that a program would still call to its label for the report."""
         self.called, self.reads, self.confirmed_structures = called, reads, confirmed_structures
         self.children = fused_children, attending_children
         self.signature = Signature.of(module)
@@ -55,9 +55,9 @@ class Prober:
         self._recorded, self._min_frames = Recording(0), _MIN_FRAMES
 
     def guess(self, widths: list[int], siblings: list[Call]) -> list[Plan]:
-        """For the first call that runs, and for its variations.
+        """The plans for the first guessed call that runs, and for its variations.
 
-        `siblings` are the calls that the last module of this class took.
+        `siblings` are the calls that worked for the previous module of this class.
         """
         strings, failures = self.reads(self.twin).strings, []
         guesses = itertools.chain(siblings[:1], calls.guesses(self.signature, widths, strings))
@@ -76,7 +76,7 @@ class Prober:
             except DoesNotRun as failure:
                 failures.append(failure)
         else:
-            raise DoesNotRun(f"no probe fits its arguments ({failures[0]})")
+            raise DoesNotRun(f"its arguments could not be guessed ({failures[0]})")
         recorded, tried = self._recorded, [call]
         placeholders = zip(call, recorded.graph.find_nodes(op="placeholder"), strict=True)
         unused = [name for name, node in placeholders if not node.users]
@@ -84,7 +84,7 @@ class Prober:
         switches = unused or any(isinstance(given, str) for given in call.values())
         if plans[0].program.run is None and not switches:
             return plans
-        # Attention's strings name its stage and kind, which are no arguments.
+        # An attention module's strings name its stage and kind, and are not arguments.
         strings = set() if plans[0].program.regions else strings
         groups = calls.variations(call, unused, strings, recorded.inspects_arguments)
         for group in ([other] for other in siblings) if siblings and not failures else groups:
@@ -96,14 +96,14 @@ class Prober:
         return [plan for plan in plans if plan.program.run] or plans
 
     def plans(self, call: Call) -> list[Plan]:
-        """One for training and one for evaluation, or one for both if no code asks which it is."""
+        """Plans for training and evaluation, or one for both if no code reads `training`."""
         training = self._plan(call, training=True)
         if "training" not in training.state.names or training.program.run is None:
             return [training]
         evaluation = self._plan(call, training=False)
         if evaluation.program.fused != training.program.fused or evaluation.program.run is None:
             reasons = evaluation.program.refused.values()
-            raise next(iter(reasons), Refusal("it has other layers in evaluation"))
+            raise next(iter(reasons), Refusal("its layers differ between training and evaluation"))
         return [training, evaluation]
 
     def _plan(self, call: Call, training: bool) -> Plan:
@@ -121,12 +121,13 @@ class Prober:
             except NeedsFrames as need:
                 frames = need.frames
                 if frames > _MAX_FRAMES:
-                    raise Refusal("its window is too long to probe") from need
+                    raise Refusal("its window is too long to test") from need
         self._recorded = recording
         if constants := [name for region in program.regions for name in region.constants]:
             state = self._state(constants)
         plan = Plan(call, program, state, recording.comparisons, recording.reads_dtype)
-        # Where only single ops were swapped, a sibling's check covers those with other constants.
+        # If only single ops were replaced, an earlier check of the same structure covers this
+        # module.
         only_parts = not (program.fused or recording.reads_sizes)
         structure = (type(self.twin), training, *(node.target for node in recording.graph.nodes))
         if program.run is not None and not (only_parts and structure in self.confirmed_structures):
@@ -147,7 +148,7 @@ class Prober:
         self.child_calls += [(*seen, frames) for seen in recording.child_calls]
         if self._state() != state:
             raise Refusal("it keeps state between calls")
-        # A loop over frames takes its bound without asking the Size.
+        # `range(frames)` reads its bound without calling any method of Size.
         recording.branches_on_length |= recording.reads_length and "range" in state.names
         return recording
 
@@ -177,7 +178,7 @@ class Prober:
             else:
                 check(1 if isinstance(refusal, HostFails) else 2, frames, other_mode)
         if knows_sizes:
-            # At a length that fills its blocks, and at one shorter than any window.
+            # Also check a length that fills whole blocks, and one shorter than any window.
             whole = max(blocks) * -(-_MIN_FRAMES // max(blocks)) if blocks else frames + 3
             with self._sharpened(plan):
                 for length, rows in ((whole, 1), (2, 5))[: 1 if whole > 64 and blocks else 2]:
@@ -203,7 +204,7 @@ class Prober:
                 weight /= _SHARPENING
 
     def _set_mode(self, training: bool) -> None:
-        # Not through `train`, which a host may override to do more.
+        # Avoid `train()`, which a host may override to do more.
         for module in self.twin.modules():
             vars(module)["training"] = training
 
@@ -211,7 +212,7 @@ class Prober:
         return state_of(self.twin, self.called, self.reads, by_value)
 
     def _distinct_length(self, frames: int) -> int:
-        """The next length that cannot be taken for a width or a block."""
+        """The first length from `frames` on that cannot be mistaken for a width or a block size."""
         frames |= 1
         while frames in self.widths:
             frames += 2
@@ -221,7 +222,7 @@ class Prober:
 def _fingerprint(recording: Recording) -> Any:
     nodes = recording.graph.nodes
     code = tuple((node.target, repr(node.args), repr(node.kwargs)) for node in nodes)
-    # What only a child reads cannot change this module's program.
+    # An argument that only a child reads cannot change this module's program.
     used = [n for n in nodes if n.op == "placeholder" and any(kind(u) != "module" for u in n.users)]
     inputs = tuple((shape(node), value(node).dtype) for node in used)
     return code, inputs, tuple(recording.comparisons), recording.reads_dtype

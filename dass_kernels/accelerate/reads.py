@@ -1,6 +1,6 @@
-"""Which Python state a module's code can read, found from the names in its bytecode.
+"""Finds the Python state that a module's code can read, from the names in its bytecode.
 
-These names say what to watch for changes. They never say what a module is.
+These names only decide what the guards watch. They play no part in recognising a layer.
 """
 
 import inspect
@@ -21,7 +21,7 @@ class Reads:
     functions: list[FunctionType] = field(default_factory=list)
 
     def outside(self) -> Iterator[tuple[Any, str]]:
-        """Each global as (its dict, its name), and each closure cell with its attribute."""
+        """Yields (its dict, name) for each global, and (cell, "cell_contents") for each cell."""
         for function in self.functions:
             if not is_library(function.__module__):
                 names = {name for code in _codes(function.__code__) for name in code.co_names}
@@ -31,9 +31,9 @@ class Reads:
 
 
 def reads_of(module: nn.Module) -> Reads:
-    """Of `forward`, of the methods and functions that it names, and so on."""
+    """What `forward` can read, including through the methods and functions that it names."""
     reads, own = Reads(), host_class(module)
-    # A child's `forward` is its own affair, but the parent may call its other methods.
+    # A child's `forward` is examined separately, but the parent may call its other methods.
     others = {host_class(child) for child in callees(module).values()}
     others = {cls for cls in others if not is_library(cls.__module__)}
     pending = list(_methods(own, "forward"))
@@ -57,7 +57,7 @@ def reads_of(module: nn.Module) -> Reads:
 
 
 def _methods(cls: type, name: str) -> Iterator[FunctionType]:
-    """Every definition, since `super()` reaches the later ones."""
+    """Every definition of the method in the class's MRO, since `super()` reaches the later ones."""
     for base in cls.__mro__:
         if base is not nn.Module and name in vars(base):
             member = vars(base)[name]

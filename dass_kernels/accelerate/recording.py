@@ -1,7 +1,7 @@
 """Runs a twin's `forward` on one video, and records its torch calls as an fx graph.
 
-Unlike a symbolic trace it has real shapes and values. Whatever a replay could not repeat, such as
-a branch on a tensor's value, is refused.
+Unlike a symbolic trace, a recording has real shapes and values. It refuses whatever a replay could
+not repeat, such as a branch on a tensor's value.
 """
 
 import functools
@@ -39,23 +39,24 @@ class Recording:
     frames: int
     graph: fx.Graph = field(default_factory=fx.Graph)
     comparisons: list[SizeComparison] = field(default_factory=list)
-    # The children's paths and arguments, which their own probes could not always guess.
+    # The path and arguments of each call to a child. The child's own probe may not have guessed
+    # them.
     child_calls: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
     reads_dtype: bool = False
     inspects_arguments: bool = False
     reads_sizes: bool = False
     reads_length: bool = False
-    # A length decided something in Python that no Fact can check.
+    # The Python code depends on the length in a way that no SizeComparison can check.
     branches_on_length: bool = False
 
 
 class Recorder(OnCpu):
     def __init__(self, twin: nn.Module, called: Mapping[str, str], frames: int) -> None:
-        """`called` has the children that stay calls in the graph, and words for each."""
+        """`called` maps each child that stays a call in the graph to its label for the report."""
         super().__init__()
         self.twin, self.called, self.recording = twin, called, Recording(frames)
         self.graph = self.recording.graph
-        # By id, with the object, which keeps the id its own.
+        # Keyed by `id()`. Holding the object prevents reuse of its id.
         self.nodes: dict[int, tuple[Any, fx.Node]] = {}
         self.stored = {
             id(value): join(path, name)
@@ -75,7 +76,7 @@ class Recorder(OnCpu):
             node = self.graph.placeholder(f"argument_{index}")
             node.meta["argument"] = index
             if isinstance(wanted, calls.Input):
-                # Not a leaf, which the host could not change in place.
+                # Clone it, because the host could not change a leaf tensor in place.
                 values[index] = self._remember(value.clone(), node)
                 self.widths.update(axis for axis in wanted.axes if isinstance(axis, int))
         self.frame_axis = next(iter(call.values())).axes.index(calls.FRAMES)
@@ -169,7 +170,7 @@ class Recorder(OnCpu):
 
     def _call(self, op: str, target: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
         tensors = _tensors_in((*args, *kwargs.values()))
-        # Before the call, so that nothing runs on a tensor that is not the twin's.
+        # Convert the arguments first, so that a tensor from outside the twin is refused untouched.
         node_args, node_kwargs = self._argument(tuple(args)), self._argument(kwargs)
         versions = [version_of(tensor) for tensor in tensors]
         result = run()
@@ -187,7 +188,7 @@ class Recorder(OnCpu):
         return self._results(result, node, [t for t in tensors if not any(t is c for c in changed)])
 
     def _check(self, node: fx.Node, tensors: list[Tensor], results: list[Tensor]) -> None:
-        """A TypeError says that the arguments were guessed wrong."""
+        """Refuses a call that cannot be replayed. A TypeError means wrongly guessed arguments."""
         name, frames = graphs.kind(node), self.recording.frames
         if _contexts() != self.contexts:
             raise Refusal("it switches gradients, autocast or checkpointing")
@@ -208,33 +209,33 @@ class Recorder(OnCpu):
 
     def _results(self, result: Any, node: fx.Node, unchanged: list[Tensor]) -> Any:
         if isinstance(result, Tensor):
-            # An input that came back as it was may not at the next call, so it needs two names.
+            # An op that returned its input unchanged may not do so next time, so use a new view.
             same = any(result is tensor for tensor in unchanged)
             return self._remember(result.view(result.shape) if same else result, node)
         if isinstance(result, tuple | list | dict):
             for key in result if isinstance(result, dict) else range(len(result)):
                 item = self.graph.call_function(operator.getitem, (node, key))
                 if self._results(result[key], item, unchanged) is not result[key]:
-                    raise Refusal("a child returns its own input beside its result")
+                    raise Refusal("a child returns its own input along with its result")
         elif result is not None:
             raise Refusal(f"a child returns {type(result).__name__}")
         return result
 
     def _remember(self, tensor: Tensor, node: fx.Node) -> Tensor:
         self.nodes[id(tensor)] = tensor, node
-        # The matchers read only such values, and need them from before any change in place.
+        # The matchers read only videos and small tensors. Copy those before any in-place change.
         is_read = tensor.shape[-1:] == (self.recording.frames,) or tensor.numel() <= 2**16
         node.meta["value"] = tensor.detach().clone() if is_read else tensor.detach()
         node.meta["tensor"], node.meta["storage"] = tensor, storage_id(tensor)
         return tensor
 
     def _argument(self, value: Any) -> Any:
-        """As the graph holds it."""
+        """Converts a value to the form in which the graph holds it: a node or a constant."""
         if id(value) in self.nodes:
             return self.nodes[id(value)][1]
         if isinstance(value, Tensor):
             if id(value) not in self.stored:
-                raise Refusal("it uses a tensor that is no argument and no attribute")
+                raise Refusal("it uses a tensor that is neither an argument nor an attribute")
             self._remember(value, self.graph.create_node("get_attr", self.stored[id(value)]))
             return self._argument(value)
         if isinstance(value, Size) and value.listener is self:
@@ -285,7 +286,7 @@ class Recorder(OnCpu):
                 if not self.paused:
                     return original(*args, **kwargs)
                 if any(isinstance(arg, list | dict) and not arg for arg in args):
-                    raise Refusal("it hands a child a container to fill")
+                    raise Refusal("it passes a child an empty list or dict to fill")
                 target = path if method == CALL else f"{path}.forward"
                 run = functools.partial(original, *args, **kwargs)
                 return self._call("call_module", target, args, kwargs, run)
@@ -306,7 +307,7 @@ def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 def _contexts() -> tuple[Any, ...]:
-    """What a `with` block in the host's code could change, and a replay would miss."""
+    """The state that a `with` block in the host's code could change, and a replay would miss."""
     torch.autocast_increment_nesting()
     return (
         torch.is_grad_enabled(),

@@ -15,17 +15,32 @@ from dass_kernels.accelerate.survey import Survey
 
 @dataclass(frozen=True)
 class Fused:
+    """One fused layer.
+
+    Attributes:
+        kind: "residual layer", "causal layer", "dual layer", "block attention" or "LTAM".
+        backend: The backend for the model's current device and dtype, or None if the model's own
+            code runs there.
+        stacked: Whether it runs as one op with the other layers of its stage.
+    """
+
     kind: str
-    # For the model's present device and dtype. None if there its own code runs.
     backend: str | None
-    # Whether it runs as one op with the other layers of its stage.
     stacked: bool = False
 
 
 @dataclass(repr=False)
 class Report:
-    """Keys are names from `model.named_modules()`. A layer that is no module of its own has its
-    first convolution's."""
+    """What `accelerate` did. Printing it gives a table.
+
+    Keys are names from `model.named_modules()`. A layer that is not a module of its own is listed
+    under the name of its first convolution.
+
+    Attributes:
+        accelerated: The `kind`, `backend` and `stacked` flag of each fused layer.
+        refused: The reason why each refused layer was left as it is.
+        notes: Stages whose layers are fused only one by one, and faults found in the model.
+    """
 
     accelerated: dict[str, Fused] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
@@ -33,7 +48,7 @@ class Report:
     _patched: list[nn.Module] = field(default_factory=list)
 
     def undo(self) -> None:
-        """Gives each module its own class back. Copies made since stay accelerated."""
+        """Restores each module's original class. Copies made in the meantime stay accelerated."""
         for module in self._patched:
             module.__class__ = host_class(module)
 
@@ -53,7 +68,7 @@ class Report:
 
 
 def _table(header: tuple[str, ...], entries: Mapping[str, tuple[str, ...]]) -> Iterable[str]:
-    """Like entries whose names differ only in their numbers share a row."""
+    """Entries share a row if their cells are equal and their names differ only in numbers."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for name, cells in entries.items():
         groups.setdefault((re.sub(r"(?<![^._])\d+\b", "*", name), *cells), []).append(name)
@@ -71,14 +86,14 @@ def report_of(model: nn.Module, survey: Survey) -> Report:
     parameter = next(model.parameters(), torch.empty(0))
     choice = dispatch.explain(parameter.device, parameter.dtype)
     backend = None if choice.backend == "reference" else choice.backend
-    # Parents first, since a stage knows more than its layers do.
+    # Visit parents first, because only a stage knows whether its layers are stacked.
     for name, module in model.named_modules():
         if (outcome := survey.outcomes.get(module)) is None:
             continue
         if outcome.patched:
             report._patched.append(module)
         if (reason := survey.bypassed.get(module)) and name not in report.accelerated:
-            report.refused[name] = f"as its parent calls it, {reason}"
+            report.refused[name] = f"with the arguments that its parent passes, {reason}"
         elif outcome.patched:
             program = outcome.plans[0].program
             for path, kind in program.fused.items():
@@ -90,9 +105,9 @@ def report_of(model: nn.Module, survey: Survey) -> Report:
         if name not in report.accelerated or outcome.patched:
             report.refused |= {join(name, path): why for path, why in outcome.refused.items()}
         if outcome.note:
-            report.notes[name] = f"its own code runs between its fused layers, as {outcome.note}"
+            report.notes[name] = f"its layers are fused only one by one, because {outcome.note}"
         if any(plan.mixes_videos for plan in outcome.plans):
             report.notes[name] = MIXES_VIDEOS
     if report.accelerated and backend is None:
-        report.notes[""] = f"its own code runs for now, which is no slower: {choice.reason}"
+        report.notes[""] = f"the model runs its own code for now, and is no slower: {choice.reason}"
     return report

@@ -16,9 +16,9 @@ from dass_kernels.accelerate.recording import Recording
 
 @dataclass
 class Program:
-    """Paths start at the module, whose own is ""."""
+    """A rewritten `forward`. Paths are relative to its module, whose own path is ""."""
 
-    # Of (module, *arguments). None if there is nothing to gain.
+    # A function of (module, *arguments), or None if there is nothing to gain.
     run: Callable[..., Any] | None = None
     # The kind of each layer, and the layers that share one op with others.
     fused: dict[str, str] = field(default_factory=dict)

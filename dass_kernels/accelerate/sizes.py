@@ -1,4 +1,4 @@
-"""A tensor's size as the host's code gets it: an int that remembers where it came from."""
+"""Tensor sizes as the host's code sees them in a recording: ints that remember their origin."""
 
 import operator
 from collections.abc import Callable
@@ -16,12 +16,14 @@ class SizeComparison(NamedTuple):
 
 
 class Listener(Protocol):
+    """Is told when a Size is compared, or escapes into a value that is no longer tracked."""
+
     def compared(self, size: "Size", comparison: Any, other: Any, outcome: bool) -> None: ...
     def escaped(self, size: "Size") -> None: ...
 
 
 class Size(int):
-    """`function(*operands)`. Without a function, it is the size of (a node, an axis)."""
+    """An int equal to `function(*operands)`. Without a function, `operands` is (node, axis)."""
 
     function: Callable[..., int] | None
     operands: tuple[Any, ...]

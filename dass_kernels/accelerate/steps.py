@@ -1,4 +1,4 @@
-"""What a rewritten graph calls. Each keeps the dtype and layout of the ops that it replaces."""
+"""The functions that a rewritten graph calls. Each keeps the replaced ops' dtype and layout."""
 
 from typing import Any, NamedTuple
 
@@ -18,8 +18,10 @@ Rate = float | nn.Dropout
 
 
 class LayerEnding(NamedTuple):
-    """How the host ends a layer. A sum or product takes its first operand's layout, and in place
-    its dtype too."""
+    """How the host writes a layer's sum and mask, which decides the result's layout and dtype.
+
+    A sum or product takes its first operand's layout. In place, it also takes that operand's dtype.
+    """
 
     input_first: bool
     sum_in_place: bool
@@ -106,7 +108,7 @@ def block_attention(
 def convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, rate: Rate
 ) -> Tensor:
-    """Only a 1×1 has a rate, for its input."""
+    """`rate` is the dropout on the input, which only a 1×1 can have."""
     if weight.shape[2] == 1:
         return projection(x, weight, bias, dropout=_rate(rate), training=True).contiguous()
     return dilated_conv1d(x, weight, bias, dilation).contiguous()

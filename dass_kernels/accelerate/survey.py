@@ -1,4 +1,4 @@
-"""Goes through a model from its leaves up, and probes each module that could gain."""
+"""Walks a model from its leaves up, and probes each module that could get faster."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ from dass_kernels.accelerate.reads import Reads, reads_of
 from dass_kernels.accelerate.twin import probing
 from dass_kernels.torch_internals import is_hooked, own_tensors
 
-# The modules of torch that a recording goes into. It keeps the others as calls.
+# A recording traces into these torch modules, and keeps any other as a call.
 _RECORDED = (
     *(nn.Conv1d, nn.Dropout, nn.ReLU, nn.Identity, nn.Sequential, nn.Softmax, nn.Unfold),
     *(nn.ConstantPad1d, nn.ZeroPad1d, nn.ConstantPad2d, nn.ZeroPad2d),
@@ -32,10 +32,10 @@ _RECORDED = (
 
 
 class Role(Enum):
-    """What a module is to its parent, which records the first three along with its own code."""
+    """What a module is to its parent. The parent's recording traces into the first three roles."""
 
-    PART = auto()  # of a layer, perhaps
-    UNTRIED = auto()  # no guess at its arguments ran
+    PART = auto()  # possibly a part of a layer
+    UNTRIED = auto()  # its arguments could not be guessed
     LAYERS = auto()  # fused, and nothing but layers
     ATTENTION = auto()
     STAGE = auto()
@@ -47,7 +47,7 @@ class Role(Enum):
 class Outcome:
     role: Role
     plans: list[Plan] = field(default_factory=list)
-    # Why, by path from the module.
+    # The reason for each refusal, by path from the module.
     refused: dict[str, str] = field(default_factory=dict)
     # Why a module whose layers are fused is not fused as a whole.
     note: str | None = None
@@ -92,7 +92,7 @@ class Survey:
         roles = self._roles(module)
         if roles & {Role.PART, Role.UNTRIED, Role.LAYERS, Role.ATTENTION}:
             return True
-        # The torch functions that its code names spare most modules a probe.
+        # Most modules need no probe, because their code names none of the relevant torch functions.
         own = self._reads_of(module).names
         if Role.STAGE in roles:
             return "dropout" in own or any(type(child) is nn.Dropout for child in children)
@@ -115,7 +115,7 @@ class Survey:
         return host_class(module), *((path, self.outcomes[c].role) for path, c, _ in children)
 
     def _reuse(self, module: nn.Module) -> Outcome | None:
-        """Its own from an earlier survey, or that of a like module."""
+        """An outcome that still holds, from an earlier survey or from a similar module."""
         known = self._known.get(self._key(module), [])
         for outcome in (*filter(None, [getattr(module, "_dass_outcome", None)]), *known):
             if "forward" not in vars(module) and any(p.state.holds(module) for p in outcome.plans):
@@ -123,7 +123,7 @@ class Survey:
         return None
 
     def _children(self, module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module, bool]]:
-        """Those that a recording meets, and whether it goes into each."""
+        """The descendants that a recording meets, as (path, module, whether it is traced into)."""
         found = []
         for path, child in callees(module, prefix).items():
             found.append((path, child, self._is_recorded(child)))
@@ -136,7 +136,7 @@ class Survey:
             return False
         if not is_hosts_own(module):
             return host_class(module) in _RECORDED
-        # A helper with no weights, or a wrapper of a 1×1.
+        # Also trace into a helper without weights, or a wrapper of a 1×1.
         holders = [m for m in module.modules() if own_tensors(m)]
         return role != Role.OTHER or all(isinstance(m, nn.Conv1d) for m in holders)
 
@@ -168,7 +168,7 @@ class Survey:
             self._known.setdefault(self._key(module), []).append(outcome)
             self._probers[id(outcome)] = prober
         except Exception as error:
-            # Whatever goes wrong, the host's code is still there.
+            # Any error only means that the module keeps running the host's code.
             reason = _reason(error)
             if roles & {Role.LAYERS, Role.ATTENTION, Role.STAGE}:
                 outcome = Outcome(
@@ -195,7 +195,8 @@ class Survey:
             unfinished = [isinstance(refusal, Unfinished) for refusal in program.refused.values()]
             if unfinished and all(unfinished):
                 return Outcome(Role.PART, plans)
-            # A child that refused, or that is fused for other calls, speaks for itself.
+            # A child that was refused, or is fused for other calls, has its own entry in the
+            # report.
             told = {Role.REFUSED, Role.LAYERS} & self._roles(module)
             reasons = {"": next(iter(refused.values()))} if refused and not told else {}
             return Outcome(Role.REFUSED if refused else Role.OTHER, plans, reasons)
@@ -224,7 +225,7 @@ class Survey:
     def _add_plans(
         self, module: nn.Module, call: calls.Call | None, values: list[Any]
     ) -> str | None:
-        """Returns why there is no plan for these arguments."""
+        """Adds plans for these arguments if none covers them. Returns the reason if that fails."""
         outcome = self.outcomes[module]
         if call is None or any(plan.takes(values) for plan in outcome.plans):
             return None
@@ -244,7 +245,7 @@ def _reason(error: Exception) -> str:
 
 
 def _widths(module: nn.Module) -> list[int]:
-    """The likeliest widths of its input."""
+    """The likeliest widths of the module's input."""
     weights = [p for p in module.parameters() if p.dim() in (2, 3) and not nn.parameter.is_lazy(p)]
     widths = [weight.shape[1] for weight in weights]
     widths[:0] = [m.in_channels for m in module.modules() if isinstance(m, nn.Conv1d)][:1]

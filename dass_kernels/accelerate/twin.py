@@ -21,10 +21,11 @@ from dass_kernels.torch_internals import COMPILED_CALL, HOOKS, PARAMETERS
 
 
 def twin_of(root: nn.Module, called: Collection[str], names: Collection[str]) -> nn.Module:
-    """In float32 on the CPU, without hooks, and with random weights, since zeros would hide much.
+    """A float32 CPU copy of `root`, without hooks, and with random weights.
 
-    The children in `called` keep their weights and patches. Other objects are copied only if the
-    code has their `names`: a module may also hold a trainer, or a whole data set.
+    Zero weights would hide what a module does. The children in `called` keep their weights and
+    patches. Any other attribute is deep-copied only if it is among the `names` that the code uses,
+    because a module may also hold a trainer or a whole data set.
     """
     paths = {id(module): path for path, module in root.named_modules()}
     kept = {id(inner) for path in called for inner in root.get_submodule(path).modules()}
@@ -75,7 +76,7 @@ def _random_like(parameter: Tensor) -> Tensor:
 
 
 class OnCpu(TorchFunctionMode):
-    """Hosts name their device in `forward`, but the twin stays on the CPU."""
+    """Keeps the twin on the CPU, even if the host's `forward` names another device."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -100,7 +101,7 @@ def python_generators() -> list[Any]:
 
 @contextmanager
 def probing() -> Iterator[None]:
-    """Plain float32 autograd whatever the caller is in, with every generator put back after."""
+    """Sets up plain float32 autograd on the CPU, and restores every random generator afterwards."""
     generators, dtype = python_generators(), torch.get_default_dtype()
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, dtype)

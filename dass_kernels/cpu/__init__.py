@@ -29,7 +29,7 @@ def why_missing(device: torch.device) -> str | None:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this machine can run, fastest first."""
+    """The instruction sets that this machine can run, fastest first."""
     return list(native.instruction_sets()) if native else []
 
 
@@ -47,5 +47,9 @@ def instruction_set(name: str) -> Iterator[None]:
 
 
 def empty_cache() -> int:
-    """Frees the memory that the CPU kernels keep for reuse, and returns how many bytes that was."""
+    """Frees the idle memory that the CPU kernels keep for reuse.
+
+    Returns:
+        The number of bytes freed.
+    """
     return int(native.release_idle_blocks()) if native else 0

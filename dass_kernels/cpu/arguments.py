@@ -1,6 +1,7 @@
 """Turns tensors into the addresses and strides that the compiled module takes.
 
-An address keeps nothing alive: the caller holds each tensor until the kernel returns.
+An address does not keep its tensor alive, so the caller must hold each tensor until the kernel
+returns.
 """
 
 import math
@@ -28,7 +29,7 @@ def dropout(rate: float, seed: Tensor | None) -> tuple[float, int]:
 
 
 def dense_float(parameter: Tensor | None) -> Tensor | None:
-    # Asking is several times quicker than a conversion that changes nothing.
+    # This test is several times faster than a conversion that changes nothing.
     if parameter is None or (parameter.dtype is torch.float32 and parameter.is_contiguous()):
         return parameter
     return parameter.float().contiguous()

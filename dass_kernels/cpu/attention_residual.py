@@ -11,7 +11,7 @@ from dass_kernels.reference.instance_norm import EPSILON
 
 
 def saved_size(x: Tensor, parameters: list[Tensor]) -> int:
-    """As csrc/cpu/attention_residual.cpp lays it out."""
+    """The number of floats saved for backward. csrc/cpu/attention_residual.cpp has the layout."""
     videos, channels, frames = x.shape
     widths = channels + parameters[2].shape[0] + parameters[6].shape[0]
     return videos * (frames * (2 * widths + 1) + 2 * channels)

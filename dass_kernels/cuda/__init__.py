@@ -27,7 +27,7 @@ def native() -> Any:
 
 
 def index_of(device: torch.device) -> int:
-    """The emulated module of the tests takes CPU tensors, whose device has no index either."""
+    """The device's index. It is 0 for the CPU tensors of the tests' emulated module."""
     if device.index is not None:
         return device.index
     return torch.cuda.current_device() if device != _CPU else 0
@@ -48,8 +48,8 @@ def why_missing(device: torch.device) -> str | None:
 
 @functools.cache
 def _card(index: int) -> tuple[int, int]:
-    """The architecture of the code that it loaded, and the most shared memory of a block."""
-    # Asking makes it the current device, and this puts the caller's back.
+    """The architecture of the code loaded on this card, and a block's shared memory in bytes."""
+    # The query changes the current device, and this context restores the caller's.
     with torch.cuda.device(index if torch.cuda.is_available() else -1):
         architecture, shared_bytes = native().card(index)
     return architecture, shared_bytes
@@ -65,7 +65,7 @@ def why_unsupported(variant: Variant, device: torch.device) -> str | None:
     if variant.op != "stage":
         return None
     if strict:
-        return "the narrow stage kernels have no strict float32"
+        return "the narrow stage kernels need TF32 or half precision"
     if max(variant.widths) > TILE or variant.taps > _MAX_STAGE_TAPS:
         return f"the narrow stage kernels take up to {TILE} channels and {_MAX_STAGE_TAPS} taps"
     slots = variant.taps + ("dual" not in variant.has)
@@ -78,5 +78,5 @@ def why_unsupported(variant: Variant, device: torch.device) -> str | None:
 
 
 def slot_bytes(products: torch.dtype) -> int:
-    """Of one packed tap of a narrow stage."""
+    """The size of a slot: one tap of a narrow stage's convolution, packed as a 64 × 64 matrix."""
     return TILE * TILE * products.itemsize

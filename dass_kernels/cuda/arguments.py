@@ -31,7 +31,7 @@ def view(tensor: Tensor | None) -> tuple[int, ...]:
 
 
 def queue(x: Tensor) -> tuple[int, int, Any]:
-    """The device and current stream of `x`, and a source of scratch memory there."""
+    """The device index and current stream of `x`, and a function that allocates scratch memory."""
     index = cuda.index_of(x.device)
     stream = current_raw_stream(index) if x.is_cuda else 0
     return index, stream, lambda size: x.new_empty((size,), dtype=torch.uint8)
@@ -46,14 +46,14 @@ def products(dtype: torch.dtype, x: Tensor) -> int:
 
 
 def dropout(rate: float, seed: Tensor | None, index: int = 0) -> tuple[int, int, int, float]:
-    """With that one of the seeds."""
+    """The kernels' dropout arguments, using the seed at `index`."""
     if seed is None or rate == 0:
         return 0, 0, 0, 1.0
     return seed.data_ptr() + index * seed.itemsize, *Dropout.of(rate, seed)[1:]
 
 
 def dense_float32(parameters: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-    """Dense and in float32: as they are, or else as one flat copy."""
+    """The parameters themselves if all are contiguous float32, and otherwise one flat copy."""
     if all(p is None or (p.dtype == torch.float32 and p.is_contiguous()) for p in parameters):
         return parameters
     return [flat_parameters.flatten(parameters).float()]

@@ -1,4 +1,4 @@
-"""The general kernels. dass_kernels/cuda/stage.py has the faster ones for narrow layers."""
+"""The general stack kernels. stage.py has faster ones for layers of up to 64 channels."""
 
 import torch
 from torch import Tensor

@@ -23,7 +23,7 @@ from dass_kernels.reference.stage import Stage
 def empty_results(
     x: Tensor, stage: Stage, dtype: torch.dtype, last: bool, save: bool
 ) -> list[Tensor]:
-    """The output, and for backward the planes, the packed weights and LTAM's weights."""
+    """Allocates the output and what backward needs: activations, packed weights, LTAM's weights."""
     videos, channels, frames = x.shape
     row = (max(channels, stage.channels, stage.out_channels) + 3) // 4 * 4
     ends = stage.has_entry + stage.has_classifier

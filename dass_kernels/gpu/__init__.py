@@ -1,1 +1,1 @@
-"""What the two GPU backends share: precision, the choice between them, and the first-use check."""
+"""What the two GPU backends share: precision, hardware queries and the first-use check."""

@@ -1,4 +1,4 @@
-"""What the launchers of both backends take."""
+"""Kernel arguments and buffers that both GPU backends use."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -10,17 +10,17 @@ from dass_kernels.gpu import hardware
 from dass_kernels.torch_internals import fp32_precision
 
 TILE = 64
-# Frames are counted in 32 bits, and a tap may reach as far again.
+# Frame indices are 32-bit, and must leave room for a tap's offset.
 MAX_FRAMES = 2**30
 
 
 def tf32_switches() -> tuple[bool, bool]:
-    """Whether torch's convolutions may use TF32, and its matrix products."""
+    """Whether torch allows TF32 in (convolutions, matrix products)."""
     return fp32_precision("cuda", "conv") == "tf32", fp32_precision("cuda", "matmul") == "tf32"
 
 
 class Precision(NamedTuple):
-    """How products are taken. Sums are always float32."""
+    """The precision of a kernel's multiplications. Sums are always float32."""
 
     dtype: torch.dtype
     tf32: bool
@@ -54,21 +54,27 @@ class Dropout(NamedTuple):
 
 
 def convolution_input(x: Tensor, products: torch.dtype) -> Tensor:
-    """The kernels read float32 or the products' dtype; autocast allows the other half type too."""
+    """`x` in a dtype that the kernels read: that of the products, or else float32.
+
+    Under autocast, `x` may be in the other half-precision dtype.
+    """
     return x if x.dtype == products else x.float()
 
 
 def plane_size(x: Tensor, channels: int | None = None) -> int:
-    """The elements from one saved activation to the next. Each starts on a multiple of 16 bytes."""
+    """The stride, in elements, between saved activations. It aligns each to 16 bytes."""
     return (x.shape[0] * x.shape[2] * (channels or x.shape[1]) + 7) // 8 * 8
 
 
 def new_ltam_weights(x: Tensor, radius: int) -> Tensor:
-    """For lags 0 to `radius` of each video. An empty batch has no launch to fill them."""
+    """A buffer for each video's weights of lags 0 to `radius`.
+
+    It is zeroed for an empty batch, for which no kernel is launched.
+    """
     weights = x.new_empty((x.shape[0], radius + 1), dtype=torch.float64)
     return weights if x.numel() > 0 else weights.zero_()
 
 
 def on_device_of(x: Tensor) -> AbstractContextManager[Any]:
-    """Kernels then go to the current stream of that device. Emulated kernels take CPU tensors."""
+    """Makes the device of `x` current. It does nothing for the CPU tensors of emulated kernels."""
     return torch.cuda.device(x.get_device()) if x.is_cuda else nullcontext()

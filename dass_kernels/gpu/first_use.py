@@ -1,7 +1,7 @@
 """Checks each variant of an op against the float64 reference, before its first use on a device.
 
-A compiler can get one tile shape wrong and the next one right, so the check has the call's own
-widths, layouts, precision and options. Only its videos are short.
+A compiler can miscompile one tile shape and not the next, so the check uses the call's own widths,
+layouts, precision and options. Only the videos are shorter than the call's.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from dass_kernels import layout
 from dass_kernels.gpu.arguments import Precision
 from dass_kernels.gpu.variant import Variant
 
-# Each as a share of the largest value.
+# Tolerances are relative to the largest expected value.
 _TF32_TOLERANCE = 1e-2
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _LENGTHS, _SEED = (100, 37), 0x1234_5678_9ABC_DEF0
@@ -31,7 +31,8 @@ class Sample:
         self.device = device or torch.device("cpu")
         self.random = torch.Generator().manual_seed(0)
         self.leaves: list[Tensor] = []
-        # A trial sets this if rounded attention weights then pass through further layers.
+        # A trial sets this if rounded attention weights pass through further layers, which widens
+        # the tolerance.
         self.amplifies_rounding = False
         self.videos, self.frames = len(_LENGTHS), max(_LENGTHS)
         self.lengths = torch.tensor(_LENGTHS, device=self.device) if self.has("lengths") else None
@@ -45,7 +46,7 @@ class Sample:
         return torch.arange(count, device=self.device) + _SEED if self.rate else None
 
     def integers(self, *shape: int, density: float = 1.0) -> Tensor:
-        """−1, 0 and 1. Their sums are exact in every dtype, so rounding cannot flip a ReLU."""
+        """Random −1, 0 and 1. Their sums are exact, so rounding cannot flip a ReLU's input sign."""
         values = torch.randint(-1, 2, shape, generator=self.random, dtype=torch.float64)
         return values * (torch.rand(shape, generator=self.random, dtype=torch.float32) < density)
 
@@ -60,7 +61,7 @@ class Sample:
     def input(
         self, width: int = 0, order: int = 0, *, grad: bool = True, values: Tensor | None = None
     ) -> Tensor:
-        """A batch with the variant's width and layout of those indices."""
+        """An input batch. `width` and `order` are indices into the variant's widths and layouts."""
         if values is None:
             values = self.integers(self.videos, self.variant.widths[width], self.frames)
         arranged = layout.empty(values, self.variant.layouts[order] == "last").copy_(values)
@@ -78,18 +79,19 @@ class Sample:
         return self.place(1 - holes) if self.has("mask") else None
 
 
-# Calls its op on the named backend, with inputs from the sample.
+# A trial runs one op on the named backend, with inputs from the sample.
 Trial = Callable[[str, Sample], Tensor]
 _trials: dict[str, Trial] = {}
 _verdicts: dict[tuple[str, Variant, torch.device, tuple[bool, bool]], str | None] = {}
 
 
 def trial(op: str) -> Callable[[Trial], Trial]:
+    """A decorator that registers the trial of `op`."""
     return lambda function: _trials.setdefault(op, function)
 
 
 def failure(backend: str, variant: Variant, device: torch.device) -> str | None:
-    """Why the backend must not run this variant, or None."""
+    """Why the backend must not run this variant, or None. The check runs once, and is cached."""
     tf32 = Precision.of(variant.products, device).tf32, Precision.of_matmul(variant.products).tf32
     key = backend, variant, device, tf32
     if key not in _verdicts:
@@ -122,7 +124,7 @@ def _find_fault(
     try:
         actual = _results(backend, Sample(variant, device))
     except torch.OutOfMemoryError:
-        raise  # It says nothing about the kernels, so it must not be remembered.
+        raise  # This is no fault of the kernels, so it must not be cached as a failure.
     except Exception as error:
         # A compiler's message starts with the source, and ends with the cause.
         return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
@@ -130,9 +132,9 @@ def _find_fault(
         tolerance *= 2 if variant.products == torch.float32 else 8
     for name, wanted in expected.items():
         difference, size = float((actual[name] - wanted).abs().max()), float(wanted.abs().max())
-        # The inputs have a size of one, so a smaller result may be nothing but cancellation.
+        # Inputs are of order one, so a smaller result may be the effect of cancellation.
         if not difference <= tolerance * max(size, 1):
-            return f"{name} is off by {difference:.3g}, beside a size of {size:.3g}"
+            return f"{name} is off by {difference:.3g}, where its largest value is {size:.3g}"
     return None
 
 
@@ -140,7 +142,7 @@ def _results(backend: str, sample: Sample) -> dict[str, Tensor]:
     y = _trials[sample.variant.op](backend, sample)
     results = {"the output": y.detach()}
     if sample.leaves:
-        # A loss is a mean over frames, and this gives its gradients a size of about one.
+        # A loss is a mean over frames. This factor brings its gradients to order one.
         values = sample.integers(*y.shape) if y.dim() else torch.tensor(2.0 * sample.frames)
         # The caller may be autograd's own thread for this device, recomputing a checkpoint.
         with torch.autograd.set_multithreading_enabled(False):

@@ -1,4 +1,4 @@
-"""What the cards of this machine can run."""
+"""Finds out what the GPUs of this machine can run."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ def why_torch_cannot_use(device: torch.device) -> str | None:
     index, count = device.index or 0, torch.cuda.device_count()
     if index >= count:
         return f"torch {torch.__version__} finds {count} CUDA devices"
-    # The count comes from the driver's management library, which works with any driver.
+    # A device can be counted and still not start: counting works with any driver version.
     try:
         card = torch.cuda.get_device_properties(index)
     except (RuntimeError, AssertionError) as error:
@@ -23,20 +23,24 @@ def why_torch_cannot_use(device: torch.device) -> str | None:
     if torch.version.hip is None and not any(_runs(name, card.major, card.minor) for name in built):
         return (
             f"torch {torch.__version__} has no code for the {card.name} (compute capability "
-            f"{card.major}.{card.minor}), only for {', '.join(built)}; install a build that has"
+            f"{card.major}.{card.minor}), only for {', '.join(built)}; install a build of torch "
+            "that supports this card"
         )
     return None
 
 
 def _runs(architecture: str, major: int, minor: int) -> bool:
-    """Machine code runs within its generation, and PTX on any later card too."""
+    """Whether code built for `architecture` runs on a card of this compute capability.
+
+    Machine code runs only within its generation. PTX also runs on any later card.
+    """
     built = divmod(int(re.findall(r"\d+", architecture)[0]), 10)
     return built <= (major, minor) and (built[0] == major or architecture.startswith("compute"))
 
 
 @functools.cache
 def capability(device: torch.device) -> int:
-    """As in 86 for 8.6. Emulated kernels take CPU tensors, and stand for a recent card."""
+    """The compute capability, such as 86 for 8.6. Emulated kernels on the CPU count as 9.0."""
     if device.type != "cuda":
         return 90
     major, minor = torch.cuda.get_device_capability(device)
@@ -44,6 +48,7 @@ def capability(device: torch.device) -> int:
 
 
 def why_unsuitable(device: torch.device, kernels: str, oldest: int) -> str | None:
+    """Why `kernels`, which need compute capability `oldest`, cannot run on the device, or None."""
     if torch.version.hip is not None:
         return "the GPU kernels are for NVIDIA cards"
     if obstacle := why_torch_cannot_use(device):

@@ -1,4 +1,4 @@
-"""What a GPU backend must know of a call to say whether it can run it, and with which code."""
+"""Describes a call, so that a GPU backend can tell whether it can run it and with which code."""
 
 import operator
 from collections.abc import Sequence
@@ -11,7 +11,11 @@ from dass_kernels import layout
 
 
 class Variant(NamedTuple):
-    """Calls of one variant run the same compiled kernels. Videos and frames are not part of it."""
+    """A kind of call. All calls of one variant run the same compiled kernels.
+
+    The batch size and the number of frames are not part of it. `stored` is the dtype of the
+    activations, and `products` that of the multiplications.
+    """
 
     op: str
     stored: torch.dtype
@@ -34,7 +38,7 @@ class Variant(NamedTuple):
         stored: torch.dtype | None = None,
         **has: bool,
     ) -> "Variant":
-        """`widths` and `channels_last` follow those of `x`."""
+        """`widths` and `channels_last` describe the op's other tensors; those of `x` come first."""
         # Under torch.compile, operator.index and `if` turn symbolic values into constants.
         lasts = (layout.is_channels_last(x), *channels_last)
         return Variant(

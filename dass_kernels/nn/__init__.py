@@ -1,4 +1,4 @@
-"""Thin modules over the ops, with the constructors and state-dict keys that the field uses."""
+"""Thin modules over the ops, with the constructors and state-dict keys of the published models."""
 
 from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
 from dass_kernels.nn.dilated_stack import (

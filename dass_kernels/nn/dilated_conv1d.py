@@ -4,7 +4,18 @@ from dass_kernels.ops.dilated_conv1d import dilated_conv1d, projection
 
 
 class DilatedConv1d(nn.Conv1d):
-    """An `nn.Conv1d` that keeps the number of frames."""
+    """An `nn.Conv1d` that zero-pads its input to keep the number of frames.
+
+    `module(x, lengths=None)` maps (batch, in_channels, frames) to (batch, out_channels, frames).
+
+    Args:
+        in_channels: The input's channels.
+        out_channels: The output's channels.
+        kernel_size: The number of taps. It must be odd unless `causal`.
+        dilation: The distance between taps, in frames.
+        causal: Whether a frame reads only itself and earlier frames.
+        bias: Whether to learn a bias.
+    """
 
     def __init__(
         self,
@@ -26,7 +37,17 @@ class DilatedConv1d(nn.Conv1d):
 
 
 class Projection(nn.Conv1d):
-    """A 1×1 convolution that, in training, first applies dropout to its input."""
+    """A 1×1 convolution that, in training, first applies dropout to its input.
+
+    `module(x, lengths=None, channels_last=None)` maps (batch, in_channels, frames) to (batch,
+    out_channels, frames). `channels_last` chooses the result's memory layout.
+
+    Args:
+        in_channels: The input's channels.
+        out_channels: The output's channels.
+        dropout: The probability of dropping an element of the input.
+        bias: Whether to learn a bias.
+    """
 
     def __init__(
         self, in_channels: int, out_channels: int, *, dropout: float = 0.0, bias: bool = True

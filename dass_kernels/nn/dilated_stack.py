@@ -16,7 +16,7 @@ from dass_kernels.ops.stage import Layers, LocalAttention, try_stage
 
 
 class _AcceptsConv1x1Keys(nn.Module):
-    """Loads its `conv_in`, which is ASRF's name, from MS-TCN's `conv_1x1` too."""
+    """Lets `conv_in`, which is ASRF's name, also load from MS-TCN's `conv_1x1` keys."""
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
@@ -29,7 +29,19 @@ class _AcceptsConv1x1Keys(nn.Module):
 
 
 class DilatedResidualLayer(_AcceptsConv1x1Keys):
-    """x + dropout(conv_in(relu(conv_dilated(x)))), times the first row of any mask."""
+    """MS-TCN's layer: x + dropout(conv_in(relu(conv_dilated(x)))).
+
+    `module(x, mask=None, lengths=None)` takes and returns (batch, channels, frames). The first row
+    of `mask`, which is (batch, rows, frames), multiplies the result.
+
+    Args:
+        dilation: The distance between taps, in frames.
+        in_channels: The layer's width.
+        out_channels: Must equal `in_channels`.
+        kernel_size: The number of taps. It must be odd unless `causal`.
+        dropout: The dropout probability in training.
+        causal: Whether a frame reads only itself and earlier frames.
+    """
 
     def __init__(
         self,
@@ -51,7 +63,7 @@ class DilatedResidualLayer(_AcceptsConv1x1Keys):
             in_channels, out_channels, kernel_size, dilation, causal=causal
         )
         self.conv_in = Projection(out_channels, out_channels)
-        # Never called: it holds the rate and the mode where other code looks for them.
+        # This module is never called. It holds the rate and the mode where other code expects them.
         self.dropout = nn.Dropout(dropout)
 
     def forward(
@@ -61,19 +73,27 @@ class DilatedResidualLayer(_AcceptsConv1x1Keys):
 
 
 class DilatedStack(nn.ModuleList):
-    """`DilatedResidualLayer`s that run as one op, without calling each layer's `forward`."""
+    """A list of `DilatedResidualLayer`s that run in turn as one op.
 
-    # An optimiser may set this to a flat leaf on the memory of the parameters, if `can_join`.
-    # It then gets the gradient in their place.
+    `module(x, mask=None, lengths=None)` takes and returns (batch, channels, frames). The layers'
+    own `forward` is not called, so neither are their hooks.
+
+    Args:
+        modules: The layers, all of one width.
+    """
+
+    # If `can_join()`, an optimiser may set this to a flat leaf tensor that shares the parameters'
+    # memory. That tensor then gets the gradient instead of the parameters.
     joined: Tensor | None = None
 
     def can_join(self) -> bool:
+        """Whether all layers have equal settings, and all their parameters are trained."""
         layers: list[Any] = list(self)
         trained = sum(parameter.requires_grad for parameter in self.parameters())
         return trained == 4 * len(layers) and len(set(map(_settings, layers))) == 1
 
     def as_one_op(self) -> Layers | None:
-        """What a stage needs to run them itself, if that changes nothing."""
+        """The layers as `try_stage` takes them, or None if one op would behave differently."""
         layers: list[Any] = list(self)
         if not layers or not is_plain(self, DilatedStack):
             return None
@@ -99,9 +119,22 @@ class DilatedStack(nn.ModuleList):
 
 
 class SingleStageTCN(_AcceptsConv1x1Keys):
-    """A 1×1 convolution, residual layers with dilations up to 2^(n_layers−1), and another 1×1.
+    """One stage of MS-TCN: a 1×1 convolution, dilated residual layers, and another 1×1.
 
-    A `first_dilation` above 1 is sparse sampling: it leaves out the layers below that dilation.
+    `module(x, mask=None, lengths=None)` maps (batch, in_channel, frames) to logits of (batch,
+    n_classes, frames). The first row of `mask`, which is (batch, rows, frames), multiplies each
+    layer's result and the logits.
+
+    Args:
+        in_channel: The input's channels.
+        n_features: The layers' width.
+        n_classes: The output's channels.
+        n_layers: The layers have the dilations 1, 2, 4, … up to 2^(n_layers − 1).
+        first_dilation: Layers with a smaller dilation are left out, which is sparse sampling.
+        kernel_size: The layers' number of taps. It must be odd unless `causal`.
+        dropout: The dropout probability in each layer.
+        input_dropout: The dropout probability on the stage's input.
+        causal: Whether a frame reads only itself and earlier frames.
     """
 
     def __init__(
@@ -156,9 +189,11 @@ class SingleStageTCN(_AcceptsConv1x1Keys):
         projected: Tensor | None = None,
         attention: LocalAttention | None = None,
     ) -> Tensor | None:
-        """The logits from `x` or its softmax or, if given, from the result of `conv_in`.
+        """The stage's logits from one fused op, or None.
 
-        It is None unless a backend has all that as one op, and no hook would be left out.
+        The input is `x`, or its softmax if `softmax`. If `projected` is given, it is the result of
+        `conv_in` and the op starts from there. The result is None if no backend has the stage as
+        one op, or if that would skip a hook.
         """
         if not dispatch.is_for_gpu(x) or not _is_plain_1x1(self.conv_out):
             return None
@@ -183,7 +218,18 @@ class SingleStageTCN(_AcceptsConv1x1Keys):
 
 
 class SingleStageModel(SingleStageTCN):
-    """The same stage, with the arguments of MS-TCN's and TeCNO's."""
+    """`SingleStageTCN` with the constructor of MS-TCN's and TeCNO's code.
+
+    `module(x, mask=None, lengths=None)` maps (batch, dim, frames) to logits of (batch, num_classes,
+    frames).
+
+    Args:
+        num_layers: The number of residual layers.
+        num_f_maps: The layers' width.
+        dim: The input's channels.
+        num_classes: The output's channels.
+        causal_conv: Whether a frame reads only itself and earlier frames.
+    """
 
     def __init__(
         self,
@@ -203,7 +249,7 @@ def _is_plain_1x1(projection: Projection) -> bool:
 def _run_layers(
     layers: Sequence[Any], x: Tensor, mask: Tensor | None, lengths: Tensor | None
 ) -> Tensor:
-    """One op for each run of layers with equal settings, which is normally all of them."""
+    """Runs consecutive layers with equal settings as one op. Normally that is all of them."""
     for (rate, causal, _), group in itertools.groupby(layers, key=_settings):
         convolutions = [(layer.conv_dilated, layer.conv_in) for layer in group]
         x = dilated_stack(

@@ -4,7 +4,16 @@ from dass_kernels.ops.ltam import Scale, ltam
 
 
 class SelfLocalAttention(nn.Module):
-    """LTAM. It has no parameters, and so takes any width."""
+    """Local temporal attention (LTAM), as `dass_kernels.ltam` computes it. It has no parameters.
+
+    `module(x, lengths=None)` takes and returns (batch, channels, frames).
+
+    Args:
+        n_features: Only stored. The input may have any number of channels.
+        win_size: The window in frames, an odd number.
+        scale: The factor on the scores: a number, None for 1 / (64 · win_size), or "mean" for
+            1 / (channels · frames).
+    """
 
     def __init__(self, n_features: int, win_size: int = 151, *, scale: Scale = None) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Adam on flat tensors, with a running mean of the weights from the same pass."""
+"""Adam on flat tensors. The same pass can update a running mean of the weights."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,15 @@ class AdamState(NamedTuple):
 def adam_step(
     state: AdamState, rate: float, weight_decay: float, mean: Tensor | None = None, power: float = 0
 ) -> None:
-    """In place. After step n, `mean` moves (power + 1) / (power + n) of the way to the weights."""
+    """Takes one step of Adam in place.
+
+    Args:
+        state: The weights, their gradient and Adam's moments.
+        rate: The learning rate.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        mean: A running mean of the weights, of their shape, or None.
+        power: After step n, `mean` moves (power + 1) / (power + n) of the way to the weights.
+    """
     weights, backend = state.weights, dispatch.COMPOSED
     if weights.dtype == torch.float32 and weights.numel() > 0:
         has = () if mean is None else ("mean",)
@@ -44,14 +52,14 @@ def _run(
         with on_device_of(state.weights):
             return cuda_adam.step(state, (rate, _BETA1, _BETA2, _EPSILON, decay), mean, power)
     weights, grad, exp_avg, exp_avg_sq, steps = state
-    # torch's optimiser classes take over a second to import.
+    # Use the functional form, because torch's optimiser classes take over a second to import.
     adam(
         [weights], [grad], [exp_avg], [exp_avg_sq], [], [steps],
         fused=True, capturable=weights.is_cuda, amsgrad=False, maximize=False,
         beta1=_BETA1, beta2=_BETA2, lr=rate, weight_decay=decay, eps=_EPSILON,
     )  # fmt: skip
     if mean is not None:
-        # Reading the count would wait for a GPU.
+        # On a GPU the count stays a tensor, because reading it would wait for the device.
         count = float(steps) if steps.is_cpu else steps
         mean.lerp_(weights, (power + 1) / (power + count))
 

@@ -1,5 +1,7 @@
-"""ASFormer's layer. The `cpu` backend has it as one op in float32, and the `triton` backend up to
-64 channels. Elsewhere it is `composed` of the other ops.
+"""ASFormer's layer.
+
+It is one op on the `cpu` backend in float32, and on the `triton` backend up to 64 channels.
+Elsewhere `composed` builds it from the other ops.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,10 +36,27 @@ def attention_residual(
     training: bool = False,
     lengths: Tensor | None = None,
 ) -> Tensor:
-    """g = relu(dilated(x));  x + dropout(pointwise(g + alpha · out(relu(attention(norm(g)))))).
+    """One encoder or decoder layer of ASFormer.
 
-    `convolutions` are the (weight, bias) of dilated, query, key, value, out and pointwise. `block`
-    is both the dilation and the attention's block size. The values come from `memory` if given.
+        g = relu(dilated(x))        n = instance_norm(g)
+        a = window_attention(query(n), key(n), value(memory or n), block, blocks=blocks)
+        y = x + dropout(pointwise(g + alpha · out(relu(a))))
+
+    Args:
+        x: (batch, C, frames).
+        convolutions: Six (weight, bias) pairs, none without its bias. With K channels of keys and V
+            of values, the weights are dilated (C, C, 3), query (K, C, 1), key (K, C, 1), value
+            (V, C, 1), out (C, V, 1) and pointwise (C, C, 1).
+        block: Both the dilation and the attention's block size. It must be 1 or even.
+        memory: The source of the values in a decoder layer, with the shape of `x`.
+        alpha: The weight of the attention's result.
+        blocks: ASFormer's "released" or "corrected" window mask.
+        dropout: The dropout probability.
+        training: Whether dropout applies.
+        lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
+
+    Returns:
+        (batch, C, frames), in the memory layout of `x`.
     """
     checks.check_input(x)
     lengths, rate = checks.checked_lengths(lengths, x), checks.dropout_rate(dropout, training)
@@ -63,6 +82,7 @@ def attention_residual(
 
 
 def is_one_op(x: Tensor) -> bool:
+    """Whether the `cpu` backend runs the layer on `x` as one op."""
     return x.dtype == checks.product_dtype(x) == torch.float32 and dispatch.select(x) == "cpu"
 
 
@@ -77,6 +97,7 @@ def composed(
     lengths: Tensor | None,
     norm: Callable[[Tensor, Tensor | None], Tensor] = instance_norm,
 ) -> Tensor:
+    """The layer, built from the other ops. The arguments must already be checked."""
     dilated, query, key, value, (out_weight, out_bias), pointwise = convolutions
     gated = dilated_conv1d(x, *dilated, block, lengths=lengths).relu_()
     if memory is None:
@@ -91,7 +112,7 @@ def composed(
 
 
 def _project(x: Tensor, parts: list[Convolution], lengths: Tensor | None) -> Sequence[Tensor]:
-    """In one pass over `x`."""
+    """Applies several 1×1 convolutions in one pass over `x`."""
     weights, biases = [weight for weight, _ in parts], [bias for _, bias in parts]
     projected = projection(x, torch.cat(weights), torch.cat(biases), lengths=lengths)
     return projected.split_with_sizes([weight.shape[0] for weight in weights], 1)
@@ -104,7 +125,7 @@ def _check(x: Tensor, memory: Tensor | None, convolutions: Sequence[Convolution]
         )
     width, keys, values = x.shape[1], convolutions[1][0].shape[0], convolutions[3][0].shape[0]
     if keys == 0 or values == 0:
-        raise ValueError("the keys and the values need one channel or more")
+        raise ValueError("the keys and the values each need at least one channel")
     tensors = [part for weight, bias in convolutions for part in (weight, bias)]
     shapes = checks.with_biases(convolution_shapes(width, keys, values))
     checks.check_parameters(_TENSOR_NAMES, [*tensors, memory], [*shapes, x.shape], x)
@@ -137,7 +158,7 @@ _INPUTS = (
 _forward = library.register(
     "attention_residual", "forward", f"(str backend, {_INPUTS}) -> (Tensor, Tensor)", _fake_forward
 )
-# Returns the parameters' gradients, flat, then that of x and of any memory.
+# Returns the parameters' flat gradient, the gradient of x, and that of memory if it is given.
 _backward = library.register(
     "attention_residual",
     "backward",

@@ -1,6 +1,6 @@
-"""ASFormer's layers of one stage as one op, on the `triton` backend.
+"""All the ASFormer layers of one stage as one op, on the `triton` backend.
 
-Wherever it cannot run, `try_attention_stack` gives None, and the caller runs the layers in turn.
+If that op cannot run, `try_attention_stack` returns None and the caller runs the layers in turn.
 """
 
 import itertools
@@ -31,7 +31,7 @@ def try_attention_stack(
     rate: float,
     lengths: Tensor | None,
 ) -> Tensor | None:
-    """`attention_residual` for each layer's convolutions and block size in turn."""
+    """Applies `attention_residual` once per layer and block size, or returns None."""
     if not dispatch.is_for_gpu(x) or x.dim() != 3 or x.numel() == 0:
         return None
     lengths, dtype = checks.checked_lengths(lengths, x), checks.product_dtype(x)
@@ -76,8 +76,8 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
             sample.integers(outs),
         )
         weight[:, 0, -1] = 1
-        # A norm and a softmax are not exact, so each ReLU's input gets small weights and a bias
-        # that keeps it on one side. The others are as large as that allows.
+        # The norm and the softmax round, so the convolutions that feed a ReLU get small weights and
+        # a bias that fixes the sign of its input. The other weights are as large as that allows.
         part = index % 6
         if part in (0, 3):
             weight /= (4, 2)[part == 3] * weight.abs().sum((1, 2), keepdim=True)
@@ -131,7 +131,7 @@ _forward = library.register(
     " -> Tensor[]",
     _fake_forward,
 )
-# Returns the parameters' gradients, flat, then that of x and of any memory.
+# Returns the parameters' flat gradient, the gradient of x, and that of memory if it is given.
 _backward = library.register(
     "attention_stack",
     "backward",

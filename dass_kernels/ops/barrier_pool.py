@@ -1,7 +1,8 @@
 """BCN's local barrier pooling, in plain PyTorch on every backend.
 
-A frame's weight is a product of gates along the way to it, so the sum over r frames follows
-from sums over r/2. That takes log r steps on tensors of the input's size, and unfolds nothing.
+A neighbour's weight is the product of the gates between it and the centre, so the sum over r frames
+follows from two sums over r/2. That takes log r steps on tensors of the input's size, with no
+unfolding.
 """
 
 import math
@@ -20,9 +21,20 @@ _OUTSIDE_BARRIER, _EPSILON = 20.0, math.exp(-10)
 def barrier_pool(
     x: Tensor, barrier: Tensor, window: int, alpha: float, *, lengths: Tensor | None = None
 ) -> Tensor:
-    """A mean over `window` frames, each weighted by exp(−alpha · the barriers on the way to it).
+    """BCN's local barrier pooling: a weighted mean over a window, which fades at boundaries.
 
-    `barrier` is (batch, 1, frames). Both ends of the way count, and a frame's own weight is 1.
+    In the mean for frame t, frame j has the weight exp(−alpha · s), where s is the sum of `barrier`
+    from t to j, both included. Frame t itself has the weight 1.
+
+    Args:
+        x: (batch, channels, frames).
+        barrier: (batch, 1, frames), the strength of the boundary at each frame.
+        window: The window in frames, an odd number.
+        alpha: How steeply a barrier lowers the weights.
+        lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
+
+    Returns:
+        (batch, channels, frames), in the memory layout of `x`.
     """
     checks.check_input(x)
     lengths = checks.checked_lengths(lengths, x)
@@ -37,7 +49,7 @@ def barrier_pool(
     if lengths is not None:
         barrier = torch.where(real_frames(lengths, frames), barrier, _OUTSIDE_BARRIER)
     gates = (-alpha * F.pad(barrier.to(dtype), (radius, radius), value=_OUTSIDE_BARRIER)).exp()
-    # A last channel of ones sums the weights themselves.
+    # An extra channel of ones yields the sum of the weights.
     values = F.pad(zero_padding(x, lengths).to(dtype), (radius, radius))
     values = F.pad(values, (0, 0, 0, 1), value=1.0)
     sums = values.narrow(2, radius, frames)
@@ -53,7 +65,7 @@ def _sum_ahead(values: Tensor, gates: Tensor, radius: int, frames: int) -> Tenso
     """Σ_j values[j] · Π gates[t+1 … j], over the `radius` frames j after each frame t."""
     size = frames + radius - 1
     gate = gates.narrow(2, radius + 1, size)
-    # Over runs of `width` frames from each frame: the sum, and the product of the gates.
+    # `run` and `run_gate` are the weighted sum and the gates' product over the next `width` frames.
     run, run_gate, width = gate * values.narrow(2, radius + 1, size), gate, 1
     total, total_gate, done = torch.zeros_like(run[:, :, :1]), torch.ones_like(gate[:, :, :1]), 0
     while True:

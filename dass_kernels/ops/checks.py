@@ -1,4 +1,4 @@
-"""Argument checks that the ops share. The kernels trust whatever passes them."""
+"""Argument checks that the ops share. The kernels do not check their arguments again."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ def checked_lengths(lengths: Tensor | None, x: Tensor) -> Tensor | None:
     if lengths.dim() != 1 or lengths.shape[0] != x.shape[0]:
         raise ValueError(f"lengths must have shape ({x.shape[0]},), not {tuple(lengths.shape)}")
     if values_at_hand(lengths) and not all(0 <= n <= x.shape[2] for n in lengths.tolist()):
-        raise ValueError(f"lengths must lie in 0 to {x.shape[2]}, not {lengths.tolist()}")
+        raise ValueError(f"lengths must be from 0 to {x.shape[2]}, not {lengths.tolist()}")
     if lengths.dtype != torch.int64 or lengths.device != x.device:
         lengths = lengths.to(x.device, torch.int64)
     return lengths.contiguous()
@@ -44,7 +44,7 @@ def checked_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
         raise ValueError(f"mask must be ({videos}, rows, {frames}), not {tuple(mask.shape)}")
     if mask.requires_grad:
         raise ValueError("mask gets no gradient, so it must not require one")
-    # NumPy's default must not turn a float32 model's result into float64.
+    # A mask made in NumPy is float64, and must not promote a float32 model's result.
     dtype = x.dtype if mask.dtype == torch.float64 else mask.dtype
     return mask[:, :1].to(x.device, dtype).expand(videos, 1, frames)
 
@@ -55,7 +55,10 @@ def times_mask(y: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def values_at_hand(tensor: Tensor) -> bool:
-    """False where reading would wait for a device, or fix the values in a traced graph."""
+    """Whether Python may read the tensor's values.
+
+    It may not if that would wait for a device, or turn them into constants of a traced graph.
+    """
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     return tensor.is_cpu and type(tensor) is Tensor
@@ -63,22 +66,22 @@ def values_at_hand(tensor: Tensor) -> bool:
 
 def dropout_rate(dropout: float, training: bool) -> float:
     if not 0 <= dropout <= 1:
-        raise ValueError(f"dropout must lie in 0 to 1, not {dropout}")
+        raise ValueError(f"dropout must be from 0 to 1, not {dropout}")
     return float(dropout) if training else 0.0
 
 
 def check_taps(kernel_size: int, dilation: int, causal: bool) -> None:
     if not isinstance(dilation, int) or not 1 <= dilation <= MAX_DILATION:
-        raise ValueError(f"dilation must be an integer in 1 to {MAX_DILATION}, not {dilation}")
+        raise ValueError(f"dilation must be an integer from 1 to {MAX_DILATION}, not {dilation}")
     if kernel_size > MAX_KERNEL_SIZE:
-        raise ValueError(f"the kernel size may be {MAX_KERNEL_SIZE} at most, not {kernel_size}")
+        raise ValueError(f"the kernel size must be at most {MAX_KERNEL_SIZE}, not {kernel_size}")
     if kernel_size < 1 or (kernel_size % 2 == 0 and not causal):
         raise ValueError(f"the kernel size must be odd unless causal, not {kernel_size}")
 
 
 def check_centred_window(window: int) -> None:
     if not isinstance(window, int) or not 1 <= window <= MAX_WINDOW or window % 2 == 0:
-        raise ValueError(f"window must be an odd integer in 1 to {MAX_WINDOW}, not {window}")
+        raise ValueError(f"window must be an odd integer from 1 to {MAX_WINDOW}, not {window}")
 
 
 def check_parameters(
@@ -124,13 +127,13 @@ def _find_mismatch(
 
 
 def with_biases(weights: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
-    """Each weight's shape, and then its bias's."""
+    """The weights' shapes, each followed by the shape of its bias."""
     return [part for shape in weights for part in (shape, shape[:1])]
 
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which torch's convolution would take `tensor`, and give its result."""
-    # The usual case, in a third of the time.
+    """The dtype in which torch's convolution would compute on `tensor`, given any autocast."""
+    # A shortcut for the usual case, which takes a third of the time.
     if (tensor.is_cuda or tensor.is_cpu) and not is_any_autocast_enabled():
         return tensor.dtype
     device = tensor.device.type

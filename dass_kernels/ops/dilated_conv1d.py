@@ -20,7 +20,19 @@ def dilated_conv1d(
     causal: bool = False,
     lengths: Tensor | None = None,
 ) -> Tensor:
-    """A convolution over frames, zero-padded so that it keeps their number."""
+    """A dilated convolution over frames, zero-padded to keep their number.
+
+    Args:
+        x: (batch, in_channels, frames).
+        weight: (out_channels, in_channels, kernel_size). The size must be odd unless `causal`.
+        bias: (out_channels,) or None.
+        dilation: The distance between taps, in frames.
+        causal: Whether a frame reads only itself and earlier frames.
+        lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
+
+    Returns:
+        (batch, out_channels, frames), in the memory layout of `x`.
+    """
     return _convolve(x, weight, bias, dilation, causal, 0.0, lengths, None)
 
 
@@ -36,7 +48,17 @@ def projection(
 ) -> Tensor:
     """A 1×1 convolution of dropout(x), which stores neither the dropped input nor its mask.
 
-    `channels_last` chooses the result's memory layout, which is by default that of `x`.
+    Args:
+        x: (batch, in_channels, frames).
+        weight: (out_channels, in_channels, 1).
+        bias: (out_channels,) or None.
+        dropout: The probability of dropping an element of `x`.
+        training: Whether dropout applies.
+        lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
+        channels_last: The result's memory layout. None keeps that of `x`.
+
+    Returns:
+        (batch, out_channels, frames).
     """
     if weight.dim() != 3 or weight.shape[2] != 1:
         raise ValueError(f"weight must be (out, in, 1), not {tuple(weight.shape)}")
@@ -45,7 +67,7 @@ def projection(
 
 
 def inner_layout(x: Tensor) -> bool | None:
-    """The `channels_last` for a stage's first projection: that in which its ops are fastest."""
+    """`channels_last` for a stage's first projection. The fused ops are fastest channels last."""
     return None if dispatch.select(x) == "reference" else True
 
 
@@ -88,7 +110,7 @@ def backend_for(
     rate: float,
     lengths: Tensor | None,
 ) -> str:
-    """`trains` says whether the parameters need gradients."""
+    """The backend for a convolution. `trains` says whether its parameters need gradients."""
 
     def describe() -> Variant:
         input_gradient = library.wants_gradients(x)
@@ -119,8 +141,11 @@ def run(
     options: tuple[int, int, bool, float, torch.dtype],
     channels_last: bool,
 ) -> Tensor:
-    """On checked arguments. `options` are the dilation, the spread of `Taps`, whether it is causal,
-    the dropout rate and the products' dtype. The reference takes no spread."""
+    """Runs a convolution whose arguments are already checked.
+
+    `options` is (dilation, spread, causal, dropout rate, dtype of the products). `Taps` defines the
+    spread, which the reference does not support.
+    """
     if backend == "reference":
         dilation, _, causal, rate, _ = options
         drop = dropout_of(rate, seed)
@@ -142,7 +167,7 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
     y = run(backend, x, *rest)
     if variant.taps > 1 or variant.layouts[0] == "last":
         return y
-    # Such a 1×1 has another kernel for a number of frames that four does not divide.
+    # A channels-first 1×1 has a second kernel, for lengths that are not a multiple of four.
     values = sample.integers(sample.videos, ins, sample.frames + 1)
     odd = sample.input(grad=sample.has("input_gradient"), values=values)
     return torch.cat([y, run(backend, odd, *rest)], 2)
@@ -173,7 +198,8 @@ _forward = library.register(
     " -> Tensor",
     _fake_forward,
 )
-# Returns the input's gradient if asked, then the parameters', flat and in float32, if asked.
+# Returns the input's gradient if `for_input`, then the parameters' flat float32 gradient if
+# `for_parameters`.
 _backward = library.register(
     "dilated_conv1d",
     "backward",
@@ -206,7 +232,7 @@ class _Conv(torch.autograd.Function):
         for_input, for_weight, for_bias = ctx.needs_input_grad[1:4]
         x, weight, lengths, seed = ctx.saved_tensors
         if ctx.backend == "triton":
-            # It compiles a kernel for each layout, and the first-use check tries the output's.
+            # Triton compiles a kernel per layout, and only the output's layout has been checked.
             grad_y = layout.arrange(grad_y, ctx.channels_last)
         wanted = (for_input, for_weight or for_bias)
         grads = _backward(ctx.backend, grad_y, x, weight, lengths, seed, *ctx.options, *wanted)

@@ -29,7 +29,24 @@ def dilated_residual(
     lengths: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """x + dropout(conv1x1(relu(dilated_conv(x, w1, b1)), w2, b2)), in one pass."""
+    """MS-TCN's layer, x + dropout(conv1x1(relu(dilated_conv(x, w1, b1)), w2, b2)), in one pass.
+
+    Args:
+        x: (batch, C, frames).
+        w1: (C, C, kernel_size), the dilated convolution. The size must be odd unless `causal`.
+        b1: (C,) or None.
+        w2: (C, C, 1), the 1×1 convolution.
+        b2: (C,) or None.
+        dilation: The distance between taps, in frames.
+        dropout: The dropout probability.
+        training: Whether dropout applies.
+        causal: Whether a frame reads only itself and earlier frames.
+        lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
+        mask: (batch, rows, frames). Its first row multiplies the result.
+
+    Returns:
+        (batch, C, frames), in the memory layout of `x`.
+    """
     return dilated_stack(
         x,
         [(w1, b1, w2, b2)],
@@ -53,9 +70,22 @@ def dilated_stack(
     lengths: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """`dilated_residual` for each (w1, b1, w2, b2) of `layers` in turn, as one op.
+    """Several `dilated_residual` layers in turn, as one op and one autograd node.
 
-    As in MS-TCN, the first row of `mask` multiplies each layer's result, and not `x`.
+    Args:
+        x: (batch, C, frames).
+        layers: Each layer's (w1, b1, w2, b2), of shapes (C, C, kernel_size), (C,), (C, C, 1) and
+            (C,). All layers have one kernel size. A bias may be None.
+        dilations: Each layer's dilation.
+        dropout: The dropout probability.
+        training: Whether dropout applies.
+        causal: Whether a frame reads only itself and earlier frames.
+        lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
+        mask: (batch, rows, frames). As in MS-TCN, its first row multiplies each layer's result, but
+            not `x`.
+
+    Returns:
+        (batch, C, frames), in the memory layout of `x`.
     """
     checks.check_input(x)
     lengths, mask = checks.checked_lengths(lengths, x), checks.checked_mask(mask, x)
@@ -75,7 +105,7 @@ def flat_stack(
     lengths: Tensor | None,
     mask: Tensor | None,
 ) -> Tensor:
-    """`dilated_stack` on the parameters in the form of `dass_kernels.flat_parameters`."""
+    """`dilated_stack` on one flat tensor of parameters; see `dass_kernels.flat_parameters`."""
     checks.check_input(x)
     lengths, mask = checks.checked_lengths(lengths, x), checks.checked_mask(mask, x)
     size = sum(flat_parameters.sizes(x.shape[1], kernel_size, len(dilations)))
@@ -197,14 +227,14 @@ _OPTIONS = (
     "Tensor?[] parameters, Tensor? lengths, Tensor? mask, Tensor? seed, int[] dilations,"
     " bool causal, float rate, ScalarType dtype"
 )
-# Also returns each layer's input and hidden activation, channels last.
+# Returns the output, and each layer's input and hidden activation, channels last.
 _forward = library.register(
     "dilated_stack",
     "forward",
     f"(str backend, Tensor x, {_OPTIONS}, bool save) -> (Tensor, Tensor)",
     _fake_forward,
 )
-# Returns the input's gradient, and the parameters', flat and in float32.
+# Returns the input's gradient, and the parameters' flat float32 gradient.
 _backward = library.register(
     "dilated_stack",
     "backward",

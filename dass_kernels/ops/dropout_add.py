@@ -21,7 +21,19 @@ def dropout_add(
     relu: bool = False,
     lengths: Tensor | None = None,
 ) -> Tensor:
-    """residual + dropout(x), or + dropout(relu(x)), in one pass that stores no mask."""
+    """residual + dropout(x), in one pass that stores no dropout mask.
+
+    Args:
+        x: (batch, channels, frames).
+        residual: A tensor with the shape of `x`, or None to add nothing.
+        dropout: The dropout probability.
+        training: Whether dropout applies.
+        relu: Whether to apply a ReLU to `x` first.
+        lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
+
+    Returns:
+        (batch, channels, frames), in the memory layout of `x`.
+    """
     checks.check_input(x)
     lengths = checks.checked_lengths(lengths, x)
     rate = checks.dropout_rate(dropout, training)
@@ -72,7 +84,7 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
     return _run(backend, x, residual, *options)
 
 
-# residual + dropout(x where gate > 0). That serves backward too.
+# Computes residual + dropout(x where gate > 0). Backward is the same op on the gradient.
 _forward = library.register(
     "dropout_add",
     "forward",
@@ -106,7 +118,7 @@ class _DropoutAdd(torch.autograd.Function):
         grad_x = grad_residual = None
         if ctx.needs_input_grad[1]:
             if ctx.backend == "triton":
-                # It compiles a kernel for each layout, and the first-use check tries the output's.
+                # Triton compiles a kernel per layout, and only the output's has been checked.
                 grad_y = layout.arrange(grad_y, ctx.channels_last)
             grad_x = _forward(ctx.backend, grad_y, gate, None, lengths, seed, ctx.rate)
         if ctx.needs_input_grad[2]:

@@ -1,5 +1,7 @@
-"""MS-TCN++'s layer. No activation parts its convolutions from the 1×1 that fuses them, so the
-three fold into one convolution of five taps: 5 products of C×C a frame in place of 8.
+"""MS-TCN++'s dual dilated layer.
+
+There is no activation between its two dilated convolutions and the 1×1 that fuses them, so the
+three fold into one convolution of five taps. That takes 5 C×C products per frame instead of 8.
 """
 
 from collections.abc import Sequence
@@ -30,7 +32,24 @@ def dual_residual(
     training: bool = False,
     lengths: Tensor | None = None,
 ) -> Tensor:
-    """x + dropout(relu(fusion(cat(conv(x, w1, b1), conv(x, w2, b2))))), with a dilation each."""
+    """MS-TCN++'s layer, x + dropout(relu(fusion(cat(conv(x, w1, b1), conv(x, w2, b2))))).
+
+    Args:
+        x: (batch, C, frames).
+        w1: (C, C, 3), the first dilated convolution.
+        b1: (C,) or None.
+        w2: (C, C, 3), the second dilated convolution.
+        b2: (C,) or None.
+        w_fusion: (C, 2·C, 1), the 1×1 convolution that fuses their results.
+        b_fusion: (C,) or None.
+        dilations: The dilations of `w1` and `w2`.
+        dropout: The dropout probability.
+        training: Whether dropout applies.
+        lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
+
+    Returns:
+        (batch, C, frames), in the memory layout of `x`.
+    """
     checks.check_input(x)
     lengths = checks.checked_lengths(lengths, x)
     rate, channels = checks.dropout_rate(dropout, training), x.shape[1]
@@ -64,7 +83,7 @@ def dual_residual(
 def _fold(
     branches: list[Convolution], fusion: Convolution, dilations: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    """In float32, with the taps in the order of their offsets."""
+    """The float32 weight and bias of the one equivalent convolution, its taps sorted by offset."""
     halves = fusion[0].float().flatten(1).chunk(2, 1)
     bias = halves[0].new_zeros(len(halves[0])) if fusion[1] is None else fusion[1].float()
     weights = []

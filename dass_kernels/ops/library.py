@@ -31,7 +31,9 @@ def register(op: str, direction: str, schema: str, fake: Callable[..., Any]) -> 
         if backend == "cpu":
             return work(x, *args)
         if x.shape[-1] >= MAX_FRAMES:
-            raise ValueError(f"the GPU backends take under {MAX_FRAMES} frames, not {x.shape[-1]}")
+            raise ValueError(
+                f"the GPU backends need fewer than {MAX_FRAMES} frames, not {x.shape[-1]}"
+            )
         with on_device_of(x):
             return work(x, *args)
 
@@ -42,7 +44,7 @@ def register(op: str, direction: str, schema: str, fake: Callable[..., Any]) -> 
     overload: Callable[..., Any] = getattr(torch.ops.dass_kernels, name).default
 
     def call(backend: str, x: Tensor, *args: Any) -> Any:
-        # A GPU waits for its host, and torch's dispatcher takes as long as five launches.
+        # Eager GPU calls skip torch's dispatcher, which takes as long as five kernel launches.
         is_direct = backend != "cpu" and not _is_traced(x)
         return run(backend, x, *args) if is_direct else overload(backend, x, *args)
 
@@ -59,7 +61,7 @@ def _is_traced(x: Tensor) -> bool:
 
 
 def split_gradients(flat: Tensor, parameters: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """The gradient of each parameter, from all of them end to end."""
+    """Splits a flat gradient into one view per parameter."""
     if len(parameters) == 1:
         return [flat]
     pieces = zip(
@@ -69,7 +71,11 @@ def split_gradients(flat: Tensor, parameters: Sequence[Tensor | None]) -> list[T
 
 
 def draw_seed(backend: str, x: Tensor, rate: float, count: int = 1) -> Tensor | None:
-    """Drawn as a tensor, so that checkpointing and graph capture treat it as they do dropout."""
+    """Dropout's seeds, or None if the kernels need none.
+
+    They come from torch's generator as a tensor, so checkpointing and CUDA graphs handle them as
+    they do torch's own dropout.
+    """
     if rate == 0 or backend == "reference":
         return None
     return torch.randint(2**63 - 1, (count,), device=x.device)
@@ -80,7 +86,7 @@ def wants_gradients(*tensors: Tensor | None) -> bool:
 
 
 def refuse_second_derivative(op: str) -> None:
-    # torch's once_differentiable stays silent when the upstream gradient is a constant.
+    # torch's once_differentiable would not raise when the upstream gradient is a constant.
     if torch.is_grad_enabled():
         raise RuntimeError(
             f"the fused {op} has no second derivative, so it refuses create_graph=True; "

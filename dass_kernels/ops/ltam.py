@@ -16,10 +16,20 @@ Scale = float | Literal["mean"] | None
 def ltam(
     x: Tensor, window: int = 151, *, scale: Scale = None, lengths: Tensor | None = None
 ) -> Tensor:
-    """Local temporal attention: one softmax over lags per video, shared by all its frames.
+    """Local temporal attention (LTAM): one softmax over lags per video, shared by all its frames.
 
-    `scale` multiplies the scores: None is 1/(64·window), and "mean" is 1/(channels·frames)
-    with each video's own number of frames.
+        s[l] = scale · Σ_c Σ_t x[c,t] · x[c,t+l]        a = softmax(s)
+        y[c,t] = ½ (x[c,t] + Σ_l a[l] · x[c,t+l])
+
+    Args:
+        x: (batch, channels, frames).
+        window: The number of lags l, which are centred on 0. It must be odd.
+        scale: The factor on the scores: a number, None for the published 1 / (64 · window), or
+            "mean" for 1 / (channels · frames) with each video's own number of frames.
+        lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
+
+    Returns:
+        (batch, channels, frames), in the memory layout of `x`.
     """
     checks.check_input(x)
     lengths = checks.checked_lengths(lengths, x)
@@ -57,7 +67,7 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
 
 
 def score_factor(scale: Scale, window: int, channels: int) -> tuple[float, bool]:
-    """What multiplies the scores, and whether the video's number of frames then divides them."""
+    """The factor on the scores, and whether to divide it by each video's number of frames."""
     if scale is None:
         return 1 / (64 * window), False
     if scale == "mean":

@@ -22,10 +22,21 @@ def segmentation_loss(
     cap: float = 16.0,
     weights: Tensor | None = None,
 ) -> Tensor:
-    """MS-TCN's loss: cross-entropy plus truncated smoothing, summed over the stages' logits.
+    """MS-TCN's loss: cross-entropy plus truncated smoothing, summed over the stages.
 
-    `weights`, one for each label and taken as constants, make the cross-entropy a weighted mean.
-    A batch gives the mean of what its videos give alone. Videos without frames do not count.
+    The smoothing term is the mean of min(Δ², cap), where Δ is the change of a log-probability from
+    the previous frame. The previous frame gets no gradient from it.
+
+    Args:
+        stages: Each stage's logits, (batch, classes, frames), or one tensor that stacks them.
+        labels: (batch, frames), int64. A label of −100 adds no cross-entropy.
+        lengths: (batch,) integers, each video's number of frames.
+        smoothing: The weight of the smoothing term.
+        cap: The upper limit of Δ².
+        weights: (batch, frames). They make the cross-entropy a weighted mean, and get no gradient.
+
+    Returns:
+        A scalar: the mean of the videos' own losses. Videos without frames are left out.
     """
     stages = list(stages)
     _check(stages, labels, weights)
@@ -34,7 +45,7 @@ def segmentation_loss(
         labelled = labelled_frames(labels, frame_counts(stages[0], lengths))
         if (unknown := labelled & ((labels < 0) | (labels >= classes))).any():
             raise ValueError(
-                f"labels must lie in 0 to {classes - 1} or be {IGNORED_LABEL}, "
+                f"labels must be from 0 to {classes - 1} or be {IGNORED_LABEL}, "
                 f"not {int(labels[unknown][0])}"
             )
 
@@ -64,7 +75,7 @@ def _run(
     if backend == "reference":
         return reference.segmentation_loss(stages, labels, lengths, weights, smoothing, cap)
     if torch.compiler.is_compiling():
-        # It refuses one tensor as two arguments of an autograd function.
+        # torch.compile refuses one tensor as two arguments of an autograd function.
         stages = [stage.view_as(stage) for stage in stages]
     loss: Tensor = _Loss.apply(backend, labels, lengths, weights, smoothing, cap, *stages)
     return loss
@@ -76,7 +87,7 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
     labels = torch.randint(classes, shape, generator=sample.random)
     labels[:, ::7] = IGNORED_LABEL
     weights = sample.place(sample.integers(*shape) + 2) if sample.has("weights") else None
-    # The gradient jumps at the cap, so no square of a jump may come near it.
+    # The gradient is discontinuous at the cap, so the cap is set far above every Δ².
     rest = (labels.to(sample.device), sample.lengths, weights, 0.5 * classes, 100.0)
     return _run(backend, [sample.input(), sample.input()], *rest)
 
@@ -104,7 +115,7 @@ def _fake_forward(
     return loss, loss.new_empty((len(stages), *stages[0].shape))
 
 
-# Returns the loss and its gradient, so backward has only to scale that.
+# Returns the loss and its gradient, so backward only has to scale that gradient.
 _forward = library.register(
     "segmentation_loss",
     "forward",
@@ -142,7 +153,7 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, grad_loss: Tensor) -> Any:
         library.refuse_second_derivative("loss")
         (grad,) = ctx.saved_tensors
-        # The cuda backend's scaling also converts, which spares a launch for each stage.
+        # The cuda backend scales and converts the dtype together, which saves a launch per stage.
         on_cuda = ctx.backend == "cuda"
         grads = _scale("cuda", grad, grad_loss, ctx.dtype) if on_cuda else grad * grad_loss
         return *[None] * 6, *grads.unbind()

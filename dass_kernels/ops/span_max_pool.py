@@ -9,24 +9,41 @@ from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.reference import span_max_pool as reference
 
-# So that a place in a span is one byte.
+# With this limit, a clip's position within a span fits in one byte.
 MAX_CLIPS = 256
 
 
 def candidate_spans(clips: int, dense: int = 16) -> Tensor:
-    """(candidates, 2): each one's first clip and the one after its last, by length, then start.
+    """2D-TAN's candidate spans, in the order in which `span_max_pool` returns them.
 
-    A span of l clips is a candidate if s divides l and its start, where s is the least power of
-    two with l ≤ dense · s.
+    A span of l clips is a candidate if s divides both l and its start, where s is the smallest
+    power of two with l ≤ dense · s.
+
+    Args:
+        clips: The video's number of clips, at most 256.
+        dense: Every span of up to this many clips is a candidate.
+
+    Returns:
+        (candidates, 2), int64: each span's first clip and the clip after its last, sorted by length
+        and then by start.
     """
     _check(clips, dense)
     return reference.spans(clips, dense)
 
 
 def span_max_pool(x: Tensor, dense: int = 16, *, lengths: Tensor | None = None) -> Tensor:
-    """(batch, channels, candidates): the maximum over each of `candidate_spans`.
+    """The maximum of `x` over each of 2D-TAN's candidate spans.
 
-    Of equal clips, the first gets the gradient. A span that reaches into padding is zero.
+    If several clips share the maximum, the first gets the gradient.
+
+    Args:
+        x: (batch, channels, clips), with at most 256 clips.
+        dense: Every span of up to this many clips is a candidate. See `candidate_spans`.
+        lengths: (batch,) integers, each video's number of clips. A span that reaches into the
+            padding gives zero.
+
+    Returns:
+        (batch, channels, candidates), in the order of `candidate_spans(clips, dense)`.
     """
     checks.check_input(x)
     _check(x.shape[2], dense)
@@ -56,9 +73,9 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
 
 def _check(clips: int, dense: int) -> None:
     if not 0 <= clips <= MAX_CLIPS:
-        raise ValueError(f"there may be {MAX_CLIPS} clips at most, not {clips}")
+        raise ValueError(f"a video may have {MAX_CLIPS} clips at most, not {clips}")
     if not isinstance(dense, int) or not 1 <= dense <= MAX_CLIPS:
-        raise ValueError(f"dense must be an integer in 1 to {MAX_CLIPS}, not {dense}")
+        raise ValueError(f"dense must be an integer from 1 to {MAX_CLIPS}, not {dense}")
 
 
 def _fake_forward(
@@ -68,7 +85,8 @@ def _fake_forward(
     return y, x.new_empty(y.mT.shape if training else 0, dtype=torch.uint8)
 
 
-# The results are channels last. The winners, saved only in training, are (batch, spans, channels).
+# The results are channels last. `winners` is the position of each maximum in its span, as (batch,
+# spans, channels), and is saved only in training.
 _forward = library.register(
     "span_max_pool",
     "forward",

@@ -1,6 +1,6 @@
-"""A narrow stage as one op: one autograd node, and one native call each way.
+"""A narrow stage (up to 64 channels) as one op: one autograd node, and one native call per pass.
 
-Only the `cuda` backend has it. Wherever it cannot run, `try_stage` gives None, and the caller
+Only the `cuda` backend has this op. If it cannot run, `try_stage` returns None and the caller
 composes the stage from the other ops, which also raise the errors for bad arguments.
 """
 
@@ -25,7 +25,7 @@ DUAL_TAPS = 5
 class Layers(NamedTuple):
     """Layers with equal settings."""
 
-    parameters: Sequence[Tensor | None]  # weights and biases in turn, or `joined` into one
+    parameters: Sequence[Tensor | None]  # weights and biases in turn, or one flat tensor
     dilations: Sequence[int]
     kernel_size: int
     causal: bool
@@ -52,7 +52,10 @@ def try_stage(
     classifier: Convolution | None = None,
     channels_last: bool | None = None,
 ) -> Tensor | None:
-    """`dass_kernels.reference.stage` defines it. A `softmax` needs an `entry`."""
+    """Runs the stage that `dass_kernels.reference.stage` defines, or returns None.
+
+    `entry` and `classifier` are the 1×1 convolutions at its two ends. `softmax` needs an `entry`.
+    """
     if not dispatch.is_for_gpu(x) or x.dim() != 3 or x.numel() == 0:
         return None
     lengths, mask = checks.checked_lengths(lengths, x), checks.checked_mask(mask, x)
@@ -69,7 +72,8 @@ def try_stage(
     )
     parameters = [*(entry or ()), *layers.parameters, *(classifier or ())]
     stored = checks.residual_dtype(x.dtype if entry is None else dtype, dtype, mask)
-    # The ends give the products' dtype, and a softmax must not round its input.
+    # One op stores one dtype. But a classifier must return the products' dtype, and a softmax must
+    # get its input unrounded.
     if (classifier is not None and stored != dtype) or (softmax and stored != x.dtype):
         return None
     if not _fits(x, stage, parameters):
@@ -103,7 +107,7 @@ def _attention_options(attention: LocalAttention, channels: int) -> tuple[Any, .
 
 
 def _fits(x: Tensor, stage: Stage, parameters: Sequence[Tensor | None]) -> bool:
-    """The kernels trust their arguments."""
+    """Whether the parameters suit `x` and the stage. The kernels do not check them."""
     if stage.depth == 0 or stage.channels == 0 or stage.out_channels == 0:
         return False
     for dilation in (min(stage.dilations), max(stage.dilations)):
@@ -131,7 +135,7 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
     )  # fmt: skip
     values = sample.integers(sample.videos, ins, sample.frames)
     if stage.has_softmax:
-        # Two classes share all the probability, so that it is exact too.
+        # Two classes get a probability of ½ each, so that the softmax is exact too.
         values = torch.full_like(values, -1000).scatter(1, values.topk(min(2, ins), 1).indices, 0)
     x = sample.input(values=values)
     parameters = [p for shape in convolution_shapes(stage, ins) for p in sample.convolution(*shape)]
@@ -169,7 +173,7 @@ _INPUTS = (
 _forward = library.register(
     "stage", "forward", f"(str backend, Tensor x, {_INPUTS}, bool save) -> Tensor[]", _fake_forward
 )
-# Returns the input's gradient, and the parameters', flat and in float32.
+# Returns the input's gradient, and the parameters' flat float32 gradient.
 _backward = library.register(
     "stage",
     "backward",
@@ -196,7 +200,7 @@ class _Stage(torch.autograd.Function):
         y, *saved = _forward(
             backend, x, list(parameters), *inputs, *stage, dtype, channels_last, save
         )
-        # Backward needs no positions, and a table from inference mode could not be saved.
+        # Backward does not need the positions, and could not save a table made in inference mode.
         ctx.save_for_backward(*saved, lengths, mask, seeds, None, *parameters)
         ctx.backend, ctx.options = backend, (*stage, dtype, layout.is_channels_last(x), x.shape[1])
         return y

@@ -28,16 +28,29 @@ def window_attention(
     lengths: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Attention with one head, from each frame to the `window` frames around it, or up to it.
+    """Single-head attention from each frame to a window of frames, or to the whole video.
 
-    Without a window it is to the whole video. With `blocks`, the window is ASFormer's block
-    size, under its released or its corrected mask. The first row of `mask` then hides keys in
-    the same soft way. `scale` is by default 1/√channels.
+    Args:
+        q: The queries, (batch, channels, frames).
+        k: The keys, with the shape of `q`.
+        v: The values, (batch, value_channels, frames).
+        window: The number of frames that each frame attends to, or None for all. It must be odd
+            unless `causal`. With `blocks` it is ASFormer's block size, which must be 1 or even.
+        causal: Whether the window ends at the frame, instead of being centred on it.
+        blocks: ASFormer's "released" or "corrected" window mask. Both are soft: a hidden key adds
+            no value, but stays in the softmax with a millionth of its weight.
+        scale: The factor on the scores, by default 1/√channels.
+        lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
+        mask: (batch, rows, frames), only with `blocks`. Its first row hides keys in the same soft
+            way.
+
+    Returns:
+        (batch, value_channels, frames), in the memory layout of `v`.
     """
     _check_tensors(q, k, v)
     lengths, mask = checks.checked_lengths(lengths, q), checks.checked_mask(mask, q)
     if mask is not None and blocks is None:
-        raise ValueError("a mask is ASFormer's, and needs blocks; otherwise pass lengths")
+        raise ValueError("mask is for ASFormer and needs blocks; for padding alone, pass lengths")
     reach = checked_window(window, causal, blocks)
     if scale is not None and not (isinstance(scale, int | float) and abs(scale) < math.inf):
         raise ValueError(f"scale must be None or a finite number, not {scale!r}")
@@ -102,19 +115,19 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"attention takes {UNBOUNDED} frames at most, not {q.shape[2]}")
     if k.shape != q.shape or (v.shape[0], v.shape[2]) != (q.shape[0], q.shape[2]):
         raise ValueError(
-            "q and k must have one shape, and v their videos and frames, not "
+            "q and k must have one shape, and v must have the same videos and frames, not "
             f"{tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
         )
 
 
 def checked_window(size: int | None, causal: bool, blocks: Blocks | None) -> Window:
     if size is not None and not (isinstance(size, int) and 1 <= size <= MAX_WINDOW):
-        raise ValueError(f"window must be None or an integer in 1 to {MAX_WINDOW}, not {size}")
+        raise ValueError(f"window must be None or an integer from 1 to {MAX_WINDOW}, not {size}")
     if blocks is not None:
         if blocks not in _BLOCK_MASKS:
             raise ValueError(f'blocks must be "released" or "corrected", not {blocks!r}')
         if causal or size is None or (size > 1 and size % 2):
-            raise ValueError("blocks need a window that is 1 or even, and cannot be causal")
+            raise ValueError("with blocks, the window must be 1 or even, and cannot be causal")
         if size > 1:
             return Window(size, size // 2, 3 * size // 2, _BLOCK_MASKS[blocks])
     if size is None:
@@ -137,7 +150,7 @@ def _fake_backward(
 
 
 _OPTIONS = "Tensor? lengths, Tensor? key_biases, int[] window, float scale"
-# Also returns the logarithm, in base two, of each softmax's denominator.
+# Returns the output, and the base-2 logarithm of each softmax's denominator.
 _forward = library.register(
     "window_attention",
     "forward",

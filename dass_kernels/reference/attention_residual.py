@@ -12,7 +12,7 @@ Convolution = tuple[Tensor, Tensor]
 
 
 def convolution_shapes(width: int, keys: int, values: int) -> list[tuple[int, int, int]]:
-    """Of the dilated, query, key, value, out and pointwise weights."""
+    """The shapes of the dilated, query, key, value, out and pointwise weights."""
     pointwise = [(keys, width), (keys, width), (values, width), (width, values), (width, width)]
     return [(width, width, 3), *((outs, ins, 1) for outs, ins in pointwise)]
 

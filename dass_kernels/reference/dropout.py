@@ -19,7 +19,7 @@ Drop = Callable[[Tensor, int], Tensor]
 
 
 def dropout_of(rate: float, seed: Tensor | None = None) -> Drop:
-    """PyTorch's dropout or, given a seed, that of the fused backends."""
+    """PyTorch's dropout or, given a seed, the dropout of the fused backends."""
     if seed is None:
         return lambda x, offset: F.dropout(x, rate)
     return lambda x, offset: x * keep_mask(int(seed), offset, x.shape, rate) / (1 - rate)

@@ -1,7 +1,7 @@
 """s[l] = scale · Σ_c Σ_t x[c,t] · x[c,t+l],  a = softmax(s),  y = ½ (x + Σ_l a[l] · x[t+l]).
 
-Both sums go through the FFT, the fastest plain form and one that unfolds nothing. An export has
-matrix products in its place, which every runtime is good at.
+Both sums use the FFT, which is the fastest form in plain PyTorch and needs no unfolding. An
+exported model uses matrix products instead, because every runtime is good at those.
 """
 
 import torch
@@ -35,7 +35,7 @@ class Spectrum:
         self.spectrum = torch.fft.rfft(u, self.size)
 
     def correlation(self) -> Tensor:
-        """(videos, lags from 0 to the radius)"""
+        """The autocorrelation at lags 0 to the radius, as (videos, radius + 1)."""
         power = torch.view_as_real(self.spectrum).square().sum(1).sum(-1)
         sums: Tensor = torch.fft.irfft(power, self.size)[:, : self.radius + 1]
         return sums
@@ -47,11 +47,14 @@ class Spectrum:
 
 
 class _Blocks:
-    """Frames in blocks as long as the radius, so that each meets only the two beside it."""
+    """LTAM's two sums as matrix products, for export.
+
+    A block is as long as the radius, so each block reads only itself and its two neighbours.
+    """
 
     def __init__(self, u: Tensor, radius: int) -> None:
         self.size, self.radius, self.frames = max(radius, 1), radius, u.shape[2]
-        # An export holds either for one block or for several, so it always has several.
+        # An exported graph is valid for one block or for several, so always make several.
         count = self.frames // self.size + 2
         padded = F.pad(u, (self.size, (count + 1) * self.size - self.frames))
         blocks = padded.unflatten(2, (count + 2, self.size))

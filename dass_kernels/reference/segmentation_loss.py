@@ -15,8 +15,12 @@ def labelled_frames(labels: Tensor, counts: Tensor) -> Tensor:
 def loss_weights(
     logits: Tensor, labels: Tensor, lengths: Tensor | None, weights: Tensor | None, smoothing: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Labels that are all classes, each frame's weight in the cross-entropy, and each video's in
-    the smoothing. The weights are zero where a frame does not count."""
+    """Returns (labels, entropy_weights, jump_weights).
+
+    The labels are clamped to the classes. `entropy_weights` has each frame's weight in the
+    cross-entropy, which is zero for ignored frames and padding. `jump_weights` has each video's
+    weight in the smoothing term.
+    """
     _, classes, frames = logits.shape
     counts = frame_counts(logits, lengths).clamp(0, frames)
     labelled = labelled_frames(labels, counts)
@@ -24,7 +28,7 @@ def loss_weights(
     dtype = torch.promote_types(logits.dtype, torch.float32)
     shares = (labelled if weights is None else torch.where(labelled, weights, 0)).to(dtype)
     totals = shares.sum(1, keepdim=True).clamp(min=torch.finfo(dtype).tiny)
-    # Where the labels cannot be read without waiting, a bad one makes the loss NaN.
+    # On a GPU the labels are not checked beforehand, so a bad label makes the loss NaN.
     entropy_weights = (shares / totals).masked_fill_(labelled & (labels != known), torch.nan)
     jump_weights = smoothing / classes / (counts - 1).clamp(min=1).to(dtype)
     if labels.shape[0] != 1:

@@ -3,7 +3,7 @@ from torch import Tensor
 
 
 def sizes_and_strides(clips: int, dense: int) -> list[tuple[int, int]]:
-    """Each length that candidates have, and the step between their starts."""
+    """Each length that a candidate span can have, and the stride between such spans' starts."""
     found, stride = [], 1
     for size in range(1, clips + 1):
         if size > dense * stride:

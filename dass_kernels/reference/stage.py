@@ -1,4 +1,4 @@
-"""A whole stage, whose parts other than its layers are each optional:
+"""A whole stage. Every part but the layers is optional.
 
 h = entry(softmax(x));  z = layers(h);  y = classifier(z + ltam(z + dropout(h + positions)))
 """
@@ -40,7 +40,7 @@ class Stage(NamedTuple):
 
     @property
     def layer_seeds(self) -> int:
-        """As many as the layers would draw as separate ops. The positions' seed follows them."""
+        """How many seeds the layers would draw as separate ops. The positions' seed comes next."""
         return 0 if self.rate == 0 else self.depth if self.is_dual else 1
 
 

@@ -9,19 +9,21 @@ from torch import Tensor
 from dass_kernels.reference.padding import real_frames, zero_padding
 
 HARD, RELEASED, CORRECTED = range(3)
-# Further than any video reaches, and small enough to add to a frame's number in 32 bits.
+# Longer than any video, yet small enough to add to a frame index in 32 bits.
 UNBOUNDED = 2**30 - 64
 _SOFT_WEIGHT = 1e-6
 _CHUNK = 64
 
 
 class Window(NamedTuple):
-    """A frame whose block starts at s has the candidates s − before to s + after − 1.
+    """The keys that each query may attend to.
 
-    Under the HARD mask it sees those that are real frames, and the others do not exist.
-    ASFormer's masks are soft: RELEASED hides the last candidate, CORRECTED all but t − before to
-    t + before − 1, and both hide the zeros outside the video. A hidden candidate adds no value,
-    but stays in the softmax with a millionth of its weight.
+    For a frame t whose block starts at s, the candidate keys are s − before to s + after − 1. The
+    HARD mask leaves candidates outside the video out of the softmax.
+
+    ASFormer's masks are soft: a hidden candidate adds no value, but stays in the softmax with a
+    millionth of its weight. RELEASED hides the last candidate, and CORRECTED hides all but t −
+    before to t + before − 1. Both hide the zero keys outside the video.
     """
 
     block: int
@@ -31,7 +33,7 @@ class Window(NamedTuple):
 
 
 def key_biases(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """What a soft mask adds to the scores of the keys that the window allows: zero at one."""
+    """The term that a soft mask adds to each key's score. It is zero where the mask is one."""
     weights = mask.to(torch.promote_types(dtype, torch.float32)) + _SOFT_WEIGHT
     return (weights / (1 + _SOFT_WEIGHT)).log().contiguous()
 
@@ -77,11 +79,11 @@ def _in_chunks(
     lengths: Tensor | None,
     biases: Tensor | None,
 ) -> Tensor:
-    """Each chunk of queries meets all their candidates in one matrix product."""
+    """Scores each chunk of queries against all its candidate keys in one matrix product."""
     frames = q.shape[2]
     size = _CHUNK if window.mask == HARD else window.block
     span = size - window.block + window.before + window.after
-    # An export holds either for one chunk or for several, so there it always has several.
+    # An exported graph is valid for one chunk or for several, so an export always makes several.
     chunks = frames // size + 2 if torch.compiler.is_exporting() else (frames + size - 1) // size
     spare = chunks * size - frames
 

@@ -39,7 +39,7 @@ def why_missing(device: torch.device) -> str | None:
 
 
 def _why_no_compiler() -> str | None:
-    """Triton builds a small C module before its first launch, and looks for a compiler so."""
+    """Triton compiles a small C module before its first launch, with one of these compilers."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if any(map(shutil.which, compilers)):
         return None
@@ -50,16 +50,17 @@ def _why_no_compiler() -> str | None:
 
 def why_unsupported(variant: Variant, device: torch.device) -> str | None:
     if variant.op == "attention_stack" and max(variant.widths) > TILE:
-        return f"ASFormer's layer is one op up to {TILE} channels"
+        return f"ASFormer's layer runs as one op only up to {TILE} channels"
     return None
 
 
 def empty_attention_stack(
     x: torch.Tensor, keys: int, values: int, depth: int, dtype: torch.dtype
 ) -> list[torch.Tensor]:
-    """What that op saves: wide planes, narrow planes, log-sums and the norms' statistics.
+    """Allocates what the attention stack saves for backward.
 
-    Tracing needs their shapes too, and must not import Triton.
+    That is the layers' activations, the attention's activations, the softmaxes' log-sums and the
+    norms' statistics. It is here because tracing needs the shapes, and must not import Triton.
     """
     return [
         x.new_empty((3, depth, plane_size(x)), dtype=torch.float32),

@@ -9,9 +9,9 @@ from dass_kernels import layout
 from dass_kernels.arguments import Taps
 from dass_kernels.gpu.arguments import TILE, Dropout, Precision, plane_size
 
-# The tile rule: a tile has 32 rows at most, unless its kernel is a plain matrix-product loop, which
-# may have 64 with 4 warps. Triton takes Hopper's wgmma from 64 rows on, and Triton 3.6 compiles
-# that wrongly with 8 warps. tests/kernels/test_ahead_of_time.py holds every kernel to the rule.
+# The tile rule: a tile has at most 32 rows, except that a plain matrix-product loop may have 64
+# with 4 warps. From 64 rows on, Triton uses Hopper's wgmma, which Triton 3.6 miscompiles with 8
+# warps. tests/kernels/test_ahead_of_time.py checks every kernel against this rule.
 ROWS, PRODUCT_ROWS = 32, 64
 LAUNCH = {
     "num_warps": 4,
@@ -32,7 +32,7 @@ def dense(x: Tensor) -> tuple[Tensor, bool]:
 
 
 def arranged(x: Tensor, channels_last: bool) -> Tensor:
-    """Dense in that layout, and aligned, since Triton compiles anew for a pointer that is not."""
+    """`x`, dense in that layout and aligned. Triton would recompile for an unaligned pointer."""
     is_dense = x.mT.is_contiguous() if channels_last else x.is_contiguous()
     return x if is_dense and x.data_ptr() % 16 == 0 else layout.empty(x, channels_last).copy_(x)
 
@@ -62,7 +62,7 @@ def _by_tap(weights: Tensor, transposed: bool) -> Tensor:
 
 
 def packed(weights: Tensor, dtype: torch.dtype, *, transposed: bool = False) -> Tensor:
-    """Aligned, and with the summed axis contiguous, as Hopper's TF32 instructions need."""
+    """The weights by tap, aligned, with the summed axis contiguous as Hopper's TF32 needs."""
     taps = _by_tap(weights, transposed)
     if taps.is_contiguous() and taps.dtype == dtype and taps.data_ptr() % 16 == 0:
         return taps
@@ -70,7 +70,7 @@ def packed(weights: Tensor, dtype: torch.dtype, *, transposed: bool = False) -> 
 
 
 def packed_layers(weights: Tensor, dtype: torch.dtype, transposed: bool) -> list[Tensor]:
-    """`packed` for each of (layers, out, in, taps), in one launch, and each of them aligned."""
+    """`packed` for each layer of a (layers, out, in, taps) tensor, in one launch."""
     taps = _by_tap(weights, transposed)
     size = taps[0].numel()
     buffer = taps.new_empty((len(taps), (size + 7) // 8 * 8), dtype=dtype)
@@ -78,7 +78,7 @@ def packed_layers(weights: Tensor, dtype: torch.dtype, transposed: bool) -> list
 
 
 def ceil_div(a: int, b: int) -> int:
-    """Triton's own takes several microseconds."""
+    """Replaces `triton.cdiv`, which takes several microseconds on the host."""
     return -(-a // b)
 
 
@@ -89,7 +89,7 @@ def block(channels: int, widest: int = TILE) -> int:
 def products(precision: Precision) -> dict[str, Any]:
     """Options of the loops that multiply by weights or sum their gradients."""
     return {
-        # Half-precision operands are exact under either.
+        # Either setting is exact for half-precision operands.
         "PRECISION": "ieee" if precision.strict else "tf32",
         "BLOCK_K": 128 // precision.dtype.itemsize,
         "num_stages": 3,
@@ -98,7 +98,7 @@ def products(precision: Precision) -> dict[str, Any]:
 
 
 def on_tensor_cores(precision: Precision) -> str:
-    """Three TF32 products keep float32's accuracy."""
+    """The precision of `tl.dot`. In strict float32, three TF32 products keep the full accuracy."""
     return "tf32x3" if precision.strict else "tf32"
 
 

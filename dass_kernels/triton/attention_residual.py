@@ -1,12 +1,12 @@
-"""The kernels of ASFormer's layer, around those of its attention. attention_stack.py launches them.
+"""The kernels of ASFormer's layer other than its attention. attention_stack.py launches them.
 
     gated = relu(dilated(x))                      n = instance_norm(gated)
     attended = attention(query(n), key(n), value(memory or n))
     mixed = gated + alpha · out(relu(attended))   y = x + dropout(pointwise(mixed))
 
-A program takes 32 frames of up to 64 channels. The norm needs the whole video, so each way one
-launch writes each tile's sums, and a small one adds them up. Tensors are dense and channels last.
-The 1×1 weights are read where they lie among the layer's flat parameters.
+A program takes 32 frames of up to 64 channels. The norm needs the whole video, so in each
+pass one launch writes each tile's sums, and a small launch adds them up. Tensors are dense and
+channels last. The 1×1 weights are read directly from the layer's flat parameters.
 """
 
 import triton
@@ -28,7 +28,7 @@ from dass_kernels.triton.tiles import (
 )
 
 EPSILON = tl.constexpr(instance_norm.EPSILON)
-# The channels that a program of `add_tiles` takes, and the tiles of each of its steps.
+# A program of `add_tiles` sums this many channels, over this many tiles per step.
 SUMMED_CHANNELS, _SUMMED_TILES = tl.constexpr(16), tl.constexpr(64)
 
 
@@ -43,7 +43,7 @@ def _times(
     OPERAND: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """A 1×1 with the bias that follows its weight or, going BACK, its transpose without."""
+    """Applies a 1×1 whose bias is stored after its weight, or with BACK its transpose alone."""
     k = tl.arange(0, tile.shape[1])
     sums = tl.zeros((tile.shape[0], n.shape[0]), tl.float32)
     if BACK:
@@ -85,7 +85,7 @@ def gate(
     BLOCK_C: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Also each tile's sum, and the sum of its squared distances from its own mean."""
+    """Writes relu(dilated(x)), and each tile's sum and sum of squared deviations for the norm."""
     video, t, length = locate(lengths, frames)
     c = tl.arange(0, BLOCK_C)
     sums = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
@@ -113,7 +113,7 @@ def add_tiles(
     BACKWARD: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
-    """Each channel's mean and inverse deviation or, in backward, the means of both sums."""
+    """Forward: each channel's mean and inverse deviation. Backward: the means of the two sums."""
     video, c = tl.program_id(0), tl.program_id(1) * SUMMED_CHANNELS + tl.arange(0, SUMMED_CHANNELS)
     length = video_length(lengths, video, frames)
     tile_sums += video.to(tl.int64) * tl.cdiv(frames, BLOCK_T) * 2 * BLOCK_C + c[None, :]
@@ -232,10 +232,10 @@ def _gate_backward(
     C: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """The gradient of a layer's input. Each tap takes the norm's means off its own frames."""
+    """The gradient of a layer's input. Each tap subtracts the norm's means from its own frames."""
     sums = tl.zeros((t.shape[0], c.shape[0]), tl.float32)
     if gated is not None:
-        # Half the channels at a time, in a loop that is not unrolled, or it spills.
+        # Take half the channels at a time, in a rolled loop, to avoid spilling registers.
         HALVES: tl.constexpr = 2 if c.shape[0] > 32 else 1
         for index in tl.range(loop_bound(3 * HALVES + tl.minimum(frames, 0)), num_stages=2):
             tap = index // HALVES
@@ -291,9 +291,9 @@ def finish_backward(
     BLOCK_D: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Finishes the layer above, if there is one, and goes on to this one's attention, if any."""
+    """Finishes the backward pass of the layer above, if any, and starts this layer's, if any."""
     video, t, length = locate(lengths, frames)
-    # Triton gives a chain of products that ends narrow a layout in which half the warps idle.
+    # If a chain of products ends in a narrow one, Triton picks a layout that idles half the warps.
     c, d = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_C if BLOCK_C > BLOCK_D else BLOCK_D)
     sums = _gate_backward(
         upstream, gated_above, gated_grad_above, norm_above, norm_grad_above, weights_above,
@@ -312,7 +312,7 @@ def finish_backward(
         values = load_tile(attended, video, t, d, length, frames, DV, True).to(tl.float32)
         store_tile(out_input, tl.where(values < 0, 0.0, values), video, t, d, frames, DV, True)
         grads = _times(sums, pointwise - C * (DV + 1), d, C, DV, True, OPERAND, PRECISION)
-        # Rounded as the attention's kernels will read it, or its softmax would not cancel.
+        # Round as the attention's kernels will, so that the softmax's gradient terms cancel.
         grads = tl.where(values <= 0, 0.0, grads).to(OPERAND).to(tl.float32)
         store_tile(attended_grad, grads, video, t, d, frames, DV, True)
         tl.store(means + video.to(tl.int64) * frames + t, tl.sum(grads * values, 1), t < frames)
@@ -342,7 +342,7 @@ def project_backward(
     BLOCK_D: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """`gated_grad` still lacks the norm's two means, whose sums go to `tile_sums`."""
+    """`gated_grad` still lacks the norm's two mean terms. Their sums are written to `tile_sums`."""
     video, t, length = locate(lengths, frames)
     c, d = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D)
     OPERAND: tl.constexpr = q_grad.dtype.element_ty

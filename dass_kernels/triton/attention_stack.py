@@ -1,7 +1,9 @@
-"""ASFormer's layers: five launches for each forward, four backward, and then those of the weights.
+"""A stage of ASFormer's layers.
+
+Each layer takes five launches forward and four backward. The weights' gradients come last.
 
 Backward reads each layer's input, gated and mixed activations, queries, keys, values and attention
-output, and computes the norm, the attention's weights and dropout again.
+output, and recomputes the norm, the attention's weights and dropout.
 """
 
 from typing import Any
@@ -52,7 +54,7 @@ class _Stack:
         self.precision = Precision.of(dtype, x.device)
 
         def by_layer(tensors: Any) -> list[Tensor]:
-            """Without saving, the layers share one."""
+            """If nothing is saved for backward, all layers share one tensor."""
             return [tensors[layer % len(tensors)] for layer in range(self.depth)]
 
         self.inputs, self.gated, self.mixed = (by_layer(planes(kind, x)) for kind in wide)
@@ -121,8 +123,8 @@ def forward(
     ]
     stack = _Stack(x, saved, keys, values, lengths, seeds, dilations, windows, rate, dtype)
     y, memory = layout.empty(x, True), None if memory is None else arranged(memory, True)
-    # A layer reads other programs' frames of its input only in its first launch, so without saving
-    # its last launch can write over them.
+    # A layer reads other programs' frames of its input only in its first launch. So if nothing is
+    # saved, its last launch may overwrite that input.
     inputs, weights = stack.inputs, stack.dilated_weights(transposed=False)
     inputs[0].copy_(x)
     biases, common = stack.rows[:, 3 * stack.width**2 :].unbind(), (lengths, stack.frames)
@@ -165,7 +167,7 @@ def backward(
     def scratch(count: int, width: int | None = None, kind: torch.dtype = dtype) -> list[Tensor]:
         return planes(new_planes(grad_y, count, kind, width), grad_y, width)
 
-    # The inputs and the outputs' gradients of the convolutions, which wait for `weight_grads`.
+    # The convolutions' inputs and output gradients are kept until `weight_grads` runs.
     hidden_grads, normed, out_grads, branch_grads = (scratch(depth) for _ in range(4))
     q_grads, k_grads, v_grads, out_inputs = (
         scratch(depth, n) for n in (keys, keys, values, values)

@@ -1,4 +1,4 @@
-"""y[t] = bias + Σ_tap x[t + offset(tap)] · weights[tap], and whatever a layer does next.
+"""y[t] = bias + Σ_tap x[t + offset(tap)] · weights[tap], with an optional epilogue for layers.
 
 With transposed weights and negated offsets this is the input's gradient. A program computes up to
 64 frames by 128 channels in one pipelined loop over taps and channels. A long sum into few
@@ -83,8 +83,8 @@ def _convolve(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """With `splits`, a launch with x writes partial sums there, and one without x finishes them."""
-    # Neighbouring programs share their frames, which the cache then holds.
+    """With `splits`, a launch given x writes partial sums there, and one without x adds them up."""
+    # Neighbouring programs read the same frames, so those stay in the cache.
     COLUMNS: tl.constexpr = (TO + BLOCK_N - 1) // BLOCK_N
     video, t, length = locate(lengths, frames, BLOCK_T, tl.program_id(0) // COLUMNS)
     n = tl.program_id(0) % COLUMNS * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -119,7 +119,7 @@ def _convolve(
         if bias is not None:
             sums += tl.load(bias + n, n < TO, other=0.0)[None, :]
         if RELU:
-            # A comparison, where a maximum would swallow NaN.
+            # Compare instead of taking a maximum, which would turn NaN into zero.
             sums = tl.where(sums < 0, 0.0, sums)
         if gate is not None:
             gates = load_tile(gate, video, t, n, length, frames, TO, True).to(tl.float32)

@@ -1,9 +1,10 @@
 """hidden = relu(dilated_conv(x) + b1);  y = (x + dropout(w2 · hidden + b2)) · frame_mask.
 
-A narrow layer is one launch each way, in which a program takes 32 frames through both convolutions
-in its registers. Any other is two launches of dilated_conv1d.py.
-Backward reads x and hidden and recomputes dropout. It takes a layer's taps together with the top of
-the layer below, because they need the hidden gradient of other programs' frames.
+A narrow layer is one launch per pass, in which a program takes 32 frames through both convolutions
+in its registers. Any other layer is two launches of dilated_conv1d.py.
+
+Backward reads x and hidden and recomputes dropout. A layer's input gradient needs the hidden
+gradient of other programs' frames, so it is finished in the launch of the layer below.
 """
 
 import torch
@@ -93,7 +94,7 @@ def _layer_forward(
     own = load_tile(x, video, t, c, length, frames, C, True).to(tl.float32)
     sums = _add_taps(zeros, x, weights, video, t, length, frames, first, step, C, TAPS)
     sums += tl.load(hidden_bias + c, c < C, other=0.0)[None, :]
-    # A comparison, where a maximum would swallow NaN.
+    # Compare instead of taking a maximum, which would turn NaN into zero.
     sums = tl.where((sums < 0) | ~real, 0.0, sums)
     if hidden is not None:
         store_tile(hidden, sums, video, t, c, frames, C, True)
@@ -196,7 +197,7 @@ def forward(
         inputs, hiddens = planes(saved[::2], x), planes(saved[1::2], x)
         inputs[0].copy_(x)
     else:
-        # The layers take turns with two planes, and a narrow hidden tile never leaves the chip.
+        # The layers alternate between two buffers. A narrow layer needs none for `hidden`.
         spare = planes(new_planes(x, min(depth - 1, 2) + (not layers.is_narrow), x.dtype), x)
         inputs = [arranged(x, True), *(spare[layer % 2] for layer in range(depth - 1))]
         hiddens = [None] * depth if layers.is_narrow else [spare[-1]] * depth
@@ -242,7 +243,7 @@ def backward(
         )
     layers = _Layers(grad_y, parameters, depth, dtype)
     (dilated, pointwise), common = layers.weights(True), (lengths, layers.precision)
-    # Beside each saved input is the gradient of the convolution that read it.
+    # Each saved input is paired with the gradient of the convolution that read it.
     activations = planes(saved.contiguous(), grad_y)
     grads = planes(new_planes(grad_y, 2 * depth, dtype), grad_y)
     spare = planes(new_planes(grad_y, min(depth, 2), grad_y.dtype), grad_y)

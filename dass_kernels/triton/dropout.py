@@ -39,7 +39,7 @@ def drop_keyed(
     keep_scale: tl.tensor,
     FRAMES_AXIS: tl.constexpr = 0,
 ) -> tl.tensor:
-    """Multiplies, where a select would do, so that a dropped NaN stays NaN as in PyTorch."""
+    """Multiplies by the mask, rather than selecting, so a dropped NaN stays NaN as in PyTorch."""
     stream, frames = keys
     channels = _keys(stream, c)
     draws = _mix32(tl.expand_dims(frames, 1 - FRAMES_AXIS) + tl.expand_dims(channels, FRAMES_AXIS))

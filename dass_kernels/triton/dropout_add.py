@@ -1,6 +1,6 @@
-"""y = residual + dropout(x where gate > 0), a tile to a program.
+"""y = residual + dropout(x where gate > 0), with one program per tile.
 
-With x as its own gate that is a ReLU. Backward is the same launch on the gradient, gated by x,
+With x as the gate, this applies a ReLU. Backward is the same launch on the gradient, gated by x,
 and computes the mask again.
 """
 

@@ -26,9 +26,10 @@ from dass_kernels.triton.tiles import (
     video_length,
 )
 
-# A correlating program takes TILES tiles, each against HALO frames, which cover LAGS diagonals.
+# A program of `_correlate` multiplies TILES tiles by HALO frames each, which gives LAGS diagonals.
 TILES, HALO, LAGS = tl.constexpr(2), tl.constexpr(128), tl.constexpr(96)
-# The frames of a filter's step, and the channels of a correlation's, which would spill with more.
+# The frames per step of the filter, and the channels per step of the correlation. More channels
+# would spill registers.
 BLOCK_K, CHUNK = tl.constexpr(32), tl.constexpr(16)
 
 
@@ -43,8 +44,11 @@ def _load_centre(
     C: tl.constexpr,
     LAST: tl.constexpr,
 ) -> tl.tensor:
-    """One nearby frame. Gaps and gradients are unchanged by a shift of x, and taking this off
-    keeps a large mean from swamping them."""
+    """A nearby frame, to subtract from x.
+
+    Differences and gradients do not change under a shift of x, and the shift keeps a large mean
+    from swamping them.
+    """
     t = tl.maximum(frame, 0) + tl.arange(0, 1)
     pointers = addresses(x, video, t, c, frames, C, LAST)
     return tl.load(pointers, inside(t, c, length, C), other=0.0).to(tl.float32)
@@ -92,7 +96,7 @@ def _correlate(
             pairs = dot(own, tl.trans(other), pairs, "tf32x3")
         if grad_y is None:
             pairs = own_norms[:, None] + halo_norms[None, :] - 2 * pairs
-            # A frame's gap to itself is exactly zero, unless it is NaN, as is that of two zeros.
+            # A frame's difference from itself must be exactly zero, or NaN if the frame is NaN.
             pairs *= tl.where(t[:, None] == halo[None, :], 0.0, 1.0)
             real, other_real = (t >= 0) & (t < length), (halo >= 0) & (halo < length)
             pairs = tl.where(real[:, None] | other_real[None, :], pairs, 0.0)
@@ -124,7 +128,7 @@ def _sum_rows(partials: tl.tensor, sums: tl.tensor, rows: tl.tensor, COUNT: tl.c
 
 @triton.jit
 def _rise(sums: tl.tensor, lag: tl.tensor, RADIUS: tl.constexpr) -> tl.tensor:
-    """The mean of da[l] and da[−l], less da[0]."""
+    """The mean of da[l] and da[−l], minus da[0]."""
     ahead = tl.load(sums + RADIUS + lag, lag <= RADIUS, other=0.0)
     behind = tl.load(sums + RADIUS - lag, lag <= RADIUS, other=0.0)
     return 0.25 * (ahead + behind) - 0.5 * tl.load(sums + RADIUS)
@@ -146,7 +150,7 @@ def _make_taps(
     PER_FRAME: tl.constexpr,
     BACKWARD: tl.constexpr,
 ) -> None:
-    """One program a video."""
+    """Turns the correlation's sums into the filter's taps, with one program per video."""
     COUNT: tl.constexpr = RADIUS + 1 + RADIUS * BACKWARD
     video = tl.program_id(0).to(tl.int64)
     sums += video * COUNT
@@ -157,7 +161,7 @@ def _make_taps(
     if PER_FRAME:
         factor /= tl.maximum(video_length(lengths, video, frames), 1).to(tl.float64)
 
-    # Each lag above 0 stands for two.
+    # Each lag above 0 counts twice, for +l and −l.
     totals, largest = tl.zeros((HALO,), tl.float64), tl.zeros((), tl.float64)
     if not BACKWARD:
         for first in range(0, RADIUS + 1, HALO):

@@ -23,7 +23,7 @@ def _normalizers(
     frames: tl.tensor,
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """log_softmax is the logit less the first, less the second."""
+    """Two terms per frame. A logit minus the first and then the second is its log-softmax."""
     largest = tl.full((t.shape[0], 1), -3e38, tl.float32)
     total = tl.zeros((t.shape[0], 1), tl.float32)
     for first in range(0, C, BLOCK_N):
@@ -52,7 +52,7 @@ def _loss_and_gradient(
 ) -> None:
     video, t, length = locate(lengths, frames)
     row = tl.program_id(1) * videos + video
-    # Frame 0 stands in for the one before it, and so has no jump.
+    # Frame 0 serves as its own predecessor, so it adds no smoothing loss.
     before = tl.maximum(t - 1, 0)
     largest, log_total = _normalizers(logits, row, t, length, frames, C)
     largest_before, log_total_before = _normalizers(logits, row, before, length, frames, C)

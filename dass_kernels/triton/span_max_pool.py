@@ -1,8 +1,8 @@
-"""y[span] = the maximum of x over the span's clips, on rows of channels.
+"""y[span] = the maximum of x over the span's clips, on channels-last tensors.
 
-Forward, a program keeps a running maximum for each of a block of starts, and saves where in its
-span each lies, as a byte. Backward, a program owns a block of clips and visits the spans that
-reach them, so it needs no atomics.
+In forward, a program keeps a running maximum for each start in its block, and saves each maximum's
+position in its span as a byte. In backward, a program owns a block of clips and visits the spans
+that cover them, so it needs no atomics.
 """
 
 import torch

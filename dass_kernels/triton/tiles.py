@@ -7,8 +7,8 @@ from dass_kernels.triton.arguments import ROWS
 
 BLOCK_T = tl.constexpr(ROWS)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-# Numbers and small tensors that change from call to call. Triton would compile anew when a number
-# is 1, or it or an address is a multiple of 16.
+# The arguments that change from call to call, and must not be specialised. Otherwise Triton would
+# recompile whenever a number is 1, or a number or an address is a multiple of 16.
 RUN_TIME = (
     "frames",
     "first",
@@ -39,7 +39,7 @@ else:
 
 @triton.jit
 def video_length(lengths: tl.tensor, video: tl.tensor, frames: tl.tensor) -> tl.tensor:
-    """Clamped, because nothing checks values that live on the device."""
+    """The video's length, clamped to `frames`, because lengths on the device are not checked."""
     length = frames
     if lengths is not None:
         length = tl.minimum(tl.maximum(tl.load(lengths + video), 0), frames).to(tl.int32)
@@ -50,7 +50,10 @@ def video_length(lengths: tl.tensor, video: tl.tensor, frames: tl.tensor) -> tl.
 def locate(
     lengths: tl.tensor, frames: tl.tensor, ROWS: tl.constexpr = BLOCK_T, index: tl.tensor = None
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The video of that tile, by default this program's; its frames; and that video's length."""
+    """Returns a tile's video, its frame indices and the video's length.
+
+    The tile is by default this program's.
+    """
     if index is None:
         index = tl.program_id(0)
     tiles = tl.cdiv(frames, ROWS)
@@ -99,7 +102,7 @@ def load_tile(
     CHANNELS: tl.constexpr,
     LAST: tl.constexpr,
 ) -> tl.tensor:
-    """Zero outside the video and its channels."""
+    """Loads a tile, with zeros outside the video's frames and channels."""
     pointers = addresses(x, video, t, c, frames, CHANNELS, LAST)
     return tl.load(pointers, inside(t, c, length, CHANNELS), other=0.0)
 
@@ -108,7 +111,7 @@ def load_tile(
 def load_frames(
     values: tl.tensor, video: tl.tensor, t: tl.tensor, length: tl.tensor, frames: tl.tensor
 ) -> tl.tensor:
-    """From (videos, frames), and zero past the video's end."""
+    """Loads from a (videos, frames) tensor, with zeros past the video's end."""
     return tl.load(values + video.to(tl.int64) * frames + t, t < length, other=0.0)
 
 
@@ -123,7 +126,7 @@ def store_tile(
     CHANNELS: tl.constexpr,
     LAST: tl.constexpr,
 ) -> None:
-    """Writes whatever part of the tile the tensor has, padding included."""
+    """Stores the part of the tile that lies inside the tensor, padding included."""
     pointers = addresses(y, video, t, c, frames, CHANNELS, LAST)
     tl.store(pointers, tile.to(y.dtype.element_ty), inside(t, c, frames, CHANNELS))
 
@@ -134,7 +137,7 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) ->
         # The interpreter would multiply the bits of a bfloat16 as integers.
         a, b = a.to(tl.float32), b.to(tl.float32)
         if PRECISION == "tf32":
-            # And it would not ignore the last 13 bits, as the tensor cores do.
+            # The tensor cores ignore the last 13 bits in TF32, but the interpreter does not.
             a = (a.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
             b = (b.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
         sums = tl.dot(a, b, sums)
@@ -152,6 +155,6 @@ def load_weights(
     FROM: tl.constexpr,
     TO: tl.constexpr,
 ) -> tl.tensor:
-    """(k, n) of weights that lie as (taps, to, from), and zero outside them."""
+    """Loads a (k, n) tile of weights stored as (taps, to, from), with zeros outside them."""
     pointers = weights + (tap * TO + n[None, :]) * FROM + k[:, None]
     return tl.load(pointers, (k < FROM)[:, None] & (n < TO)[None, :], other=0.0)

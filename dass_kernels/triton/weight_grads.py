@@ -1,7 +1,7 @@
 """grad_weight[out, in, tap] = Σ_t dropout(x)[t + offset(tap), in] · grad[t, out], and the bias's.
 
-One launch serves a convolution, in every layer that has it. A program sums a piece of one tap over
-a span of frames, in one pipelined loop. A last launch adds up the spans in order.
+One launch handles the same convolution of every layer. A program sums a piece of one tap over a
+span of frames, in one pipelined loop. A last launch adds up the spans in order.
 """
 
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ from dass_kernels.triton.arguments import (
 from dass_kernels.triton.dropout import drop_keyed, frame_keys
 from dass_kernels.triton.tiles import RUN_TIME, dot, load_tile, loop_bound, tap_offset, video_length
 
-# Constants, so that the order of the sums is the same on every card.
+# These do not depend on the card, so that the order of the sums is the same on every card.
 _WANTED_PROGRAMS, _MIN_SPAN = 1024, 512
 _SUMMED = tl.constexpr(512)
 
@@ -39,7 +39,7 @@ class Sources(NamedTuple):
     x: Tensor
     grad: Tensor
     taps: Taps
-    # The elements from one layer's tensors to the next layer's, in multiples of eight.
+    # The strides from one layer's tensors to the next layer's. Both are multiples of eight.
     x_stride: int = 0
     grad_stride: int = 0
     dilations: Tensor | None = None  # of each layer, on the device; they multiply the taps' offsets
@@ -84,7 +84,7 @@ def _weight_grads(
     BLOCK_OUT: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """The grid is (pieces, splits, layers). The pieces after the last tap's are the bias's."""
+    """The grid is (pieces, splits, layers). The pieces after those of the taps sum the bias."""
     IN_TILES: tl.constexpr = (IN + BLOCK_IN - 1) // BLOCK_IN
     OUT_TILES: tl.constexpr = (OUT + BLOCK_OUT - 1) // BLOCK_OUT
     piece, layer = tl.program_id(0), tl.program_id(2)
@@ -151,7 +151,7 @@ def _sum_splits(partials: tl.tensor, total: tl.tensor, splits: int, size: tl.int
 def weight_grads(
     convolutions: Sequence[Sources], layers: int, lengths: Tensor | None, precision: Precision
 ) -> Tensor:
-    """Flat: for each layer, each convolution's weight and then its bias."""
+    """The flat gradient: for each layer, each convolution's weight and then its bias."""
     like, layer_size = convolutions[0].x, sum(own.size for own in convolutions)
     videos, _, frames = like.shape
     total = like.new_empty(layers * layer_size, dtype=torch.float32)
@@ -159,7 +159,7 @@ def weight_grads(
         return total.zero_()
     programs = layers * sum(_tiles(own, precision)[0] for own in convolutions)
     wanted = max(1, min(round(_WANTED_PROGRAMS / programs), ceil_div(videos * frames, _MIN_SPAN)))
-    # Each split has one span if it can, and otherwise whole videos.
+    # Each split gets one span of a video if there are enough splits, and otherwise whole videos.
     span = ceil_div(frames, TILE * ceil_div(wanted, videos)) * TILE
     splits = min(videos * ceil_div(frames, span), 2 * wanted)
     partials, start = total.new_empty(splits * len(total)), 0
@@ -181,7 +181,7 @@ def weight_grads(
 
 
 def _tiles(sources: Sources, precision: Precision) -> tuple[int, int, int]:
-    """The number of pieces, and the inputs and outputs of each."""
+    """The number of pieces, and each piece's numbers of input and output channels."""
     ins, outs = sources.x.shape[1], sources.grad.shape[1]
     # In TF32, wgmma needs frames to be contiguous in both operands, and they are not. It still
     # wins for a first projection, whose input goes through registers anyway.

@@ -1,8 +1,8 @@
 """y[t] = Σ_j softmax_j(scale · q[t]·k[j]) · v[j], over a window of keys j for each frame t.
 
-A program holds 16 frames by 32 channels of a result, and meets the other side's frames 64 at a
-time, with an online softmax in powers of two. Backward needs q, k, v, y and each frame's log-sum,
-and computes the weights again for the queries and for the keys, so it needs no atomics.
+A program holds 16 frames by 32 channels of a result, and loops over the keys (or the queries) 64 at
+a time, with an online softmax in base 2. Backward needs q, k, v, y and each frame's log-sum. It
+recomputes the weights once for the queries and once for the keys, so it needs no atomics.
 """
 
 from typing import Any
@@ -75,7 +75,7 @@ def _masked(
     length: tl.tensor,
     window: tl.tuple,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scores of queries t for keys j under the mask, and where a key adds its value."""
+    """The masked scores of queries t for keys j, and which of those keys add their value."""
     block, before, after, kind = window
     start = t // block * block
     candidate = (j >= start - before) & (j < start + after) & (j < length) & (t < length)
@@ -88,7 +88,7 @@ def _masked(
 
 @triton.jit
 def _keys_of(t: tl.tensor, length: tl.tensor, window: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
-    """The first key that a tile of queries meets, and how many."""
+    """The first key that a tile of queries attends to, and the number of such keys."""
     block, before, after, _ = window
     first = tl.maximum(tl.min(t) // block * block - before, 0)
     end = tl.minimum(tl.max(t) // block * block + after, length)
@@ -166,7 +166,7 @@ def _query_grads(
     LAST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """With y, it first stores the mean of each frame's weight gradients, grad_y · y."""
+    """The queries' gradient. Given y, it first stores each frame's mean term, grad_y · y."""
     video, t, length = locate(lengths, frames, BLOCK_T)
     window = (block, before, after, kind)
     if y is None:
@@ -223,7 +223,7 @@ def _key_grads(
     LAST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    # With its two sums, a longer step or a pipelined loop would spill.
+    # This loop keeps two sums, so a longer step or pipelining would spill registers.
     QUERIES: tl.constexpr = STEP // 2 if q.dtype.element_ty == tl.float32 or not LAST else STEP
     video, j, length = locate(lengths, frames, BLOCK_T)
     c = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -278,7 +278,7 @@ def _all_grads(
     LAST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Both in one launch, for a caller that already has the means. The keys take longer."""
+    """All gradients in one launch, given the mean terms. The keys' programs take longer."""
     if tl.program_id(2) == 0:
         _key_grads(
             q, k, v, grad_y, grad_k, grad_v, log_sums, means, lengths, biases,
@@ -312,7 +312,7 @@ def _launch(
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, y: Tensor, log_sums: Tensor, *options: Any) -> None:
-    """On channels-last tensors. `options` are the last five of `_launch`."""
+    """The forward pass on channels-last tensors. `options` are `_launch`'s last five arguments."""
     _launch(_attend, [q, k, v, y, log_sums], v.shape[1], True, *options)
 
 
