@@ -4,8 +4,8 @@
 //   attended = attention(query(n), key(n), value(memory or n))
 //   mixed = gated + alpha · out(relu(attended))   y = x + dropout(pointwise(mixed))
 //
-// The norm and the attention each need other tiles, and between them a tile stays in the cache.
-// Backward reads x, memory and `saved`, and recomputes n and the dropout mask.
+// The norm and the attention each need other tiles' results. Between those two points, a tile stays
+// in the cache. Backward reads x, memory and `saved`, and recomputes n and the dropout mask.
 
 #include "convolver.h"
 #include "dropout.h"

@@ -1,4 +1,4 @@
-// What each kernel is given. Python checks the tensors and allocates the results.
+// The arguments of each kernel. Python checks the tensors and allocates the results.
 #pragma once
 
 #include <cstdint>

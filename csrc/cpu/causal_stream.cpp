@@ -2,9 +2,9 @@
 //
 //   x[t] += w2 · relu(Σ_k w1[k] · x[t − (taps − 1 − k) · dilation] + b1) + b2
 //
-// then another 1×1 and a softmax. Each layer keeps the inputs that its first tap will still read
-// in a ring. A tile of frames goes through everything in one call, since on a lone frame a call
-// from Python costs more than a layer does.
+// then another 1×1 and a softmax. Each layer keeps, in a ring buffer, the past inputs that its
+// first tap will still read. One call takes a tile of frames through every stage, because on a
+// single frame a call from Python costs more than a layer does.
 
 #include <cmath>
 

@@ -1,11 +1,14 @@
-// A convolution and its weights' gradient on one tile of slots, over channels-last frames.
+// A convolution and its weights' gradient on one tile of channels-last frames. The tile is counted
+// in slots, which pairs.h defines.
 //
 // A pair of frames reads x₀ to x₃, one step apart. With the four matrices of weights.h,
 //
-//   m₁ = (x₀ − x₂) · w₀    m₂ = (x₁ + x₂) · sum    m₃ = (x₂ − x₁) · alternating    m₄ = (x₃ − x₁) ·
-//   w₂ y₀ = m₁ + m₂ + m₃      y₁ = m₂ − m₃ + m₄
+//   m₁ = (x₀ − x₂) · w₀             m₂ = (x₁ + x₂) · sum
+//   m₃ = (x₂ − x₁) · alternating    m₄ = (x₃ − x₁) · w₂
+//   y₀ = m₁ + m₂ + m₃               y₁ = m₂ − m₃ + m₄
 //
-// so neither frame reads anything outside its own taps. Single frames take a product for each tap.
+// so neither frame reads anything outside its own taps. An unpaired frame takes one product per
+// tap.
 #pragma once
 
 #include "weights.h"

@@ -2,9 +2,9 @@
 //
 //   y[:, t] = bias + Σ_tap weight[:, :, tap] · dropout(x)[:, t + offset(tap)]
 //
-// Most run on channels-last frames, where they lie. A projection's input may instead be wide, in
-// another layout or under dropout. Then it passes through the cache in blocks of channels by
-// frames, and takes its dropout on the way. Backward reads x again and recomputes the mask.
+// Most calls read channels-last frames in place. A projection's input may instead be wide, in
+// another layout or under dropout. It is then copied through the cache in blocks of channels by
+// frames, and dropout is applied during the copy. Backward reads x again and recomputes the mask.
 
 #include "convolver.h"
 #include "dropout.h"

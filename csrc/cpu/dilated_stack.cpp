@@ -2,9 +2,9 @@
 //
 //   hidden = relu(dilated_conv(x) + b1)        y = (x + dropout(w2 · hidden + b2)) · mask
 //
-// in one pass over tiles of slots, with channels last from the first layer to the last.
-// Backward reads each layer's x by frame and its hidden by slot from `saved`, and recomputes the
-// dropout mask.
+// in one pass over tiles of slots (see pairs.h), with channels last from the first layer to the
+// last. `saved` holds each layer's x in frame order and its hidden in slot order. Backward reads
+// those, and recomputes the dropout mask.
 
 #include "convolver.h"
 #include "dropout.h"

@@ -1,7 +1,7 @@
 // y = residual + dropout(x where gate > 0), in one pass.
 //
-// With x as its own gate that is a ReLU. Backward is the same pass over the gradient, gated by
-// x, and computes the mask again. All tensors share one layout, along which the vectors run.
+// With x as the gate, this applies a ReLU. Backward is the same pass over the gradient, gated by x,
+// and recomputes the mask. All tensors share one layout, and vectors run along its inner axis.
 
 #include "dropout.h"
 #include "layout.h"

@@ -1,4 +1,4 @@
-// The most arithmetic that these vectors can do: independent multiply-adds and no memory.
+// Measures the CPU's peak rate, with independent multiply-adds that touch no memory.
 
 #include "parallel.h"
 

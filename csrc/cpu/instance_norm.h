@@ -1,5 +1,6 @@
-// n = (x − mean) · factor, by channel over each video's own frames, with factor = 1/√(variance +
-// ε).
+// Instance norm, per channel over each video's own frames:
+//
+//   n = (x − mean) · factor        factor = 1/√(variance + ε)
 //
 // Sums are taken in fixed tiles and added in order, so a video's result does not depend on the
 // batch or the threads.

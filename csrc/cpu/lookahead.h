@@ -1,4 +1,4 @@
-// Fetches the next tile's memory from inside a product's innermost loop, a line at a time.
+// Prefetches the next tile's memory from inside a product's innermost loop, a cache line at a time.
 //
 // Hardware prefetchers miss a tile's many short rows, and a burst of fetches would stall as long
 // as the loads themselves.

@@ -1,7 +1,7 @@
-// Three taps give two frames one step apart for four products in place of six (Winograd's F(2,3)).
+// Winograd's F(2,3): with three taps, two frames one dilation apart need four products, not six.
 //
-// So a video's frames are taken in slots: each pair in turn, then the run of frames at the end
-// that have no partner. The order depends on the video's length and the taps alone.
+// So a video's frames are processed in slots: first each pair of frames, and then the frames at the
+// end that have no partner. The order depends only on the video's length and the taps.
 #pragma once
 
 #include "lookahead.h"

@@ -1,4 +1,4 @@
-// Work is divided the same way on every call, so sums are too, and results repeat to the bit.
+// Divides work among threads in the same way on every call, so that results repeat bit for bit.
 #pragma once
 
 #include <atomic>

@@ -2,8 +2,8 @@
 //
 //   −entropy_weight[t] · l[label[t], t] + jump_weight · Σ_c min(jump², cap)
 //
-// The frame before is a constant, so a frame's gradient is its own affair, and the same pass
-// writes it. Vectors run along the frames.
+// The previous frame counts as a constant, so a frame's gradient depends only on its own loss, and
+// the same pass writes it. Vectors run along the frames.
 
 #include <cmath>
 

@@ -1,9 +1,10 @@
 // y[span] = the maximum of x over the span's clips, for each of 2D-TAN's candidate spans.
 //
-// The spans of one start are prefixes of each other, so one running maximum serves them all.
-// Forward saves only where in its span each maximum lies, as a byte. Backward walks the same
-// prefixes from the longest, and sums their gradients until it reaches the clip that won them.
-// Vectors run along the channels, and a part of the work is a run of one video's channels.
+// Spans with the same start are prefixes of each other, so one running maximum serves them all.
+// Forward saves only each maximum's position in its span, as a byte. Backward walks the same
+// prefixes from the longest, and sums their gradients until it reaches the clip that holds their
+// maximum. Vectors run along the channels, and each unit of work is a range of one video's
+// channels.
 
 #include "layout.h"
 

@@ -1,4 +1,4 @@
-// Zero padding without the zeros: taps that fall outside the video are left out of the product.
+// Implements zero padding by leaving taps that fall outside the video out of the product.
 #pragma once
 
 #include "parallel.h"

@@ -1,9 +1,8 @@
 // y[t] = Σ_j softmax_j(scale · q[t]·k[j]) · v[j], over a window of keys j for each frame t.
 //
-// A tile of queries lies along the vector lanes and meets its keys a few rows at a time, so the
-// online softmax needs no sum across lanes, and k and v are read where they lie. Scores are in
-// powers of two. Backward needs q, k, v, y and each frame's log-sum, and computes the weights
-// again.
+// Each vector lane holds one query of a tile, and the keys are visited a few at a time. So the
+// online softmax needs no sum across lanes, and k and v are read in place. Scores are in base 2.
+// Backward needs q, k, v, y and each frame's log-sum, and recomputes the weights.
 
 #include "exp.h"
 #include "window_mask.h"

@@ -1,4 +1,4 @@
-// One step of Adam, as torch takes it, and of the running mean of the weights.
+// One step of Adam, as torch computes it, and an update of the running mean of the weights.
 //
 // A first launch of one thread counts the step and works out its factors, so that a replayed
 // graph needs nothing from the host.

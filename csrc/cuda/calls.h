@@ -1,4 +1,4 @@
-// What Python asks for. One call queues all the launches of an op's forward or backward pass.
+// The calls that Python makes. Each queues all the launches of an op's forward or backward pass.
 #pragma once
 
 #include <cstdint>

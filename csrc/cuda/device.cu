@@ -1,4 +1,4 @@
-// What a card offers, asked once.
+// Queries a card's properties, once per card.
 
 #include <map>
 #include <mutex>

@@ -1,10 +1,10 @@
 // hidden = relu(dilated_conv(x) + b1)        y = (x + dropout(w2 · hidden + b2)) · mask
 //
 // The general path, for what stage.cu does not take: strict float32, wide layers and large kernels.
-// One launch a layer. A block takes 64 frames through both convolutions, 64 channels at a time.
-// Backward reads x and hidden and recomputes dropout. Its launch for a layer first finishes the
-// input gradient of the layer above, which needed the hidden gradient of other blocks' frames.
-// The weights' gradients wait for one launch of weight_grads.cu over the whole stack.
+// Each layer is one launch. A block takes 64 frames through both convolutions, 64 channels at a
+// time. Backward reads x and hidden and recomputes dropout. A layer's input gradient needs the
+// hidden gradient of other blocks' frames, so it is finished in the launch of the layer below. At
+// the end, one launch of weight_grads.cu computes the weights' gradients of the whole stack.
 
 #include "convolve.cuh"
 

@@ -1,7 +1,7 @@
-// y = residual + dropout((x + addend) where gate > 0), a tile to a block.
+// y = residual + dropout((x + addend) where gate > 0), with one block per tile.
 //
-// With x as its own gate that is a ReLU. Backward is the same launch on the gradient, gated by
-// x, and computes the mask again.
+// With x as the gate, this applies a ReLU. Backward is the same launch on the gradient, gated by x,
+// and recomputes the mask.
 
 #include "dropout.cuh"
 

@@ -1,4 +1,4 @@
-// Every PTX instruction that the kernels name. testing/emulator/twins.h has the same for the host.
+// Every PTX instruction that the kernels use. testing/emulator/twins.h emulates each on the host.
 #pragma once
 
 #include "launch.cuh"

@@ -1,4 +1,4 @@
-// Launching, and what every kernel starts from.
+// Kernel launching, and the basic definitions that every kernel uses.
 #pragma once
 
 #include <cuda_bf16.h>

@@ -1,5 +1,5 @@
-// LTAM in three launches each way: correlate, turn the sums into filter taps, and filter.
-// csrc/cpu/ltam.cpp gives the formulas, and why scores are summed as squared gaps.
+// LTAM in three launches per pass: correlate, turn the sums into filter taps, and filter.
+// csrc/cpu/ltam.cpp gives the formulas, and why scores are summed as squared differences.
 //
 // A block holds 32 channels by 96 frames and their halo in shared memory, and a thread keeps a
 // window of one channel in registers. All arithmetic is float32, and the softmax float64.

@@ -1,4 +1,4 @@
-// A narrow stage's layers and its two ends; narrow.cuh gives the formulas.
+// A narrow stage's layers and its first and last 1×1 convolutions; narrow.cuh gives the formulas.
 //
 // A warp takes 16 frames through a whole layer in its registers. Only weights use shared memory.
 // A block's start, up to its first load of a plane, overlaps the previous launch on sm_90 and

@@ -1,8 +1,8 @@
-// A narrow stage's weights: packed for rows.cuh, and their gradients.
+// Packs a narrow stage's weights for rows.cuh, and computes their gradients.
 //
-// For the gradients a warp owns one slot's 64 × 64 sums over a part of the frames. Frames are the
-// depth of its TF32 products, which are exact for both half types, and both operands come straight
-// from the planes. A second launch adds the parts in order.
+// For the gradients, a warp owns one slot's 64 × 64 sums over a range of frames. Its TF32 products
+// sum over frames, are exact for both half types, and read both operands straight from the planes.
+// A second launch adds the partial sums in order.
 
 #include "narrow.cuh"
 

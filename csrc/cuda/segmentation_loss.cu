@@ -1,7 +1,7 @@
 // The loss and its gradient; csrc/cpu/segmentation_loss.cpp gives the formulas.
 //
-// A first launch weighs each video. In the second a thread takes one frame of one stage, and a
-// block adds up its frames' losses. A third adds up the blocks.
+// The first launch computes each video's weights. In the second, a thread takes one frame of one
+// stage, and a block adds up its frames' losses. The third adds up the blocks.
 
 #include "launch.cuh"
 

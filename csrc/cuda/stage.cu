@@ -1,10 +1,15 @@
 // The order of a narrow stage's launches, and its buffers.
 //
-// Forward packs the weights, enters (softmax and first 1×1) and takes a launch for each layer, the
-// last of which also classifies. Backward's launch for a layer first finishes the input gradient
-// of the layer above, which needed other warps' frames, so it has one more; the two ends ride on
-// the first and the last. Two launches then give all the weights' gradients.
-// Local attention comes between the last layer and the classifier, which then has its own launch.
+// Forward has one launch that packs the weights, one for the softmax and the first 1×1, and one per
+// layer. The last layer's launch also runs the classifier.
+//
+// In backward, a layer's input gradient needs other warps' frames, so it is finished in the next
+// launch. That makes one launch more than there are layers. The classifier's backward is part of
+// the first launch, and the first 1×1's is part of the last. Two more launches compute all the
+// weights' gradients.
+//
+// With LTAM, which comes between the last layer and the classifier, the classifier has its own
+// launch.
 
 #include "narrow.cuh"
 #include "parameters.cuh"
