@@ -12,7 +12,7 @@ from dass.data.classes import ClassNames
 from dass.data.options import ReadOptions
 from dass.data.readers import tables
 from dass.data.readers.elan import read_elan
-from dass.data.readers.label_tables import LABEL_HEADINGS, read_label_table
+from dass.data.readers.label_tables import read_label_table
 from dass.data.readers.lines import split_lines, unquote
 from dass.errors import DassError
 from dass.files import read_text
@@ -48,7 +48,10 @@ def read_label_lines(path: Path) -> list[tuple[int, str]]:
     lines = [(number, unquote(label)) for number, label in lines]
     # A header, with any title above it. A class of that name would have more than one frame.
     for index, (_, label) in enumerate(lines[:3]):
-        if label.casefold() in LABEL_HEADINGS and sum(name == label for _, name in lines) == 1:
+        if (
+            label.casefold() in tables.LABEL_HEADINGS
+            and sum(name == label for _, name in lines) == 1
+        ):
             lines = lines[index + 1 :]
             break
     if not lines:

@@ -86,7 +86,7 @@ def _groups_from_table(path: Path, videos: Sequence[str]) -> dict[str, str]:
             if index is None or not subject:
                 continue
             if groups.setdefault(videos[index], subject) != subject:
-                raise DassError(f"{path}, line {row.line}: {videos[index]} has two subjects")
+                raise DassError(f"{row.location}: {videos[index]} has two subjects")
         if groups:
             break
     if missing := [video for video in videos if video not in groups]:

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from dass.data.classes import clean_name
 from dass.data.limits import MAX_FRAMES
@@ -23,9 +23,7 @@ _CORNERS = (
 _SIDES = (("x", *_CORNERS[0]), ("y", *_CORNERS[1]), ("w", "width"), ("h", "height"))
 
 
-@dataclass(frozen=True)
-class _Columns:
-    header: int  # its line
+class _Columns(NamedTuple):
     numbers: list[int]  # the frame's, then the box's four
     has_sides: bool
     label: int
@@ -35,15 +33,18 @@ class _Columns:
 
 def read_box_table(path: Path) -> dict[str, list[Mark]]:
     """By the video's name where the file gives one, or else by ""."""
-    delimiter, columns = _find_header(path)
-    rows = [row for row in tables.read_rows(path, delimiter) if row.line > columns.header]
+    if (matched := tables.find_table(path, _box_columns)) is None:
+        raise DassError(
+            f"{path}: has no header with frame, class, and either x1, y1, x2, y2 or x, y, w, h"
+        )
+    table, columns = matched
+    rows = list(table.rows())
     cells = [row[column] for row in rows for column in columns.numbers]
-    commas = tables.has_decimal_commas(cells, delimiter)
+    commas = tables.has_decimal_commas(cells, table.delimiter)
     found: dict[str, list[Mark]] = defaultdict(list, {"": []} if columns.video is None else {})
     lines: dict[tuple[object, ...], int] = {}
     for row in rows:
-        where = f"{path}, line {row.line}"
-        mark = _mark(row, columns, commas, where)
+        where, mark = row.location, _mark(row, columns, commas)
         video = "" if columns.video is None else bare_name(clean_name(row[columns.video]))
         if columns.video is not None and not video:
             raise DassError(f"{where}: names no video")
@@ -55,26 +56,20 @@ def read_box_table(path: Path) -> dict[str, list[Mark]]:
     return found
 
 
-def _find_header(path: Path) -> tuple[str, _Columns]:
-    for delimiter in tables.DELIMITERS:
-        for row in tables.read_head(path, delimiter):
-            header = Header(row)
-            frame = header.find("frame", "frame number", "frame id")
-            label = header.find("class", "label", "action")
-            for names in (_CORNERS, _SIDES):
-                box = [column for own in names if (column := header.find(*own)) is not None]
-                if frame is not None and label is not None and len(box) == 4:
-                    video = header.find("video", "video name", "video id")
-                    track = header.find("tube", "track", "track id", "person", "person id")
-                    columns = [frame, *box], names is _SIDES, label, video, track
-                    return delimiter, _Columns(row.line, *columns)
-    raise DassError(
-        f"{path}: has no header with frame, class, and either x1, y1, x2, y2 or x, y, w, h"
-    )
+def _box_columns(header: Header) -> _Columns | None:
+    frame = header.find("frame", "frame number", "frame id")
+    label = header.find("class", "label", "action")
+    video = header.find("video", "video name", "video id")
+    track = header.find("tube", "track", "track id", "person", "person id")
+    for names in (_CORNERS, _SIDES):
+        box = [column for own in names if (column := header.find(*own)) is not None]
+        if frame is not None and label is not None and len(box) == 4:
+            return _Columns([frame, *box], names is _SIDES, label, video, track)
+    return None
 
 
-def _mark(row: Row, columns: _Columns, decimal_commas: bool, where: str) -> Mark:
-    numbers = []
+def _mark(row: Row, columns: _Columns, decimal_commas: bool) -> Mark:
+    where, numbers = row.location, []
     for cell in (row[column] for column in columns.numbers):
         number = tables.as_number(cell)
         if number is None or not math.isfinite(number) or ("," in cell and not decimal_commas):

@@ -1,14 +1,13 @@
 """BORIS's two exports: tabular events, a row for each start and stop, and aggregated events."""
 
 from collections import defaultdict
-from pathlib import Path
 
 from dass.data.annotations import Annotation, Span, choose_tracks
 from dass.data.classes import clean_name
 from dass.data.options import SECONDS, ReadOptions
 from dass.data.readers import tables
 from dass.data.readers.lines import loosen
-from dass.data.readers.tables import Header, Row
+from dass.data.readers.tables import Header, Row, Table
 from dass.errors import DassError
 
 _NO_SUBJECT = "No focal subject"
@@ -21,31 +20,25 @@ def is_header(header: Header) -> bool:
     )
 
 
-def read_events(
-    path: Path,
-    above: list[Row],
-    header: Header,
-    rows: list[Row],
-    delimiter: str,
-    options: ReadOptions,
-) -> Annotation:
-    """`above` are the rows before the header, where older versions describe the observation."""
+def read_events(table: Table, rows: list[Row], options: ReadOptions) -> Annotation:
+    header = table.header
 
     def cell(row: Row, *names: str) -> str:
         column = header.find(*names)
         return "" if column is None else row[column]
 
     times = [cell(row, name) for row in rows for name in ("time", "start s", "stop s")]
-    commas = tables.has_decimal_commas(times, delimiter)
+    commas = tables.has_decimal_commas(times, table.delimiter)
 
     def time(row: Row, name: str) -> float:
-        return tables.parse_time(cell(row, name), commas, f"{path}, line {row.line}")
+        return tables.parse_time(cell(row, name), commas, row.location)
 
-    offsets = [(row, row[1]) for row in above if tables.words(row[0]) == ("time", "offset", "s")]
+    # Older versions describe the observation above the header.
+    offsets = [(r, r[1]) for r in table.above if tables.words(r[0]) == ("time", "offset", "s")]
     for row, offset in offsets + [(row, cell(row, "time offset s")) for row in rows[:1]]:
         if tables.as_number(offset):
             raise DassError(
-                f"{path}, line {row.line}: has a time offset of {offset} s, so its times may not "
+                f"{row.location}: has a time offset of {offset} s, so its times may not "
                 "count from the first frame; export it with an offset of 0"
             )
 
@@ -55,7 +48,7 @@ def read_events(
     points = 0
     for row in rows:
         subject, label = cell(row, "subject") or _NO_SUBJECT, clean_name(cell(row, "behavior"))
-        kind, at = cell(row, "status", "behavior type").upper(), f"{path}, line {row.line}"
+        kind, at = cell(row, "status", "behavior type").upper(), row.location
         key = tuple(map(loosen, (subject, label, *(row[column] for column in modifiers))))
         if not label:
             raise DassError(f"{at}: has no behavior")
@@ -67,7 +60,7 @@ def read_events(
         elif kind == "START" and key not in started:
             started[key] = row
         elif kind == "START":
-            raise DassError(f"{path}, line {started[key].line}: {label!r} starts, and never stops")
+            raise DassError(f"{started[key].location}: {label!r} starts, and never stops")
         elif kind == "STOP" and key in started:
             first = started.pop(key)
             span = Span(label, time(first, "time"), time(row, "time"), f"line {first.line}")
@@ -77,8 +70,7 @@ def read_events(
         else:
             raise DassError(f"{at}: expected START, STOP, STATE or POINT, not {kind[:40]!r}")
     for row in started.values():
-        label = cell(row, "behavior")
-        raise DassError(f"{path}, line {row.line}: {label!r} starts, and never stops")
+        raise DassError(f"{row.location}: {cell(row, 'behavior')!r} starts, and never stops")
 
     fps, seconds = None, None
     if rows:
@@ -87,11 +79,11 @@ def read_events(
         seconds = tables.as_number(cell(rows[0], "media duration s"))
         if fps and header.find("media duration s") is None:
             seconds = tables.as_number(cell(rows[0], "total length"))
-    if rows and options.fps is None and not (fps and seconds):
-        raise DassError(
-            f"{path}, line {rows[0].line}: does not give one frame rate and one duration; pass "
-            "--fps, the features' frame rate"
-        )
-    spans = choose_tracks(path, subjects, options, "subject")
+        if options.fps is None and not (fps and seconds):
+            raise DassError(
+                f"{rows[0].location}: does not give one frame rate and one duration; pass "
+                "--fps, the features' frame rate"
+            )
+    spans = choose_tracks(table.path, subjects, options, "subject")
     notes = ["BORIS's point events have no duration, and are left out."] if points else []
-    return Annotation(path, spans, SECONDS, fps=fps, seconds=seconds, notes=notes)
+    return Annotation(table.path, spans, SECONDS, fps=fps, seconds=seconds, notes=notes)

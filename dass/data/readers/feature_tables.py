@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from dass.data import limits
 from dass.data.readers import tables
-from dass.data.readers.label_tables import LABEL_HEADINGS
-from dass.data.readers.tables import MISSING, Row, is_number
+from dass.data.readers.tables import LABEL_HEADINGS, MISSING, Row, is_number
 from dass.errors import DassError
 
 # A model would learn from these where in the recording it is, or the answer itself.
@@ -62,7 +61,7 @@ def read_feature_table(path: Path, allow_gaps: bool) -> FeatureTable:
     )
     blocks = []
     while block := list(itertools.islice(rows, max(1, min(_ROWS_AT_ONCE, 2**19 // width)))):
-        blocks.append(_numbers(path, block, kept, width, commas, allow_gaps))
+        blocks.append(_numbers(block, kept, width, commas, allow_gaps))
     is_named = names is not None and not all(names[column].isdigit() for column in kept)
     columns = [names[column] for column in kept] if names and is_named else None
     return FeatureTable(np.concatenate(blocks), columns, left_out)
@@ -135,12 +134,12 @@ def _is_no_feature(name: str, cells: list[str]) -> bool:
 
 
 def _numbers(
-    path: Path, rows: list[Row], kept: list[int], width: int, commas: bool, allow_gaps: bool
+    rows: list[Row], kept: list[int], width: int, commas: bool, allow_gaps: bool
 ) -> NDArray[np.float32]:
     for row in rows:
         if len(row.cells) <= kept[-1] or any(map(str.strip, row.cells[width:])):
             raise DassError(
-                f"{path}, line {row.line}: has {len(row.cells)} cells, but other rows have {width}"
+                f"{row.location}: has {len(row.cells)} cells, but other rows have {width}"
             )
     cells = [row.cells[column] for row in rows for column in kept]
     if commas:
@@ -161,7 +160,7 @@ def _numbers(
             cause += "; save numbers without thousands separators"
         if np.isnan(block[index]):
             cause = "the value is missing (NaN); --fill-gaps interpolates such values"
-        raise DassError(f"{path}, line {row.line}, column {column + 1}: {cause}")
+        raise DassError(f"{row.location}, column {column + 1}: {cause}")
     return block.reshape(len(rows), len(kept))
 
 

@@ -4,9 +4,10 @@ import csv
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from dass.errors import DassError
 from dass.files import opened_text
@@ -14,20 +15,31 @@ from dass.files import opened_text
 SUFFIXES = (".csv", ".tsv")
 DELIMITERS = ("\t", ";", ",", "|")
 # A header comes within this many rows.
-HEAD = 200
+MAX_HEAD_ROWS = 200
+LABEL_HEADINGS = (
+    *("label", "labels", "class", "action", "activity", "behavior", "behaviour", "phase"),
+    *("gesture", "step", "annotation", "event", "trial type", "class name", "action label", "name"),
+)
 MISSING = {"", "na", "n/a", "nan", "null", "none", "#n/a"}
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)")
 # Under a wrong delimiter a whole row is one cell.
 csv.field_size_limit(2**31 - 1)
 
+T = TypeVar("T")
+
 
 @dataclass(slots=True)
 class Row:
+    path: Path
     line: int
     cells: list[str]
 
     def __getitem__(self, column: int) -> str:
         return self.cells[column].strip() if column < len(self.cells) else ""
+
+    @property
+    def location(self) -> str:
+        return f"{self.path}, line {self.line}"
 
 
 def read_rows(
@@ -40,7 +52,7 @@ def read_rows(
         try:
             for cells in reader:
                 if any(map(str.strip, cells)):
-                    yield Row(line, cells)
+                    yield Row(path, line, cells)
                 line = reader.line_num + 1
         except csv.Error as error:
             raise DassError(f"{path}, line {line}: a quote is out of place ({error})") from error
@@ -48,7 +60,7 @@ def read_rows(
 
 def read_head(path: Path, delimiter: str, largest: int | None = None) -> list[Row]:
     """For trying a delimiter."""
-    return list(itertools.islice(read_rows(path, delimiter, largest, strict=False), HEAD))
+    return list(itertools.islice(read_rows(path, delimiter, largest, strict=False), MAX_HEAD_ROWS))
 
 
 def words(heading: str) -> tuple[str, ...]:
@@ -59,11 +71,33 @@ def words(heading: str) -> tuple[str, ...]:
 
 class Header:
     def __init__(self, row: Row) -> None:
+        self.row = row
         self.headings = [" ".join(words(cell)) for cell in row.cells]
 
     def find(self, *names: str) -> int | None:
         """The column of the first of `names` that is there."""
         return next((self.headings.index(name) for name in names if name in self.headings), None)
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    delimiter: str
+    above: list[Row]  # the rows before the header
+    header: Header
+
+    def rows(self) -> Iterator[Row]:
+        return itertools.islice(read_rows(self.path, self.delimiter), len(self.above) + 1, None)
+
+
+def find_table(path: Path, match: Callable[[Header], T | None]) -> tuple[Table, T] | None:
+    """Finds the header: the first row, under any delimiter, for which `match` is not None."""
+    for delimiter in DELIMITERS:
+        head = read_head(path, delimiter)
+        for index, header in enumerate(map(Header, head)):
+            if (columns := match(header)) is not None:
+                return Table(path, delimiter, head[:index], header), columns
+    return None
 
 
 def as_number(cell: str) -> float | None:
