@@ -1,10 +1,14 @@
 """Class names, and the mapping file that lists them."""
 
+import difflib
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dass.data.annotations import Span
 from dass.data.limits import MAX_CLASSES
@@ -91,3 +95,19 @@ def classes_of(files: Iterable[tuple[Path, Sequence[Span]]], source: str) -> Cla
         spellings, key=lambda name: (name != "background", name.zfill(9 * name.isdigit()))
     )
     return ClassNames([spellings[name].most_common(1)[0][0] for name in order], source)
+
+
+def class_of(span: Span, classes: ClassNames, path: Path) -> int:
+    if (index := classes.find(span.label)) is None:
+        similar = difflib.get_close_matches(span.label[:60], classes.names, 1, 0.5)
+        raise DassError(
+            f"{path}, {span.where}: the label {span.label[:60]!r} is not in {classes.source}"
+            + (f", which has {similar[0]!r}" if similar else "")
+        )
+    return index
+
+
+def resolve_labels(spans: Sequence[Span], classes: ClassNames, path: Path) -> NDArray[np.int64]:
+    """A class for each frame of spans that leave no gap."""
+    found = np.array([class_of(span, classes, path) for span in spans], dtype=np.int64)
+    return found.repeat([int(span.end - span.start) for span in spans])

@@ -9,10 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dass.data import splits
-from dass.data.classes import ClassNames, classes_of, read_mapping, write_mapping
+from dass.data.classes import (
+    ClassNames,
+    class_of,
+    classes_of,
+    read_mapping,
+    resolve_labels,
+    write_mapping,
+)
 from dass.data.features import Features, Scratch, open_features
 from dass.data.folder import DataFolder, Problems
-from dass.data.labels import class_of, resolve_labels
 from dass.data.options import ReadOptions
 from dass.data.orientation import Consensus, Reading, Recording, pair_up
 from dass.data.origins import Extraction

@@ -3,8 +3,8 @@
 import re
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -15,16 +15,14 @@ from numpy.typing import NDArray
 from dass.data import limits
 from dass.data.options import CHANNELS_FIRST, FRAMES_FIRST, LAYOUTS, ReadOptions
 from dass.data.origins import Origin, origin_path, read_origin
-from dass.data.readers import containers, tables
-from dass.data.readers.feature_tables import read_feature_table
+from dass.data.readers import tables
+from dass.data.readers.arrays import Opener
+from dass.data.readers.registry import FEATURE_READERS, read_features
 from dass.errors import DassError
 
-SUFFIXES = (".npy", *containers.READERS, *tables.SUFFIXES)
+SUFFIXES = tuple(FEATURE_READERS)
 ASK_FOR_LAYOUT = f"pass --layout {CHANNELS_FIRST} or --layout {FRAMES_FIRST}"
 _VALUES_AT_ONCE, _ROWS_AT_ONCE = 2**22, 16
-
-# Maps the array anew, so that its pages leave memory with the last view of them.
-Opener = Callable[[], NDArray[Any]]
 
 
 def video_name(path: Path) -> str:
@@ -150,7 +148,7 @@ class FeatureFile:
     opener: Opener
     shape: tuple[int, int]
     columns: list[str] | None = None
-    left_out: list[str] = field(default_factory=list)
+    left_out: Sequence[str] = ()
     origin: Origin | None = None
 
     def orientations(self, layout: str | None) -> list[Features]:
@@ -188,36 +186,20 @@ class FeatureFile:
 
 
 def open_features(path: Path, options: ReadOptions, scratch: Scratch) -> FeatureFile:
-    source, suffix = str(path), path.suffix.lower()
-    if suffix not in SUFFIXES:
-        raise DassError(f"{path}: features must be a file that ends in {', '.join(SUFFIXES)}")
-    if suffix == ".npy":
-        shape, origin = _checked_shape(_map(path), source), read_origin(path)
-        if origin and shape != (origin.channels, len(origin.picked)):
-            raise DassError(
-                f"{path}: has shape {shape}, unlike the features that {origin_path(path).name} "
-                "describes; remove that file if you changed them"
-            )
-        return FeatureFile(source, lambda: _map(path), shape, origin=origin)
-    if suffix in tables.SUFFIXES:
-        array, columns, left_out = read_feature_table(path, options.fill_gaps)
-    else:
-        array, columns, left_out = containers.read_container(path, options.key), None, []
-    shape = _checked_shape(array, source)
-    return FeatureFile(source, scratch.store(array, source), shape, columns, left_out)
+    source, stored = str(path), read_features(path, options)
+    shape = _checked_shape(stored.values, source)
+    origin = read_origin(path) if stored.opener else None
+    if origin and shape != (origin.channels, len(origin.picked)):
+        raise DassError(
+            f"{path}: has shape {shape}, unlike the features that {origin_path(path).name} "
+            "describes; remove that file if you changed them"
+        )
+    opener = stored.opener or scratch.store(stored.values, source)
+    return FeatureFile(source, opener, shape, stored.columns, stored.left_out, origin)
 
 
 def wrap_features(array: NDArray[Any]) -> FeatureFile:
     return FeatureFile("features", lambda: array, _checked_shape(array, "features"))
-
-
-def _map(path: Path) -> NDArray[Any]:
-    try:
-        return np.asarray(np.lib.format.open_memmap(path, mode="c"))
-    except OSError as error:
-        raise DassError(f"{path}: {error.strerror}") from error
-    except (ValueError, EOFError) as error:
-        raise DassError(f"{path}: not a complete .npy file of numbers") from error
 
 
 def _checked_shape(array: NDArray[Any], source: str) -> tuple[int, int]:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dass.data import features, labels
+from dass.data import features
 from dass.data.annotations import Annotation
 from dass.data.classes import ClassNames
 from dass.data.options import ReadOptions
 from dass.data.readers import tables
 from dass.data.readers.label_tables import read_label_table
+from dass.data.readers.registry import LABEL_READERS, read_annotations
 from dass.data.splits import bare_name
 from dass.errors import DassError
 from dass.files import visible_files
@@ -78,7 +79,7 @@ class DataFolder:
             return next(found, root / names[0])
 
         self.features = Files(subfolder("features"), features.SUFFIXES, features.video_name)
-        self.labels = Files(subfolder(*LABEL_FOLDERS), labels.SUFFIXES, lambda path: path.stem)
+        self.labels = Files(subfolder(*LABEL_FOLDERS), tuple(LABEL_READERS), lambda path: path.stem)
         # From tables that are named after no video, and name theirs in a column.
         self.shared: dict[str, Annotation] = {}
         self.videos = [name for name in self.labels.paths if self.features.name(name)]
@@ -118,7 +119,7 @@ class DataFolder:
         if video in self.shared:
             return self.shared[video]
         path = self.labels.find(video)
-        first, *others = labels.read_annotations(path, self.options).values()
+        first, *others = read_annotations(path, self.options).values()
         if others:
             where = f", {others[0].spans[0].where}" if others[0].spans else ""
             raise DassError(f"{path}{where}: is named after one video, but holds several")

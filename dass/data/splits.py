@@ -13,12 +13,14 @@ import numpy as np
 from dass.data.classes import ClassNames, clean_name
 from dass.data.readers import tables
 from dass.data.readers.lines import loosen, quote, split_lines, unquote
+from dass.data.readers.registry import FEATURE_READERS, LABEL_READERS
+from dass.data.video_files import COMMON_SUFFIXES
 from dass.errors import DassError
 from dass.files import read_text, write_atomically
 
 DEFAULT_FOLDS = 5
 _LIST = re.compile(r"(?:train|test)\.split(\d{1,9})\.bundle")
-_ENDING = re.compile(r"\.(txt|csv|tsv|eaf|np[yz]|pth?|mat|h5|hdf5|mp4|avi|mov|mkv)$", re.IGNORECASE)
+_ENDINGS = {*LABEL_READERS, *FEATURE_READERS, *COMMON_SUFFIXES}
 
 
 class Fold(NamedTuple):
@@ -28,7 +30,9 @@ class Fold(NamedTuple):
 
 def bare_name(text: str) -> str:
     """A video's name, from a path or a file's name."""
-    return _ENDING.sub("", re.sub(r"^.*[/\\]", "", text))
+    name = re.sub(r"^.*[/\\]", "", text)
+    stem, dot, ending = name.rpartition(".")
+    return stem if dot + ending.lower() in _ENDINGS else name
 
 
 def list_path(root: Path, part: str, split: int) -> Path:

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from dass.errors import DassError
 
+COMMON_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv")
 SUFFIXES = (
-    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".wmv", ".asf", ".flv", ".ogv"),
-    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".mxf", ".dv", ".gif", ".y4m", ".h264", ".h265"),
+    *COMMON_SUFFIXES,
+    *(".m4v", ".3gp", ".webm", ".wmv", ".asf", ".flv", ".ogv", ".mpg", ".mpeg"),
+    *(".ts", ".mts", ".m2ts", ".mxf", ".dv", ".gif", ".y4m", ".h264", ".h265"),
 )
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 _PLAYLISTS = (".m3u", ".m3u8", ".mpd", ".ffconcat", ".sdp", ".pls")

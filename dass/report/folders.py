@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dass.data.annotations import by_frame
-from dass.data.classes import ClassNames, read_mapping
-from dass.data.labels import read_label_lines, resolve_labels
+from dass.data.classes import ClassNames, read_mapping, resolve_labels
+from dass.data.readers.lines import read_label_lines
 from dass.errors import DassError
 from dass.files import visible_files
 from dass.metrics.scores import FRAME_TOLERANCE, Scores, evaluate

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from dass.data.annotations import on_frames
-from dass.data.classes import ClassNames, classes_of
-from dass.data.labels import read_annotations, resolve_labels
+from dass.data.classes import ClassNames, classes_of, resolve_labels
 from dass.data.options import ReadOptions
+from dass.data.readers.registry import read_annotations
 from dass.data.splits import bare_name
 from dass.errors import DassError
 from dass.progress import Monitor

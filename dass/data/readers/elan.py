@@ -9,7 +9,7 @@ from dass.errors import DassError
 from dass.files import check_text_size
 
 
-def read_elan(path: Path, options: ReadOptions) -> Annotation:
+def read_elan(path: Path, options: ReadOptions) -> dict[str, Annotation]:
     import pympi
 
     check_text_size(path)
@@ -44,4 +44,4 @@ def read_elan(path: Path, options: ReadOptions) -> Annotation:
         spans.append(
             span._replace(start=(span.start + origin) / 1000, end=(span.end + origin) / 1000)
         )
-    return Annotation(path, spans, SECONDS)
+    return {"": Annotation(path, spans, SECONDS)}

@@ -4,13 +4,14 @@ import itertools
 import re
 import statistics
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dass.data import limits
+from dass.data.options import ReadOptions
 from dass.data.readers import tables
+from dass.data.readers.arrays import StoredArray
 from dass.data.readers.tables import LABEL_HEADINGS, MISSING, Row, is_number
 from dass.errors import DassError
 
@@ -24,14 +25,7 @@ _POSE_ROWS = ("scorer", "individuals", "bodyparts", "coords")
 _ROWS_AT_ONCE = 2048
 
 
-class FeatureTable(NamedTuple):
-    values: NDArray[np.float32]
-    # None without a header, when either axis may be time.
-    columns: list[str] | None
-    left_out: list[str]
-
-
-def read_feature_table(path: Path, allow_gaps: bool) -> FeatureTable:
+def read_feature_table(path: Path, options: ReadOptions) -> StoredArray:
     delimiter, head, numeric = _choose_delimiter(path)
     start = next((index for index, row in enumerate(head) if _is_data(row, numeric)), None)
     if start is None:
@@ -61,10 +55,10 @@ def read_feature_table(path: Path, allow_gaps: bool) -> FeatureTable:
     )
     blocks = []
     while block := list(itertools.islice(rows, max(1, min(_ROWS_AT_ONCE, 2**19 // width)))):
-        blocks.append(_numbers(block, kept, width, commas, allow_gaps))
+        blocks.append(_numbers(block, kept, width, commas, options.fill_gaps))
     is_named = names is not None and not all(names[column].isdigit() for column in kept)
     columns = [names[column] for column in kept] if names and is_named else None
-    return FeatureTable(np.concatenate(blocks), columns, left_out)
+    return StoredArray(np.concatenate(blocks), columns, left_out)
 
 
 def _choose_delimiter(path: Path) -> tuple[str, list[Row], list[int]]:

@@ -10,6 +10,7 @@ from dass.data.annotations import Annotation, Span, by_frame
 from dass.data.classes import clean_name
 from dass.data.options import FRAMES, SECONDS, ReadOptions
 from dass.data.readers import boris, tables
+from dass.data.readers.lines import read_label_lines
 from dass.data.readers.tables import LABEL_HEADINGS, Header, Row, Table
 from dass.errors import DassError
 
@@ -24,6 +25,19 @@ _UNITS: list[tuple[set[str], str | None, int]] = [
     ({"time", "timestamp"}, SECONDS, 1),
     (set(), None, 1),
 ]
+
+
+def read_text_labels(path: Path, options: ReadOptions) -> dict[str, Annotation]:
+    """Reads a table or, if the file has no known header, one label a line."""
+    if (found := read_label_table(path, options)) is not None:
+        return found
+    lines = read_label_lines(path)
+    all_distinct = len({name for _, name in lines}) == len(lines) > 2
+    if all_distinct and path.suffix.lower() in tables.SUFFIXES:
+        raise DassError(
+            f"{path}: has no header that names a label and either a start and an end, or a frame"
+        )
+    return {"": by_frame(path, lines)}
 
 
 def read_label_table(path: Path, options: ReadOptions) -> dict[str, Annotation] | None:

@@ -1,9 +1,16 @@
 """The lines of the small text files in a data set."""
 
 import unicodedata
+from pathlib import Path
+
+from dass.data.readers.tables import LABEL_HEADINGS
+from dass.errors import DassError
+from dass.files import read_text
 
 # A spreadsheet pads its rows with these.
 _PADDING = " \t,;"
+# MS-TCN and its forks write this line, then all of a video's labels on the next.
+_RECOGNITION_HEADER = "### frame level recognition"
 
 
 def split_lines(content: str) -> list[tuple[int, str]]:
@@ -28,3 +35,20 @@ def quote(cell: str) -> str:
 def loosen(name: str) -> str:
     """The same for spellings that differ only in letter case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def read_label_lines(path: Path) -> list[tuple[int, str]]:
+    """(line number, label) for each frame."""
+    text = read_text(path)
+    lines = split_lines(text)
+    if _RECOGNITION_HEADER in text.lower():
+        lines = [(number, label) for number, line in lines for label in line.split()]
+    lines = [(number, unquote(label)) for number, label in lines]
+    # A header, with any title above it. A class of that name would have more than one frame.
+    for index, (_, label) in enumerate(lines[:3]):
+        if label.casefold() in LABEL_HEADINGS and sum(name == label for _, name in lines) == 1:
+            lines = lines[index + 1 :]
+            break
+    if not lines:
+        raise DassError(f"{path}: has no labels")
+    return lines

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dass.data.classes import read_mapping
-from dass.data.readers.containers import read_container
+from dass.data.readers.arrays import read_container
 from dass.errors import DassError
 from dass.federated.images.data import VOID, Images
 

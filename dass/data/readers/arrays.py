@@ -1,0 +1,100 @@
+"""Arrays in NumPy's and PyTorch's files, and how one is chosen from a file of several."""
+
+import warnings
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dass.data import limits
+from dass.data.options import ReadOptions
+from dass.errors import DassError
+
+_USUAL_KEYS = ("features", "feature", "feats", "feat")
+Shapes = dict[str, tuple[int, ...]]
+# Takes a file and --key, and returns one of the file's arrays.
+Loader = Callable[[Path, str | None], NDArray[Any]]
+# Maps the array anew, so that its pages leave memory with the last view of them.
+Opener = Callable[[], NDArray[Any]]
+
+
+class StoredArray(NamedTuple):
+    """What a reader of feature files returns. Either axis may be time, unless it has `columns`."""
+
+    values: NDArray[Any]
+    columns: list[str] | None = None
+    left_out: Sequence[str] = ()  # a table's columns that are not features
+    opener: Opener | None = None  # for a file that can be memory-mapped
+
+
+def read_npy(path: Path, options: ReadOptions) -> StoredArray:
+    return StoredArray(_map(path), opener=lambda: _map(path))
+
+
+def _map(path: Path) -> NDArray[Any]:
+    try:
+        return np.asarray(np.lib.format.open_memmap(path, mode="c"))
+    except OSError as error:
+        raise DassError(f"{path}: {error.strerror}") from error
+    except (ValueError, EOFError) as error:
+        raise DassError(f"{path}: not a complete .npy file of numbers") from error
+
+
+def choose_array(path: Path, shapes: Shapes, key: str | None) -> str:
+    """The array named `key`, or the only table, or one with a usual name."""
+    found = [name for name, shape in shapes.items() if len(shape) == 2 and min(shape) > 1]
+    if key is not None and list(shapes) != [""]:
+        found = [name for name in shapes if name == key.strip("/")]
+    elif len(found) != 1:
+        usual = [name for name in shapes if name.casefold() in _USUAL_KEYS]
+        found = usual or found or list(shapes)
+    if len(found) != 1:
+        held = ", ".join(f"{name!r} {shape}" for name, shape in list(shapes.items())[:12])
+        cause = f"has no array {key!r}" if key else "pass --key to say which array is the features"
+        raise DassError(f"{path}: {cause}; it holds {held or 'none'}")
+    limits.check_unmapped_size(shapes[found[0]], 4, path)
+    return found[0]
+
+
+def load_npz(path: Path, key: str | None) -> NDArray[Any]:
+    with zipfile.ZipFile(path) as archive:
+        shapes: Shapes = {}
+        for member in (name for name in archive.namelist() if name.endswith(".npy")):
+            with archive.open(member) as file:
+                is_first = np.lib.format.read_magic(file) == (1, 0)
+                read = "read_array_header_1_0" if is_first else "read_array_header_2_0"
+                shapes[member.removesuffix(".npy")] = getattr(np.lib.format, read)(file)[0]
+        with archive.open(f"{choose_array(path, shapes, key)}.npy") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def load_torch(path: Path, key: str | None) -> NDArray[Any]:
+    import torch
+
+    content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    items = content.items() if isinstance(content, dict) else [("", content)]
+    tensors = {str(name): value for name, value in items if isinstance(value, torch.Tensor)}
+    tensor = tensors[choose_array(path, {name: tuple(t.shape) for name, t in tensors.items()}, key)]
+    # NumPy has no bfloat16.
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
+
+
+def read_container(path: Path, key: str | None, load: Loader = load_npz) -> NDArray[Any]:
+    try:
+        limits.check_unmapped_size((path.stat().st_size,), 1, path)
+        with warnings.catch_warnings(action="ignore"):
+            return load(path, key)
+    except DassError:
+        raise
+    except FileNotFoundError as error:
+        raise DassError(f"{path}: {error.strerror}") from error
+    except Exception as error:
+        # A damaged file can make each of these libraries raise nearly anything.
+        raise DassError(f"{path}: not a complete {path.suffix} file of numbers") from error
+
+
+def container_reader(load: Loader) -> Callable[[Path, ReadOptions], StoredArray]:
+    return lambda path, options: StoredArray(read_container(path, options.key, load))

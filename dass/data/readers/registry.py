@@ -1,0 +1,42 @@
+"""The reader for each file ending. To add a format, write its reader and list it here."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from dass.data.annotations import Annotation
+from dass.data.options import ReadOptions
+from dass.data.readers import arrays, hdf5, tables
+from dass.data.readers.arrays import StoredArray, container_reader
+from dass.data.readers.elan import read_elan
+from dass.data.readers.feature_tables import read_feature_table
+from dass.data.readers.label_tables import read_text_labels
+from dass.errors import DassError
+
+# The message for a missing file names the first ending of its table.
+FEATURE_READERS: dict[str, Callable[[Path, ReadOptions], StoredArray]] = {
+    ".npy": arrays.read_npy,
+    ".npz": container_reader(arrays.load_npz),
+    **dict.fromkeys((".pt", ".pth"), container_reader(arrays.load_torch)),
+    ".mat": container_reader(hdf5.load_matlab),
+    **dict.fromkeys((".h5", ".hdf5"), container_reader(hdf5.load_hdf5)),
+    **dict.fromkeys(tables.SUFFIXES, read_feature_table),
+}
+LABEL_READERS: dict[str, Callable[[Path, ReadOptions], dict[str, Annotation]]] = {
+    **dict.fromkeys((".txt", *tables.SUFFIXES), read_text_labels),
+    ".eaf": read_elan,
+}
+
+
+def read_features(path: Path, options: ReadOptions) -> StoredArray:
+    if (read := FEATURE_READERS.get(path.suffix.lower())) is None:
+        endings = ", ".join(FEATURE_READERS)
+        raise DassError(f"{path}: features must be a file that ends in {endings}")
+    return read(path, options)
+
+
+def read_annotations(path: Path, options: ReadOptions) -> dict[str, Annotation]:
+    """Returns labels by video name, or under "" if the file names no video.
+
+    A file with an unknown ending is read as text.
+    """
+    return LABEL_READERS.get(path.suffix.lower(), read_text_labels)(path, options)
