@@ -12,7 +12,7 @@ from dass.cli.flags import FEATURES, LABELS, flags_of, take, with_flags
 from dass.cli.progress import TerminalMonitor, working
 from dass.data.options import ReadOptions
 from dass.federated.config import Config
-from dass.report.scores import figures_table, scores_table
+from dass.report.tables import figures_table, scores_table
 
 if TYPE_CHECKING:
     from dass.federated.rounds import Scored

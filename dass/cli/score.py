@@ -10,7 +10,7 @@ from dass.cli.common import computing, print_json, results
 from dass.cli.federate import print_scores
 from dass.cli.flags import FEATURES, LABELS, flags_of, with_flags
 from dass.report.folders import score_folders
-from dass.report.scores import scores_as_json, scores_table
+from dass.report.tables import scores_as_json, scores_table
 from dass.report.timeline import check_picture, write_timeline
 from dass.runs.config import TrainConfig
 

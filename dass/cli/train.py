@@ -14,7 +14,7 @@ from dass.cli.flags import flag, flags_of, take, with_flags
 from dass.cli.progress import TerminalTrainingMonitor, working
 from dass.errors import DassError
 from dass.models.registry import MODELS, merge_options
-from dass.report.scores import scores_table
+from dass.report.tables import scores_table
 from dass.runs.config import TrainConfig, read_settings
 from dass.settings import MODEL_FLAGS, TRAINING_FLAGS
 

@@ -44,7 +44,7 @@ class Annotation:
         return options.fps or (self.fps if self.seconds else None)
 
 
-def by_frame(path: Path, labels: Iterable[tuple[int, str]]) -> Annotation:
+def from_frame_labels(path: Path, labels: Iterable[tuple[int, str]]) -> Annotation:
     """From (line, label) for each frame. An empty label is a gap."""
     spans, start = [], 0
     for label, group in itertools.groupby(labels, key=lambda pair: pair[1]):
@@ -74,13 +74,13 @@ def on_frames(
                 f"{source}, but {path} has {annotation.count} labels; they may differ by "
                 f"{FRAME_TOLERANCE} frames at most"
             )
-        return _filled(spans, min(frames, annotation.count), options)
+        return _fill_with_background(spans, min(frames, annotation.count), options)
 
-    units = _units(annotation, spans, frames, options)
+    units = _choose_units(annotation, spans, frames, options)
     rate, slack = 1.0, float(FRAME_TOLERANCE)
     position: Callable[[float], float] = float
     if units == SECONDS:
-        rate, position = _clock(annotation, frames, options, source, times)
+        rate, position = _time_to_frame(annotation, frames, options, source, times)
         slack = max(slack, _SLACK_SECONDS * rate)
     shift = -1 if units == FROM_ONE else 0
     placed: list[Span] = []
@@ -106,10 +106,12 @@ def on_frames(
             placed[-1] = other._replace(end=max(other.end, span.end))
         elif span.start < span.end:
             placed.append(span)
-    return _filled(placed, frames, options)
+    return _fill_with_background(placed, frames, options)
 
 
-def _units(annotation: Annotation, spans: list[Span], frames: int, options: ReadOptions) -> str:
+def _choose_units(
+    annotation: Annotation, spans: list[Span], frames: int, options: ReadOptions
+) -> str:
     path, units = annotation.path, annotation.units
     if units == SECONDS or not spans:
         return units or FRAMES
@@ -133,7 +135,7 @@ def _units(annotation: Annotation, spans: list[Span], frames: int, options: Read
     return FRAMES
 
 
-def _clock(
+def _time_to_frame(
     annotation: Annotation,
     frames: int,
     options: ReadOptions,
@@ -164,7 +166,7 @@ def _clock(
     return rate, position
 
 
-def _filled(spans: list[Span], frames: int, options: ReadOptions) -> list[Span]:
+def _fill_with_background(spans: list[Span], frames: int, options: ReadOptions) -> list[Span]:
     background = next(filter(None, options.background or []), "background")
     filled, done = [], 0.0
     for span in (span for span in spans if span.start < frames):

@@ -38,18 +38,18 @@ def check(root: Path | str, *, on_progress: OnProgress | None = None, **options:
     data = DataSet(root, ReadOptions(**options), collect_problems=True, on_progress=on_progress)
     names = data.classes.names
     durations: list[list[int]] = [[] for _ in names]
-    holders: list[set[str]] = [set() for _ in names]
+    videos_by_class: list[set[str]] = [set() for _ in names]
     for video in data.videos.values():
         for label, start, end in segments(video.labels.tolist()):
             durations[label].append(end - start)
-            holders[label].add(video.name)
+            videos_by_class[label].add(video.name)
     classes = [
         ClassSummary(name, len(videos), len(own), sum(own), float(np.median(own or [0])))
-        for name, videos, own in zip(names, holders, durations, strict=True)
+        for name, videos, own in zip(names, videos_by_class, durations, strict=True)
     ]
     return Checked(
         data.problems.found,
-        data.notes + _notes(data, holders),
+        data.notes + _notes(data, videos_by_class),
         data.channels,
         {name: len(video.labels) for name, video in data.videos.items()},
         classes,
@@ -57,7 +57,7 @@ def check(root: Path | str, *, on_progress: OnProgress | None = None, **options:
     )
 
 
-def _notes(data: DataSet, holders: list[set[str]]) -> list[str]:
+def _notes(data: DataSet, videos_by_class: list[set[str]]) -> list[str]:
     notes = []
     if data.makes_mapping:
         notes.append("There is no mapping.txt; training will write one with these classes.")
@@ -72,7 +72,7 @@ def _notes(data: DataSet, holders: list[set[str]]) -> list[str]:
             notes.append(f"In no split: {', '.join(unused[:12])}.")
     if not data.problems.found:
         for number, fold in data.folds.items():
-            pairs = zip(data.classes.names, holders, strict=True)
+            pairs = zip(data.classes.names, videos_by_class, strict=True)
             unseen = [
                 name for name, own in pairs if own & set(fold.test) and not own & set(fold.train)
             ]

@@ -19,27 +19,34 @@ from dass.files import read_text, write_atomically
 _ENTRY = re.compile(r'"?(-?\d{1,18})"?[\s,;]+(.+)')
 
 
-class ClassNames:
+class NameIndex:
     """Finds a name as written or, where only one class fits, in another case or spacing."""
 
-    def __init__(self, names: Sequence[str], source: str) -> None:
+    def __init__(self, names: Iterable[str]) -> None:
         self.names = list(names)
-        self.source = source
-        self._exact = {name: index for index, name in enumerate(names)}
+        self._exact = {name: index for index, name in enumerate(self.names)}
         self._loose: dict[str, int | None] = {}
-        for index, name in enumerate(names):
+        for index, name in enumerate(self.names):
             self._loose[loosen(name)] = None if loosen(name) in self._loose else index
 
     def find(self, name: str) -> int | None:
         return self._exact[name] if name in self._exact else self._loose.get(loosen(name))
 
+    def spelling(self, name: str) -> str | None:
+        return None if (index := self.find(name)) is None else self.names[index]
+
+
+class ClassNames(NameIndex):
+    def __init__(self, names: Iterable[str], source: str) -> None:
+        super().__init__(names)
+        self.source = source
+
     def background(self, wanted: Sequence[str] | None) -> list[str]:
         """The classes that edit and F1 leave out: by default "background", if there is one."""
         names = []
         for name in ["background"] if wanted is None else filter(None, wanted):
-            index = self.find(name)
-            if index is not None:
-                names.append(self.names[index])
+            if (found := self.spelling(name)) is not None:
+                names.append(found)
             elif wanted is not None:
                 raise DassError(f"the background class {name!r} is not in {self.source}")
         return names
@@ -58,18 +65,22 @@ def read_mapping(path: Path) -> ClassNames:
         if identifier in names or name in names.values():
             repeated = f"id {identifier}" if identifier in names else f"class {name!r}"
             raise DassError(f"{path}, line {number}: the {repeated} is listed twice")
-        if name.startswith("#"):
-            raise DassError(f"{path}, line {number}: {name!r} would be a comment in a label file")
         names[identifier] = name
-        if len(names) > MAX_CLASSES:
-            raise DassError(f"{path}, line {number}: past the limit of {MAX_CLASSES:,} classes")
+        _check_class(name, len(names), f"{path}, line {number}")
     if not names:
         raise DassError(f"{path}: has no lines of the form '<id> <name>'")
     return ClassNames([names[identifier] for identifier in sorted(names)], str(path))
 
 
-def write_mapping(path: Path, classes: ClassNames) -> None:
-    lines = (f"{index} {quote(name)}\n" for index, name in enumerate(classes.names))
+def _check_class(name: str, count: int, where: str) -> None:
+    if name.startswith("#"):
+        raise DassError(f"{where}: {name!r} would be a comment in a label file")
+    if count > MAX_CLASSES:
+        raise DassError(f"{where}: past the limit of {MAX_CLASSES:,} classes")
+
+
+def write_mapping(path: Path, names: Sequence[str]) -> None:
+    lines = (f"{index} {quote(name)}\n" for index, name in enumerate(names))
     write_atomically(path, "".join(lines))
 
 
@@ -85,12 +96,7 @@ def classes_of(files: Iterable[tuple[Path, Sequence[Span]]], source: str) -> Cla
     for path, spans in files:
         for span in spans:
             spellings[loosen(span.label)][span.label] += 1
-            if span.label.startswith("#"):
-                raise DassError(
-                    f"{path}, {span.where}: {span.label!r} would be a comment in a label file"
-                )
-            if len(spellings) > MAX_CLASSES:
-                raise DassError(f"{path}, {span.where}: past the limit of {MAX_CLASSES:,} classes")
+            _check_class(span.label, len(spellings), f"{path}, {span.where}")
     order = sorted(
         spellings, key=lambda name: (name != "background", name.zfill(9 * name.isdigit()))
     )

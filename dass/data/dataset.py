@@ -1,4 +1,4 @@
-"""A data set: its classes, splits and videos. Reading it checks every file that it uses."""
+"""A data set: its classes, splits and videos. Alignment it checks every file that it uses."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from dass.data.classes import (
 from dass.data.features import Features, Scratch, open_features
 from dass.data.folder import DataFolder, Problems
 from dass.data.options import ReadOptions
-from dass.data.orientation import Consensus, Reading, Recording, pair_up
+from dass.data.orientation import Alignment, LayoutVote, Recording, align
 from dass.data.origins import Extraction
 from dass.data.splits import Fold
 from dass.errors import DassError
@@ -118,16 +118,17 @@ class DataSet:
         self.numbers = splits.listed_splits(self.root)
 
         if not self.makes_mapping:
-            with self.problems.noted():
+            with self.problems.catch():
                 self.classes = read_mapping(self.mapping)
-        with self.problems.noted():
+        with self.problems.catch():
             self.groups = splits.read_groups(options.group_by, self.folder.videos)
+        for name in self.folder.without_features if self.makes_splits else ():
+            with self.problems.catch():
+                self.folder.features.find(name, str(self.folder.labels.paths[name][0]))
         if self.makes_splits and whole:
-            self._check_features()
             fold = Fold([], self.folder.videos) if test_only else Fold(self.folder.videos, [])
             self.folds = dict.fromkeys(numbers or [1], fold)
         elif self.makes_splits:
-            self._check_features()
             self._make_folds(numbers)
         else:
             self._read_folds(numbers, test_only)
@@ -144,7 +145,7 @@ class DataSet:
         """Writes what was made, so that a later video cannot change it. Says what it wrote."""
         written = []
         if self.makes_mapping:
-            write_mapping(self.mapping, self.classes)
+            write_mapping(self.mapping, self.classes.names)
             written.append(f"Wrote {self.mapping}, with {len(self.classes.names)} classes.")
         if self.makes_splits:
             splits.write_folds(self.root, self.folds)
@@ -153,13 +154,8 @@ class DataSet:
         self.makes_mapping = self.makes_splits = False
         return written
 
-    def _check_features(self) -> None:
-        for name in self.folder.without_features:
-            with self.problems.noted():
-                self.folder.features.find(name, str(self.folder.labels.paths[name][0]))
-
     def _make_folds(self, numbers: Sequence[int] | None) -> None:
-        with self.problems.noted():
+        with self.problems.catch():
             self.folds = splits.make_folds(self.root, self.groups, self.options.folds)
             self.numbers = list(self.folds)
             if missing := set(numbers or ()) - set(self.folds):
@@ -169,7 +165,7 @@ class DataSet:
 
     def _read_folds(self, numbers: Sequence[int] | None, test_only: bool) -> None:
         where = self.root / "splits"
-        with self.problems.noted():
+        with self.problems.catch():
             if self.options.folds not in (None, len(self.numbers)):
                 raise DassError(
                     f"{where}: has {len(self.numbers)} splits, not {self.options.folds}; move it "
@@ -180,7 +176,7 @@ class DataSet:
             test = self._read_list("test", number)
             trained = {self.groups.get(name, name): name for name in train}
             for name, at in test.items():
-                with self.problems.noted():
+                with self.problems.catch():
                     if name in train:
                         raise DassError(f"{at}: {name} is in the training list too")
                     if other := trained.get(self.groups.get(name, name)):
@@ -192,10 +188,10 @@ class DataSet:
 
     def _read_list(self, part: str, number: int) -> dict[str, str]:
         found: dict[str, str] = {}
-        with self.problems.noted():
+        with self.problems.catch():
             for written, at in splits.read_list(self.root, part, number):
-                with self.problems.noted():
-                    name = self.folder.name(written, at)
+                with self.problems.catch():
+                    name = self.folder.find_video(written, at)
                     if found.setdefault(name, at) != at:
                         line = found[name].rpartition(", ")[2]
                         raise DassError(f"{at}: {written} is on {line} already")
@@ -205,86 +201,87 @@ class DataSet:
         scratch, recordings = Scratch(), {}
         for done, name in enumerate(names, start=1):
             file = annotation = None
-            with self.problems.noted():
+            with self.problems.catch():
                 file = open_features(self.folder.features.find(name), self.options, scratch)
-            with self.problems.noted():
+            with self.problems.catch():
                 annotation = self.folder.annotation(name)
             if annotation and self.classes.names:
                 # The first of each name.
                 for span in reversed({s.label: s for s in reversed(annotation.spans)}.values()):
-                    with self.problems.noted():
+                    with self.problems.catch():
                         class_of(span, self.classes, annotation.path)
             if file and annotation:
-                with self.problems.noted():
-                    recordings[name] = pair_up(file, annotation, self.options)
+                with self.problems.catch():
+                    recordings[name] = align(file, annotation, self.options)
             if file and name not in recordings and not self.options.fill_gaps:
-                with self.problems.noted():
+                with self.problems.catch():
                     longest = max(file.orientations(self.options.layout), key=lambda f: f.frames)
                     longest.check_finite()
             if on_progress:
                 on_progress(done, 2 * len(names))
-        with self.problems.noted():
+        with self.problems.catch():
             if not names:
                 raise DassError(f"{self.root}: no video has both features and labels")
             if recordings:
-                self._settle(recordings, scratch, on_progress)
+                self._build_videos(recordings, scratch, on_progress)
 
-    def _settle(
+    def _build_videos(
         self, recordings: dict[str, Recording], scratch: Scratch, on_progress: OnProgress | None
     ) -> None:
-        with self.problems.noted():
+        with self.problems.catch():
             origins = {r.file.source: r.file.origin for r in recordings.values()}
             self.extraction = Extraction.shared_by(origins)
-        consensus, readings = Consensus(list(recordings.values())), {}
-        self.channels, self.columns = consensus.channels, self.columns or consensus.columns
+        vote, alignments = LayoutVote(list(recordings.values())), {}
+        self.channels, self.columns = vote.channels, self.columns or vote.columns
         for name, recording in recordings.items():
-            with self.problems.noted():
-                readings[name] = consensus.choose(recording)
+            with self.problems.catch():
+                alignments[name] = vote.choose(recording)
         if self.makes_mapping or not self.classes.names:
-            with self.problems.noted():
+            with self.problems.catch():
                 spans = [
-                    (recordings[name].annotation.path, r.spans) for name, r in readings.items()
+                    (recordings[name].annotation.path, r.spans) for name, r in alignments.items()
                 ]
                 self.classes = classes_of(spans, str(self.root))
-        for done, (name, reading) in enumerate(readings.items(), start=1):
-            self._add(name, recordings[name], reading, scratch)
+        for done, (name, alignment) in enumerate(alignments.items(), start=1):
+            self._add_video(name, recordings[name], alignment, scratch)
             if on_progress:
-                on_progress(len(readings) + done, 2 * len(readings))
-        self._take_notes(recordings, readings)
+                on_progress(len(alignments) + done, 2 * len(alignments))
+        self._add_notes(recordings, alignments)
 
-    def _add(self, name: str, recording: Recording, reading: Reading, scratch: Scratch) -> None:
+    def _add_video(
+        self, name: str, recording: Recording, alignment: Alignment, scratch: Scratch
+    ) -> None:
         labels = stored = None
-        with self.problems.noted():
+        with self.problems.catch():
             if self.makes_mapping:
-                _refuse_title(recording, reading)
+                _refuse_title(recording, alignment)
             if self.classes.names:
-                labels = resolve_labels(reading.spans, self.classes, recording.annotation.path)
-        with self.problems.noted():
-            cut = replace(reading.features, frames=int(reading.spans[-1].end))
+                labels = resolve_labels(alignment.spans, self.classes, recording.annotation.path)
+        with self.problems.catch():
+            cut = replace(alignment.features, frames=int(alignment.spans[-1].end))
             stored = recording.file.checked(cut, self.columns, self.options.fill_gaps, scratch)
         if labels is not None and stored is not None:
             self.videos[name] = Video(name, stored, labels)
 
-    def _take_notes(self, recordings: dict[str, Recording], readings: dict[str, Reading]) -> None:
+    def _add_notes(
+        self, recordings: dict[str, Recording], alignments: dict[str, Alignment]
+    ) -> None:
         trimmed = [
-            f"{name} has {reading.frames} frames and {count} labels"
-            for name, reading in readings.items()
-            if (count := recordings[name].annotation.count) not in (None, reading.frames)
+            f"{name} has {alignment.frames} frames and {count} labels"
+            for name, alignment in alignments.items()
+            if (count := recordings[name].annotation.count) not in (None, alignment.frames)
         ]
         if trimmed:
             self.notes.append(
-                f"Cut to the shorter of features and labels: {len(trimmed)} of {len(readings)} "
+                f"Cut to the shorter of features and labels: {len(trimmed)} of {len(alignments)} "
                 f"videos ({trimmed[0]})."
             )
         if columns := {name: None for r in recordings.values() for name in r.file.left_out}:
             self.notes.append(f"Columns left out as no features: {', '.join(list(columns)[:12])}.")
         self.notes += {note: None for r in recordings.values() for note in r.annotation.notes}
-        if self.makes_splits:
-            known = ClassNames(self.folder.videos, "")
-            if unlabelled := [
-                name for name in self.folder.features.paths if known.find(name) is None
-            ]:
-                self.notes.append(f"Left out for lack of labels: {', '.join(unlabelled[:12])}.")
+        unlabelled = [n for n in self.folder.features.paths if self.folder.names.find(n) is None]
+        if unlabelled and self.makes_splits:
+            self.notes.append(f"Left out for lack of labels: {', '.join(unlabelled[:12])}.")
         rates = {r.annotation.rate(self.options) for r in recordings.values()} - {None}
         self.fps = rates.pop() if len(rates) == 1 else None
         if made := self.extraction:
@@ -296,10 +293,10 @@ class DataSet:
                 )
 
 
-def _refuse_title(recording: Recording, reading: Reading) -> None:
+def _refuse_title(recording: Recording, alignment: Alignment) -> None:
     """Without a mapping, nothing else would keep a title from becoming a class."""
-    annotation, (first, *others) = recording.annotation, reading.spans
-    is_surplus = (annotation.count or 0) > reading.frames
+    annotation, (first, *others) = recording.annotation, alignment.spans
+    is_surplus = (annotation.count or 0) > alignment.frames
     if is_surplus and first.end == 1 and all(span.label != first.label for span in others):
         raise DassError(
             f"{annotation.path}, {first.where}: {first.label[:60]!r} looks like a title; start the "

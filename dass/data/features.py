@@ -179,10 +179,13 @@ class FeatureFile:
                 f"{self.source}: has shape {self.shape}, but the model takes {channels} channels"
             )
         if len(fitting) > 1 and channels > 1:
-            raise DassError(
-                f"{self.source}: either axis of {self.shape} could be time; {ASK_FOR_LAYOUT}"
-            )
+            raise self.layout_error()
         return fitting[0]
+
+    def layout_error(self) -> DassError:
+        return DassError(
+            f"{self.source}: either axis of {self.shape} could be time; {ASK_FOR_LAYOUT}"
+        )
 
 
 def open_features(path: Path, options: ReadOptions, scratch: Scratch) -> FeatureFile:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dass.data import features
 from dass.data.annotations import Annotation
-from dass.data.classes import ClassNames
+from dass.data.classes import NameIndex
 from dass.data.options import ReadOptions
 from dass.data.readers import tables
 from dass.data.readers.label_tables import read_label_table
@@ -27,7 +27,7 @@ class Problems:
         self.found: list[str] = []
 
     @contextmanager
-    def noted(self) -> Iterator[None]:
+    def catch(self) -> Iterator[None]:
         try:
             yield
         except DassError as error:
@@ -49,14 +49,10 @@ class Files:
             # Excel's lock files start with ~$.
             if path.suffix.lower() in suffixes and not path.name.startswith("~$"):
                 self.paths[name(path)].append(path)
-        self._names = ClassNames(list(self.paths), str(folder))
-
-    def name(self, video: str) -> str | None:
-        index = self._names.find(video)
-        return None if index is None else self._names.names[index]
+        self.names = NameIndex(self.paths)
 
     def find(self, video: str, named_by: str = "") -> Path:
-        if (name := self.name(video)) is None:
+        if (name := self.names.spelling(video)) is None:
             raise DassError(
                 f"{self.folder / video}{self.suffixes[0]}: no such file, nor one that ends in "
                 f"{', '.join(self.suffixes[1:])}{named_by and f' (named by {named_by})'}"
@@ -82,38 +78,37 @@ class DataFolder:
         self.labels = Files(subfolder(*LABEL_FOLDERS), tuple(LABEL_READERS), lambda path: path.stem)
         # From tables that are named after no video, and name theirs in a column.
         self.shared: dict[str, Annotation] = {}
-        self.videos = [name for name in self.labels.paths if self.features.name(name)]
-        self.without_features: list[str] = []
-        for name, paths in self.labels.paths.items():
-            if self.features.name(name) is None:
-                self.without_features.append(name)
-                if paths[0].suffix.lower() in tables.SUFFIXES:
-                    self._read_shared(name, problems)
+        self.videos = [name for name in self.labels.paths if self.features.names.spelling(name)]
+        self.without_features = [
+            name for name in self.labels.paths if self.features.names.find(name) is None
+        ]
+        for name in list(self.without_features):
+            with problems.catch():
+                self._read_shared(name, problems)
         self.videos = sorted([*self.videos, *self.shared])
-        self._names = ClassNames(self.videos, str(root))
+        self.names = NameIndex(self.videos)
 
     def _read_shared(self, name: str, problems: Problems) -> None:
         path = self.labels.paths[name][0]
-        with problems.noted():
-            found = read_label_table(path, self.options)
-            if found is not None and list(found) != [""]:
-                self.without_features.remove(name)
-                for written, annotation in found.items():
-                    where = annotation.spans[0].where if annotation.spans else "a row"
-                    with problems.noted():
-                        video = features.video_name(
-                            self.features.find(bare_name(written), f"{path}, {where}")
-                        )
-                        if video in self.shared or self.labels.name(video):
-                            raise DassError(f"{path}, {where}: {video} has labels elsewhere too")
-                        self.shared[video] = annotation
+        is_table = path.suffix.lower() in tables.SUFFIXES
+        found = read_label_table(path, self.options) if is_table else None
+        if found is None or list(found) == [""]:
+            return
+        self.without_features.remove(name)
+        for written, annotation in found.items():
+            where = f"{path}, {annotation.spans[0].where if annotation.spans else 'a row'}"
+            with problems.catch():
+                video = features.video_name(self.features.find(bare_name(written), where))
+                if video in self.shared or self.labels.names.spelling(video):
+                    raise DassError(f"{where}: {video} has labels elsewhere too")
+                self.shared[video] = annotation
 
-    def name(self, written: str, named_by: str) -> str:
-        if (index := self._names.find(written)) is None:
+    def find_video(self, written: str, named_by: str) -> str:
+        if (video := self.names.spelling(written)) is None:
             self.labels.find(written, named_by)
             self.features.find(written, named_by)
             raise DassError(f"{named_by}: {written} could be several videos")
-        return self.videos[index]
+        return video
 
     def annotation(self, video: str) -> Annotation:
         if video in self.shared:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dass.data.annotations import Annotation, Span, on_frames
-from dass.data.features import ASK_FOR_LAYOUT, FeatureFile, Features
+from dass.data.features import FeatureFile, Features
 from dass.data.options import SECONDS, ReadOptions
 from dass.errors import DassError
 from dass.metrics.scores import FRAME_TOLERANCE
 
 
-class Reading(NamedTuple):
+class Alignment(NamedTuple):
     features: Features
     spans: list[Span]
     # How many the labels were matched against: the video's, or the features'.
@@ -24,62 +24,59 @@ class Recording:
     file: FeatureFile
     annotation: Annotation
     # One for each layout in which the labels fit the frames.
-    readings: list[Reading]
+    alignments: list[Alignment]
 
 
-def pair_up(file: FeatureFile, annotation: Annotation, options: ReadOptions) -> Recording:
-    readings, errors = [], []
+def align(file: FeatureFile, annotation: Annotation, options: ReadOptions) -> Recording:
+    alignments, errors = [], []
     for features in sorted(file.orientations(options.layout), key=lambda each: -each.frames):
         colon = ":" if annotation.count is not None else ""
         source = f"{file.source}{colon} has shape {file.shape}"
         try:
-            readings.append(_reading(features, annotation, options, source))
+            alignments.append(_align_one(features, annotation, options, source))
         except DassError as error:
             errors.append(error)
             # Segments that are at fault on the longer axis must not turn the video on its side.
             if annotation.count is None:
                 break
-    if not readings:
+    if not alignments:
         raise errors[0]
-    return Recording(file, annotation, readings)
+    return Recording(file, annotation, alignments)
 
 
-def _reading(
+def _align_one(
     features: Features, annotation: Annotation, options: ReadOptions, source: str
-) -> Reading:
+) -> Alignment:
     """Labels count the video's frames, unless they fit only the resampled features'."""
     origin, frames = features.origin, features.frames
-    if origin is None:
-        return Reading(features, on_frames(annotation, frames, options, source), frames)
-    if origin.resampled_to:
+    if origin and origin.resampled_to:
         source += f" from a video of {origin.video_frames} frames"
         last = annotation.count or max((span.end for span in annotation.spans), default=0)
         fits = abs(last - frames) <= FRAME_TOLERANCE < abs(last - origin.video_frames)
         if fits and SECONDS not in (annotation.units, options.units):
-            return Reading(features, on_frames(annotation, frames, options, source), frames)
+            origin = None
+    if origin is None:
+        return Alignment(features, on_frames(annotation, frames, options, source), frames)
     spans = []
     for span in on_frames(annotation, origin.video_frames, options, source, origin.times):
         start, end = origin.picked.searchsorted([span.start, span.end]).tolist()
         spans += [span._replace(start=start, end=end)] if start < end else []
-    return Reading(features, spans, origin.video_frames)
+    return Alignment(features, spans, origin.video_frames)
 
 
-class Consensus:
+class LayoutVote:
     def __init__(self, recordings: Sequence[Recording]) -> None:
-        certain = [r.readings[0].features for r in recordings if len(r.readings) == 1]
+        certain = [r.alignments[0].features for r in recordings if len(r.alignments) == 1]
         if not certain:
             # Only the length changes from video to video.
             ways = [
-                {(x.features.layout, x.features.channels) for x in r.readings} for r in recordings
+                {(x.features.layout, x.features.channels) for x in r.alignments} for r in recordings
             ]
             if len(common := set.intersection(*ways)) != 1:
-                file = recordings[0].file
-                raise DassError(
-                    f"{file.source}: either axis of {file.shape} could be time; {ASK_FOR_LAYOUT}"
-                )
+                raise recordings[0].file.layout_error()
             certain = [
                 x.features
-                for x in recordings[0].readings
+                for x in recordings[0].alignments
                 if (x.features.layout, x.features.channels) in common
             ]
         self.channels = Counter(features.channels for features in certain).most_common(1)[0][0]
@@ -88,10 +85,10 @@ class Consensus:
         lists = Counter(tuple(columns) for columns in named if len(columns) == self.channels)
         self.columns = list(lists.most_common(1)[0][0]) if lists else None
 
-    def choose(self, recording: Recording) -> Reading:
+    def choose(self, recording: Recording) -> Alignment:
         """A square file follows the others."""
         file = recording.file
-        fitting = [x for x in recording.readings if x.features.channels == self.channels]
+        fitting = [x for x in recording.alignments if x.features.channels == self.channels]
         if not fitting:
             raise DassError(
                 f"{file.source}: has shape {file.shape}, but the other videos have "

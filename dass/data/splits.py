@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dass.data.classes import ClassNames, clean_name
+from dass.data.classes import NameIndex, clean_name
 from dass.data.readers import tables
 from dass.data.readers.lines import loosen, quote, split_lines, unquote
 from dass.data.readers.registry import FEATURE_READERS, LABEL_READERS
@@ -80,7 +80,7 @@ def read_groups(group_by: str | None, videos: Sequence[str]) -> dict[str, str]:
 
 def _groups_from_table(path: Path, videos: Sequence[str]) -> dict[str, str]:
     """Rows of a video and its subject. Any row that names no video is a title or a header."""
-    names = ClassNames(videos, "")
+    names = NameIndex(videos)
     groups: dict[str, str] = {}
     for delimiter in tables.DELIMITERS:
         for row in tables.read_rows(path, delimiter, strict=False):
@@ -103,12 +103,12 @@ def deal(groups: Mapping[str, str], parts: int) -> list[list[str]]:
     members: dict[str, list[str]] = defaultdict(list)
     for video in sorted(groups):
         members[groups[video]].append(video)
-    teams = list(members.values())
+    whole = list(members.values())
     # This generator's stream is frozen, so the folds outlast NumPy's releases.
-    shuffled = [teams[index] for index in np.random.RandomState(0).permutation(len(teams))]
+    shuffled = [whole[index] for index in np.random.RandomState(0).permutation(len(whole))]
     dealt: list[list[str]] = [[] for _ in range(parts)]
-    for team in sorted(shuffled, key=len, reverse=True):
-        min(dealt, key=len).extend(team)
+    for group in sorted(shuffled, key=len, reverse=True):
+        min(dealt, key=len).extend(group)
     return [sorted(part) for part in dealt]
 
 

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dass.data.classes import write_mapping
+from dass.data.splits import Fold, write_folds
 from dass.files import write_atomically
 
 CLASSES = ("background", "take", "open", "pour", "stir", "close", "put")
@@ -27,8 +29,6 @@ def write_synthetic_data(
         np.save(root / "features" / f"{name}.npy", features.astype(np.float32))
         text = "".join(f"{CLASSES[label]}\n" for label in labels)
         write_atomically(root / "groundTruth" / f"{name}.txt", text)
-    write_atomically(root / "mapping.txt", "".join(f"{i} {n}\n" for i, n in enumerate(CLASSES)))
+    write_mapping(root / "mapping.txt", CLASSES)
     first_test = videos - max(1, videos // 5)
-    for part, listed in (("train", names[:first_test]), ("test", names[first_test:])):
-        text = "".join(f"{name}.txt\n" for name in listed)
-        write_atomically(root / "splits" / f"{part}.split1.bundle", text)
+    write_folds(root, {1: Fold(names[:first_test], names[first_test:])})

@@ -4,8 +4,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dass.errors import DassError
 
+MAX_PIXELS = 8192 * 8192
 COMMON_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv")
 SUFFIXES = (
     *COMMON_SUFFIXES,
@@ -86,3 +90,18 @@ def find_videos(sources: Iterable[Path]) -> dict[str, Path]:
             if first != path:
                 raise DassError(f"{path}: has the same name as {first}; rename one of them")
     return dict(found.values())
+
+
+def read_picture(path: Path, mode: str = "RGB") -> NDArray[np.uint8]:
+    """Returns the image upright, as a viewer shows it."""
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise DassError(f"{path}: is past the limit of 8192 × 8192")
+            if image.mode.startswith(("I", "F")):
+                raise DassError(f"{path}: has more than 8 bits a pixel; scale it to 8")
+            return np.array(ImageOps.exif_transpose(image).convert(mode))
+    except (OSError, Image.DecompressionBombError) as error:
+        raise DassError(f"{path}: not an image that can be read") from error

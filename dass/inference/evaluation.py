@@ -13,7 +13,7 @@ from dass.errors import DassError
 from dass.inference.predictor import Predictor, load
 from dass.metrics import Scores, evaluate
 from dass.report.predictions import write_labels
-from dass.report.scores import scores_as_json
+from dass.report.tables import scores_as_json
 from dass.report.timeline import write_timeline
 from dass.runs.config import LAST, TEST, VALIDATION
 from dass.runs.record import RunRecord, SegmentationFolder, label_digest

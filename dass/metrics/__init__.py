@@ -1,4 +1,4 @@
-from dass.metrics.scores import FRAME_TOLERANCE, OVERLAPS, PROTOCOLS, Scores, evaluate
-from dass.metrics.segments import Segment, segments
+from dass.metrics.scores import FRAME_TOLERANCE, PROTOCOLS, Scores, evaluate
+from dass.metrics.segments import OVERLAPS, Segment, segments
 
 __all__ = ["FRAME_TOLERANCE", "OVERLAPS", "PROTOCOLS", "Scores", "Segment", "evaluate", "segments"]

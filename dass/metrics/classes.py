@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.metrics.scores import segment_counts_by_class
+from dass.metrics.segments import action_segments, count_hits
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,17 @@ def class_scores(
 ) -> ClassScores:
     """From each video's true and predicted class numbers, of equal length."""
     pairs: Counter[tuple[int, int]] = Counter()
-    segments: Any = np.zeros((classes, 3))
+    hits, segments = np.zeros((2, classes))
     for truth, prediction in videos:
-        codes, counts = np.unique(truth * classes + prediction, return_counts=True)
-        pairs.update(
-            {divmod(c, classes): n for c, n in zip(codes.tolist(), counts.tolist(), strict=True)}
-        )
-        for label, own in segment_counts_by_class(truth, prediction, protocol).items():
-            segments[label] += own
+        keys, counts = np.unique(truth * classes + prediction, return_counts=True)
+        for key, count in zip(keys.tolist(), counts.tolist(), strict=True):
+            pairs[divmod(key, classes)] += count
+        codes: dict[Any, int] = {}
+        both = [action_segments(v.tolist(), [], protocol, codes) for v in (truth, prediction)]
+        for label, code in codes.items():
+            own = [rows[rows[:, 0] == code] for rows in both]
+            hits[label] += count_hits(*own)[-1]
+            segments[label] += sum(map(len, own))
     true, predicted, correct = np.zeros((3, classes), np.int64)
     for (label, other), count in pairs.items():
         true[label] += count
@@ -51,6 +54,6 @@ def class_scores(
             100 * correct / predicted,
             100 * correct / true,
             200 * correct / (true + predicted),
-            200 * segments[:, 0] / segments[:, 1:].sum(1),
+            200 * hits / segments,
             pairs,
         )

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dass.errors import DassError
-from dass.metrics.segments import Segment, segments
+from dass.errors import DassError, check_choice
+from dass.metrics.segments import OVERLAPS, action_segments, count_hits, edit_score
 
-OVERLAPS = (0.10, 0.25, 0.50)
 # The five scores' keys, and their headings.
 HEADLINE = {"f1_10": "F1@10", "f1_25": "F1@25", "f1_50": "F1@50", "edit": "Edit", "acc": "Accuracy"}
 # Where a segment that reaches the last of T frames ends.
@@ -59,10 +57,10 @@ def evaluate(
         # Frames that the prediction lacks count as wrong, and surplus ones not at all.
         correct += sum(map(operator.eq, truth, prediction))
         codes: dict[Hashable, int] = {}
-        true = _action_segments(truth, background, protocol, codes)
-        predicted = _action_segments(prediction, background, protocol, codes)
-        edits.append(_edit_score(true[:, 0], predicted[:, 0]))
-        hits = _count_hits(true, predicted)
+        true = action_segments(truth, background, protocol, codes)
+        predicted = action_segments(prediction, background, protocol, codes)
+        edits.append(edit_score(true[:, 0], predicted[:, 0]))
+        hits = count_hits(true, predicted)
         counts += np.stack([hits, len(predicted) - hits, len(true) - hits])
     tp, fp, fn = counts
     return Scores(
@@ -78,24 +76,8 @@ def evaluate(
     )
 
 
-def segment_counts_by_class(
-    truth: Any, prediction: Any, protocol: str
-) -> dict[Hashable, NDArray[np.int64]]:
-    """Each class's hits at the largest overlap, and its true and predicted segments."""
-    codes: dict[Hashable, int] = {}
-    true, predicted = (
-        _action_segments(_plain(v), [], protocol, codes) for v in (truth, prediction)
-    )
-    counts = {}
-    for label, code in codes.items():
-        own = true[true[:, 0] == code], predicted[predicted[:, 0] == code]
-        counts[label] = np.array([_count_hits(*own)[-1], *map(len, own)])
-    return counts
-
-
 def check_protocol(protocol: str) -> None:
-    if protocol not in PROTOCOLS:
-        raise DassError(f"unknown protocol {protocol!r}; choose from {', '.join(PROTOCOLS)}")
+    check_choice("protocol", protocol, PROTOCOLS)
 
 
 def _plain(labels: Any) -> list[Hashable]:
@@ -117,44 +99,3 @@ def _checked_pairs(
         if isinstance(truth[0], str) != isinstance(prediction[0], str):
             raise DassError(f"video {index}: class names on one side, numbers on the other")
     return pairs
-
-
-def _action_segments(
-    labels: list[Hashable], background: list[Hashable], protocol: str, codes: dict[Hashable, int]
-) -> NDArray[np.int64]:
-    """Rows of (label code, start, end)."""
-    runs = segments(labels)
-    if protocol == "legacy":
-        runs[-1] = Segment(runs[-1].label, runs[-1].start, runs[-1].end - 1)
-    rows = [
-        (codes.setdefault(label, len(codes)), start, end)
-        for label, start, end in runs
-        if label not in background
-    ]
-    return np.array(rows, dtype=np.int64).reshape(-1, 3)
-
-
-def _edit_score(first: NDArray[np.int64], second: NDArray[np.int64]) -> float:
-    shorter, longer = sorted((first, second), key=len)
-    if len(longer) == 0:
-        return 100.0
-    positions = np.arange(len(longer) + 1)
-    distances = positions
-    for done, label in enumerate(shorter, start=1):
-        best = np.minimum(distances[1:] + 1, distances[:-1] + (longer != label))
-        # An insertion costs one more than the cell to its left: a running minimum.
-        distances = np.minimum.accumulate(np.append(done, best) - positions) + positions
-    return 100 * (1 - int(distances[-1]) / len(longer))
-
-
-def _count_hits(true: NDArray[np.int64], predicted: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each predicted segment has one chance, on the true segment that it overlaps best."""
-    best_overlap = np.zeros(len(true))
-    labels, starts, ends = true.T
-    for label, start, end in predicted if len(true) else ():
-        shared = np.minimum(ends, end) - np.maximum(starts, start)
-        spanned = np.maximum(ends, end) - np.minimum(starts, start)
-        overlaps = shared / np.maximum(spanned, 1) * (labels == label)
-        best = overlaps.argmax()
-        best_overlap[best] = max(best_overlap[best], overlaps[best])
-    return np.array([(best_overlap >= threshold).sum() for threshold in OVERLAPS])

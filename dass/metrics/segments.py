@@ -1,6 +1,13 @@
+"""Segments, and the edit score and hits between two videos' segments."""
+
 import itertools
 from collections.abc import Hashable, Iterable
 from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+OVERLAPS = (0.10, 0.25, 0.50)
 
 Label = TypeVar("Label", bound=Hashable)
 
@@ -19,3 +26,44 @@ def segments(labels: Iterable[Label]) -> list[Segment[Label]]:
         runs.append(Segment(label, start, end))
         start = end
     return runs
+
+
+def action_segments(
+    labels: list[Hashable], background: list[Hashable], protocol: str, codes: dict[Hashable, int]
+) -> NDArray[np.int64]:
+    """Rows of (label code, start, end)."""
+    runs = segments(labels)
+    if protocol == "legacy":
+        runs[-1] = Segment(runs[-1].label, runs[-1].start, runs[-1].end - 1)
+    rows = [
+        (codes.setdefault(label, len(codes)), start, end)
+        for label, start, end in runs
+        if label not in background
+    ]
+    return np.array(rows, dtype=np.int64).reshape(-1, 3)
+
+
+def edit_score(first: NDArray[np.int64], second: NDArray[np.int64]) -> float:
+    shorter, longer = sorted((first, second), key=len)
+    if len(longer) == 0:
+        return 100.0
+    positions = np.arange(len(longer) + 1)
+    distances = positions
+    for done, label in enumerate(shorter, start=1):
+        best = np.minimum(distances[1:] + 1, distances[:-1] + (longer != label))
+        # An insertion costs one more than the cell to its left: a running minimum.
+        distances = np.minimum.accumulate(np.append(done, best) - positions) + positions
+    return 100 * (1 - int(distances[-1]) / len(longer))
+
+
+def count_hits(true: NDArray[np.int64], predicted: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each predicted segment has one chance, on the true segment that it overlaps best."""
+    best_overlap = np.zeros(len(true))
+    labels, starts, ends = true.T
+    for label, start, end in predicted if len(true) else ():
+        shared = np.minimum(ends, end) - np.maximum(starts, start)
+        spanned = np.maximum(ends, end) - np.minimum(starts, start)
+        overlaps = shared / np.maximum(spanned, 1) * (labels == label)
+        best = overlaps.argmax()
+        best_overlap[best] = max(best_overlap[best], overlaps[best])
+    return np.array([(best_overlap >= threshold).sum() for threshold in OVERLAPS])

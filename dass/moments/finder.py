@@ -22,7 +22,7 @@ from dass.moments.networks import Detector, Grounder
 from dass.moments.record import Record, build_network
 from dass.moments.text import MAX_WORDS, words_of
 from dass.moments.videos import Clock, binned
-from dass.report.score_map import write_score_map
+from dass.report.figures import write_score_map
 from dass.runs.folder import RunFolder
 
 MAX_DETECTIONS = 200

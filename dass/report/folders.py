@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dass.data.annotations import by_frame
+from dass.data.annotations import from_frame_labels
 from dass.data.classes import ClassNames, read_mapping, resolve_labels
 from dass.data.readers.lines import read_label_lines
 from dass.errors import DassError
@@ -42,22 +42,21 @@ def score_folders(
     if mapping.is_file():
         classes = read_mapping(mapping)
     else:
-        classes, strangers = _classes_seen(
+        classes, unknown = _classes_seen(
             [lines[truth_files[video]] for video in prediction_files],
             [lines[path] for path in prediction_files.values()],
             prediction_folder,
         )
-        if strangers:
-            notes.append(f"Predicted, but in none of these videos' truth: {', '.join(strangers)}.")
-    labels = {
-        path: [
-            classes.names[index]
-            for index in resolve_labels(by_frame(path, found).spans, classes, path)
-        ]
-        for path, found in lines.items()
-    }
-    truths = {video: labels[truth_files[video]] for video in prediction_files}
-    predictions = {video: labels[path] for video, path in prediction_files.items()}
+        if unknown:
+            notes.append(f"Predicted, but in none of these videos' truth: {', '.join(unknown)}.")
+
+    def labels(path: Path) -> list[str]:
+        spans = from_frame_labels(path, lines[path]).spans
+        return [classes.names[index] for index in resolve_labels(spans, classes, path)]
+
+    truths, predictions = {}, {}
+    for video, path in prediction_files.items():
+        truths[video], predictions[video] = labels(truth_files[video]), labels(path)
 
     uneven = [video for video in truths if len(truths[video]) != len(predictions[video])]
     for video in uneven:
@@ -99,7 +98,7 @@ def _classes_seen(
     """Stands in for a mapping. Also returns the names that only the predictions have."""
     true = ClassNames(sorted({name for lines in truths for _, name in lines}), "the truth")
     predicted = {name for lines in predictions for _, name in lines}
-    strangers = sorted(name for name in predicted if true.find(name) is None)
+    unknown = sorted(name for name in predicted if true.find(name) is None)
     if all(name.isdigit() for name in predicted) != all(name.isdigit() for name in true.names):
         raise DassError(f"{folder}: class numbers on one side and class names on the other")
-    return ClassNames([*true.names, *strangers], "the truth"), strangers
+    return ClassNames([*true.names, *unknown], "the truth"), unknown

@@ -1,15 +1,14 @@
 """One video's predicted segments as a file."""
 
 import html
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from dass.errors import DassError
-from dass.files import write_atomically
-from dass.report.spreadsheets import as_csv
+from dass.files import write_atomically, write_json
+from dass.report.tables import as_csv
 from dass.report.timeline import write_timeline
 
 FORMATS = ("txt", "csv", "json", "eaf", "vtt", "png", "mstcn")
@@ -61,8 +60,7 @@ def write_segments(
         write_atomically(path, as_csv([list(rows[0]), *(list(row.values()) for row in rows)]))
     elif file_format == "json":
         content = {"video": video, "frames": segments[-1].end_frame, "fps": fps}
-        content |= {"segments": [_fields(segment) for segment in segments]}
-        write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+        write_json(path, content | {"segments": [_fields(segment) for segment in segments]})
     else:
         write_atomically(path, _as_elan(segments) if file_format == "eaf" else _as_webvtt(segments))
 

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dass.metrics.scores import HEADLINE
-from dass.report import spreadsheets
+from dass.report.tables import as_csv as rows_as_csv
 
 if TYPE_CHECKING:
     from dass.study.summary import Spread, Summary
@@ -55,7 +55,7 @@ def as_csv(summary: Summary) -> str:
     for model in summary.models:
         values = [v if v is None else round(v, 4) for s in model.scores().values() for v in s]
         rows.append([model.name, *values, model.epochs, summary.data, *statements.values()])
-    return spreadsheets.as_csv(rows)
+    return rows_as_csv(rows)
 
 
 def as_json(summary: Summary) -> str:

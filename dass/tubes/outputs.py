@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from dass.errors import DassError
 from dass.files import refuse_existing, write_atomically, write_json
 from dass.progress import Monitor
-from dass.report.spreadsheets import as_csv
+from dass.report.tables import as_csv
 from dass.report.timeline import class_levels
 from dass.tubes.boxes import Tube
 from dass.tubes.finder import Finder

@@ -16,7 +16,7 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoR
 from numpy.typing import NDArray
 
 from dass.data import limits, video_files
-from dass.data.pictures import MAX_PIXELS, read_picture
+from dass.data.video_files import MAX_PIXELS, read_picture
 from dass.errors import DassError
 from dass.video.clock import Timed, timed
 

@@ -16,11 +16,25 @@ from dass.data.readers.tables import LABEL_HEADINGS, MISSING, Row, is_number
 from dass.errors import DassError
 
 # A model would learn from these where in the recording it is, or the answer itself.
-_CLOCKS = {"time", "timestamp", "timestamps", "t", "frame", "frames", "index", "idx", "sample"}
-_CLOCKS |= {"date", "datetime", "seconds", "unnamed", "elapsed"}
-_FILLERS = {"s", "sec", "ms", "us", "ns", "no", "number", "num", "id", "0", "stamp", "utc", "unix"}
-_ANSWERS = {*LABEL_HEADINGS, "subject", "participant", "user", "video", "target"}
-_ANSWERS -= {"phase", "step"}
+_TIME_WORDS = {"time", "timestamp", "timestamps", "t", "frame", "frames", "index", "idx", "sample"}
+_TIME_WORDS |= {"date", "datetime", "seconds", "unnamed", "elapsed"}
+_IGNORED_WORDS = {
+    "s",
+    "sec",
+    "ms",
+    "us",
+    "ns",
+    "no",
+    "number",
+    "num",
+    "id",
+    "0",
+    "stamp",
+    "utc",
+    "unix",
+}
+_LABEL_NAMES = {*LABEL_HEADINGS, "subject", "participant", "user", "video", "target"}
+_LABEL_NAMES -= {"phase", "step"}
 _POSE_ROWS = ("scorer", "individuals", "bodyparts", "coords")
 _ROWS_AT_ONCE = 2048
 
@@ -30,7 +44,7 @@ def read_feature_table(path: Path, options: ReadOptions) -> StoredArray:
     start = next((index for index, row in enumerate(head) if _is_data(row, numeric)), None)
     if start is None:
         raise DassError(f"{path}: has no rows of numbers")
-    if start + 1 < len(head) and _counts_columns(head[start], head[start + 1]):
+    if start + 1 < len(head) and _is_numbered_header(head[start], head[start + 1]):
         start += 1
     body = head[start:]
     width = statistics.mode(len(row.cells) for row in body)
@@ -42,7 +56,7 @@ def read_feature_table(path: Path, options: ReadOptions) -> StoredArray:
         if not name and not any(cells):
             continue
         is_text = any(cells) and all(_is_word(cell) for cell in cells if cell)
-        if is_text or (column == 0 and first_is_index) or _is_no_feature(name, cells):
+        if is_text or (column == 0 and first_is_index) or _is_time_or_label(name, cells):
             left_out.append(name or f"column {column + 1}")
         else:
             kept.append(column)
@@ -88,7 +102,7 @@ def _is_data(row: Row, numeric: list[int]) -> bool:
     return is_whole and (2 * (numbers + marked) > len(numeric) or only_gaps)
 
 
-def _counts_columns(row: Row, following: Row) -> bool:
+def _is_numbered_header(row: Row, following: Row) -> bool:
     """True of the header 0, 1, 2, … that pandas writes above unnamed columns."""
     cells = row.cells[1:] if row[0] == "" else row.cells
     counts = len(cells) > 1 and cells == [str(index) for index in range(len(cells))]
@@ -116,15 +130,15 @@ def _is_word(cell: str) -> bool:
     return bool(is_date) or not (re.match(r"[-+−.(\s]*\d", cell) or cell.casefold() in MISSING)
 
 
-def _is_no_feature(name: str, cells: list[str]) -> bool:
-    parts = [word for word in tables.words(name) if word not in _FILLERS]
+def _is_time_or_label(name: str, cells: list[str]) -> bool:
+    parts = [word for word in tables.words(name) if word not in _IGNORED_WORDS]
     if parts in (["t"], ["index"], ["sample"]):
         # These may also be a temperature, a finger or a measurement.
         numbers = [
             float(cell.replace(",", ".")) for cell in cells if re.fullmatch(r"\d+([.,]\d+)?", cell)
         ]
         return len(numbers) == len(cells) and all(a < b for a, b in itertools.pairwise(numbers))
-    return bool(parts) and (set(parts) <= _CLOCKS or " ".join(parts) in _ANSWERS)
+    return bool(parts) and (set(parts) <= _TIME_WORDS or " ".join(parts) in _LABEL_NAMES)
 
 
 def _numbers(

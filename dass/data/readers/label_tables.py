@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from dass.data.annotations import Annotation, Span, by_frame
+from dass.data.annotations import Annotation, Span, from_frame_labels
 from dass.data.classes import clean_name
 from dass.data.options import FRAMES, SECONDS, ReadOptions
 from dass.data.readers import boris, tables
@@ -37,7 +37,7 @@ def read_text_labels(path: Path, options: ReadOptions) -> dict[str, Annotation]:
         raise DassError(
             f"{path}: has no header that names a label and either a start and an end, or a frame"
         )
-    return {"": by_frame(path, lines)}
+    return {"": from_frame_labels(path, lines)}
 
 
 def read_label_table(path: Path, options: ReadOptions) -> dict[str, Annotation] | None:
@@ -129,4 +129,4 @@ def _frames(table: Table, rows: list[Row], label: int) -> Annotation:
                     f"{row.location}: has frame {number:g} where frame "
                     f"{expected:g} should be; it needs a row for every frame"
                 )
-    return by_frame(table.path, ((row.line, clean_name(row[label])) for row in rows))
+    return from_frame_labels(table.path, ((row.line, clean_name(row[label])) for row in rows))

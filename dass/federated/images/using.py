@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dass.data.pictures import read_picture
+from dass.data.video_files import read_picture
 from dass.errors import DassError
 from dass.federated.images.files import read_images, read_pixels
 from dass.federated.images.run import ImageModel

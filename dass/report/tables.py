@@ -1,5 +1,9 @@
+"""Scores as JSON and as tables for a terminal, and rows as CSV."""
+
+import csv
 import dataclasses
-from collections.abc import Mapping, Sequence
+import io
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -7,7 +11,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from dass.metrics.scores import HEADLINE, OVERLAPS, PROTOCOLS, Scores
+from dass.metrics.scores import HEADLINE, PROTOCOLS, Scores
+from dass.metrics.segments import OVERLAPS
 
 
 def scores_as_json(scores: Scores) -> dict[str, Any]:
@@ -35,3 +40,15 @@ def figures_table(figures: Mapping[str, float], title: str, notes: Sequence[str]
         table.add_column(heading, justify="right")
     table.add_row(*(f"{value:.1f}" for value in figures.values()))
     return Group(Text(title, "bold"), table, *(Text(line, "dim") for line in notes))
+
+
+def as_csv(rows: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_as_text, row) for row in rows)
+    return text.getvalue()
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if is_formula else cell
