@@ -1,3 +1,5 @@
+"""Reads and checks data sets: features, labels, classes and splits."""
+
 from dass.data.checking import check
 from dass.data.dataset import DataSet, Split, Video, read_split
 from dass.data.options import ReadOptions

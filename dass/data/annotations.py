@@ -1,4 +1,4 @@
-"""One video's labels as spans, whatever file they came from, and how they fall on its frames."""
+"""One video's labels as spans, from a file of any format, and their placement on frames."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -14,12 +14,15 @@ from dass.data.readers.lines import loosen
 from dass.errors import DassError
 from dass.metrics.scores import FRAME_TOLERANCE
 
+ASK_FOR_FPS = "pass --fps with the features' frame rate"
 _ASK_FOR_UNITS = f"pass --units {FRAMES}, {INCLUSIVE}, {FROM_ONE} or {SECONDS}"
-# People place the end of a recording, and rates are rounded, only this well.
+# Annotators mark the end of a recording imprecisely, and frame rates are rounded.
 _SLACK_SECONDS, _SLACK_SHARE = 0.5, 0.005
 
 
 class Span(NamedTuple):
+    """A labelled stretch of time, in the units of its annotation."""
+
     label: str
     start: float
     end: float
@@ -28,24 +31,28 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Annotation:
+    """One video's labels as its file gives them, before they are placed on frames."""
+
     path: Path
     spans: list[Span]
     # FRAMES, SECONDS, or None for whole numbers that could be either.
     units: str | None
     # The number of labels, in a file that has one for each frame.
     count: int | None = None
-    # What the file says of its recording.
+    # The recording's frame rate and duration, if the file states them.
     fps: float | None = None
     seconds: float | None = None
     notes: list[str] = field(default_factory=list)
 
     def rate(self, options: ReadOptions) -> float | None:
-        # A video's rate need not be its features', so it counts only if the length can confirm it.
+        """Returns the frame rate from --fps, or else from the label file."""
+        # The features may have another rate than the video, so the file's rate needs a duration
+        # to check it against.
         return options.fps or (self.fps if self.seconds else None)
 
 
 def from_frame_labels(path: Path, labels: Iterable[tuple[int, str]]) -> Annotation:
-    """From (line, label) for each frame. An empty label is a gap."""
+    """Builds spans from a (line number, label) for each frame. An empty label is a gap."""
     spans, start = [], 0
     for label, group in itertools.groupby(labels, key=lambda pair: pair[1]):
         lines = [line for line, _ in group]
@@ -63,9 +70,10 @@ def on_frames(
     source: str,
     times: NDArray[np.float64] | None = None,
 ) -> list[Span]:
-    """In order, in whole frames, and with the gaps as background. `source` names the features.
+    """Returns sorted spans in whole frames, with the gaps between them labelled as background.
 
-    `times` has each frame's start and the last one's end, where they are known.
+    `source` describes the features in errors, such as "a.npy has shape (8, 100)". `times` has each
+    frame's start and the last frame's end in seconds, if they are known.
     """
     path, spans = annotation.path, sorted(annotation.spans, key=lambda span: span[1:3])
     if annotation.count is not None:
@@ -89,8 +97,8 @@ def on_frames(
         at = f"{path}, {span.where}"
         if end < start or start < 0 or (end == start and units != SECONDS):
             raise DassError(
-                f"{at}: {span.label!r} from {span.start:g} to {span.end:g} holds no frame; if the "
-                f"file counts another way, {_ASK_FOR_UNITS}"
+                f"{at}: {span.label!r} from {span.start:g} to {span.end:g} covers no frame; if the "
+                f"file counts frames differently, {_ASK_FOR_UNITS}"
             )
         if end > frames + slack:
             speed = f" at {rate:g} frames a second" if units == SECONDS else ""
@@ -100,8 +108,8 @@ def on_frames(
             other = placed[-1]
             if loosen(other.label) != loosen(span.label):
                 raise DassError(
-                    f"{at}: {span.label!r} overlaps {other.label!r} of {other.where}, and a frame "
-                    "has one label"
+                    f"{at}: {span.label!r} overlaps {other.label!r} of {other.where}, but a frame "
+                    "can have only one label"
                 )
             placed[-1] = other._replace(end=max(other.end, span.end))
         elif span.start < span.end:
@@ -112,6 +120,7 @@ def on_frames(
 def _choose_units(
     annotation: Annotation, spans: list[Span], frames: int, options: ReadOptions
 ) -> str:
+    """Returns the units of the spans, or asks for --units if they are ambiguous."""
     path, units = annotation.path, annotation.units
     if units == SECONDS or not spans:
         return units or FRAMES
@@ -122,15 +131,16 @@ def _choose_units(
         could_be_seconds = last * (options.fps or 5) <= frames + FRAME_TOLERANCE
         if could_be_seconds and options.fps != 1:
             raise DassError(
-                f"{path}: its last segment ends at {last:g} of {frames} frames, so these could be "
-                f"seconds; name the columns start_frame and end_frame, or {_ASK_FOR_UNITS}"
+                f"{path}: its last segment ends at {last:g} of {frames} frames, so its times "
+                "could be seconds; name the columns start_frame and end_frame, or "
+                f"{_ASK_FOR_UNITS}"
             )
     ends = {span.end for span in spans}
-    one = [span for span in spans if span.start - 1 in ends]
-    if one and not any(span.start in ends for span in spans if span.start < span.end):
+    adjacent = [span for span in spans if span.start - 1 in ends]
+    if adjacent and not any(span.start in ends for span in spans if span.start < span.end):
         raise DassError(
-            f"{path}, {one[0].where}: starts one frame after the segment before ends, so the ends "
-            f"may be inclusive; {_ASK_FOR_UNITS}"
+            f"{path}, {adjacent[0].where}: starts one frame after the previous segment ends, so "
+            f"the ends may be inclusive; {_ASK_FOR_UNITS}"
         )
     return FRAMES
 
@@ -142,14 +152,14 @@ def _time_to_frame(
     source: str,
     times: NDArray[np.float64] | None,
 ) -> tuple[float, Callable[[float], float]]:
-    """The mean frame rate, and where among the frames a time falls."""
+    """Returns the mean frame rate, and a function from seconds to a fractional frame number."""
     rate = annotation.rate(options) if times is None else frames / float(times[-1])
     if rate is None:
-        raise DassError(f"{annotation.path}: is in seconds; pass --fps, the features' frame rate")
+        raise DassError(f"{annotation.path}: its times are in seconds; {ASK_FOR_FPS}")
     if annotation.seconds is not None:
         slack = _SLACK_SECONDS + FRAME_TOLERANCE / rate + _SLACK_SHARE * annotation.seconds
         if abs(frames / rate - annotation.seconds) > slack:
-            advice = "; pass --fps, the features' frame rate" if times is None else ""
+            advice = f"; {ASK_FOR_FPS}" if times is None else ""
             raise DassError(
                 f"{annotation.path}: its recording lasts {annotation.seconds:g} s, which at "
                 f"{rate:g} frames a second is {annotation.seconds * rate:.0f} frames, but "
@@ -182,17 +192,17 @@ def _fill_with_background(spans: list[Span], frames: int, options: ReadOptions) 
 def choose_tracks(
     path: Path, tracks: dict[str, list[Span]], options: ReadOptions, kind: str
 ) -> list[Span]:
-    """The spans of the tiers or subjects that were asked for, or of the only one."""
+    """Returns the spans of the tiers or subjects that --track names, or of the only one."""
     names = [name for name, spans in tracks.items() if spans]
     held = ", ".join(map(repr, names[:12])) or "none"
     if options.tracks:
         wanted = {name.casefold() for name in options.tracks}
         if not any(name.casefold() in wanted for name in tracks):
-            raise DassError(f"{path}: has no {kind} {options.tracks[0]!r}; it has {held}")
+            raise DassError(f"{path}: has no {kind} {options.tracks[0]!r}; its {kind}s are: {held}")
         names = [name for name in names if name.casefold() in wanted]
     elif len(names) > 1:
         raise DassError(
-            f"{path}, {tracks[names[1]][0].where}: has several {kind}s ({held}); choose with "
-            "--track"
+            f"{path}, {tracks[names[1]][0].where}: has several {kind}s ({held}); choose one "
+            "with --track"
         )
     return [span for name in names for span in tracks[name]]

@@ -1,4 +1,4 @@
-"""Every problem of a data set at once, and a summary of the rest."""
+"""Lists every problem of a data set at once, and summarises the videos that have none."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,8 @@ from dass.metrics.segments import segments
 
 @dataclass(frozen=True)
 class ClassSummary:
+    """How many videos, segments and frames a class has."""
+
     name: str
     videos: int
     segments: int
@@ -22,19 +24,40 @@ class ClassSummary:
 
 @dataclass(frozen=True)
 class Checked:
-    """The summary covers the videos that have no problem."""
+    """The result of `check`. The summary covers only the videos that have no problem.
+
+    Attributes:
+        problems: One line for each fault that would stop training.
+        notes: Remarks that do not stop training, such as columns that were left out.
+        channels: The length of a frame's feature vector.
+        lengths: The number of frames, by video name.
+        classes: A summary of each class, in the mapping's order.
+        splits: The numbers of training and test videos, by split number.
+    """
 
     problems: list[str]
     notes: list[str]
     channels: int
     lengths: dict[str, int]
     classes: list[ClassSummary]
-    # The numbers of training and of test videos.
     splits: dict[int, tuple[int, int]]
 
 
 def check(root: Path | str, *, on_progress: OnProgress | None = None, **options: Any) -> Checked:
-    """Writes nothing. `options` are those of `ReadOptions`."""
+    """Reads every file of a data set and collects all its problems. It writes nothing.
+
+    Args:
+        root: The data set's folder.
+        on_progress: Called with (steps done, steps in all) as the files are read.
+        **options: Fields of `ReadOptions`, such as `fps=30`.
+
+    Returns:
+        A `Checked`: the problems, the notes, and a summary of the classes, lengths and splits.
+
+    Raises:
+        DassError: If an option is invalid, or the folder or its folder of features or of labels
+            is missing.
+    """
     data = DataSet(root, ReadOptions(**options), collect_problems=True, on_progress=on_progress)
     names = data.classes.names
     durations: list[list[int]] = [[] for _ in names]
@@ -63,13 +86,14 @@ def _notes(data: DataSet, videos_by_class: list[set[str]]) -> list[str]:
         notes.append("There is no mapping.txt; training will write one with these classes.")
     if data.makes_splits:
         notes.append(
-            "There are no splits; training will write these. --group-by keeps subjects apart."
+            "There are no splits; training will write the ones shown. Pass --group-by to keep "
+            "each subject's videos in one fold."
         )
     else:
         listed = {name.casefold() for fold in data.folds.values() for part in fold for name in part}
         files = {*data.folder.features.paths, *data.folder.without_features}
         if unused := sorted(name for name in files if name.casefold() not in listed):
-            notes.append(f"In no split: {', '.join(unused[:12])}.")
+            notes.append(f"These videos are in no split: {', '.join(unused[:12])}.")
     if not data.problems.found:
         for number, fold in data.folds.items():
             pairs = zip(data.classes.names, videos_by_class, strict=True)
@@ -78,6 +102,7 @@ def _notes(data: DataSet, videos_by_class: list[set[str]]) -> list[str]:
             ]
             if unseen:
                 notes.append(
-                    f"Split {number} tests classes that it never saw: {', '.join(unseen[:12])}."
+                    f"Split {number} has classes in its test videos that are in none of its "
+                    f"training videos: {', '.join(unseen[:12])}."
                 )
     return notes

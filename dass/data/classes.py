@@ -20,7 +20,7 @@ _ENTRY = re.compile(r'"?(-?\d{1,18})"?[\s,;]+(.+)')
 
 
 class NameIndex:
-    """Finds a name as written or, where only one class fits, in another case or spacing."""
+    """Looks a name up exactly or, if only one name then matches, ignoring case and spacing."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = list(names)
@@ -33,16 +33,19 @@ class NameIndex:
         return self._exact[name] if name in self._exact else self._loose.get(loosen(name))
 
     def spelling(self, name: str) -> str | None:
+        """Returns the name as this index spells it, or None if it is not there."""
         return None if (index := self.find(name)) is None else self.names[index]
 
 
 class ClassNames(NameIndex):
+    """The classes in order. `source` tells error messages where they came from."""
+
     def __init__(self, names: Iterable[str], source: str) -> None:
         super().__init__(names)
         self.source = source
 
     def background(self, wanted: Sequence[str] | None) -> list[str]:
-        """The classes that edit and F1 leave out: by default "background", if there is one."""
+        """Returns the classes that edit and F1 leave out: by default "background", if it exists."""
         names = []
         for name in ["background"] if wanted is None else filter(None, wanted):
             if (found := self.spelling(name)) is not None:
@@ -53,7 +56,7 @@ class ClassNames(NameIndex):
 
 
 def read_mapping(path: Path) -> ClassNames:
-    """Lines of `<id> <name>`, after any title or header. The ids only put the classes in order."""
+    """Reads lines of `<id> <name>`, after any title or header. The ids only order the classes."""
     names: dict[int, str] = {}
     for number, text in split_lines(read_text(path)):
         entry = _ENTRY.fullmatch(text)
@@ -74,9 +77,12 @@ def read_mapping(path: Path) -> ClassNames:
 
 def _check_class(name: str, count: int, where: str) -> None:
     if name.startswith("#"):
-        raise DassError(f"{where}: {name!r} would be a comment in a label file")
+        raise DassError(
+            f"{where}: the class {name!r} starts with #, so it would be a comment in a label "
+            "file; rename it"
+        )
     if count > MAX_CLASSES:
-        raise DassError(f"{where}: past the limit of {MAX_CLASSES:,} classes")
+        raise DassError(f"{where}: there are more classes than the limit of {MAX_CLASSES:,}")
 
 
 def write_mapping(path: Path, names: Sequence[str]) -> None:
@@ -85,13 +91,16 @@ def write_mapping(path: Path, names: Sequence[str]) -> None:
 
 
 def clean_name(cell: str) -> str:
-    """On one line, and without the ' that keeps a spreadsheet from running it as a formula."""
+    """Puts a cell on one line, and drops the ' that stops a spreadsheet from running a formula."""
     printable = "".join(" " if unicodedata.category(char) == "Cc" else char for char in cell)
     return re.sub(r"^'(?=[=+\-@])", "", " ".join(printable.split()))
 
 
 def classes_of(files: Iterable[tuple[Path, Sequence[Span]]], source: str) -> ClassNames:
-    """Background first, then by name. Spellings that differ only in case or spacing are one."""
+    """Collects the classes of the spans: background first, then the others by name.
+
+    Spellings that differ only in case or spacing are one class, with the commonest spelling.
+    """
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for path, spans in files:
         for span in spans:
@@ -104,6 +113,7 @@ def classes_of(files: Iterable[tuple[Path, Sequence[Span]]], source: str) -> Cla
 
 
 def class_of(span: Span, classes: ClassNames, path: Path) -> int:
+    """Returns the class number of a span's label. The error suggests a similar name."""
     if (index := classes.find(span.label)) is None:
         similar = difflib.get_close_matches(span.label[:60], classes.names, 1, 0.5)
         raise DassError(
@@ -114,6 +124,6 @@ def class_of(span: Span, classes: ClassNames, path: Path) -> int:
 
 
 def resolve_labels(spans: Sequence[Span], classes: ClassNames, path: Path) -> NDArray[np.int64]:
-    """A class for each frame of spans that leave no gap."""
+    """Returns the class number of each frame, from sorted spans that leave no gap."""
     found = np.array([class_of(span, classes, path) for span in spans], dtype=np.int64)
     return found.repeat([int(span.end - span.start) for span in spans])

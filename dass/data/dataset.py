@@ -25,30 +25,48 @@ from dass.data.origins import Extraction
 from dass.data.splits import Fold
 from dass.errors import DassError
 
-# Called with (files checked, files in all).
+# Called with (steps done, steps in all). Each video takes two steps.
 OnProgress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
 class Video:
+    """One recording's features and labels.
+
+    Attributes:
+        name: The name of its files, without their endings.
+        stored: Its features on disk; `features()` reads them.
+        labels: (frames,) class numbers, which index the data set's `classes.names`.
+    """
+
     name: str
     stored: Features
     labels: NDArray[np.int64]
 
     @property
     def path(self) -> Path:
+        """The file that holds the features."""
         return Path(self.stored.source)
 
     def features(self) -> NDArray[np.float32]:
-        """(channels, frames), mapped on each call, so a data set need not fit in memory."""
+        """Returns (channels, frames), memory-mapped, so a data set need not fit in memory."""
         return self.stored.read()
 
     def every(self, step: int) -> "Video":
+        """Returns the video with only every `step`-th frame, starting with the first."""
         return Video(self.name, self.stored.every(step), self.labels[::step].copy())
 
 
 @dataclass(frozen=True)
 class Split:
+    """The training and test videos of one split.
+
+    Attributes:
+        data: The data set, which also gives the split's `classes`, `channels` and `notes`.
+        train: The training videos.
+        test: The test videos.
+    """
+
     data: "DataSet"
     train: list[Video]
     test: list[Video]
@@ -74,7 +92,21 @@ def read_split(
     on_progress: OnProgress | None = None,
     **options: Any,
 ) -> Split:
-    """`options` are those of `ReadOptions`."""
+    """Reads one split of a data set, and checks every file that it uses. It writes nothing.
+
+    Args:
+        root: The data set's folder.
+        split: The split's number, from 1.
+        test_only: Whether to skip the split's list of training videos.
+        on_progress: Called with (steps done, steps in all) as the files are read.
+        **options: Fields of `ReadOptions`, such as `fps=30`.
+
+    Returns:
+        The split's videos. Each has (channels, frames) features and (frames,) labels.
+
+    Raises:
+        DassError: At the first problem with a file. `check` lists them all.
+    """
     data = DataSet(
         root, ReadOptions(**options), [split], test_only=test_only, on_progress=on_progress
     )
@@ -82,7 +114,33 @@ def read_split(
 
 
 class DataSet:
-    """Makes the mapping and the splits where there are none, but writes them only in `save`."""
+    """A folder of features and labels, read and checked.
+
+    A missing mapping or missing splits are made in memory, and written only by `save`.
+
+    Args:
+        root: The data set's folder.
+        options: How to read its files.
+        numbers: The splits whose videos are read; by default all.
+        test_only: Whether to skip the splits' lists of training videos.
+        whole: If the folder has no splits, make none: all its videos are for training or, with
+            `test_only`, for testing.
+        columns: The columns that feature tables must have, in order; by default those that most
+            of the tables have.
+        collect_problems: Whether to list problems in `problems.found` instead of raising the first.
+        on_progress: Called with (steps done, steps in all) as the files are read.
+
+    Attributes:
+        videos: The videos that were read, by name.
+        folds: The names of the training and test videos, by split number.
+        numbers: The numbers of all the splits, including those that were not read.
+        groups: Each video's subject, from `options.group_by`; without it, the video's own name.
+        classes: The classes; `classes.names` lists them in order.
+        channels: The length of a frame's feature vector.
+        fps: The features' frame rate, or None if it is unknown or differs between videos.
+        extraction: How `dass extract` made the features, or None if it did not make them.
+        notes: Remarks for the user, such as columns that were left out.
+    """
 
     def __init__(
         self,
@@ -96,12 +154,6 @@ class DataSet:
         collect_problems: bool = False,
         on_progress: OnProgress | None = None,
     ) -> None:
-        """Reads the videos of the splits `numbers`, by default of all.
-
-        Tables must have the `columns`, by default those that most of them have. With `whole`, a
-        folder that has no splits gets none: all its videos are for training, or with `test_only`
-        for testing.
-        """
         self.root, self.options = Path(root), options
         self.problems = Problems(collect_problems)
         self.folder = DataFolder(self.root, options, self.problems)
@@ -139,17 +191,23 @@ class DataSet:
         self._read_videos(list(dict.fromkeys(wanted)), on_progress)
 
     def split(self, number: int) -> Split:
+        """Returns the videos of a split that was read."""
         return Split(self, *([self.videos[name] for name in part] for part in self.folds[number]))
 
     def save(self) -> list[str]:
-        """Writes what was made, so that a later video cannot change it. Says what it wrote."""
+        """Writes any mapping and splits that were made, so that new videos cannot change them.
+
+        Returns:
+            A line for the user about each thing that was written.
+        """
         written = []
         if self.makes_mapping:
             write_mapping(self.mapping, self.classes.names)
             written.append(f"Wrote {self.mapping}, with {len(self.classes.names)} classes.")
         if self.makes_splits:
             splits.write_folds(self.root, self.folds)
-            by = "subject" if self.options.group_by else "video; --group-by keeps subjects apart"
+            hint = "--group-by would keep each subject's videos in one fold"
+            by = "subject" if self.options.group_by else f"video; {hint}"
             written.append(f"Wrote {self.root / 'splits'}: {len(self.folds)} folds by {by}.")
         self.makes_mapping = self.makes_splits = False
         return written
@@ -160,7 +218,8 @@ class DataSet:
             self.numbers = list(self.folds)
             if missing := set(numbers or ()) - set(self.folds):
                 raise DassError(
-                    f"{self.root}: gets {len(self.folds)} folds, so no split {min(missing)}"
+                    f"{self.root}: is divided into {len(self.folds)} folds, so there is no "
+                    f"split {min(missing)}"
                 )
 
     def _read_folds(self, numbers: Sequence[int] | None, test_only: bool) -> None:
@@ -168,8 +227,8 @@ class DataSet:
         with self.problems.catch():
             if self.options.folds not in (None, len(self.numbers)):
                 raise DassError(
-                    f"{where}: has {len(self.numbers)} splits, not {self.options.folds}; move it "
-                    "away to have new ones made"
+                    f"{where}: has {len(self.numbers)} splits, not {self.options.folds} as "
+                    "--folds asks; move the folder away to have new splits made"
                 )
         for number in numbers or self.numbers or [1]:
             train = {} if test_only else self._read_list("train", number)
@@ -181,12 +240,13 @@ class DataSet:
                         raise DassError(f"{at}: {name} is in the training list too")
                     if other := trained.get(self.groups.get(name, name)):
                         raise DassError(
-                            f"{at}: {name} has the subject of the training video {other}; move "
-                            f"{where} away to have folds made by subject"
+                            f"{at}: {name} has the same subject as the training video {other}; "
+                            f"move {where} away to have folds made by subject"
                         )
             self.folds[number] = Fold(list(train), list(test))
 
     def _read_list(self, part: str, number: int) -> dict[str, str]:
+        """Returns the videos of a split list, each with the file and line that names it."""
         found: dict[str, str] = {}
         with self.problems.catch():
             for written, at in splits.read_list(self.root, part, number):
@@ -194,7 +254,7 @@ class DataSet:
                     name = self.folder.find_video(written, at)
                     if found.setdefault(name, at) != at:
                         line = found[name].rpartition(", ")[2]
-                        raise DassError(f"{at}: {written} is on {line} already")
+                        raise DassError(f"{at}: {written} is listed on {line} already")
         return found
 
     def _read_videos(self, names: list[str], on_progress: OnProgress | None) -> None:
@@ -206,7 +266,7 @@ class DataSet:
             with self.problems.catch():
                 annotation = self.folder.annotation(name)
             if annotation and self.classes.names:
-                # The first of each name.
+                # Report each unknown label once, at its first occurrence.
                 for span in reversed({s.label: s for s in reversed(annotation.spans)}.values()):
                     with self.problems.catch():
                         class_of(span, self.classes, annotation.path)
@@ -228,6 +288,7 @@ class DataSet:
     def _build_videos(
         self, recordings: dict[str, Recording], scratch: Scratch, on_progress: OnProgress | None
     ) -> None:
+        """Decides the layout and the classes from all the recordings, then checks each one."""
         with self.problems.catch():
             origins = {r.file.source: r.file.origin for r in recordings.values()}
             self.extraction = Extraction.shared_by(origins)
@@ -273,15 +334,20 @@ class DataSet:
         ]
         if trimmed:
             self.notes.append(
-                f"Cut to the shorter of features and labels: {len(trimmed)} of {len(alignments)} "
-                f"videos ({trimmed[0]})."
+                f"Features and labels differ in length in {len(trimmed)} of {len(alignments)} "
+                f"videos ({trimmed[0]}), and were cut to the shorter."
             )
         if columns := {name: None for r in recordings.values() for name in r.file.left_out}:
-            self.notes.append(f"Columns left out as no features: {', '.join(list(columns)[:12])}.")
+            self.notes.append(
+                "Columns left out of the features, because they look like text, time, "
+                f"frame numbers or labels: {', '.join(list(columns)[:12])}."
+            )
         self.notes += {note: None for r in recordings.values() for note in r.annotation.notes}
         unlabelled = [n for n in self.folder.features.paths if self.folder.names.find(n) is None]
         if unlabelled and self.makes_splits:
-            self.notes.append(f"Left out for lack of labels: {', '.join(unlabelled[:12])}.")
+            self.notes.append(
+                f"These videos have no labels and are left out: {', '.join(unlabelled[:12])}."
+            )
         rates = {r.annotation.rate(self.options) for r in recordings.values()} - {None}
         self.fps = rates.pop() if len(rates) == 1 else None
         if made := self.extraction:
@@ -289,12 +355,12 @@ class DataSet:
             if made.fps is None:
                 self.notes.append(
                     f"The videos have {made.lowest_fps:g} to {made.highest_fps:g} frames a "
-                    "second; dass extract --fps gives them one rate."
+                    "second; pass --fps to dass extract to resample them to one rate."
                 )
 
 
 def _refuse_title(recording: Recording, alignment: Alignment) -> None:
-    """Without a mapping, nothing else would keep a title from becoming a class."""
+    """Refuses a first line that looks like a title: without a mapping it would become a class."""
     annotation, (first, *others) = recording.annotation, alignment.spans
     is_surplus = (annotation.count or 0) > alignment.frames
     if is_surplus and first.end == 1 and all(span.label != first.label for span in others):

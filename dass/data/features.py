@@ -1,4 +1,4 @@
-"""Feature arrays, which come as (channels, frames) or (frames, channels), and stay on disk."""
+"""Feature arrays, which stay on disk as (channels, frames) or (frames, channels)."""
 
 import re
 import tempfile
@@ -26,12 +26,12 @@ _VALUES_AT_ONCE, _ROWS_AT_ONCE = 2**22, 16
 
 
 def video_name(path: Path) -> str:
-    """DeepLabCut appends its network's name to the video's."""
+    """Returns the file's stem, without the network's name that DeepLabCut appends."""
     return re.sub(r"(?<=.)(DLC|DeepCut)_.*shuffle\d.*", "", path.stem)
 
 
 class Scratch:
-    """An unnamed temporary file, for arrays whose own files cannot be mapped."""
+    """An unnamed temporary file that holds arrays whose own files cannot be memory-mapped."""
 
     @cached_property
     def _file(self) -> IO[bytes]:
@@ -68,15 +68,16 @@ class Features:
     def read(
         self, start: int = 0, stop: int | None = None, *, frugal: bool = True
     ) -> NDArray[np.float32]:
-        """Without a copy where the file is float32 already. Writing would not change the file.
+        """Returns (channels, stop - start). Writing to the result does not change the file.
 
-        `frugal` spends time to keep the rest of the file out of memory.
+        A float32 file is not copied. With `frugal`, reading a part is slower, but keeps the rest
+        of the file out of memory.
         """
         stop = self.frames if stop is None else min(stop, self.frames)
         frames, stored = slice(start * self.step, stop * self.step, self.step), self._stored()
         part = stored[:, frames]
         if frugal and stop - start < self.frames and stored.strides[0] > stored.strides[1]:
-            # Touching a row may map megabytes of it, so only a few are mapped at a time.
+            # Touching a row may page in megabytes of it, so map only a few rows at a time.
             part = np.empty(part.shape, stored.dtype)
             for first in range(0, self.channels, _ROWS_AT_ONCE):
                 rows = slice(first, first + _ROWS_AT_ONCE)
@@ -110,7 +111,7 @@ class Features:
                 raise DassError(f"{self.source}: holds a value that is infinite in float32 {where}")
 
     def without_gaps(self, scratch: Scratch) -> "Features":
-        """NaN lies on the line between its channel's nearest values."""
+        """Fills each NaN by linear interpolation between the nearest values of its channel."""
         values = self.read()
         gappy = np.flatnonzero(np.isnan(values.sum(1)))
         if len(gappy) == 0:
@@ -128,7 +129,7 @@ class Features:
 def column_order(
     columns: Sequence[str] | None, wanted: Sequence[str] | None, source: str
 ) -> list[int] | None:
-    """Where each wanted column is. None if nothing moves."""
+    """Returns the index of each wanted column in `columns`, or None if none has to move."""
     if not columns or not wanted:
         return None
     own, others = ([tables.words(name) for name in names] for names in (columns, wanted))
@@ -136,13 +137,13 @@ def column_order(
         return None
     if sorted(own) != sorted(others) or len(set(own)) < len(own):
         odd = next((name for name in wanted if tables.words(name) not in own), wanted[0])
-        raise DassError(f"{source}: needs the column {odd!r}, once, as other tables have")
+        raise DassError(f"{source}: needs the column {odd!r} exactly once, like the other tables")
     return [own.index(name) for name in others]
 
 
 @dataclass(frozen=True)
 class FeatureFile:
-    """As stored, before it is known which axis is time."""
+    """A feature file as it is stored, before it is known which axis is time."""
 
     source: str
     opener: Opener
@@ -152,7 +153,7 @@ class FeatureFile:
     origin: Origin | None = None
 
     def orientations(self, layout: str | None) -> list[Features]:
-        """A table that names its columns has a row for each frame."""
+        """Returns the features in each possible layout. Named columns mean a row for each frame."""
         layouts = [FRAMES_FIRST] if self.columns else LAYOUTS if layout is None else [layout]
         if self.origin:
             return [
@@ -165,14 +166,14 @@ class FeatureFile:
     def checked(
         self, features: Features, columns: Sequence[str] | None, fill_gaps: bool, scratch: Scratch
     ) -> Features:
-        """Finite, and with its channels in the order of `columns`."""
+        """Orders the channels like `columns`, fills gaps if asked, and refuses NaN and infinity."""
         features = features.reordered(column_order(self.columns, columns, self.source))
         features = features.without_gaps(scratch) if fill_gaps else features
         features.check_finite()
         return features
 
     def for_width(self, channels: int, layout: str | None) -> Features:
-        """Orients features that have no labels to go by, for a model of a known width."""
+        """Chooses the layout that gives a model's number of channels, for unlabelled features."""
         fitting = [each for each in self.orientations(layout) if each.channels == channels]
         if not fitting:
             raise DassError(
@@ -189,13 +190,14 @@ class FeatureFile:
 
 
 def open_features(path: Path, options: ReadOptions, scratch: Scratch) -> FeatureFile:
+    """Opens a feature file of any format. One that cannot be mapped is unpacked into `scratch`."""
     source, stored = str(path), read_features(path, options)
     shape = _checked_shape(stored.values, source)
     origin = read_origin(path) if stored.opener else None
     if origin and shape != (origin.channels, len(origin.picked)):
         raise DassError(
             f"{path}: has shape {shape}, unlike the features that {origin_path(path).name} "
-            "describes; remove that file if you changed them"
+            "describes; remove that file if you changed the features"
         )
     opener = stored.opener or scratch.store(stored.values, source)
     return FeatureFile(source, opener, shape, stored.columns, stored.left_out, origin)

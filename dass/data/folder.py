@@ -1,4 +1,4 @@
-"""Which files of a data set's folder belong to which video."""
+"""Matches the files in a data set's folder to their videos."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ LABEL_FOLDERS = ("groundTruth", "labels")
 
 
 class Problems:
-    """Raises the first at once, or collects them all."""
+    """Raises the first problem at once or, with `collect`, lists them all in `found`."""
 
     def __init__(self, collect: bool) -> None:
         self.collect = collect
@@ -38,7 +38,7 @@ class Problems:
 
 
 class Files:
-    """Those of one folder by video. A name may differ in letter case where only one fits."""
+    """The files of one folder by video name. Letter case may differ if only one name matches."""
 
     def __init__(
         self, folder: Path, suffixes: tuple[str, ...], name: Callable[[Path], str]
@@ -52,6 +52,7 @@ class Files:
         self.names = NameIndex(self.paths)
 
     def find(self, video: str, named_by: str = "") -> Path:
+        """Returns the video's one file. `named_by` tells the error who asked for the video."""
         if (name := self.names.spelling(video)) is None:
             raise DassError(
                 f"{self.folder / video}{self.suffixes[0]}: no such file, nor one that ends in "
@@ -64,6 +65,8 @@ class Files:
 
 
 class DataFolder:
+    """A data set's feature and label files. `videos` lists the names that have both."""
+
     def __init__(self, root: Path, options: ReadOptions, problems: Problems) -> None:
         if not root.is_dir():
             raise DassError(f"{root}: no such folder")
@@ -76,7 +79,7 @@ class DataFolder:
 
         self.features = Files(subfolder("features"), features.SUFFIXES, features.video_name)
         self.labels = Files(subfolder(*LABEL_FOLDERS), tuple(LABEL_READERS), lambda path: path.stem)
-        # From tables that are named after no video, and name theirs in a column.
+        # Labels by video, from tables that name the videos in a column.
         self.shared: dict[str, Annotation] = {}
         self.videos = [name for name in self.labels.paths if self.features.names.spelling(name)]
         self.without_features = [
@@ -89,6 +92,7 @@ class DataFolder:
         self.names = NameIndex(self.videos)
 
     def _read_shared(self, name: str, problems: Problems) -> None:
+        """Reads a label file that matches no feature file, if it is a table of several videos."""
         path = self.labels.paths[name][0]
         is_table = path.suffix.lower() in tables.SUFFIXES
         found = read_label_table(path, self.options) if is_table else None
@@ -100,14 +104,15 @@ class DataFolder:
             with problems.catch():
                 video = features.video_name(self.features.find(bare_name(written), where))
                 if video in self.shared or self.labels.names.spelling(video):
-                    raise DassError(f"{where}: {video} has labels elsewhere too")
+                    raise DassError(f"{where}: {video} is labelled twice; keep one set of labels")
                 self.shared[video] = annotation
 
     def find_video(self, written: str, named_by: str) -> str:
+        """Returns the video that a split list names. The error says which file is missing."""
         if (video := self.names.spelling(written)) is None:
             self.labels.find(written, named_by)
             self.features.find(written, named_by)
-            raise DassError(f"{named_by}: {written} could be several videos")
+            raise DassError(f"{named_by}: {written} matches several videos; spell it exactly")
         return video
 
     def annotation(self, video: str) -> Annotation:
@@ -117,5 +122,5 @@ class DataFolder:
         first, *others = read_annotations(path, self.options).values()
         if others:
             where = f", {others[0].spans[0].where}" if others[0].spans else ""
-            raise DassError(f"{path}{where}: is named after one video, but holds several")
+            raise DassError(f"{path}{where}: is named after one video, but has labels for several")
         return first

@@ -1,4 +1,4 @@
-"""Sizes far above any real recording. Each is checked before the data is read."""
+"""Size limits, far above any real recording. Each is checked before the data is read."""
 
 import math
 
@@ -8,7 +8,7 @@ from dass.errors import DassError
 MAX_FRAMES = 16_000_000
 MAX_CHANNELS = 65_536
 MAX_CLASSES = 10_000
-# Any feature file but .npy is read whole.
+# For feature files other than .npy, which are read into memory whole.
 MAX_UNMAPPED_BYTES = 8 * 2**30
 
 
@@ -16,7 +16,7 @@ def check_unmapped_size(shape: tuple[int, ...], item_bytes: int, source: object)
     if math.prod(shape) * item_bytes > MAX_UNMAPPED_BYTES:
         raise DassError(
             f"{source}: holds more than the limit of {MAX_UNMAPPED_BYTES >> 30} GB; save it as "
-            ".npy, which is not read whole"
+            ".npy, which is read from disk as needed"
         )
     if len(shape) == 2:
         check_extent(shape, source)

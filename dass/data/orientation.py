@@ -1,4 +1,4 @@
-"""Which axis of each file is time, from its labels and from the other files."""
+"""Decides which axis of each feature file is time, from its labels and from the other files."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,9 +13,11 @@ from dass.metrics.scores import FRAME_TOLERANCE
 
 
 class Alignment(NamedTuple):
+    """A video's features in one layout, with its labels placed on their frames."""
+
     features: Features
     spans: list[Span]
-    # How many the labels were matched against: the video's, or the features'.
+    # The length that the labels were compared with: the source video's, or the features'.
     frames: int
 
 
@@ -28,6 +30,7 @@ class Recording:
 
 
 def align(file: FeatureFile, annotation: Annotation, options: ReadOptions) -> Recording:
+    """Places the labels on the features in each layout, and keeps the layouts that fit."""
     alignments, errors = [], []
     for features in sorted(file.orientations(options.layout), key=lambda each: -each.frames):
         colon = ":" if annotation.count is not None else ""
@@ -36,7 +39,7 @@ def align(file: FeatureFile, annotation: Annotation, options: ReadOptions) -> Re
             alignments.append(_align_one(features, annotation, options, source))
         except DassError as error:
             errors.append(error)
-            # Segments that are at fault on the longer axis must not turn the video on its side.
+            # Bad segments must not make us transpose the features.
             if annotation.count is None:
                 break
     if not alignments:
@@ -47,7 +50,7 @@ def align(file: FeatureFile, annotation: Annotation, options: ReadOptions) -> Re
 def _align_one(
     features: Features, annotation: Annotation, options: ReadOptions, source: str
 ) -> Alignment:
-    """Labels count the video's frames, unless they fit only the resampled features'."""
+    """Labels count the source video's frames, unless their length fits only resampled features."""
     origin, frames = features.origin, features.frames
     if origin and origin.resampled_to:
         source += f" from a video of {origin.video_frames} frames"
@@ -65,10 +68,12 @@ def _align_one(
 
 
 class LayoutVote:
+    """The number of channels and the columns that most recordings have, and the layouts seen."""
+
     def __init__(self, recordings: Sequence[Recording]) -> None:
         certain = [r.alignments[0].features for r in recordings if len(r.alignments) == 1]
         if not certain:
-            # Only the length changes from video to video.
+            # Every file fits both ways. The channel axis has the same size in all of them.
             ways = [
                 {(x.features.layout, x.features.channels) for x in r.alignments} for r in recordings
             ]
@@ -86,7 +91,7 @@ class LayoutVote:
         self.columns = list(lists.most_common(1)[0][0]) if lists else None
 
     def choose(self, recording: Recording) -> Alignment:
-        """A square file follows the others."""
+        """Picks the layout with the usual number of channels. A square file takes the others'."""
         file = recording.file
         fitting = [x for x in recording.alignments if x.features.channels == self.channels]
         if not fitting:
@@ -99,6 +104,6 @@ class LayoutVote:
         if len(fitting) > 1 and self.channels > 1:
             raise DassError(
                 f"{file.source}: either axis of {file.shape} could be time, and the other files "
-                "come both ways; save them all one way"
+                "use both layouts; save them all in one layout"
             )
         return fitting[0]

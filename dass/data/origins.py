@@ -1,4 +1,4 @@
-"""How `dass extract` made a file of features. docs/video.md describes the format."""
+"""The record of how `dass extract` made a feature file. docs/video.md describes its format."""
 
 import json
 from collections.abc import Mapping
@@ -15,20 +15,22 @@ from dass.files import read_text, write_atomically
 
 ENDING = ".dass.json"
 _FORMAT_VERSION = 1
-# 29.97 frames a second pass for 30, and 24 do not for 25.
+# Frame rates within 2% count as equal: 29.97 and 30 do, 24 and 25 do not.
 _RATE_TOLERANCE = 1.02
-# These say where the weights are. The digest says what they are.
+# These keys only locate the weights, so they are not compared. The digest identifies the weights.
 _LOCATIONS = ("backbone", "revision", "weights")
 
 
 @dataclass(frozen=True, eq=False)
 class Origin:
+    """The extractor, source video and frame times of one feature file."""
+
     extractor: dict[str, Any]
     video_digest: str
     channels: int
     # In seconds: the start of each of the video's frames, and the end of the last.
     times: NDArray[np.float64]
-    # The video's frame behind each vector.
+    # The video's frame that each feature vector was computed from.
     picked: NDArray[np.int64]
     resampled_to: float | None
 
@@ -46,7 +48,7 @@ class Origin:
 
     @cached_property
     def edges(self) -> NDArray[np.int64]:
-        """The video's frame at each vector's start, and at the last one's end."""
+        """The video's frame at the start of each feature vector, and at the last one's end."""
         return np.append(self.picked, self.video_frames)
 
     def vector_of_each_frame(self) -> NDArray[np.intp]:
@@ -72,16 +74,16 @@ def read_origin(features: Path) -> Origin | None:
         if (version := content.pop("format_version")) == _FORMAT_VERSION:
             times, picked = np.array(content.pop("times"), np.float64), content.pop("picked")
             if not (times[-1] > times[0] and (np.diff(times) >= 0).all()):
-                raise ValueError("its times do not rise")
+                raise ValueError("its times do not increase")
             picked = np.array(picked or range(len(times) - 1), np.int64)
             return Origin(dict(content.pop("extractor")), times=times, picked=picked, **content)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise DassError(f"{path}: damaged or not ours: {error!r}") from error
+        raise DassError(f"{path}: damaged, or not written by dass: {error!r}") from error
     raise DassError(f"{path}: has format version {version}; upgrade dass")
 
 
 def difference(extractor: Mapping[str, Any], wanted: Mapping[str, Any]) -> str | None:
-    """In words, if the two give different features."""
+    """Describes how two extractors' settings differ. None if they give equal features."""
     if extractor.get("digest") != wanted.get("digest"):
         own, other = (each.get("backbone") or "a model in a folder" for each in (extractor, wanted))
         return f"other weights of {own}" if own == other else f"{own}, not {other}"
@@ -102,7 +104,7 @@ class Extraction:
 
     @staticmethod
     def shared_by(origins: Mapping[str, Origin | None]) -> "Extraction | None":
-        """`origins` has each file's."""
+        """Combines the files' origins, which must share an extractor. None if no file has one."""
         known = {source: origin for source, origin in origins.items() if origin}
         if not known:
             return None
@@ -123,7 +125,7 @@ class Extraction:
         )
 
     def without_paths(self) -> "Extraction":
-        """For another machine. A name on the hub stays."""
+        """Removes local paths, for sending to another machine. A name on the hub is kept."""
         if "weights" in self.extractor:
             return replace(self, extractor=self.extractor | {"weights": []})
         if Path(str(self.extractor.get("backbone"))).is_absolute():
@@ -132,16 +134,17 @@ class Extraction:
 
     @property
     def fps(self) -> float | None:
-        """None if the videos' rates differ."""
+        """The videos' common frame rate, or None if their rates differ."""
         return self.highest_fps if self.highest_fps <= _RATE_TOLERANCE * self.lowest_fps else None
 
     def resampling(self, fps: float) -> float | None:
-        """The rate to bring a video of this one to, if it is outside those trained on."""
+        """Returns the rate to resample a video to, or None if `fps` is in the training range."""
         if self.lowest_fps / _RATE_TOLERANCE <= fps <= self.highest_fps * _RATE_TOLERANCE:
             return None
         return self.lowest_fps if fps < self.lowest_fps else self.highest_fps
 
     def check(self, origin: Origin | None, source: str) -> None:
+        """Refuses features from another extractor or at another frame rate than the run's."""
         _check_made_by(self.extractor, origin, source, "the run's")
         if origin and (fps := self.resampling(origin.fps)):
             raise DassError(
@@ -153,8 +156,8 @@ class Extraction:
 def _check_made_by(extractor: dict[str, Any], own: Origin | None, source: str, whose: str) -> None:
     if own is None:
         raise DassError(
-            f"{source}: has no {origin_path(Path(source)).name} beside it to show that its "
-            f"features were made as {whose} were; keep that file of dass extract with it"
+            f"{source}: has no {origin_path(Path(source)).name} beside it, so its features cannot "
+            f"be compared with {whose}; keep that file, which dass extract wrote, beside them"
         )
     if cause := difference(own.extractor, extractor):
-        raise DassError(f"{source}: its features were not made as {whose} were, but with {cause}")
+        raise DassError(f"{source}: its features were extracted differently from {whose}: {cause}")

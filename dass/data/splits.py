@@ -1,4 +1,4 @@
-"""The lists of training and test videos: reading them, and making them by subject."""
+"""Reads the lists of training and test videos, or makes them by subject."""
 
 import re
 import shutil
@@ -29,7 +29,7 @@ class Fold(NamedTuple):
 
 
 def bare_name(text: str) -> str:
-    """A video's name, from a path or a file's name."""
+    """Returns a video's name from a path or a file name, without the folder or a known ending."""
     name = re.sub(r"^.*[/\\]", "", text)
     stem, dot, ending = name.rpartition(".")
     return stem if dot + ending.lower() in _ENDINGS else name
@@ -45,7 +45,7 @@ def listed_splits(root: Path) -> list[int]:
 
 
 def read_list(root: Path, part: str, split: int) -> list[tuple[str, str]]:
-    """Each video's name as written, and where."""
+    """Returns each listed video's name, with the file and line that lists it."""
     path = list_path(root, part, split)
     if not path.exists():
         others = ", ".join(sorted(p.name for p in path.parent.glob(f"{part}.*"))) or "none"
@@ -61,7 +61,10 @@ def names_a_table(group_by: str | None) -> bool:
 
 
 def read_groups(group_by: str | None, videos: Sequence[str]) -> dict[str, str]:
-    """Each video's subject, from a table's path or a pattern. Without either, the video itself."""
+    """Returns each video's subject, from --group-by: a table's path or a regular expression.
+
+    Without --group-by, each video is its own subject.
+    """
     if group_by is None:
         return {video: video for video in videos}
     if names_a_table(group_by):
@@ -69,7 +72,7 @@ def read_groups(group_by: str | None, videos: Sequence[str]) -> dict[str, str]:
     try:
         pattern = re.compile(group_by)
     except re.error as error:
-        raise DassError(f"--group-by {group_by!r} is no regular expression: {error}") from error
+        raise DassError(f"--group-by {group_by!r} is not a regular expression: {error}") from error
     groups = {}
     for video in videos:
         if (match := pattern.search(video)) is None:
@@ -79,7 +82,7 @@ def read_groups(group_by: str | None, videos: Sequence[str]) -> dict[str, str]:
 
 
 def _groups_from_table(path: Path, videos: Sequence[str]) -> dict[str, str]:
-    """Rows of a video and its subject. Any row that names no video is a title or a header."""
+    """Reads rows of a video and its subject. Rows that name no video are titles or headers."""
     names = NameIndex(videos)
     groups: dict[str, str] = {}
     for delimiter in tables.DELIMITERS:
@@ -99,12 +102,12 @@ def _groups_from_table(path: Path, videos: Sequence[str]) -> dict[str, str]:
 
 
 def deal(groups: Mapping[str, str], parts: int) -> list[list[str]]:
-    """Whole groups into parts with about as many videos each, always in the same way."""
+    """Divides the videos into parts of about equal size, reproducibly, and keeps groups whole."""
     members: dict[str, list[str]] = defaultdict(list)
     for video in sorted(groups):
         members[groups[video]].append(video)
     whole = list(members.values())
-    # This generator's stream is frozen, so the folds outlast NumPy's releases.
+    # NumPy never changes RandomState's stream, so every NumPy version gives the same folds.
     shuffled = [whole[index] for index in np.random.RandomState(0).permutation(len(whole))]
     dealt: list[list[str]] = [[] for _ in range(parts)]
     for group in sorted(shuffled, key=len, reverse=True):
@@ -113,11 +116,12 @@ def deal(groups: Mapping[str, str], parts: int) -> list[list[str]]:
 
 
 def make_folds(root: Path, groups: Mapping[str, str], folds: int | None) -> dict[int, Fold]:
+    """Makes cross-validation folds, numbered from 1, in which each video is tested once."""
     count = len(set(groups.values()))
     folds = folds or max(2, min(DEFAULT_FOLDS, count))
     if count < folds:
         kind = "videos" if count == len(groups) else "subjects"
-        raise DassError(f"{root}: {folds} folds need as many {kind}, and it has {count}")
+        raise DassError(f"{root}: {folds} folds need at least {folds} {kind}, but it has {count}")
     return {
         number: Fold(sorted(set(groups) - set(test)), test)
         for number, test in enumerate(deal(groups, folds), start=1)
@@ -125,7 +129,7 @@ def make_folds(root: Path, groups: Mapping[str, str], folds: int | None) -> dict
 
 
 def write_folds(root: Path, folds: Mapping[int, Fold]) -> None:
-    """All of them appear at once, or a stop could leave three folds of five."""
+    """Writes all the split lists at once, so that an interruption cannot leave only some."""
     try:
         draft = Path(tempfile.mkdtemp(prefix=".splits", dir=root))
         try:

@@ -1,4 +1,4 @@
-"""A made-up data set, for the demo."""
+"""A made-up data set, for the demo and for tests."""
 
 from pathlib import Path
 
@@ -14,9 +14,17 @@ CLASSES = ("background", "take", "open", "pour", "stir", "close", "put")
 def write_synthetic_data(
     root: Path, *, videos: int = 20, channels: int = 32, actions: int = 10, seed: int = 0
 ) -> None:
-    """Each class is a point in feature space, under so much noise that one frame cannot tell it.
+    """Writes a made-up data set in the MS-TCN layout, with seven classes and one split.
 
-    The last fifth of the videos are split 1's test set.
+    Each class is a point in feature space, with so much noise that one frame alone does not
+    identify it. The last fifth of the videos are the test set.
+
+    Args:
+        root: The folder to write into. It must not have `features` or `splits` yet.
+        videos: The number of videos.
+        channels: The length of a frame's feature vector. Features are (channels, frames).
+        actions: The number of segments in each video, each 25 to 79 frames long.
+        seed: The random seed.
     """
     random = np.random.default_rng(seed)
     centres = random.normal(size=(len(CLASSES), channels)) * 0.3

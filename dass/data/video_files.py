@@ -1,4 +1,4 @@
-"""Which files and folders are videos. It needs no decoder."""
+"""Finds video files and folders of images, and reads images. It needs no video decoder."""
 
 import re
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ def _with_suffix(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
 
 
 def images_in(folder: Path) -> list[Path]:
-    """2.jpg comes before 10.jpg."""
+    """Lists the folder's images in numeric order, so 2.jpg comes before 10.jpg."""
 
     def natural(path: Path) -> list[str | int]:
         parts = re.split(r"(\d+)", path.stem.casefold())
@@ -46,7 +46,7 @@ def _is_image_folder(path: Path) -> bool:
 
 
 def videos_in(folder: Path) -> list[Path]:
-    """Its video files or, if it has none, its folders of numbered images."""
+    """Lists the folder's video files or, if it has none, its folders of numbered images."""
     return _with_suffix(folder, SUFFIXES) or list(filter(_is_image_folder, _entries(folder)))
 
 
@@ -55,7 +55,7 @@ def is_one_video(path: Path) -> bool:
 
 
 def names_videos(path: Path, feature_suffixes: tuple[str, ...]) -> bool:
-    """As opposed to features. A folder that holds both is taken for its features."""
+    """Whether the path holds videos and not features. A folder with both counts as features."""
     if not path.is_dir():
         return path.suffix.lower() in (*SUFFIXES, *_PLAYLISTS) or _is_url(path)
     return not _with_suffix(path, feature_suffixes) and (
@@ -77,13 +77,13 @@ def check_local(path: Path) -> None:
 
 
 def find_videos(sources: Iterable[Path]) -> dict[str, Path]:
-    """By name. Each source is a video, or a folder of them."""
+    """Returns the videos by name. Each source is a video, or a folder of videos."""
     found: dict[str, tuple[str, Path]] = {}
     for source in sources:
         check_local(source)
         paths = [source] if is_one_video(source) else videos_in(source)
         if not paths:
-            raise DassError(f"{source}: holds no video file, nor folders of numbered images")
+            raise DassError(f"{source}: holds no video file and no folder of numbered images")
         for path in paths:
             name = path.resolve().name if path.is_dir() else path.stem
             _, first = found.setdefault(name.casefold(), (name, path))
@@ -99,9 +99,9 @@ def read_picture(path: Path, mode: str = "RGB") -> NDArray[np.uint8]:
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise DassError(f"{path}: is past the limit of 8192 × 8192")
+                raise DassError(f"{path}: is past the limit of 8192 × 8192 pixels")
             if image.mode.startswith(("I", "F")):
-                raise DassError(f"{path}: has more than 8 bits a pixel; scale it to 8")
+                raise DassError(f"{path}: has more than 8 bits per channel; convert it to 8 bits")
             return np.array(ImageOps.exif_transpose(image).convert(mode))
     except (OSError, Image.DecompressionBombError) as error:
         raise DassError(f"{path}: not an image that can be read") from error

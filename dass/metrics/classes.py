@@ -13,24 +13,25 @@ from dass.metrics.segments import action_segments, count_hits
 
 @dataclass(frozen=True)
 class ClassScores:
-    """By class, in percent, and NaN where there is nothing to score."""
+    """Arrays of shape (classes,). Scores are in percent, and NaN if there is nothing to score."""
 
     frames: NDArray[np.int64]
     precision: NDArray[np.float64]
     recall: NDArray[np.float64]
     frame_f1: NDArray[np.float64]
     segment_f1: NDArray[np.float64]  # at an overlap of 50%
-    # Frames by (true, predicted) class.
+    # Frame counts by (true, predicted) class.
     pairs: Counter[tuple[int, int]]
 
     def confusion(self, classes: Sequence[int]) -> NDArray[np.int64]:
+        """Returns frame counts, with a row for each true class and a column for each predicted."""
         return np.array([[self.pairs[true, other] for other in classes] for true in classes])
 
 
 def class_scores(
     videos: Iterable[tuple[NDArray[np.int64], NDArray[np.int64]]], classes: int, protocol: str
 ) -> ClassScores:
-    """From each video's true and predicted class numbers, of equal length."""
+    """Scores each class, from each video's true and predicted class numbers of equal length."""
     pairs: Counter[tuple[int, int]] = Counter()
     hits, segments = np.zeros((2, classes))
     for truth, prediction in videos:

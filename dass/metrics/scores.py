@@ -12,7 +12,7 @@ from dass.metrics.segments import OVERLAPS, action_segments, count_hits, edit_sc
 
 # The five scores' keys, and their headings.
 HEADLINE = {"f1_10": "F1@10", "f1_25": "F1@25", "f1_50": "F1@50", "edit": "Edit", "acc": "Accuracy"}
-# Where a segment that reaches the last of T frames ends.
+# Where each protocol ends the last segment of a video of T frames.
 PROTOCOLS = {"mstcn": "T", "legacy": "T-1"}
 # The standard data sets' features, labels and predictions differ in length by a frame or so.
 FRAME_TOLERANCE = 2
@@ -20,7 +20,19 @@ FRAME_TOLERANCE = 2
 
 @dataclass(frozen=True)
 class Scores:
-    """Percentages. The lists follow `OVERLAPS`."""
+    """The scores of one split. The lists have an entry for each IoU threshold in `OVERLAPS`.
+
+    Attributes:
+        acc: Frame accuracy in percent, over all frames of all videos.
+        edit: Segmental edit score in percent, averaged over videos.
+        f1: Segmental F1 in percent, from the counts below.
+        tp: The number of predicted segments that match a true one, summed over videos.
+        fp: The number of predicted segments that match none.
+        fn: The number of true segments that were not matched.
+        videos: The number of videos.
+        background: The labels that edit and F1 left out.
+        protocol: The protocol that was used; see `evaluate`.
+    """
 
     acc: float
     edit: float
@@ -33,7 +45,7 @@ class Scores:
     protocol: str
 
     def headline(self) -> dict[str, float]:
-        """The five scores, in the papers' order."""
+        """Returns the five scores by their keys in `HEADLINE`, in the order that papers use."""
         return dict(zip(HEADLINE, (*self.f1, self.edit, self.acc), strict=True))
 
 
@@ -44,9 +56,23 @@ def evaluate(
     background: Collection[Hashable] = ("background",),
     protocol: str = "mstcn",
 ) -> Scores:
-    """Scores the videos of one split. A video is a list, array or tensor of a label per frame.
+    """Computes frame accuracy, edit score and F1 for the videos of one split.
 
-    Segments of the `background` labels count for accuracy only.
+    Args:
+        truths: For each video, a list, array or tensor of shape (frames,) with its true labels.
+            Labels are class names or class numbers.
+        predictions: The predicted labels, in the same form and order. A video's length may differ
+            from its truth's by `FRAME_TOLERANCE` frames.
+        background: Labels whose segments edit and F1 leave out. They still count for accuracy.
+        protocol: "mstcn" ends the last segment of a video of T frames at T, and "legacy" at T - 1.
+            Only F1 depends on it.
+
+    Returns:
+        The scores, in percent.
+
+    Raises:
+        DassError: If the protocol is unknown, or the two sides differ in their number of videos,
+            in a video's length, or in using names or numbers.
     """
     check_protocol(protocol)
     background = _plain([background] if isinstance(background, str) else background)
@@ -89,13 +115,22 @@ def _checked_pairs(
 ) -> list[tuple[list[Hashable], list[Hashable]]]:
     truths, predictions = list(truths), list(predictions)
     if not truths or len(truths) != len(predictions):
-        raise DassError(f"{len(truths)} true videos against {len(predictions)} predicted")
+        raise DassError(
+            f"got {len(truths)} true videos and {len(predictions)} predicted; scoring needs the "
+            "same number of each, and at least one"
+        )
     if any(np.isscalar(video) or np.ndim(video[:1]) != 1 for video in truths + predictions):
-        raise DassError("truths and predictions are lists of videos, each with a label per frame")
+        raise DassError("truths and predictions must be lists of videos, each a label per frame")
     pairs = [(_plain(t), _plain(p)) for t, p in zip(truths, predictions, strict=True)]
     for index, (truth, prediction) in enumerate(pairs):
         if not truth or not prediction or abs(len(truth) - len(prediction)) > FRAME_TOLERANCE:
-            raise DassError(f"video {index}: {len(truth)} labels, {len(prediction)} predicted")
+            raise DassError(
+                f"video {index} has {len(truth)} true labels and {len(prediction)} predicted; "
+                f"neither may be empty, and they may differ by {FRAME_TOLERANCE} at most"
+            )
         if isinstance(truth[0], str) != isinstance(prediction[0], str):
-            raise DassError(f"video {index}: class names on one side, numbers on the other")
+            raise DassError(
+                f"video {index}: one of the truth and the prediction has class names, and the "
+                "other has class numbers"
+            )
     return pairs

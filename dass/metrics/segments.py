@@ -1,4 +1,4 @@
-"""Segments, and the edit score and hits between two videos' segments."""
+"""Segments of equal labels, and the comparison of true and predicted segments."""
 
 import itertools
 from collections.abc import Hashable, Iterable
@@ -13,13 +13,28 @@ Label = TypeVar("Label", bound=Hashable)
 
 
 class Segment(NamedTuple, Generic[Label]):
+    """A run of consecutive frames with one label.
+
+    Attributes:
+        label: The class name or number.
+        start: The first frame, counted from 0.
+        end: The frame after the last.
+    """
+
     label: Label
     start: int
-    end: int  # exclusive
+    end: int
 
 
 def segments(labels: Iterable[Label]) -> list[Segment[Label]]:
-    """The maximal runs of one label."""
+    """Splits per-frame labels into maximal runs of one label.
+
+    Args:
+        labels: (frames,) class names or numbers.
+
+    Returns:
+        The segments in order. Together they cover every frame.
+    """
     runs, start = [], 0
     for label, run in itertools.groupby(labels):
         end = start + len(list(run))
@@ -31,7 +46,7 @@ def segments(labels: Iterable[Label]) -> list[Segment[Label]]:
 def action_segments(
     labels: list[Hashable], background: list[Hashable], protocol: str, codes: dict[Hashable, int]
 ) -> NDArray[np.int64]:
-    """Rows of (label code, start, end)."""
+    """Returns rows of (label code, start, end) without background. New labels join `codes`."""
     runs = segments(labels)
     if protocol == "legacy":
         runs[-1] = Segment(runs[-1].label, runs[-1].start, runs[-1].end - 1)
@@ -44,6 +59,7 @@ def action_segments(
 
 
 def edit_score(first: NDArray[np.int64], second: NDArray[np.int64]) -> float:
+    """Returns 100 × (1 − Levenshtein distance / longer length) for two sequences of labels."""
     shorter, longer = sorted((first, second), key=len)
     if len(longer) == 0:
         return 100.0
@@ -57,7 +73,7 @@ def edit_score(first: NDArray[np.int64], second: NDArray[np.int64]) -> float:
 
 
 def count_hits(true: NDArray[np.int64], predicted: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each predicted segment has one chance, on the true segment that it overlaps best."""
+    """Counts true positives at each of `OVERLAPS`. A prediction can match only its best overlap."""
     best_overlap = np.zeros(len(true))
     labels, starts, ends = true.T
     for label, start, end in predicted if len(true) else ():

@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike, NDArray
 
 Spans = NDArray[np.float64]
 
-# ActivityNet's.
+# ActivityNet's IoU thresholds and number of proposals.
 THRESHOLDS = tuple(n / 100 for n in range(50, 100, 5))
 MAX_PROPOSALS = 100
 
 
 def iou(spans: ArrayLike, others: ArrayLike) -> NDArray[np.float64]:
-    """Of each span with each of the others."""
+    """Returns the (spans, others) matrix of intersection over union."""
     first = np.asarray(spans, np.float64).reshape(-1, 1, 2)
     second = np.asarray(others, np.float64).reshape(1, -1, 2)
     low, high = np.minimum(first, second), np.maximum(first, second)
@@ -23,7 +23,7 @@ def iou(spans: ArrayLike, others: ArrayLike) -> NDArray[np.float64]:
 
 
 def suppress(spans: Spans, scores: ArrayLike, threshold: float, most: int) -> list[int]:
-    """The best, without those whose IoU with a better one is above the threshold."""
+    """Non-maximum suppression. Returns the indices of up to `most` spans, best first."""
     order, kept = np.argsort(np.negative(scores), kind="stable"), list[int]()
     while len(order) and len(kept) < most:
         kept.append(int(order[0]))
@@ -34,7 +34,7 @@ def suppress(spans: Spans, scores: ArrayLike, threshold: float, most: int) -> li
 def grounding_scores(
     ranked: Sequence[Spans], truths: Sequence[ArrayLike], thresholds: Sequence[float]
 ) -> dict[str, float]:
-    """R@1 and R@5, for an IoU strictly above each threshold, and the top span's mean IoU."""
+    """Returns R@1 and R@5 for an IoU strictly above each threshold, and the top span's mean IoU."""
     overlaps = [iou(own, truth)[:, 0] for own, truth in zip(ranked, truths, strict=True)]
     scores = {
         f"R@{n} IoU>{m:g}": np.mean([own[:n].max(initial=0) > m for own in overlaps])
@@ -52,18 +52,18 @@ class Instance(NamedTuple):
     score: float = 1.0
 
 
-# By video.
+# Keyed by video name.
 Instances = Mapping[str, Sequence[Instance]]
 
 
 def average_precision(hits: NDArray[np.bool_], truths: int) -> float:
-    """Of detections from the best on, with precision made non-increasing."""
+    """Returns interpolated average precision. `hits` is sorted from the best detection down."""
     precision = np.cumsum(hits) / np.arange(1, len(hits) + 1)
     return float(np.maximum.accumulate(precision[::-1])[::-1] @ np.asarray(hits, float) / truths)
 
 
 def mean_average_precision(found: Instances, truths: Instances) -> list[float]:
-    """At each of `THRESHOLDS`, over the classes that have a true span."""
+    """Returns mAP in percent at each of `THRESHOLDS`, over the classes that have a true span."""
     precisions = []
     for label in dict.fromkeys(each.label for own in truths.values() for each in own):
         true = {video: [t[1:3] for t in own if t.label == label] for video, own in truths.items()}
@@ -84,7 +84,10 @@ def mean_average_precision(found: Instances, truths: Instances) -> list[float]:
 
 
 def average_recall(found: Instances, truths: Instances) -> list[float]:
-    """For a mean of 1 to 100 proposals a video, each keeping the same share. Classes aside."""
+    """Returns average recall in percent, for a mean of 1 to 100 proposals a video.
+
+    Every video keeps the same fraction of its proposals. Classes are ignored.
+    """
     total = max(1, sum(len(found.get(video, ())) for video in truths))
     numbers, reached = np.arange(1, MAX_PROPOSALS + 1), np.zeros(MAX_PROPOSALS)
     for video, true in truths.items():

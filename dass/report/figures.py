@@ -14,7 +14,7 @@ from dass.files import write_atomically
 
 
 def import_in_background() -> None:
-    """For a caller that will draw after other work, some of which it spends waiting."""
+    """Starts importing matplotlib in a thread, so that a later drawing need not wait for it."""
     modules = ("matplotlib.figure", "matplotlib.backends.backend_agg")
     threading.Thread(target=lambda: [importlib.import_module(name) for name in modules]).start()
 
@@ -40,7 +40,11 @@ def write_score_map(
     title: str,
     marked: Sequence[tuple[float, float]] = (),
 ) -> None:
-    """`spans` count clips, which lie between the `edges`. The `marked` spans get their ranks."""
+    """Writes a PNG of every candidate span's score, by its start and end.
+
+    `spans` is (candidates, 2) in clips, and `edges` has the clips' boundaries in `unit`. The
+    `marked` spans, also in `unit`, are annotated with their ranks.
+    """
     from matplotlib.figure import Figure
 
     cells = np.full((len(edges) - 1,) * 2, np.nan)

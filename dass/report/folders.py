@@ -27,7 +27,7 @@ def score_folders(
     background: Sequence[str] | None = None,
     protocol: str = "mstcn",
 ) -> FolderScores:
-    """Every predicted video is scored; the truth may hold others, such as the training videos."""
+    """Scores every predicted video. The truth folder may hold others, such as training videos."""
     truth_files, prediction_files = _by_video(truth_folder), _by_video(prediction_folder)
     for video, path in prediction_files.items():
         if video not in truth_files:
@@ -48,7 +48,9 @@ def score_folders(
             prediction_folder,
         )
         if unknown:
-            notes.append(f"Predicted, but in none of these videos' truth: {', '.join(unknown)}.")
+            notes.append(
+                f"These predicted classes are in none of the true labels: {', '.join(unknown)}."
+            )
 
     def labels(path: Path) -> list[str]:
         spans = from_frame_labels(path, lines[path]).spans
@@ -62,7 +64,7 @@ def score_folders(
     for video in uneven:
         if abs(len(truths[video]) - len(predictions[video])) > FRAME_TOLERANCE:
             raise DassError(
-                f"{prediction_files[video]}: {len(predictions[video])} frames, but "
+                f"{prediction_files[video]}: has {len(predictions[video])} frames, but "
                 f"{truth_files[video]} has {len(truths[video])} labels"
             )
     if uneven:
@@ -95,10 +97,13 @@ def _by_video(folder: Path) -> dict[str, Path]:
 def _classes_seen(
     truths: list[list[tuple[int, str]]], predictions: list[list[tuple[int, str]]], folder: Path
 ) -> tuple[ClassNames, list[str]]:
-    """Stands in for a mapping. Also returns the names that only the predictions have."""
+    """Makes classes where there is no mapping. Also returns names that only predictions have."""
     true = ClassNames(sorted({name for lines in truths for _, name in lines}), "the truth")
     predicted = {name for lines in predictions for _, name in lines}
     unknown = sorted(name for name in predicted if true.find(name) is None)
     if all(name.isdigit() for name in predicted) != all(name.isdigit() for name in true.names):
-        raise DassError(f"{folder}: class numbers on one side and class names on the other")
+        raise DassError(
+            f"{folder}: either the predictions or the true labels use class numbers, while the "
+            "others use class names"
+        )
     return ClassNames([*true.names, *unknown], "the truth"), unknown

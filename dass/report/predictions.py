@@ -1,4 +1,4 @@
-"""One video's predicted segments as a file."""
+"""Writes one video's predicted segments to a file, in any of `FORMATS`."""
 
 import html
 from collections.abc import Iterator, Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+from dass.data.annotations import ASK_FOR_FPS
 from dass.errors import DassError
 from dass.files import write_atomically, write_json
 from dass.report.tables import as_csv
@@ -28,16 +29,17 @@ def check_format(path: Path, file_format: str, classes: Sequence[str], has_times
     if file_format not in FORMATS:
         endings = ", ".join(f".{name}" for name in FORMATS[:-1])
         raise DassError(
-            f"{path}: the name must end in {endings}, or --format be one of those or mstcn"
+            f"{path}: the name must end in {endings}; or pass --format with one of those or mstcn"
         )
     if file_format in ("eaf", "vtt") and not has_times:
-        raise DassError(f"{path}: this format holds times; pass --fps, the features' frame rate")
+        raise DassError(f"{path}: this format needs times in seconds; {ASK_FOR_FPS}")
     for name in classes:
         if file_format == "mstcn" and len(name.split()) != 1:
             raise DassError(f"{path}: the mstcn format cannot hold the space in the class {name!r}")
 
 
 def by_frame(segments: Sequence[TimedSegment]) -> list[str]:
+    """Returns a label for each frame."""
     return [s.label for s in segments for _ in range(s.start_frame, s.end_frame)]
 
 
@@ -71,7 +73,7 @@ def _fields(segment: TimedSegment) -> dict[str, Any]:
 
 
 def _in_milliseconds(segments: Sequence[TimedSegment]) -> Iterator[tuple[int, int, TimedSegment]]:
-    """Above 1000 frames a second a segment may take none, and neither format can hold that."""
+    """Skips segments that round to 0 ms, which neither ELAN nor WebVTT can hold."""
     for segment in segments:
         start, end = (round(1000 * (time or 0)) for time in segment[3:5])
         if start < end:
@@ -88,7 +90,7 @@ def _as_elan(segments: Sequence[TimedSegment]) -> bytes:
     for start, end, segment in _in_milliseconds(segments):
         document.add_annotation("label", start, end, segment.label)
         document.add_annotation("confidence", start, end, f"{segment.confidence:.3f}")
-    # pympi's own writer is not atomic, and renames a file that is there.
+    # pympi's own writer is not atomic, and renames an existing file.
     content: bytes = ElementTree.tostring(
         Elan.to_adocument(document), "UTF-8", xml_declaration=True
     )

@@ -24,7 +24,7 @@ def scores_as_json(scores: Scores) -> dict[str, Any]:
 
 
 def scores_table(scores: Scores, title: str, notes: Sequence[str] = ()) -> Group:
-    """The five scores in the papers' order, with the protocol under them."""
+    """Returns a table of the five scores in the papers' order, with the protocol under it."""
     figures = dict(zip(HEADLINE.values(), scores.headline().values(), strict=True))
     background = ", ".join(map(str, scores.background)) or "none"
     protocol = (
@@ -49,6 +49,6 @@ def as_csv(rows: Iterable[Sequence[object]]) -> str:
 
 
 def _as_text(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Puts ' before text that a spreadsheet would run as a formula."""
     is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if is_formula else cell

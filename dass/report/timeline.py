@@ -42,7 +42,7 @@ def _draw(predictions: Labels, truths: Labels | None, title: str) -> Any:
         sorted({name for row in rows.values() for v in videos for name in row[v]})
     )
     legend_rows = math.ceil(len(colours) / _LEGEND_COLUMNS)
-    # In inches. An automatic layout would draw everything twice.
+    # Sizes in inches, set here because an automatic layout would draw everything twice.
     bars, gap, above, below = 0.24 * len(rows), 0.46, 0.55, 0.6 + 0.2 * legend_rows
     height = above + len(videos) * (bars + gap) - gap + below
     figure = Figure(figsize=(10, height))
@@ -77,10 +77,11 @@ def _draw(predictions: Labels, truths: Labels | None, title: str) -> Any:
 
 
 def class_colours(names: list[str]) -> dict[str, Any]:
+    """Returns a matplotlib colour for each class. Background is grey."""
     from matplotlib import colormaps
 
     actions = [name for name in names if name.lower() != "background"]
-    # tab20's dark shades, then its light ones, without the greys that background has.
+    # tab20's dark shades, then its light ones, without its greys, which are for background.
     palette = [colormaps["tab20"](i) for i in (*range(0, 20, 2), *range(1, 20, 2)) if i // 2 != 7]
     if len(actions) > len(palette):
         # Golden-ratio steps keep neighbours in the alphabet far apart in colour.
@@ -89,7 +90,7 @@ def class_colours(names: list[str]) -> dict[str, Any]:
 
 
 def class_levels(names: list[str]) -> dict[str, tuple[int, ...]]:
-    """The same colours as red, green and blue from 0 to 255."""
+    """Returns the colours of `class_colours` as red, green and blue from 0 to 255."""
     from matplotlib.colors import to_rgb
 
     colours = class_colours(names).items()

@@ -1,4 +1,4 @@
-"""A study as one HTML file. It has no script and loads nothing, and names in it stay text."""
+"""A study as one HTML file, which has no script, loads nothing, and escapes all names."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _WIDTH, _HEIGHT = 440, 200
 
 
 class Chart(NamedTuple):
-    """In the SVG's units, with y downwards."""
+    """A line chart in the SVG's units, with y pointing down."""
 
     lines: list[tuple[int, str]]  # a split, and the points of one of its runs
     x_ticks: list[tuple[float, str]]
@@ -84,7 +84,7 @@ def _chart(series: Sequence[tuple[int, Sequence[float]]], first_x: int) -> Chart
         return round(float(_WIDTH * (position - first_x) / span), 1)
 
     lines = [
-        # The last point twice, so that a single epoch shows as a dot.
+        # Repeat the last point, so that a single epoch shows as a dot.
         (
             split,
             " ".join(
@@ -99,7 +99,7 @@ def _chart(series: Sequence[tuple[int, Sequence[float]]], first_x: int) -> Chart
 
 
 def _timelines(summary: Summary, split: int) -> dict[str, Any]:
-    """With each model's first seed."""
+    """Returns the true and predicted timelines of a split's videos, for each model's first seed."""
     firsts = {m.name: next(run for run in m.runs if run.split == split) for m in summary.models}
     names = list(next(iter(firsts.values())).predictions)
     videos = []
@@ -114,7 +114,7 @@ def _timelines(summary: Summary, split: int) -> dict[str, Any]:
 
 
 def _bars(labels: NDArray[np.int64]) -> list[tuple[int, int, int]]:
-    """(class, start, end). More segments than a screen can show are sampled."""
+    """Returns (class, start, end) of each segment, subsampled if a screen cannot show them all."""
     step = 1
     if np.count_nonzero(np.diff(labels)) > _TIMELINE_COLUMNS:
         step = -(-len(labels) // _TIMELINE_COLUMNS)

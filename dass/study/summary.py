@@ -1,4 +1,4 @@
-"""A study's runs, scored and averaged, with the protocol that the numbers need."""
+"""Scores and averages a study's runs, and records the protocol behind the numbers."""
 
 import statistics
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ Labels = dict[str, NDArray[np.int64]]
 
 class Spread(NamedTuple):
     mean: float
-    # The sample standard deviation, which one value does not have.
+    # The sample standard deviation; None for a single value.
     std: float | None
 
     @staticmethod
@@ -51,7 +51,7 @@ class Model:
     runs: list[Run]
 
     def scores(self, split: int | None = None) -> dict[str, Spread]:
-        """Over the seeds, of each seed's mean over the splits or of its score on one."""
+        """Returns the spread over seeds of each seed's mean over splits, or of one split."""
         runs = [run for run in self.runs if split in (None, run.split)]
         by_seed = [[run for run in runs if run.seed == seed] for seed in {run.seed for run in runs}]
         return {
@@ -101,7 +101,7 @@ class Summary:
     data: str
     classes: list[str]
     protocol: Protocol
-    # Only those with every run finished.
+    # Only the models whose runs all finished.
     models: list[Model]
     truths: Labels
     notes: list[str]
@@ -138,7 +138,7 @@ def summarise(jobs: Sequence[Job], data: DataSet, failures: Sequence[tuple[Job, 
 
 
 def _read_run(job: Job, data: DataSet, protocol: Protocol) -> Run:
-    """Scores its predictions anew, so that a table never rests on labels that have changed."""
+    """Scores a run's predictions again, so that the table always reflects the current labels."""
     folder, split = SegmentationFolder(job.folder), job.config.split
     results: dict[str, Any] = folder.read_results() or {}
     indices, predictions = {name: i for i, name in enumerate(data.classes.names)}, {}
@@ -146,8 +146,8 @@ def _read_run(job: Job, data: DataSet, protocol: Protocol) -> Run:
         names = read_text(folder.prediction(video)).split("\n")[:-1]
         if len(names) != len(data.videos[video].labels) or not set(names) <= set(indices):
             raise DassError(
-                f"{folder.prediction(video)}: no longer fits the video; delete {folder.results} "
-                "and run the study again"
+                f"{folder.prediction(video)}: no longer fits the video's length or classes; "
+                f"delete {folder.results} and run the study again"
             )
         predictions[video] = np.array([indices[name] for name in names])
     scores = evaluate(

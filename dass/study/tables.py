@@ -1,4 +1,4 @@
-"""A study's table, with its protocol, for a terminal, a spreadsheet, a program and a paper."""
+"""A study's table and its protocol, as terminal output, CSV, JSON and LaTeX."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def as_json(summary: Summary) -> str:
 
 
 def as_latex(summary: Summary) -> str:
-    """It needs the booktabs package."""
+    """Returns a LaTeX table, which needs the booktabs package."""
 
     def row(*cells: object) -> str:
         return "    " + " & ".join(_escaped(str(cell)) for cell in cells) + r" \\"

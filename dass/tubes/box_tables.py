@@ -1,4 +1,4 @@
-"""A table with a row for each box. Its frames count from 1, and its pixels from 0."""
+"""Reads a table with a row for each box. Its frames count from 1, and its pixels from 0."""
 
 import math
 from collections import defaultdict
@@ -24,15 +24,15 @@ _SIDES = (("x", *_CORNERS[0]), ("y", *_CORNERS[1]), ("w", "width"), ("h", "heigh
 
 
 class _Columns(NamedTuple):
-    numbers: list[int]  # the frame's, then the box's four
-    has_sides: bool
+    numbers: list[int]  # the frame's column, then the box's four columns
+    has_sides: bool  # x, y, width and height, not two corners
     label: int
     video: int | None
     track: int | None
 
 
 def read_box_table(path: Path) -> dict[str, list[Mark]]:
-    """By the video's name where the file gives one, or else by ""."""
+    """Returns the boxes by video name, or under "" if the table has no video column."""
     if (matched := tables.find_table(path, _box_columns)) is None:
         raise DassError(
             f"{path}: has no header with frame, class, and either x1, y1, x2, y2 or x, y, w, h"
@@ -47,11 +47,11 @@ def read_box_table(path: Path) -> dict[str, list[Mark]]:
         where, mark = row.location, _mark(row, columns, commas)
         video = "" if columns.video is None else bare_name(clean_name(row[columns.video]))
         if columns.video is not None and not video:
-            raise DassError(f"{where}: names no video")
+            raise DassError(f"{where}: the video cell is empty")
         place = mark.box if mark.track is None else mark.track
         first = lines.setdefault((video, mark.frame, loosen(mark.label), place), row.line)
         if first != row.line:
-            raise DassError(f"{where}: repeats the box or the track of line {first} in its frame")
+            raise DassError(f"{where}: repeats the box or track of line {first} in the same frame")
         found[video].append(mark)
     return found
 
@@ -73,17 +73,19 @@ def _mark(row: Row, columns: _Columns, decimal_commas: bool) -> Mark:
     for cell in (row[column] for column in columns.numbers):
         number = tables.as_number(cell)
         if number is None or not math.isfinite(number) or ("," in cell and not decimal_commas):
-            raise DassError(f"{where}: a frame and a box need numbers, not {cell[:40]!r}")
+            raise DassError(f"{where}: the frame and the box must be numbers, not {cell[:40]!r}")
         numbers.append(number)
     frame, x1, y1, x2, y2 = numbers
     if columns.has_sides:
         x2, y2 = x1 + x2, y1 + y2
     if frame % 1 or not 1 <= frame <= MAX_FRAMES:
-        raise DassError(f"{where}: frames count from 1 to {MAX_FRAMES:,}, so none is {frame:g}")
+        raise DassError(f"{where}: frames count from 1 to {MAX_FRAMES:,}, but this is {frame:g}")
     if x2 <= x1 or y2 <= y1:
         raise DassError(f"{where}: the box has no width or no height")
     if max(x2 - x1, y2 - y1) < 1:
-        raise DassError(f"{where}: the box is under a pixel; give pixels, not shares of the frame")
+        raise DassError(
+            f"{where}: the box is smaller than a pixel; give pixels, not fractions of the frame"
+        )
     if not (label := clean_name(row[columns.label])):
         raise DassError(f"{where}: has no class")
     track = None if columns.track is None else loosen(row[columns.track]) or None

@@ -107,6 +107,7 @@ def test_a_frame_or_two_off_is_accepted_and_said(root, frames):
     split = read_split(root, 1)
     assert split.train[1].features().shape[1] == len(split.train[1].labels) == min(frames, 100)
     assert f"b has {frames} frames and 100 labels" in split.notes[0]
+    assert "cut to the shorter" in split.notes[0]
 
 
 @pytest.mark.parametrize("frames", [6, 93, 107])

@@ -134,7 +134,7 @@ TABLES = {
 def test_a_table_as_people_save_it(lab, name):
     place_of(lab, "features/a.csv").write_bytes(TABLES[name].encode())
     data = assert_reads_right(lab)
-    assert not any("Cut" in note for note in data.notes)
+    assert not any("cut to the shorter" in note for note in data.notes)
     if name == "answers":
         assert "frame, Label, site" in data.notes[0]
 

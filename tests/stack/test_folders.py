@@ -43,7 +43,7 @@ def test_folds_test_each_video_once_and_keep_subjects_apart(subjects, tmp_path, 
 
 def test_splits_that_are_there_must_meet_what_is_asked(subjects):
     DataSet(subjects, ReadOptions()).save()
-    with pytest.raises(DassError, match="has the subject of the training video"):
+    with pytest.raises(DassError, match="has the same subject as the training video"):
         DataSet(subjects, ReadOptions(group_by=r"P\d"))
     with pytest.raises(DassError, match="has 5 splits, not 3"):
         DataSet(subjects, ReadOptions(folds=3))
@@ -53,8 +53,8 @@ def test_splits_that_are_there_must_meet_what_is_asked(subjects):
     ("options", "cause"),
     [
         ({"group_by": "S[0-9]"}, "finds no subject"),
-        ({"group_by": "("}, "no regular expression"),
-        ({"group_by": "P.", "folds": 8}, "8 folds need as many subjects"),
+        ({"group_by": "("}, "not a regular expression"),
+        ({"group_by": "P.", "folds": 8}, "8 folds need at least 8 subjects"),
     ],
 )
 def test_folds_that_cannot_be_made(subjects, options, cause):

@@ -72,11 +72,11 @@ def test_whole_numbers_that_could_be_seconds_are_not_guessed(lab):
     ("rows", "cause"),
     [
         ([HEADER, *SEGMENTS, ("stir", 50, 54)], "line 5: 'stir' overlaps 'cut tomato' of line 2"),
-        ([HEADER, ("stir", 70, 55)], "line 2: 'stir' from 70 to 55 holds no frame"),
+        ([HEADER, ("stir", 70, 55)], "line 2: 'stir' from 70 to 55 covers no frame"),
         ([HEADER, ("stir", 0, 10**12)], "line 2: ends at frame 1000000000000"),
         ([HEADER, ("stir", -1, 9)], "line 2: expected a time"),
         ([HEADER, ("stir", "NA", 9)], "line 2: expected a time"),
-        ([HEADER, ("stir", 0.5, 9)], "line 2: a frame's number must be whole"),
+        ([HEADER, ("stir", 0.5, 9)], "line 2: frame numbers must be whole"),
         ([HEADER, ("", 0, 9)], "line 2: has no label"),
         ([HEADER, ("#1", 0, 9)], "would be a comment"),
         ([["label", "start_s", "end_s"], *TIMED], "pass --fps"),

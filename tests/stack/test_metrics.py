@@ -73,12 +73,12 @@ def test_arrays_and_tensors_of_class_numbers():
     ("truths", "predictions", "message"),
     [
         ([], [], "0 true videos"),
-        ([["a"]], [["a"], ["a"]], "1 true videos against 2"),
-        ([["a"] * 100], [["a"] * 93], "100 labels, 93 predicted"),
-        ([["a"] * 100], [["a"] * 107], "100 labels, 107 predicted"),
+        ([["a"]], [["a"], ["a"]], "1 true videos and 2 predicted"),
+        ([["a"] * 100], [["a"] * 93], "100 true labels and 93 predicted"),
+        ([["a"] * 100], [["a"] * 107], "100 true labels and 107 predicted"),
         (["take", "take"], ["take", "pour"], "lists of videos"),
         ([0, 1], [0, 1], "lists of videos"),
-        ([["a"]], [[0]], "names on one side"),
+        ([["a"]], [[0]], "has class names, and the other has class numbers"),
     ],
 )
 def test_mistakes_are_named(truths, predictions, message):

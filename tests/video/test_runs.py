@@ -106,12 +106,14 @@ def test_features_made_another_way_are_refused(dass, root, extractor):
     predict = "predict", root / "run", root / "data/features/1.npy", "--out", root / "a.csv"
 
     extract(root / "videos/1.mp4", root / "data", other, overwrite=True)
-    dass(*predict).assert_error("1.npy: its features were not made as the run's were", "other")
-    with pytest.raises(DassError, match="were not made as those of"):
+    dass(*predict).assert_error(
+        "1.npy: its features were extracted differently from the run's", "other"
+    )
+    with pytest.raises(DassError, match="were extracted differently from those of"):
         train(config, root / "mixed")
 
     extract(root / "videos", root / "data", other, overwrite=True)
-    with pytest.raises(DassError, match="not made as the run's"):
+    with pytest.raises(DassError, match="extracted differently from the run's"):
         evaluate_run(root / "run", data=root / "data")
     with pytest.raises(DassError, match="other extraction settings"):
         train(config, root / "run", resume=True)

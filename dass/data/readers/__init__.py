@@ -1,1 +1,1 @@
-"""One module for each file format."""
+"""Readers of label and feature files. `registry` chooses one by the ending of the file."""

@@ -17,7 +17,7 @@ _USUAL_KEYS = ("features", "feature", "feats", "feat")
 Shapes = dict[str, tuple[int, ...]]
 # Takes a file and --key, and returns one of the file's arrays.
 Loader = Callable[[Path, str | None], NDArray[Any]]
-# Maps the array anew, so that its pages leave memory with the last view of them.
+# Maps the array afresh on each call, so that its pages are freed along with the last view of them.
 Opener = Callable[[], NDArray[Any]]
 
 
@@ -44,7 +44,7 @@ def _map(path: Path) -> NDArray[Any]:
 
 
 def choose_array(path: Path, shapes: Shapes, key: str | None) -> str:
-    """The array named `key`, or the only table, or one with a usual name."""
+    """Picks the array named `key`; without a key, the only 2-D one or one with a usual name."""
     found = [name for name, shape in shapes.items() if len(shape) == 2 and min(shape) > 1]
     if key is not None and list(shapes) != [""]:
         found = [name for name in shapes if name == key.strip("/")]
@@ -64,8 +64,8 @@ def load_npz(path: Path, key: str | None) -> NDArray[Any]:
         shapes: Shapes = {}
         for member in (name for name in archive.namelist() if name.endswith(".npy")):
             with archive.open(member) as file:
-                is_first = np.lib.format.read_magic(file) == (1, 0)
-                read = "read_array_header_1_0" if is_first else "read_array_header_2_0"
+                is_version_1 = np.lib.format.read_magic(file) == (1, 0)
+                read = "read_array_header_1_0" if is_version_1 else "read_array_header_2_0"
                 shapes[member.removesuffix(".npy")] = getattr(np.lib.format, read)(file)[0]
         with archive.open(f"{choose_array(path, shapes, key)}.npy") as file:
             return np.lib.format.read_array(file, allow_pickle=False)
@@ -83,6 +83,7 @@ def load_torch(path: Path, key: str | None) -> NDArray[Any]:
 
 
 def read_container(path: Path, key: str | None, load: Loader = load_npz) -> NDArray[Any]:
+    """Reads one array of a file that may hold several, and reports any damage as a DassError."""
     try:
         limits.check_unmapped_size((path.stat().st_size,), 1, path)
         with warnings.catch_warnings(action="ignore"):

@@ -1,8 +1,8 @@
-"""BORIS's two exports: tabular events, a row for each start and stop, and aggregated events."""
+"""BORIS's two exports: tabular events (a row for each start and stop) and aggregated events."""
 
 from collections import defaultdict
 
-from dass.data.annotations import Annotation, Span, choose_tracks
+from dass.data.annotations import ASK_FOR_FPS, Annotation, Span, choose_tracks
 from dass.data.classes import clean_name
 from dass.data.options import SECONDS, ReadOptions
 from dass.data.readers import tables
@@ -21,6 +21,7 @@ def is_header(header: Header) -> bool:
 
 
 def read_events(table: Table, rows: list[Row], options: ReadOptions) -> Annotation:
+    """Reads the rows of one observation."""
     header = table.header
 
     def cell(row: Row, *names: str) -> str:
@@ -51,7 +52,7 @@ def read_events(table: Table, rows: list[Row], options: ReadOptions) -> Annotati
         kind, at = cell(row, "status", "behavior type").upper(), row.location
         key = tuple(map(loosen, (subject, label, *(row[column] for column in modifiers))))
         if not label:
-            raise DassError(f"{at}: has no behavior")
+            raise DassError(f"{at}: the Behavior cell is empty")
         if kind == "POINT":
             points += 1
         elif kind == "STATE":
@@ -81,8 +82,7 @@ def read_events(table: Table, rows: list[Row], options: ReadOptions) -> Annotati
             seconds = tables.as_number(cell(rows[0], "total length"))
         if options.fps is None and not (fps and seconds):
             raise DassError(
-                f"{rows[0].location}: does not give one frame rate and one duration; pass "
-                "--fps, the features' frame rate"
+                f"{rows[0].location}: does not give a single frame rate and duration; {ASK_FOR_FPS}"
             )
     spans = choose_tracks(table.path, subjects, options, "subject")
     notes = ["BORIS's point events have no duration, and are left out."] if points else []

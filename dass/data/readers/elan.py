@@ -20,9 +20,11 @@ def read_elan(path: Path, options: ReadOptions) -> dict[str, Annotation]:
         # pympi raises plain Exception, and KeyError for whatever is missing.
         raise DassError(f"{path}: not a complete ELAN file") from error
     if document.header.get("TIME_UNITS", "milliseconds") != "milliseconds":
-        raise DassError(f"{path}: counts in {document.header['TIME_UNITS']}, not milliseconds")
+        raise DassError(
+            f"{path}: its times are in {document.header['TIME_UNITS']}, not milliseconds"
+        )
 
-    # A tier for each behaviour often has no text in its annotations.
+    # Where each behaviour has its own tier, annotations often have no text: use the tier's name.
     tracks = {
         name: [
             Span(
@@ -35,7 +37,7 @@ def read_elan(path: Path, options: ReadOptions) -> dict[str, Annotation]:
         ]
         for name, annotations in tiers.items()
     }
-    # Times count from where the recording was cut, and the features from its first frame.
+    # ELAN's times count from the media's time origin, but features start at the first frame.
     origin = sum(int(media.get("TIME_ORIGIN", 0)) for media in document.media_descriptors[:1])
     spans = []
     for span in choose_tracks(path, tracks, options, "tier"):

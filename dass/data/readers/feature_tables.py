@@ -15,7 +15,7 @@ from dass.data.readers.arrays import StoredArray
 from dass.data.readers.tables import LABEL_HEADINGS, MISSING, Row, is_number
 from dass.errors import DassError
 
-# A model would learn from these where in the recording it is, or the answer itself.
+# Columns with these names are left out: they would leak a frame's position or its label.
 _TIME_WORDS = {"time", "timestamp", "timestamps", "t", "frame", "frames", "index", "idx", "sample"}
 _TIME_WORDS |= {"date", "datetime", "seconds", "unnamed", "elapsed"}
 _IGNORED_WORDS = {
@@ -61,7 +61,7 @@ def read_feature_table(path: Path, options: ReadOptions) -> StoredArray:
         else:
             kept.append(column)
     if not kept:
-        raise DassError(f"{path}: has no column of features, only {', '.join(left_out)}")
+        raise DassError(f"{path}: has no feature columns, only {', '.join(left_out)}")
     commas = tables.has_decimal_commas([row[c] for row in body for c in kept[:64]], delimiter)
 
     rows = itertools.islice(
@@ -76,7 +76,10 @@ def read_feature_table(path: Path, options: ReadOptions) -> StoredArray:
 
 
 def _choose_delimiter(path: Path) -> tuple[str, list[Row], list[int]]:
-    """The first that cuts the last rows of the head into numbers. Also those numbers' columns."""
+    """Finds the first delimiter that splits the last rows of the file's head into numbers.
+
+    Returns the delimiter, the head's rows, and the columns that hold numbers.
+    """
     single = None
     for delimiter in (*tables.DELIMITERS, " "):
         head = tables.read_head(path, delimiter, limits.MAX_UNMAPPED_BYTES)
@@ -92,10 +95,10 @@ def _choose_delimiter(path: Path) -> tuple[str, list[Row], list[int]]:
 
 
 def _is_data(row: Row, numeric: list[int]) -> bool:
-    """A row with a bad cell is data too, so that it is reported and not taken for a title."""
+    """Whether the row is data. One with a bad cell is, so it is reported and not skipped."""
     numbers = sum(is_number(row[column]) for column in numeric)
     marked = sum(row[column].casefold() in MISSING - {""} for column in numeric)
-    # A spreadsheet's errors start with # too.
+    # A spreadsheet's error values, such as #DIV/0!, start with # but are not comments.
     is_comment = re.match(r"#(?!N/A$|[A-Z/0]+[!?]$)", row[0])
     is_whole = len(row.cells) > numeric[-1] and not is_comment
     only_gaps = numbers > 0 and all(is_number(cell) or not cell.strip() for cell in row.cells)
@@ -103,20 +106,20 @@ def _is_data(row: Row, numeric: list[int]) -> bool:
 
 
 def _is_numbered_header(row: Row, following: Row) -> bool:
-    """True of the header 0, 1, 2, … that pandas writes above unnamed columns."""
+    """Whether the row is the header 0, 1, 2, … that pandas writes above unnamed columns."""
     cells = row.cells[1:] if row[0] == "" else row.cells
     counts = len(cells) > 1 and cells == [str(index) for index in range(len(cells))]
     return counts and (row[0] == "" or not all(cell.isdigit() for cell in following.cells))
 
 
 def _names(above: list[Row], numeric: list[int], width: int) -> tuple[list[str] | None, bool]:
-    """Also whether the first column only numbers the rows."""
+    """Returns the column names, if there are any, and whether the first column is a row index."""
     poses = [row for row in above if row[0].casefold() in _POSE_ROWS]
     if len(poses) >= 3:
-        # The scorer's name changes with each network.
+        # Leave out the scorer row, because the scorer's name changes with each network.
         return [" ".join(row[c] for row in poses[1:]).strip() for c in range(width)], True
     headers = [row for row in above if all(row[c] for c in numeric if c > 0)]
-    # A row of units below the names repeats itself.
+    # Prefer a row without repeats: a row of units below the names usually has some.
     distinct = [row for row in headers if len({row[c] for c in numeric}) == len(numeric)]
     if not headers:
         return None, False
@@ -133,7 +136,7 @@ def _is_word(cell: str) -> bool:
 def _is_time_or_label(name: str, cells: list[str]) -> bool:
     parts = [word for word in tables.words(name) if word not in _IGNORED_WORDS]
     if parts in (["t"], ["index"], ["sample"]):
-        # These may also be a temperature, a finger or a measurement.
+        # These may also name a temperature, a finger or a measurement, so the values must increase.
         numbers = [
             float(cell.replace(",", ".")) for cell in cells if re.fullmatch(r"\d+([.,]\d+)?", cell)
         ]
@@ -151,7 +154,7 @@ def _numbers(
             )
     cells = [row.cells[column] for row in rows for column in kept]
     if commas:
-        # A point among decimal commas marks thousands, and must not pass for a decimal.
+        # With decimal commas, a point separates thousands. Make such a cell fail to parse.
         cells = [cell.replace(".", "?").replace(",", ".") for cell in cells]
     try:
         values = np.fromiter(map(float, cells), np.float64, len(cells))
@@ -173,7 +176,7 @@ def _numbers(
 
 
 def _number_or_gap(cell: str) -> float:
-    """Infinite for what is neither."""
+    """Returns the number, NaN for a missing value, or infinity for any other text."""
     try:
         return float(cell.replace("−", "-"))
     except ValueError:

@@ -27,7 +27,7 @@ def load_hdf5(path: Path, key: str | None) -> NDArray[Any]:
     shapes: Shapes = {}
 
     def visit(name: str, item: Any) -> None:
-        # An external or a virtual array would read other files than the one that was named.
+        # An external or virtual dataset would read files that the user did not name.
         if not isinstance(item, h5py.Dataset) or item.external or item.is_virtual:
             return
         if name.startswith("#refs#") or "/_i_table/" in f"/{name}":

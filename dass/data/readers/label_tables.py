@@ -17,7 +17,7 @@ from dass.errors import DassError
 VIDEO_HEADINGS = ("video", "video id", "video name", "recording", "file", "file name", "filename")
 _COUNTERS = ("frame", "frames", "frame index", "index", "sample")
 _STARTS, _ENDS = ("start", "begin", "onset", "from"), ("end", "stop", "offset", "finish", "to")
-# By the words beside "start": the units, and how many of the table's make one of them.
+# The words that may accompany "start" in a heading, the units they mean, and the values' divisor.
 _UNITS: list[tuple[set[str], str | None, int]] = [
     ({"frame", "frames", "sample", "samples", "index", "idx"}, FRAMES, 1),
     ({"s", "sec", "secs", "second", "seconds"}, SECONDS, 1),
@@ -35,13 +35,17 @@ def read_text_labels(path: Path, options: ReadOptions) -> dict[str, Annotation]:
     all_distinct = len({name for _, name in lines}) == len(lines) > 2
     if all_distinct and path.suffix.lower() in tables.SUFFIXES:
         raise DassError(
-            f"{path}: has no header that names a label and either a start and an end, or a frame"
+            f"{path}: has no header with a label column and either start and end columns or a "
+            "frame column"
         )
     return {"": from_frame_labels(path, lines)}
 
 
 def read_label_table(path: Path, options: ReadOptions) -> dict[str, Annotation] | None:
-    """By the names in its column of videos, or by "". None if it has no header that we know."""
+    """Returns labels by the names in the table's video column, or under "" if it has none.
+
+    Returns None if the file has no known header.
+    """
     if (found := tables.find_table(path, _label_column)) is None:
         return None
     table, label = found
@@ -63,7 +67,7 @@ def _label_column(header: Header) -> int | None:
     """The column of labels, if other columns place the labels in time."""
     if len(header.headings) < 2 or (label := header.find(*LABEL_HEADINGS)) is None:
         return None
-    # pandas leaves its index without a name.
+    # pandas writes its index as a first column with no name.
     per_frame = header.find(*_COUNTERS, "time", "time s") is not None or header.row[0] == ""
     return label if per_frame or boris.is_header(header) or _time_columns(header) else None
 
@@ -77,7 +81,7 @@ class _TimeColumns(NamedTuple):
 
 
 def _time_columns(header: Header) -> _TimeColumns | None:
-    """Frames are preferred where a table has both, as those that `dass predict` writes do."""
+    """Finds the start and end columns, preferring frames: `dass predict` writes both units."""
     headings = [set(heading.split()) for heading in header.headings]
 
     def find(names: tuple[str, ...], unit_words: set[str]) -> int | None:
@@ -111,10 +115,10 @@ def _segments(table: Table, rows: list[Row], label: int, times: _TimeColumns) ->
         if not row[label]:
             raise DassError(f"{at}: has no label")
         if units == FRAMES and (start % 1 or end % 1):
-            raise DassError(f"{at}: a frame's number must be whole")
+            raise DassError(f"{at}: frame numbers must be whole numbers")
         end += start * times.end_is_duration
         spans.append(Span(clean_name(row[label]), start, end, f"line {row.line}"))
-    # 12.0 is how a program writes a frame that went through a float.
+    # A fraction or a clock time means seconds. 12.0 does not: it may be a frame stored as a float.
     if units is None and any(re.search(r":|[.,]\d*[1-9]", cell) for cell in cells):
         units = SECONDS
     return Annotation(table.path, spans, units)
@@ -127,6 +131,6 @@ def _frames(table: Table, rows: list[Row], label: int) -> Annotation:
             if number != (expected := min(numbers[0], 1) + offset):
                 raise DassError(
                     f"{row.location}: has frame {number:g} where frame "
-                    f"{expected:g} should be; it needs a row for every frame"
+                    f"{expected:g} should be; the table needs a row for every frame"
                 )
     return from_frame_labels(table.path, ((row.line, clean_name(row[label])) for row in rows))

@@ -1,4 +1,4 @@
-"""The lines of the small text files in a data set."""
+"""Text files with one entry a line: per-frame labels, mappings and split lists."""
 
 import unicodedata
 from pathlib import Path
@@ -14,7 +14,7 @@ _RECOGNITION_HEADER = "### frame level recognition"
 
 
 def split_lines(content: str) -> list[tuple[int, str]]:
-    """(line number, text) for each line that is neither empty nor a # comment."""
+    """Returns (line number, text) for each line that is neither empty nor a # comment."""
     numbered = enumerate(content.split("\n"), start=1)
     stripped = ((number, line.strip().strip(_PADDING)) for number, line in numbered)
     return [(number, text) for number, text in stripped if text and not text.startswith("#")]
@@ -27,24 +27,24 @@ def unquote(cell: str) -> str:
 
 
 def quote(cell: str) -> str:
-    """So that `split_lines` and `unquote` give it back."""
+    """Quotes the text if `split_lines` and `unquote` would not otherwise give it back unchanged."""
     is_plain = cell == cell.strip(f'{_PADDING}"#')
     return cell if is_plain else '"' + cell.replace('"', '""') + '"'
 
 
 def loosen(name: str) -> str:
-    """The same for spellings that differ only in letter case, spacing or Unicode form."""
+    """Normalises letter case, spacing and Unicode form, for comparing names."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
 def read_label_lines(path: Path) -> list[tuple[int, str]]:
-    """(line number, label) for each frame."""
+    """Returns (line number, label) for each frame."""
     text = read_text(path)
     lines = split_lines(text)
     if _RECOGNITION_HEADER in text.lower():
         lines = [(number, label) for number, line in lines for label in line.split()]
     lines = [(number, unquote(label)) for number, label in lines]
-    # A header, with any title above it. A class of that name would have more than one frame.
+    # Skip a header and any title above it. A class named "label" would occur more than once.
     for index, (_, label) in enumerate(lines[:3]):
         if label.casefold() in LABEL_HEADINGS and sum(name == label for _, name in lines) == 1:
             lines = lines[index + 1 :]

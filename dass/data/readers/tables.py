@@ -14,7 +14,7 @@ from dass.files import opened_text
 
 SUFFIXES = (".csv", ".tsv")
 DELIMITERS = ("\t", ";", ",", "|")
-# A header comes within this many rows.
+# The header is looked for in this many rows.
 MAX_HEAD_ROWS = 200
 LABEL_HEADINGS = (
     *("label", "labels", "class", "action", "activity", "behavior", "behaviour", "phase"),
@@ -22,7 +22,7 @@ LABEL_HEADINGS = (
 )
 MISSING = {"", "na", "n/a", "nan", "null", "none", "#n/a"}
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)")
-# Under a wrong delimiter a whole row is one cell.
+# With a wrong delimiter a whole row is one cell, which can exceed csv's default limit.
 csv.field_size_limit(2**31 - 1)
 
 T = TypeVar("T")
@@ -30,6 +30,8 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Row:
+    """A row of a table. Indexing gives a stripped cell, or "" past the end of the row."""
+
     path: Path
     line: int
     cells: list[str]
@@ -45,7 +47,11 @@ class Row:
 def read_rows(
     path: Path, delimiter: str, largest: int | None = None, strict: bool = True
 ) -> Iterator[Row]:
-    """Without those that are empty. `strict` refuses a quote that would swallow later rows."""
+    """Yields the rows that are not empty.
+
+    `largest` limits the file's size in bytes. `strict` refuses an unclosed quote, which would
+    swallow the rows after it.
+    """
     with opened_text(path, largest) as file:
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict)
         line = 1
@@ -59,34 +65,39 @@ def read_rows(
 
 
 def read_head(path: Path, delimiter: str, largest: int | None = None) -> list[Row]:
-    """For trying a delimiter."""
+    """Reads the first rows leniently, because the delimiter may be the wrong one."""
     return list(itertools.islice(read_rows(path, delimiter, largest, strict=False), MAX_HEAD_ROWS))
 
 
 def words(heading: str) -> tuple[str, ...]:
-    """("start", "s") of "Start (s)", "start_s" or "startS"."""
+    """Splits a heading into words: "Start (s)", "start_s" and "startS" give ("start", "s")."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading)
     return tuple(re.findall(r"[^\W_]+", spaced.casefold()))
 
 
 class Header:
+    """A row read as headings, each normalised to lower-case words."""
+
     def __init__(self, row: Row) -> None:
         self.row = row
         self.headings = [" ".join(words(cell)) for cell in row.cells]
 
     def find(self, *names: str) -> int | None:
-        """The column of the first of `names` that is there."""
+        """Returns the column of the first of `names` that the header has."""
         return next((self.headings.index(name) for name in names if name in self.headings), None)
 
 
 @dataclass(frozen=True)
 class Table:
+    """A file whose delimiter and header are known."""
+
     path: Path
     delimiter: str
     above: list[Row]  # the rows before the header
     header: Header
 
     def rows(self) -> Iterator[Row]:
+        """Yields the rows below the header."""
         return itertools.islice(read_rows(self.path, self.delimiter), len(self.above) + 1, None)
 
 
@@ -113,7 +124,7 @@ def is_number(cell: str) -> bool:
 
 
 def has_decimal_commas(cells: Sequence[str], delimiter: str) -> bool:
-    """Where commas part the cells, or other numbers have a point, a comma may mark thousands."""
+    """Whether commas in these numbers are decimal marks, and not thousands separators."""
     numbers = [cell for cell in cells if is_number(cell.replace(":", ""))]
     commas = [cell for cell in numbers if "," in cell]
     if not commas or any("." in cell for cell in numbers):
@@ -122,10 +133,10 @@ def has_decimal_commas(cells: Sequence[str], delimiter: str) -> bool:
 
 
 def parse_time(cell: str, decimal_commas: bool, where: str) -> float:
-    """A number, or a clock's [hours:]minutes:seconds."""
+    """Parses a non-negative number, or a clock time of the form [hours:]minutes:seconds."""
     text = cell.replace(",", ".") if decimal_commas else cell
     if clock := _CLOCK.fullmatch(text):
         return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
     if "," in text or "−" in text or not is_number(text) or not 0 <= float(text) < math.inf:
-        raise DassError(f"{where}: expected a time or a frame from 0, not {cell[:40]!r}")
+        raise DassError(f"{where}: expected a time or a frame of 0 or more, not {cell[:40]!r}")
     return float(text)
