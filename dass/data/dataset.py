@@ -1,4 +1,4 @@
-"""A data set: its classes, splits and videos. Alignment it checks every file that it uses."""
+"""A data set's classes, splits and videos. Every file is checked as it is read."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -224,25 +224,23 @@ class DataSet:
 
     def _read_folds(self, numbers: Sequence[int] | None, test_only: bool) -> None:
         where = self.root / "splits"
-        with self.problems.catch():
-            if self.options.folds not in (None, len(self.numbers)):
-                raise DassError(
-                    f"{where}: has {len(self.numbers)} splits, not {self.options.folds} as "
-                    "--folds asks; move the folder away to have new splits made"
-                )
+        if self.options.folds not in (None, len(self.numbers)):
+            self.problems.add(
+                f"{where}: has {len(self.numbers)} splits, not {self.options.folds} as "
+                "--folds asks; move the folder away to have new splits made"
+            )
         for number in numbers or self.numbers or [1]:
             train = {} if test_only else self._read_list("train", number)
             test = self._read_list("test", number)
             trained = {self.groups.get(name, name): name for name in train}
             for name, at in test.items():
-                with self.problems.catch():
-                    if name in train:
-                        raise DassError(f"{at}: {name} is in the training list too")
-                    if other := trained.get(self.groups.get(name, name)):
-                        raise DassError(
-                            f"{at}: {name} has the same subject as the training video {other}; "
-                            f"move {where} away to have folds made by subject"
-                        )
+                if name in train:
+                    self.problems.add(f"{at}: {name} is in the training list too")
+                elif other := trained.get(self.groups.get(name, name)):
+                    self.problems.add(
+                        f"{at}: {name} has the same subject as the training video {other}; "
+                        f"move {where} away to have folds made by subject"
+                    )
             self.folds[number] = Fold(list(train), list(test))
 
     def _read_list(self, part: str, number: int) -> dict[str, str]:
@@ -279,10 +277,10 @@ class DataSet:
                     longest.check_finite()
             if on_progress:
                 on_progress(done, 2 * len(names))
-        with self.problems.catch():
-            if not names:
-                raise DassError(f"{self.root}: no video has both features and labels")
-            if recordings:
+        if not names:
+            self.problems.add(f"{self.root}: no video has both features and labels")
+        if recordings:
+            with self.problems.catch():
                 self._build_videos(recordings, scratch, on_progress)
 
     def _build_videos(
@@ -299,9 +297,7 @@ class DataSet:
                 alignments[name] = vote.choose(recording)
         if self.makes_mapping or not self.classes.names:
             with self.problems.catch():
-                spans = [
-                    (recordings[name].annotation.path, r.spans) for name, r in alignments.items()
-                ]
+                spans = [(recordings[n].annotation.path, a.spans) for n, a in alignments.items()]
                 self.classes = classes_of(spans, str(self.root))
         for done, (name, alignment) in enumerate(alignments.items(), start=1):
             self._add_video(name, recordings[name], alignment, scratch)

@@ -154,14 +154,13 @@ class FeatureFile:
 
     def orientations(self, layout: str | None) -> list[Features]:
         """Returns the features in each possible layout. Named columns mean a row for each frame."""
-        layouts = [FRAMES_FIRST] if self.columns else LAYOUTS if layout is None else [layout]
-        if self.origin:
-            return [
-                Features(self.source, self.opener, CHANNELS_FIRST, *self.shape, origin=self.origin)
-            ]
-        rows, columns = self.shape
-        sizes = {CHANNELS_FIRST: (rows, columns), FRAMES_FIRST: (columns, rows)}
-        return [Features(self.source, self.opener, each, *sizes[each]) for each in layouts]
+        if self.origin or self.columns:
+            layout = CHANNELS_FIRST if self.origin else FRAMES_FIRST
+        sizes = {CHANNELS_FIRST: self.shape, FRAMES_FIRST: self.shape[::-1]}
+        return [
+            Features(self.source, self.opener, each, *sizes[each], origin=self.origin)
+            for each in (LAYOUTS if layout is None else [layout])
+        ]
 
     def checked(
         self, features: Features, columns: Sequence[str] | None, fill_gaps: bool, scratch: Scratch

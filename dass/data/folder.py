@@ -26,6 +26,10 @@ class Problems:
         self.collect = collect
         self.found: list[str] = []
 
+    def add(self, message: str) -> None:
+        with self.catch():
+            raise DassError(message)
+
     @contextmanager
     def catch(self) -> Iterator[None]:
         try:
