@@ -33,7 +33,7 @@ class About(NamedTuple):
     choices: Collection[str] | None = None
     # Whether a given text is a path, and so relative to some folder.
     is_path: Callable[[str], bool] | None = None
-    flag: str | None = None  # if it is not the setting's own name
+    flag: str = ""  # if it is not the setting's own name
 
 
 def setting(default: T, help: str = "", group: str | None = None, **about: Any) -> T:

@@ -1,6 +1,6 @@
 """The `dass` command. It parses and prints; the work is in functions that Python users call too.
 
-Commands import torch inside their bodies, so that `--help` and `score` start at once.
+Commands import torch only when they run, so that `--help` and `score` start at once.
 """
 
 import atexit
@@ -13,19 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import dass
-from dass.cli import (
-    check,
-    federate,
-    importing,
-    info,
-    moments,
-    predict,
-    score,
-    train,
-    tubes,
-    two_stream,
-    video,
-)
+from dass.cli import check, federate, info, moments, runs, train, tubes, two_stream, video
 from dass.cli.common import say
 from dass.errors import DassError
 
@@ -39,12 +27,12 @@ app.command("extract")(video.extract)
 app.command("check")(check.check)
 app.command("train")(train.train)
 app.command("study")(train.study)
-app.command("eval")(score.evaluate)
-app.command("predict")(predict.predict)
+app.command("eval")(runs.evaluate)
+app.command("predict")(runs.predict)
 app.command("render")(video.render)
-app.command("score")(score.score)
-app.command("export")(predict.export)
-app.command("import")(importing.import_checkpoint)
+app.command("score")(runs.score)
+app.command("export")(runs.export)
+app.command("import")(runs.import_checkpoint)
 app.command("info")(info.info)
 app.command("demo")(train.demo)
 app.add_typer(federate.app, name="federate")

@@ -3,16 +3,15 @@
 import dataclasses
 import statistics
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import typer
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from dass.cli import common
 from dass.cli.common import print_json, results
-from dass.cli.flags import flags_of, with_flags
+from dass.cli.flags import Flags, argument, flags_of, with_flags
 from dass.data import checking
 from dass.data.options import ReadOptions
 from dass.errors import DassError
@@ -20,8 +19,8 @@ from dass.errors import DassError
 
 @with_flags(flags_of(ReadOptions))
 def check(
-    flags: dict[str, Any],
-    data: Annotated[Path, typer.Argument(metavar="DATA", help=common.DATA_HELP)],
+    flags: Flags,
+    data: Annotated[Path, argument("DATA", common.DATA_HELP)],
     as_json: common.AsJson = False,
 ) -> None:
     """List every problem of a data set, and summarise its classes and lengths."""

@@ -1,4 +1,4 @@
-"""Options and output that several commands share."""
+"""Arguments and output that several commands share."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -10,34 +10,17 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from dass.cli.flags import Flags, argument
 from dass.errors import DassError, check_choice
 
 # Results go to standard output, and everything else to standard error.
 results = Console(highlight=False)
 messages = Console(stderr=True, highlight=False)
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that `dass train` wrote.")]
-Backend = Annotated[
-    str | None, typer.Option(help="A backend that `dass info` lists. By default the fastest.")
-]
-Device = Annotated[
-    str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")
-]
-Threads = Annotated[int | None, typer.Option(min=1, help="CPU threads. By default one per core.")]
-Graphs = Annotated[bool, typer.Option(help="On a GPU, replay steps as CUDA graphs.")]
 DATA_HELP = "A folder with features/ and groundTruth/, and perhaps mapping.txt and splits/."
-DataOrConfig = Annotated[Path | None, typer.Argument(metavar="DATA", help=DATA_HELP)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
-Timeline = Annotated[
-    Path | None, typer.Option(help="Also draw truth against prediction in this .png file.")
-]
-MovedWeights = Annotated[
-    list[Path] | None,
-    typer.Option(help="For a video: where the backbone's weights are, if they have moved."),
-]
+Run = Annotated[Path, argument("RUN", "A folder that training wrote.")]
 RunOut = Annotated[Path, typer.Option(help="The run folder to write.")]
-Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace output that exists.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")]
 
 
 def say(message: str, style: str = "") -> None:
@@ -55,12 +38,14 @@ def print_json(content: Any) -> None:
 
 
 @contextmanager
-def computing(backend: str | None, threads: int | None) -> Iterator[None]:
+def computing(flags: Flags) -> Iterator[None]:
+    """Applies --backend and --threads, and removes them from `flags`."""
     import torch
 
     import dass_kernels
     from dass_kernels.dispatch import BACKENDS
 
+    backend, threads = flags.pop("backend", None), flags.pop("threads", None)
     if backend is not None:
         check_choice("backend", backend, BACKENDS)
     if threads is not None:

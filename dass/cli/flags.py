@@ -1,13 +1,17 @@
-"""Makes a command's flags from its settings."""
+"""Declares flags, by hand or from settings, and adds them to commands.
+
+A flag that the user does not give is left out, so its default is that of the function it goes to.
+"""
 
 import functools
 import inspect
 import json
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import MISSING, fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -34,28 +38,30 @@ def flags_of(
         if any(own.name in preset for preset in presets):
             text += " By default the preset's."
         elif own.default not in (None, MISSING):
-            shown = (
-                {True: "on", False: "off"}[own.default] if kinds[own.name] is bool else own.default
-            )
+            shown = ("off", "on")[own.default] if isinstance(own.default, bool) else own.default
             text += f" By default {shown}."
         kind = kinds[own.name]
         if typing.get_origin(kind) in (typing.Union, types.UnionType):
             kind = typing.get_args(kind)[0]
-        flags[own.name] = flag(kind, text, group, *filter(None, [name]))
+        flags[own.name] = flag(kind, text, group, name=name)
     return flags
 
 
-def flag(kind: Any, text: str, group: str, *names: str) -> Any:
-    """A dict is given as NAME=VALUE, once for each entry."""
-    is_dict = typing.get_origin(kind) is dict
-    metavar = "NAME=VALUE" if is_dict else None
-    option = typer.Option(*names, help=text, rich_help_panel=group, metavar=metavar)
-    return Annotated[(list[str] if is_dict else kind) | None, option]
+def flag(kind: Any, text: str, group: str | None = None, *, name: str = "", **options: Any) -> Any:
+    """An optional flag. A dict is given as NAME=VALUE, once for each entry."""
+    if typing.get_origin(kind) is dict:
+        kind, options["metavar"] = list[str], "NAME=VALUE"
+    option = typer.Option(*filter(None, [name]), help=text, rich_help_panel=group, **options)
+    return Annotated[kind | None, option]
 
 
-def with_flags(*groups: Flags) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def argument(metavar: str, text: str | None = None) -> Any:
+    return typer.Argument(metavar=metavar, help=text)
+
+
+def with_flags(*groups: Flags, **more: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Adds flags to a command. Its first argument is a dict of those that the user gave."""
-    flags = {name: kind for group in groups for name, kind in group.items()}
+    flags = {name: kind for group in (more, *groups) for name, kind in group.items()}
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
@@ -77,9 +83,10 @@ def with_flags(*groups: Flags) -> Callable[[Callable[..., None]], Callable[..., 
     return decorate
 
 
-def take(flags: dict[str, Any], settings: type[Settings]) -> dict[str, Any]:
-    """Removes and returns the given flags that belong to one class of settings."""
-    return {own.name: flags.pop(own.name) for own in fields(settings) if own.name in flags}
+def take(flags: Flags, wanted: type[Settings] | Iterable[str]) -> Flags:
+    """Removes and returns those of the given flags that are wanted, by class or by name."""
+    names = wanted.__dataclass_fields__ if isinstance(wanted, type) else wanted
+    return {name: flags.pop(name) for name in names if name in flags}
 
 
 def parse_options(texts: list[str]) -> dict[str, Any]:
@@ -97,3 +104,19 @@ def parse_options(texts: list[str]) -> dict[str, Any]:
 
 FEATURES = flags_of(ReadOptions, FEATURE_FLAGS)
 LABELS = flags_of(ReadOptions, LABEL_FLAGS)
+DEVICE = {
+    "device": flag(str, "cpu, cuda or cuda:N. By default a GPU if there is one."),
+    "threads": flag(int, "CPU threads. By default one per core.", min=1),
+}
+BACKEND = {"backend": flag(str, "A backend that `dass info` lists. By default the fastest.")}
+OVERWRITE = {"overwrite": flag(bool, "Replace output that exists.", name="--overwrite")}
+NEW_RUN = {"resume": flag(bool, "Continue the run in --out.", name="--resume")} | OVERWRITE | DEVICE
+RUNS_OWN_DATA = {
+    "data": flag(Path, "The data set. By default the run's."),
+    "split": flag(int, "The split. By default the run's."),
+}
+MOVED_WEIGHTS = {
+    "weights": flag(
+        list[Path], "For a video: where the backbone's weights are, if they have moved."
+    )
+}

@@ -8,97 +8,77 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from dass import moments
-from dass.cli import common
-from dass.cli.common import computing, print_json, results, say, say_notes
-from dass.cli.flags import FEATURES, LABELS, flag, flags_of, take, with_flags
+from dass import moments, video
+from dass.cli.common import AsJson, Run, RunOut, computing, print_json, results, say, say_notes
+from dass.cli.flags import (
+    BACKEND,
+    DEVICE,
+    FEATURES,
+    LABELS,
+    MOVED_WEIGHTS,
+    NEW_RUN,
+    OVERWRITE,
+    RUNS_OWN_DATA,
+    Flags,
+    argument,
+    flag,
+    flags_of,
+    take,
+    with_flags,
+)
 from dass.cli.progress import working
+from dass.data import features, video_files
 from dass.data.options import ReadOptions
 from dass.moments.config import PRESETS, Config, Source
 from dass.report.timeline import check_picture
-from dass.settings import MODEL_FLAGS
 
 if TYPE_CHECKING:
-    from dass.data.features import Features
     from dass.moments import Evaluation, Finder, Moment
 
 app = typer.Typer(help="Find a moment by a sentence, and detect actions.", no_args_is_help=True)
 
-_Run = Annotated[Path, typer.Argument(metavar="RUN", help="What `dass moments train` wrote.")]
-_Input = Annotated[Path, typer.Argument(metavar="INPUT", help="A file of features, or a video.")]
-_Duration = Annotated[float | None, typer.Option(help="The video's length in seconds, for times.")]
-_Map = Annotated[Path | None, typer.Option("--map", help="Draw the score map in this .png file.")]
-_OPTION_HELP = "Any other setting, such as clips=128. Repeatable."
+_Input = Annotated[Path, argument("INPUT", "A file of features, or a video.")]
+_DATA_HELP = "A folder with features/, and groundTruth/ if there are no sentences."
+_PRESET_HELP = "small, for a CPU. Or charades, activitynet or tacos; for s-2d-tan, published."
+_SEARCH = {
+    "duration": flag(float, "The video's length in seconds, for times."),
+    "map": flag(Path, "Draw the score map in this .png file."),
+    **MOVED_WEIGHTS | OVERWRITE | DEVICE | FEATURES,
+}
 _MAX_MARKS = 10
 
 
 @app.command()
 @with_flags(
-    flags_of(Source),
+    NEW_RUN | BACKEND | flags_of(Source) | flags_of(ReadOptions),
     flags_of(Config, presets=[own for model in PRESETS.values() for own in model.values()]),
-    {"options": flag(dict[str, Any], _OPTION_HELP, MODEL_FLAGS, "--option")},
-    flags_of(ReadOptions),
+    options=flag(dict[str, Any], "Any other setting, as clips=128. Repeatable.", name="--option"),
 )
 def train(
-    flags: dict[str, Any],
-    data: Annotated[
-        Path,
-        typer.Argument(
-            metavar="DATA",
-            help="A folder with features/, and groundTruth/ if there are no sentences.",
-        ),
-    ],
-    out: common.RunOut,
-    preset: Annotated[
-        str,
-        typer.Option(
-            help="small, for a CPU. The papers' are charades, activitynet and tacos, or published "
-            "for s-2d-tan."
-        ),
-    ] = "small",
-    resume: common.Resume = False,
-    overwrite: common.Overwrite = False,
-    device: common.Device = None,
-    backend: common.Backend = None,
-    threads: common.Threads = None,
+    flags: Flags,
+    data: Annotated[Path, argument("DATA", _DATA_HELP)],
+    out: RunOut,
+    preset: Annotated[str, typer.Option(help=_PRESET_HELP)] = "small",
 ) -> None:
     """Train on sentences or labels, and score the test videos against a no-video baseline."""
-    source = Source(
-        str(data), **take(flags, Source), reading=ReadOptions(**take(flags, ReadOptions))
-    )
-    changes = flags.pop("options", {})
-    config = Config.preset(preset, **flags | changes)
-    with working(backend, threads) as monitor:
-        evaluation = moments.train(
-            source, out, config, resume=resume, overwrite=overwrite, device=device, monitor=monitor
-        )
+    reading = ReadOptions(**take(flags, ReadOptions))
+    source = Source(str(data), **take(flags, Source), reading=reading)
+    config = Config.preset(preset, **take(flags, Config) | flags.pop("options", {}))
+    with working(flags):
+        evaluation = moments.train(source, out, config, **flags)
     _print_scores(evaluation)
 
 
 @app.command("eval")
-@with_flags({"durations": flags_of(Source)["durations"]}, FEATURES, LABELS)
-def evaluate(
-    flags: dict[str, Any],
-    run: _Run,
-    data: Annotated[Path | None, typer.Option(help="By default the run's data set.")] = None,
-    split: Annotated[int | None, typer.Option(help="By default the run's split.")] = None,
-    sentences: Annotated[Path | None, typer.Option(help="Another file of test sentences.")] = None,
-    as_json: common.AsJson = False,
-    device: common.Device = None,
-    backend: common.Backend = None,
-    threads: common.Threads = None,
-) -> None:
+@with_flags(
+    RUNS_OWN_DATA | DEVICE | BACKEND | FEATURES | LABELS,
+    sentences=flag(Path, "Another file of test sentences."),
+    durations=flags_of(Source)["durations"],
+)
+def evaluate(flags: Flags, run: Run, as_json: AsJson = False) -> None:
     """Score a run on videos that it was not trained on."""
-    with working(backend, threads) as monitor:
-        evaluation = moments.evaluate_run(
-            run,
-            data=data,
-            split=split,
-            sentences=sentences,
-            device=device,
-            monitor=monitor,
-            **flags,
-        )
+    with working(flags):
+        evaluation = moments.evaluate_run(run, **flags)
     if as_json:
         print_json(evaluation.as_json())
     else:
@@ -106,80 +86,65 @@ def evaluate(
 
 
 @app.command()
-@with_flags(FEATURES)
+@with_flags(_SEARCH)
 def find(
-    flags: dict[str, Any],
-    run: _Run,
+    flags: Flags,
+    run: Run,
     source: _Input,
     sentence: str,
     top: Annotated[int, typer.Option(min=1, help="How many spans to print.")] = 5,
-    duration: _Duration = None,
-    score_map: _Map = None,
-    as_json: common.AsJson = False,
-    weights: common.MovedWeights = None,
-    overwrite: common.Overwrite = False,
-    device: common.Device = None,
-    threads: common.Threads = None,
+    as_json: AsJson = False,
 ) -> None:
     """Print the spans that a sentence fits best."""
-    check_picture(score_map, overwrite)
-    with computing(None, threads):
-        finder, times = moments.load(run, device), {"fps": flags.get("fps"), "duration": duration}
-        features = _open(finder, source, weights, flags)
-        found = finder.find(features, sentence, top, **times)
-        if score_map:
-            scores = finder.sentence_scores(features, [sentence])[0]
-            finder.draw(score_map, features, scores, sentence, found[:_MAX_MARKS], **times)
+    with computing(flags):
+        finder, times = _load(run, flags)
+        opened = _open(finder, source, flags)
+        found = finder.find(opened, sentence, top, **times)
+        if "map" in flags:
+            scores = finder.sentence_scores(opened, [sentence])[0]
+            finder.draw(flags["map"], opened, scores, sentence, found[:_MAX_MARKS], **times)
     _print_moments(found, finder, as_json)
 
 
 @app.command()
-@with_flags(FEATURES)
+@with_flags(_SEARCH)
 def detect(
-    flags: dict[str, Any],
-    run: _Run,
+    flags: Flags,
+    run: Run,
     source: _Input,
     action: Annotated[str | None, typer.Option(help="Only this class.")] = None,
     min_score: Annotated[float, typer.Option(min=0, max=1, help="The lowest score shown.")] = 0.1,
     top: Annotated[int | None, typer.Option(min=1, help="The most spans to print.")] = None,
-    duration: _Duration = None,
-    score_map: _Map = None,
-    as_json: common.AsJson = False,
-    weights: common.MovedWeights = None,
-    overwrite: common.Overwrite = False,
-    device: common.Device = None,
-    threads: common.Threads = None,
+    as_json: AsJson = False,
 ) -> None:
     """Print each occurrence of every action, or of one."""
-    check_picture(score_map, overwrite)
-    with computing(None, threads):
-        finder, times = moments.load(run, device), {"fps": flags.get("fps"), "duration": duration}
-        name, features = finder.class_named(action), _open(finder, source, weights, flags)
-        found = [m for m in finder.detect(features, name, **times) if m.score >= min_score][:top]
-        if score_map:
-            scores, classes = finder.action_scores(features)
+    with computing(flags):
+        finder, times = _load(run, flags)
+        name, opened = finder.class_named(action), _open(finder, source, flags)
+        found = [m for m in finder.detect(opened, name, **times) if m.score >= min_score][:top]
+        if "map" in flags:
+            scores, classes = finder.action_scores(opened)
             scores = scores * classes[:, finder.record.classes.index(name)] if name else scores
             title = name or "any action"
-            finder.draw(score_map, features, scores, title, found[:_MAX_MARKS], **times)
+            finder.draw(flags["map"], opened, scores, title, found[:_MAX_MARKS], **times)
     if not found:
-        say(f"Nothing has a score of {min_score:g}; a lower --min-score lists more.")
+        say(f"No span scores {min_score:g} or more; a lower --min-score lists more.")
     _print_moments(found, finder, as_json)
 
 
-def _open(
-    finder: "Finder", source: Path, weights: list[Path] | None, flags: dict[str, Any]
-) -> "Features":
-    from dass.data import features, video_files
+def _load(run: Path, flags: Flags) -> tuple["Finder", Flags]:
+    """The run, and the keywords that give its results times."""
+    check_picture(flags.get("map"), flags.get("overwrite", False))
+    times = {name: flags.get(name) for name in ("fps", "duration")}
+    return moments.load(run, flags.get("device")), times
 
+
+def _open(finder: "Finder", source: Path, flags: Flags) -> features.Features:
     if not video_files.names_videos(source, features.SUFFIXES):
-        return finder.open(source, **flags)
-    from dass.video import VideoReader
-
-    with working(None, None) as monitor:
+        return finder.open(source, **take(flags, FEATURES))
+    with working(options := take(flags, MOVED_WEIGHTS)):
         device = finder.network.video.spans.device
-        reader = VideoReader(
-            finder.record.extraction, device, weights=weights or (), monitor=monitor
-        )
+        reader = video.VideoReader(finder.record.extraction, device, **options)
         return reader.features(source, fps=flags.get("fps"))
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from rich import progress
 
 from dass.cli.common import computing, messages, say, say_notes
+from dass.cli.flags import Flags
 from dass.progress import Monitor, TrainingMonitor
 
 if TYPE_CHECKING:
@@ -53,10 +54,10 @@ class TerminalMonitor(Monitor):
 
 
 @contextmanager
-def working(backend: str | None, threads: int | None) -> Iterator[TerminalMonitor]:
-    """`computing`, with a progress bar."""
-    monitor = TerminalMonitor()
-    with computing(backend, threads), monitor.bars:
+def working(flags: Flags) -> Iterator[TerminalMonitor]:
+    """`computing`, with a progress bar. It also adds the bar's `monitor` to `flags`."""
+    flags["monitor"] = monitor = TerminalMonitor()
+    with computing(flags), monitor.bars:
         yield monitor
 
 

@@ -10,8 +10,19 @@ import typer
 
 from dass.cli import common
 from dass.cli.common import computing, results, say
-from dass.cli.flags import flag, flags_of, take, with_flags
+from dass.cli.flags import (
+    BACKEND,
+    DEVICE,
+    NEW_RUN,
+    Flags,
+    argument,
+    flag,
+    flags_of,
+    take,
+    with_flags,
+)
 from dass.cli.progress import TerminalTrainingMonitor, working
+from dass.data.synthetic import write_synthetic_data
 from dass.errors import DassError
 from dass.models.registry import MODELS, merge_options
 from dass.report.tables import scores_table
@@ -29,23 +40,22 @@ _MODEL_OPTIONS = {
         bool, "Use no later frames and no attention, so that the model can stream.", MODEL_FLAGS
     ),
 }
-_FILE = {
-    "config": flag(Path, "A .toml or .json file of settings. Flags override it.", TRAINING_FLAGS)
+_SHARED = {
+    "config": flag(Path, "A .toml or .json file of settings. Flags override it.", TRAINING_FLAGS),
+    "graphs": flag(bool, "On a GPU, replay steps as CUDA graphs. By default on."),
+    **BACKEND | _MODEL_OPTIONS,
 }
+_Data = Annotated[Path | None, argument("DATA", common.DATA_HELP)]
 
 
-def _from_file_and_flags(
-    flags: dict[str, Any], data: Path | None
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The --config file's settings, and those of the command line."""
-    stored = read_settings(flags["config"]) if "config" in flags else {}
+def _take_settings(flags: Flags, data: Path | None) -> tuple[Flags, Flags]:
+    """Removes the settings from `flags`. Returns the --config file's, and the command line's."""
+    stored = read_settings(flags.pop("config")) if "config" in flags else {}
     given = take(flags, TrainConfig)
+    given["options"] = given.get("options", {}) | take(flags, _MODEL_OPTIONS)
     if data:
         given["data"] = data
-    given["options"] = given.get("options", {}) | {
-        k: flags[k] for k in _MODEL_OPTIONS if k in flags
-    }
-    if "data" not in stored | given:
+    elif "data" not in stored:
         raise DassError("name the DATA folder, as an argument or in the --config file")
     return stored, given
 
@@ -58,26 +68,15 @@ def _layered(*layers: dict[str, Any]) -> TrainConfig:
     )
 
 
-@with_flags(flags_of(TrainConfig), _MODEL_OPTIONS, _FILE)
-def train(
-    flags: dict[str, Any],
-    out: common.RunOut,
-    data: common.DataOrConfig = None,
-    device: common.Device = None,
-    graphs: common.Graphs = True,
-    backend: common.Backend = None,
-    threads: common.Threads = None,
-    resume: common.Resume = False,
-    overwrite: common.Overwrite = False,
-) -> None:
+@with_flags(NEW_RUN, flags_of(TrainConfig), _SHARED)
+def train(flags: Flags, out: common.RunOut, data: _Data = None) -> None:
     """Train a model on one split, and score it on the test videos."""
-    stored, given = _from_file_and_flags(flags, data)
+    file, (stored, given) = flags.get("config"), _take_settings(flags, data)
     if "variants" in stored:
-        raise DassError(f"{flags['config']}: has variants, which are for dass study")
-    options = {"resume": resume, "overwrite": overwrite, "device": device, "graphs": graphs}
+        raise DassError(f"{file}: has variants, which are for dass study")
     config = _layered(stored, given)
-    with computing(backend, threads):
-        _train_and_report(config, out, "", **options)
+    with computing(flags):
+        _train_and_report(config, out, "", **flags)
 
 
 def demo(
@@ -86,7 +85,6 @@ def demo(
     ] = None,
 ) -> None:
     """Train on a small synthetic data set, to see everything work."""
-    from dass.data import write_synthetic_data
 
     if out is None:
         out = next(p for n in itertools.count(1) if not (p := Path("runs", f"demo-{n}")).exists())
@@ -96,7 +94,7 @@ def demo(
     say(f"Made a synthetic data set in {out / 'data'}. Its scores say nothing about real video.")
     config = TrainConfig(str(out / "data"), epochs=_DEMO_EPOCHS)
     # Videos this short gain little from more threads, and on a busy machine lose much.
-    with computing(backend=None, threads=1):
+    with computing({"threads": 1}):
         _train_and_report(config, out / "run", "Synthetic data: ")
 
 
@@ -123,58 +121,41 @@ def _train_and_report(config: TrainConfig, out: Path, heading: str, **options: A
     say(f"Took {time.perf_counter() - start:.0f} s. The picture is {out / 'timeline.png'}")
 
 
-@with_flags(flags_of(TrainConfig, without=("split", "model", "labelled")), _MODEL_OPTIONS, _FILE)
+@with_flags(
+    flags_of(TrainConfig, without=("split", "model", "labelled")),
+    _SHARED,
+    models=flag(str, f"Comma-separated: {', '.join(MODELS)}, or the file's variants."),
+    splits=flag(str, "Comma-separated numbers. By default all."),
+    seeds=flag(int, "How many seeds, counted up from --seed. By default 3.", min=1),
+    jobs=flag(int, "Worker processes. By default one for each GPU or core.", min=1),
+    threads=flag(int, "CPU threads of each run. By default 1.", min=1),
+    streams=flag(int, "Runs at a time in each process, to fill a GPU. By default 1.", min=1),
+    device=DEVICE["device"],
+    overwrite=flag(bool, "Train every run anew.", name="--overwrite"),
+)
 def study(
-    flags: dict[str, Any],
+    flags: Flags,
     out: Annotated[Path, typer.Option(help="The study's folder. Runs that it has are resumed.")],
-    data: common.DataOrConfig = None,
-    models: Annotated[
-        str | None,
-        typer.Option(help=f"Comma-separated: {', '.join(MODELS)}, or the file's variants."),
-    ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="How many seeds, from --seed.")] = 3,
-    splits: Annotated[str | None, typer.Option(help="Comma-separated. By default all.")] = None,
-    jobs: Annotated[
-        int | None, typer.Option(min=1, help="Worker processes. By default one per GPU or core.")
-    ] = None,
-    threads: Annotated[int, typer.Option(min=1, help="CPU threads of each run.")] = 1,
-    streams: Annotated[
-        int, typer.Option(min=1, help="Runs at a time in each process, to fill a GPU.")
-    ] = 1,
-    device: common.Device = None,
-    graphs: common.Graphs = True,
-    backend: common.Backend = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Train every run anew.")] = False,
+    data: _Data = None,
 ) -> None:
     """Train every model on every split with several seeds, and write tables and a report."""
     from dass.study import run_study
     from dass.study.tables import for_terminal
 
-    stored, given = _from_file_and_flags(flags, data)
+    stored, given = _take_settings(flags, data)
     variants = stored.pop("variants", {})
-    names = _listed(models) if models else list(variants) or [stored.get("model", "dass")]
+    names = _listed(flags.pop("models", "")) or list(variants) or [stored.get("model", "dass")]
     configs = {name: _layered(stored, variants.get(name, {"model": name}), given) for name in names}
-    if splits is not None and not all(part.isdecimal() for part in _listed(splits) or [""]):
-        raise DassError(f"--splits takes comma-separated numbers, not {splits!r}")
-    numbers = None if splits is None else [int(part) for part in _listed(splits)]
+    if (splits := flags.get("splits")) is not None:
+        if not all(part.isdecimal() for part in _listed(splits) or [""]):
+            raise DassError(f"--splits takes comma-separated numbers, not {splits!r}")
+        flags["splits"] = [int(part) for part in _listed(splits)]
 
     start = time.perf_counter()
     try:
-        with working(backend, None) as monitor:
-            summary = run_study(
-                configs,
-                out,
-                seeds=seeds,
-                splits=numbers,
-                jobs=jobs,
-                threads=threads,
-                streams=streams,
-                device=device,
-                backend=backend,
-                graphs=graphs,
-                overwrite=overwrite,
-                monitor=monitor,
-            )
+        # The workers get the threads and the backend, which is only checked here.
+        with working({"backend": flags.get("backend")}) as monitor:
+            summary = run_study(configs, out, monitor=monitor, **flags)
     except KeyboardInterrupt:
         say("Stopped. Repeat the command, without any --overwrite, to go on.")
         raise

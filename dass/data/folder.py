@@ -9,12 +9,11 @@ from dass.data import features
 from dass.data.annotations import Annotation
 from dass.data.classes import NameIndex
 from dass.data.options import ReadOptions
-from dass.data.readers import tables
 from dass.data.readers.label_tables import read_label_table
 from dass.data.readers.registry import LABEL_READERS, read_annotations
 from dass.data.splits import bare_name
 from dass.errors import DassError
-from dass.files import visible_files
+from dass.files import TABLE_SUFFIXES, visible_files
 
 LABEL_FOLDERS = ("groundTruth", "labels")
 
@@ -98,7 +97,7 @@ class DataFolder:
     def _read_shared(self, name: str, problems: Problems) -> None:
         """Reads a label file that matches no feature file, if it is a table of several videos."""
         path = self.labels.paths[name][0]
-        is_table = path.suffix.lower() in tables.SUFFIXES
+        is_table = path.suffix.lower() in TABLE_SUFFIXES
         found = read_label_table(path, self.options) if is_table else None
         if found is None or list(found) == [""]:
             return

@@ -9,8 +9,9 @@ import numpy as np
 from dass.data.classes import ClassNames, clean_name
 from dass.data.dataset import DataSet, Video
 from dass.data.readers import tables
-from dass.data.splits import bare_name, names_a_table
+from dass.data.splits import bare_name
 from dass.errors import DassError
+from dass.files import names_a_table
 
 # The one class that stands for all those that no video labels.
 UNLABELLED = "unlabelled"

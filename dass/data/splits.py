@@ -16,7 +16,7 @@ from dass.data.readers.lines import loosen, quote, split_lines, unquote
 from dass.data.readers.registry import FEATURE_READERS, LABEL_READERS
 from dass.data.video_files import COMMON_SUFFIXES
 from dass.errors import DassError
-from dass.files import read_text, write_atomically
+from dass.files import names_a_table, read_text, write_atomically
 
 DEFAULT_FOLDS = 5
 _LIST = re.compile(r"(?:train|test)\.split(\d{1,9})\.bundle")
@@ -54,10 +54,6 @@ def read_list(root: Path, part: str, split: int) -> list[tuple[str, str]]:
     if not lines:
         raise DassError(f"{path}: lists no videos")
     return [(bare_name(unquote(text)), f"{path}, line {number}") for number, text in lines]
-
-
-def names_a_table(group_by: str | None) -> bool:
-    return group_by is not None and group_by.lower().endswith(tables.SUFFIXES)
 
 
 def read_groups(group_by: str | None, videos: Sequence[str]) -> dict[str, str]:

@@ -10,11 +10,10 @@ import numpy as np
 from dass.data import splits
 from dass.data.annotations import Span
 from dass.data.classes import ClassNames, classes_of, read_mapping
-from dass.data.readers import tables
 from dass.data.splits import Fold
 from dass.data.video_files import find_videos
 from dass.errors import DassError
-from dass.files import visible_files
+from dass.files import TABLE_SUFFIXES, visible_files
 from dass.tubes import ucf_layout
 from dass.tubes.box_tables import read_box_table
 from dass.tubes.boxes import Mark, Tube, tubes_of
@@ -93,9 +92,7 @@ def _read_boxes(root: Path, videos: ClassNames) -> Mapping[str, tuple[Path, list
     """Each video's file and boxes."""
     files = [path for path in visible_files(root) if path.stem.lower() == "boxes"]
     files += visible_files(root / "boxes") if (root / "boxes").is_dir() else []
-    files = [
-        p for p in files if p.suffix.lower() in tables.SUFFIXES and not p.name.startswith("~$")
-    ]
+    files = [p for p in files if p.suffix.lower() in TABLE_SUFFIXES and not p.name.startswith("~$")]
     if not files:
         raise DassError(f"{root}: needs boxes.csv, or boxes/ with a .csv file for each video")
     found: dict[str, tuple[Path, list[Mark]]] = {}

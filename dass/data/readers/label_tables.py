@@ -13,6 +13,7 @@ from dass.data.readers import boris, tables
 from dass.data.readers.lines import read_label_lines
 from dass.data.readers.tables import LABEL_HEADINGS, Header, Row, Table
 from dass.errors import DassError
+from dass.files import TABLE_SUFFIXES
 
 VIDEO_HEADINGS = ("video", "video id", "video name", "recording", "file", "file name", "filename")
 _COUNTERS = ("frame", "frames", "frame index", "index", "sample")
@@ -33,7 +34,7 @@ def read_text_labels(path: Path, options: ReadOptions) -> dict[str, Annotation]:
         return found
     lines = read_label_lines(path)
     all_distinct = len({name for _, name in lines}) == len(lines) > 2
-    if all_distinct and path.suffix.lower() in tables.SUFFIXES:
+    if all_distinct and path.suffix.lower() in TABLE_SUFFIXES:
         raise DassError(
             f"{path}: has no header with a label column and either start and end columns or a "
             "frame column"

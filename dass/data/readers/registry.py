@@ -5,12 +5,13 @@ from pathlib import Path
 
 from dass.data.annotations import Annotation
 from dass.data.options import ReadOptions
-from dass.data.readers import arrays, hdf5, tables
+from dass.data.readers import arrays, hdf5
 from dass.data.readers.arrays import StoredArray, container_reader
 from dass.data.readers.elan import read_elan
 from dass.data.readers.feature_tables import read_feature_table
 from dass.data.readers.label_tables import read_text_labels
 from dass.errors import DassError
+from dass.files import TABLE_SUFFIXES
 
 # The message for a missing file names the first ending of its table.
 FEATURE_READERS: dict[str, Callable[[Path, ReadOptions], StoredArray]] = {
@@ -19,10 +20,10 @@ FEATURE_READERS: dict[str, Callable[[Path, ReadOptions], StoredArray]] = {
     **dict.fromkeys((".pt", ".pth"), container_reader(arrays.load_torch)),
     ".mat": container_reader(hdf5.load_matlab),
     **dict.fromkeys((".h5", ".hdf5"), container_reader(hdf5.load_hdf5)),
-    **dict.fromkeys(tables.SUFFIXES, read_feature_table),
+    **dict.fromkeys(TABLE_SUFFIXES, read_feature_table),
 }
 LABEL_READERS: dict[str, Callable[[Path, ReadOptions], dict[str, Annotation]]] = {
-    **dict.fromkeys((".txt", *tables.SUFFIXES), read_text_labels),
+    **dict.fromkeys((".txt", *TABLE_SUFFIXES), read_text_labels),
     ".eaf": read_elan,
 }
 

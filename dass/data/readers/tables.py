@@ -12,7 +12,6 @@ from typing import TypeVar
 from dass.errors import DassError
 from dass.files import opened_text
 
-SUFFIXES = (".csv", ".tsv")
 DELIMITERS = ("\t", ";", ",", "|")
 # The header is looked for in this many rows.
 MAX_HEAD_ROWS = 200
