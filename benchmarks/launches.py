@@ -62,13 +62,13 @@ def _stubbed_step(
     """One padded video, as a graph replays it. Also gives the count of each Triton kernel."""
     model = _model(name, width)
     optimizer = FlatAdam([model.parameters()], 5e-4)
-    optimizer.join_stacks(model)
+    optimizer.flatten_stacks(model)
     optimizer.take_over(WeightAverage([optimizer.groups[0].weights]))
     step = Step(model, optimizer, dtype)
     batch = Batch(torch.rand(1, 2048, 8), torch.zeros(1, 8, dtype=torch.long), torch.tensor([5]))
     with (
         emulation.stubbed_launches() as triton_launches,
-        mock.patch.object(checks, "values_at_hand", lambda tensor: False),
+        mock.patch.object(checks, "can_read_values", lambda tensor: False),
     ):
         step.run(batch)
         triton_launches.clear()

@@ -111,7 +111,7 @@ def peer_step(form: str, frames: int, name: str, device: torch.device = CPU) -> 
     model, (x, labels) = build(name, INPUTS, CLASSES).to(device), random_video(frames, 1, device)
     optimizer = FlatAdam([model.parameters()], 5e-4)
     if form == FUSED:
-        optimizer.join_stacks(model)
+        optimizer.flatten_stacks(model)
 
     def run() -> None:
         optimizer.zero_grad()

@@ -14,7 +14,7 @@ from dass import tubes
 from dass.tubes.corpus import read_corpus
 from dass.tubes.evaluation import LABELLED, LINKED
 from dass.tubes.linking import link
-from dass.tubes.scores import Tally, boxes_of_frames
+from dass.tubes.scores import MeanAP, boxes_of_frames
 from dass.video.pipeline import resized
 from testing.films import write_film
 
@@ -37,8 +37,8 @@ def trained(data: Path, out: Path, fold: int) -> tubes.Finder:
 
 def scores(finder: tubes.Finder, bank: bool) -> tuple[float, dict[tuple[str, float], float]]:
     """As `dass tubes eval` gives them, and for linking within each true tube's frames."""
-    frames, classes = Tally(), finder.record.classes
-    tallies = {(way, threshold): Tally() for way in _WAYS for threshold in _THRESHOLDS}
+    frames, classes = MeanAP(), finder.record.classes
+    tallies = {(way, threshold): MeanAP() for way in _WAYS for threshold in _THRESHOLDS}
     for video in read_corpus(finder.record.source, test_only=True).test:
         found = finder.detect(video.pictures(), bank)
         frames.add_frames(boxes_of_frames(found, classes), video.tubes, annotated_only=False)

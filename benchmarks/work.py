@@ -126,7 +126,7 @@ def loss_and_gradient(model: Any, loss: Tensor) -> tuple[Tensor, Tensor]:
     owners: dict[Tensor, Tensor] = {parameter: parameter for parameter in model.parameters()}
     for stack in model.modules():
         if getattr(stack, "joined", None) is not None:
-            owners |= dict.fromkeys(stack.parameters(), stack.joined)
+            owners |= dict.fromkeys(stack.parameters(), stack.flat_parameters)
     gradients = torch.autograd.grad(loss, list(dict.fromkeys(owners.values())))
     return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 
@@ -221,7 +221,7 @@ def step(
         optimizer: Any = torch.optim.Adam(model.parameters(), 5e-4, fused=True, capturable=on_gpu)
     else:
         optimizer = FlatAdam([model.parameters()], 5e-4)
-        optimizer.join_stacks(model)
+        optimizer.flatten_stacks(model)
 
     def eager_loss(x: Tensor, labels: Tensor) -> Tensor:
         return model.loss(model(x), labels)

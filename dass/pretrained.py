@@ -1,4 +1,4 @@
-"""Models of the Hugging Face hub, or of a folder like one there. It needs transformers."""
+"""Loads pretrained models from the Hugging Face hub or a local folder, with transformers."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from dass.errors import DassError, one_line
 
 @contextmanager
 def loading(name: str) -> Iterator[Any]:
-    """Gives the library, which would list a classifier's unused keys and draw over our bars."""
+    """Yields a silenced `transformers`, and turns its errors into a DassError about `name`."""
     # Imported here because it takes seconds.
     import transformers
 
@@ -34,7 +34,7 @@ def loading(name: str) -> Iterator[Any]:
 
 
 def load_model(name: str, revision: str | None) -> tuple[Any, str, str | None]:
-    """Also the name and the revision that will load it again."""
+    """Returns the model, with the name and revision that load exactly this model again."""
     with loading(name) as transformers:
         if Path(name).is_dir():
             name, revision = str(Path(name).resolve()), None
@@ -51,13 +51,13 @@ def load_model(name: str, revision: str | None) -> tuple[Any, str, str | None]:
     for key in sorted(report["missing_keys"]):
         if "pooler" not in key:
             raise DassError(f"{name}: has no weights for {key}")
-        # Unused here. Its random values would change the digest.
+        # The pooler is unused, and its random initial values would change the digest.
         model.state_dict()[key].zero_()
     return model.eval(), name, revision
 
 
 def digest_of(state: Mapping[str, Tensor]) -> str:
-    """Of the values alone, since libraries rename their keys."""
+    """Hashes the weights' values but not their keys, which libraries rename between releases."""
     floats = (
         t.detach().cpu().float().contiguous() for t in state.values() if t.is_floating_point()
     )

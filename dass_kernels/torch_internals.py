@@ -83,3 +83,8 @@ def storage_id(tensor: Tensor) -> int:
 def saved_tensors_hooks() -> Any:
     """The active hooks on autograd's saved tensors, such as those of checkpointing, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling `module` runs `kind.forward` alone: no override, and no hook."""
+    return type(module).forward is kind.forward and not is_hooked(module) and not has_global_hooks()

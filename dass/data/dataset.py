@@ -181,7 +181,9 @@ class DataSet:
             fold = Fold([], self.folder.videos) if test_only else Fold(self.folder.videos, [])
             self.folds = dict.fromkeys(numbers or [1], fold)
         elif self.makes_splits:
-            self._make_folds(numbers)
+            with self.problems.catch():
+                self.folds = splits.make_folds(self.root, self.groups, options.folds, numbers or ())
+                self.numbers = list(self.folds)
         else:
             self._read_folds(numbers, test_only)
         wanted = [n for k in numbers or self.folds for part in self.folds.get(k, ()) for n in part]
@@ -211,16 +213,6 @@ class DataSet:
             written.append(f"Wrote {self.root / 'splits'}: {len(self.folds)} folds by {by}.")
         self.makes_mapping = self.makes_splits = False
         return written
-
-    def _make_folds(self, numbers: Sequence[int] | None) -> None:
-        with self.problems.catch():
-            self.folds = splits.make_folds(self.root, self.groups, self.options.folds)
-            self.numbers = list(self.folds)
-            if missing := set(numbers or ()) - set(self.folds):
-                raise DassError(
-                    f"{self.root}: is divided into {len(self.folds)} folds, so there is no "
-                    f"split {min(missing)}"
-                )
 
     def _read_folds(self, numbers: Sequence[int] | None, test_only: bool) -> None:
         where = self.root / "splits"

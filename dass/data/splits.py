@@ -111,13 +111,17 @@ def deal(groups: Mapping[str, str], parts: int) -> list[list[str]]:
     return [sorted(part) for part in dealt]
 
 
-def make_folds(root: Path, groups: Mapping[str, str], folds: int | None) -> dict[int, Fold]:
+def make_folds(
+    root: Path, groups: Mapping[str, str], folds: int | None, wanted: Sequence[int] = ()
+) -> dict[int, Fold]:
     """Makes cross-validation folds, numbered from 1, in which each video is tested once."""
     count = len(set(groups.values()))
     folds = folds or max(2, min(DEFAULT_FOLDS, count))
     if count < folds:
         kind = "videos" if count == len(groups) else "subjects"
         raise DassError(f"{root}: {folds} folds need at least {folds} {kind}, but it has {count}")
+    if missing := [number for number in wanted if not 1 <= number <= folds]:
+        raise DassError(f"{root}: is divided into {folds} folds, so there is no split {missing[0]}")
     return {
         number: Fold(sorted(set(groups) - set(test)), test)
         for number, test in enumerate(deal(groups, folds), start=1)

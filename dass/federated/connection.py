@@ -1,8 +1,4 @@
-"""A site's end of Flower's Fleet API.
-
-`flower-supernode` runs whatever code the server sends, in a new process for each message. This
-fetches messages alone, so the site's data stays loaded and only the installed code sees it.
-"""
+"""A site's end of Flower's Fleet API."""
 
 import ssl
 import threading
@@ -35,13 +31,18 @@ from flwr.supercore.primitives.asymmetric import generate_key_pairs, public_key_
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-# What a server that is down, restarted, or has given up on a round can cause.
+# The errors that occur when the server is down, has restarted, or has given up on a round.
 LOST = (httpx.HTTPError, ObjectPullError, ObjectPushError)
 _POLL_SECONDS = 0.2
 
 
 class Connection:
-    """Without a `key`, it registers one of its own, which only a server without TLS allows."""
+    """Fetches messages from the server and sends the replies.
+
+    `flower-supernode` runs whatever code the server sends, in a new process for each message. This
+    class fetches only messages, so the site's data stays loaded and only installed code sees it.
+    Without a `key` it registers a new one, which only a server without TLS allows.
+    """
 
     def __init__(
         self, address: str, tls: ssl.SSLContext | None, key: ec.EllipticCurvePrivateKey | None
@@ -53,7 +54,7 @@ class Connection:
             interceptors=[NodeAuthHttpInterceptor(key, key.public_key())],
             verify=False,
         )
-        # Flower's own follows redirects, and would hand plain weights to an HTTP_PROXY.
+        # Flower's client follows redirects, and would send unencrypted weights to an HTTP_PROXY.
         self.client.close()
         self.client._client = httpx.Client(verify=tls or False, timeout=60, trust_env=bool(tls))
         self.closed = threading.Event()
@@ -80,7 +81,7 @@ class Connection:
             self.client.DeactivateNode(fleet.DeactivateNodeRequest(node_id=self.node.node_id))
 
     def receive(self) -> Message:
-        """Waits for the next one."""
+        """Waits for the next message."""
         request = fleet.PullMessagesRequest(node=self.node)
         while not (response := self.client.PullMessages(request)).messages_list:
             time.sleep(_POLL_SECONDS)
@@ -112,7 +113,7 @@ class Connection:
             push_objects(get_all_nested_objects(reply), push, object_ids_to_push=wanted)
 
     def _beat(self) -> None:
-        """The server takes a site for dead after two intervals without this."""
+        """Sends heartbeats. The server drops a site after two intervals without one."""
         request = SendNodeHeartbeatRequest(
             node=self.node, heartbeat_interval=HEARTBEAT_MIN_INTERVAL
         )

@@ -1,4 +1,4 @@
-"""FedSeg's contrast of pixels or frames with regions, for any number of trailing dimensions."""
+"""FedSeg's contrastive loss between pixels or frames and class regions."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,10 +16,18 @@ _MAX_REGIONS_OF_A_CLASS = 256
 
 
 def pseudo_labels(logits: Tensor, labels: Tensor, labelled: Tensor) -> Tensor:
-    """The top class wherever it is confident, and −100 elsewhere.
+    """Takes the most probable class as the label wherever its probability is at least 0.8.
 
-    `labels` and `labelled` are as for `back_cross_entropy`, with one set. A guess that the labels
-    rule out is dropped, so that of an unlabelled place lies outside the labelled classes.
+    A guess that contradicts `labels` is dropped. So a labelled position keeps only its own class,
+    and an unlabelled position only a class that the site does not label.
+
+    Args:
+        logits: The scores, of shape (batch, classes, ...).
+        labels: Class indices of shape (batch, ...). The value `classes` means unlabelled.
+        labelled: A (classes,) bool mask of the classes that the site labels.
+
+    Returns:
+        Class indices of shape (batch, ...), with −100 where there is no pseudo-label.
     """
     confidence, guess = logits.softmax(1).max(1)
     is_possible = torch.where(labels == len(labelled), ~labelled[guess], guess == labels)
@@ -27,19 +35,28 @@ def pseudo_labels(logits: Tensor, labels: Tensor, labelled: Tensor) -> Tensor:
 
 
 class Regions(NamedTuple):
-    vectors: Tensor  # (regions, width), of length 1
+    vectors: Tensor  # (regions, width), L2-normalised
     classes: Tensor
 
 
 def find_regions(embeddings: Tensor, labels: Tensor, classes: int) -> Regions:
-    """The mean of `embeddings` (batch, ..., width) over each class in each image or video."""
+    """Averages `embeddings` (batch, ..., width) over each class in each image or video."""
     members = labels.flatten(1)[:, None] == torch.arange(classes, device=labels.device)[:, None]
     sums, is_there = members.to(embeddings.dtype) @ embeddings.flatten(1, -2), members.any(2)
     return Regions(F.normalize(sums[is_there], dim=1), is_there.nonzero()[:, 1])
 
 
 class RegionBank:
-    """A site's regions under the global model. It never leaves the site."""
+    """A site's regions, embedded by the global model. The bank never leaves the site.
+
+    A region is the mean embedding of one class in one image or video. At most 256 random regions of
+    each class are kept.
+
+    Args:
+        parts: Pairs of L2-normalised vectors (regions, width) and their class indices (regions,),
+            as `find_regions` returns them.
+        classes: The number of classes.
+    """
 
     def __init__(self, parts: Sequence[Regions], classes: int) -> None:
         vectors, owners = (torch.cat(part) for part in zip(*parts, strict=True))
@@ -51,8 +68,15 @@ class RegionBank:
         self.vectors[self.is_real] = vectors[kept]
 
     def draw(self, labels: Tensor) -> Tensor:
-        """Up to 4,096 places in the flattened `labels`: an equal quota for each class among
-        them, skipping classes without a region."""
+        """Samples up to 4,096 positions, with an equal quota for each class that is present.
+
+        Args:
+            labels: Class indices of any shape. Values that are not classes, and classes without a
+                region, are skipped.
+
+        Returns:
+            A 1-D tensor of indices into `labels.flatten()`.
+        """
         labels, classes = labels.flatten(), len(self.counts)
         is_class = (labels >= 0) & (labels < classes)
         places = (is_class & (self.counts > 0)[labels.clamp(0, classes - 1)]).nonzero()[:, 0]
@@ -60,10 +84,17 @@ class RegionBank:
         return places[_draw(labels[places], MAX_DRAWN // present)]
 
     def contrast(self, embeddings: Tensor, labels: Tensor) -> Tensor:
-        """The mean cost of `embeddings` (places, width), of length 1, whose classes have regions.
+        """Computes the loss that pulls embeddings toward the regions of their class.
 
-        With E(r) = exp(v·r / 0.07), each region r of v's class costs
-        −log(E(r) / (E(r) + ΣE over the other classes' regions)).
+        Let E(r) = exp(v·r / 0.07). The loss of an embedding v is the mean, over the regions r of
+        its class, of −log(E(r) / (E(r) + S)), where S sums E over all other classes' regions.
+
+        Args:
+            embeddings: L2-normalised vectors of shape (positions, width).
+            labels: Their (positions,) class indices. Each class must have a region.
+
+        Returns:
+            The mean loss, as a scalar.
         """
         scores = (embeddings / TEMPERATURE) @ self.vectors.flatten(0, 1).T
         # Scores lie within ±15, so their exponentials need no shift.
@@ -78,7 +109,7 @@ class RegionBank:
 
 
 def _draw(labels: Tensor, quota: int) -> Tensor:
-    """Random indices of at most `quota` of each label, in the labels' order."""
+    """Picks random indices, at most `quota` for each label, and returns them sorted by label."""
     shuffled = torch.randperm(len(labels), device=labels.device)
     ordered, order = labels[shuffled].sort(stable=True)
     rank = torch.arange(len(labels), device=labels.device) - torch.searchsorted(ordered, ordered)

@@ -1,8 +1,4 @@
-"""The server's end of Flower's Fleet API.
-
-`flower-superlink` has its Control API on the same port, and there anyone may submit code for the
-server and every site to run. So this serves the Fleet routes alone, on a thread of this process.
-"""
+"""The server's end of Flower's Fleet API, and its in-memory store of nodes and messages."""
 
 import socket
 import ssl
@@ -16,7 +12,8 @@ import uvicorn
 from fastapi import FastAPI
 from flwr.app import Error, Message
 from flwr.app.message import make_message, remove_content_from_message
-from flwr.common.constant import ErrorCode
+from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID, ErrorCode
+from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, NOOP_FEDERATION_ID, TaskType
 from flwr.supercore.error import http_error_translator
 from flwr.supercore.inflatable.inflatable_object import (
     get_all_nested_objects,
@@ -27,24 +24,49 @@ from flwr.supercore.inflatable.inflatable_object import (
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.object_store import NoObjectInStoreError
 from flwr.supercore.protobuf.translation import ProtobufTranslationMiddleware
+from flwr.supercore.task_identity import TaskIdentity
+from flwr.superlink.config_loader import get_objectstore_linkstate_factories
+from flwr.superlink.federation import NoOpFederationManager
+from flwr.superlink.grid import InMemoryGrid
 from flwr.superlink.routers.fleet.node_auth import NodeAuthMiddleware
 from flwr.superlink.routers.fleet.router import router
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 
 from dass.errors import DassError, one_line
-from dass.federated.link import LinkGrid
+
+
+class LinkGrid(InMemoryGrid):
+    """Flower's store of nodes and messages, kept in this process for one run."""
+
+    def __init__(self) -> None:
+        _, self.factory = get_objectstore_linkstate_factories(
+            FLWR_IN_MEMORY_DB_NAME, NoOpFederationManager()
+        )
+        super().__init__(self.factory)
+        self.run_id = self.state.create_run(
+            None, None, None, {}, NOOP_FEDERATION_ID, None, NOOP_FLWR_AID, TaskType.SERVER_APP
+        )
+        (run,) = self.state.get_run_info(run_ids=[self.run_id])
+        self.set_run(run)
+        self.task_id = run.primary_task_id or 0
+        # Each new Message takes its sender from here.
+        TaskIdentity.run_id, TaskIdentity.task_id = self.run_id, self.task_id
+        TaskIdentity.node_id = SUPERLINK_NODE_ID
+
+    def add_node(self, public_key: bytes) -> int:
+        return self.state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, public_key, 0)
 
 
 class FleetGrid(LinkGrid):
-    """Over the network, a message's content travels apart from it, as objects in a store."""
+    """A grid for remote sites. A message's content travels separately, as objects in a store."""
 
     def __init__(self) -> None:
         super().__init__()
         self.store = self.state.object_store
         self.state.claim_task(self.task_id)
         self.state.activate_task(self.task_id)
-        # Replies whose content is on its way, by the ID of what they answer.
+        # Replies whose content is still arriving, keyed by the ID of the message that they answer.
         self._arriving: dict[str, Message] = {}
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
@@ -60,7 +82,7 @@ class FleetGrid(LinkGrid):
         return identifiers
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        # Flower ends a run that goes a minute without this.
+        # Flower ends a run after a minute without a heartbeat.
         self.state.acknowledge_task_heartbeat(self.task_id)
         wanted, replies = set(message_ids), []
         for reply in super().pull_messages(wanted - self._arriving.keys()):
@@ -84,7 +106,7 @@ class FleetGrid(LinkGrid):
             if all(contents.values()):
                 whole = inflate_object_from_contents(metadata.message_id, contents)
                 if isinstance(whole, Message):
-                    # The metadata that Flower has checked, not that within the upload.
+                    # Use the metadata that Flower has verified, not the copy inside the upload.
                     return make_message(metadata, whole.content)
             elif metadata.src_node_id in self.get_node_ids() and time.time() < deadline:
                 return None
@@ -98,7 +120,11 @@ class FleetGrid(LinkGrid):
 def listening(
     grid: FleetGrid, host: str, port: int, tls: tuple[Path, Path] | None, needs_keys: bool
 ) -> Iterator[int]:
-    """Gives the port. `tls` is the certificate's file and its private key's."""
+    """Serves the Fleet routes on a thread, and yields the port. `tls` is (certificate, key).
+
+    `flower-superlink` also has a Control API on its port, where anyone may submit code for the
+    server and every site to run. This function leaves that API out.
+    """
     layers = [
         Middleware(BaseHTTPMiddleware, dispatch=http_error_translator),
         Middleware(ProtobufTranslationMiddleware),
@@ -127,7 +153,7 @@ def listening(
         listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise DassError(f"cannot listen on {host} port {port}: {one_line(error)}") from error
-    # asyncio sets this only on sockets of its own, and without it each request waits 40 ms.
+    # asyncio sets this only on sockets that it creates. Without it, each request waits 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

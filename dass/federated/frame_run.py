@@ -9,7 +9,7 @@ import torch
 from dass.data.dataset import Split
 from dass.federated.config import Config
 from dass.federated.frames import schema_of
-from dass.federated.schema import FeatureSchema
+from dass.federated.site_data import FeatureSchema
 from dass.inference.evaluation import Evaluation, evaluate_split, write_predictions
 from dass.inference.predictor import load
 from dass.runs.record import RunRecord, SegmentationFolder, label_digest

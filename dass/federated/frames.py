@@ -1,4 +1,4 @@
-"""A site's videos."""
+"""A site's videos, and the loader that batches them for training."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from dass.data.dataset import DataSet, Video
 from dass.data.features import column_order
 from dass.federated.config import Config, Plan
 from dass.federated.network import build_segmenter
-from dass.federated.schema import FeatureSchema
+from dass.federated.site_data import FeatureSchema
 from dass.inference.normalization import ChannelStats, Normalization, measure_channels
 from dass.models.partial_loss import PartialLoss
 from dass.models.segmenter import Output
@@ -52,12 +52,7 @@ class Videos:
         return measure_channels([video.every(config.subsample) for video in self.videos])
 
     def loader(
-        self,
-        plan: Plan,
-        table: NDArray[np.int64],
-        labelled: Tensor,
-        normalization: Normalization,
-        device: torch.device,
+        self, plan: Plan, table: NDArray[np.int64], labelled: Tensor, normalization: Normalization
     ) -> "VideoLoader":
         check_lengths(build_segmenter(plan), self.videos, plan.config.subsample)
         order = column_order(self.data.columns, plan.columns, str(self.data.root))
@@ -65,15 +60,14 @@ class Videos:
             Video(v.name, v.stored.reordered(order), table[v.labels]).every(plan.config.subsample)
             for v in self.videos
         ]
-        examples = Examples(videos, plan.channels, normalization, device)
-        return VideoLoader(examples, plan, labelled, device)
+        examples = Examples(videos, plan.channels, normalization, labelled.device)
+        return VideoLoader(examples, plan, labelled)
 
 
 class VideoLoader:
-    def __init__(
-        self, examples: Examples, plan: Plan, labelled: Tensor, device: torch.device
-    ) -> None:
-        self.examples, self.device, self.size = examples, device, plan.config.batch_size or 1
+    def __init__(self, examples: Examples, plan: Plan, labelled: Tensor) -> None:
+        self.examples, self.device = examples, labelled.device
+        self.batch_size = plan.config.batch_size or 1
         self.augmenter = Augmenter(examples, len(plan.classes) + 1, plan.config.recipe())
         self.partial_loss = PartialLoss(labelled)
 
@@ -81,16 +75,15 @@ class VideoLoader:
         return (self._batch([self.examples[n]]) for n in range(len(self.examples.videos)))
 
     def shuffled(
-        self, seed: Sequence[int], guesses: Sequence[Tensor]
+        self, seed: Sequence[int], pseudo: Sequence[Tensor]
     ) -> Iterator[tuple[Batch, Tensor | None]]:
         versions, count = self.augmenter.epoch(seed), len(self.examples.videos)
-        for group in group_by_length(
-            count, versions.length, self.size, np.random.default_rng(seed)
-        ):
+        random = np.random.default_rng(seed)
+        for group in group_by_length(count, versions.length, self.batch_size, random):
             own = [versions.plan(video) for video in group]
             moved = [
-                torch.cat([guesses[v][start:stop] for v, start, stop in spans])[frames]
-                for spans, frames, _ in (own if guesses else [])
+                torch.cat([pseudo[v][start:stop] for v, start, stop in spans])[frames]
+                for spans, frames, _ in (own if pseudo else [])
             ]
             batch = self._batch([self.augmenter.make(version) for version in own])
             yield batch, self._padded(moved) if moved else None

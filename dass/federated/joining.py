@@ -1,4 +1,4 @@
-"""A site that takes part in another process's federation."""
+"""Connects a site to a federation's server, and trains until the last round."""
 
 import math
 import ssl
@@ -22,18 +22,17 @@ from dass.errors import DassError, one_line
 from dass.federated import messages
 from dass.federated.connection import LOST, Connection
 from dass.federated.frames import Videos
-from dass.federated.images.files import holds_images, read_images
+from dass.federated.images.data import holds_images, read_images
 from dass.federated.keys import is_loopback, read_private_key
 from dass.federated.serving import DEFAULT_PORT
-from dass.federated.site import Site
-from dass.federated.site_app import answer, site_app
+from dass.federated.site import Site, answer, site_app
 from dass.federated.site_data import SiteData
 from dass.progress import Monitor
 
 _RETRY_SECONDS = 1.0
-# No second try mends these.
+# Retrying cannot fix these TLS errors.
 _WRONG_TLS = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
-# Longer than the server goes on counting a killed site as connected.
+# A refused site retries for this long, which outlasts the server's record of its killed process.
 _REFUSAL_SECONDS = 25.0
 
 
@@ -52,15 +51,30 @@ def join(
     monitor: Monitor | None = None,
     **options: Any,
 ) -> None:
-    """Trains on `data` for the `server` (HOST or HOST:PORT) until its last round.
+    """Takes part in a federation as one site, and returns after the server's last round.
 
-    Labels other than the `labelled` and the `ignored` mean "none of the labelled". It waits
-    `patience` seconds for a server that is not there. `options` are those of `ReadOptions`.
+    Args:
+        data: The site's data set of videos or images. It stays at the site.
+        server: The server's address, as HOST or HOST:PORT.
+        labelled: The classes that were annotated here. It may be empty only if the data has every
+            class of the server. Any label that is neither labelled nor ignored means "none of the
+            labelled classes".
+        ignored: Labels that say nothing about the class.
+        name: The site's name. The default is the folder's name. With `site_key`, the server names
+            the site instead.
+        site_key: The site's private ECDSA key. It turns TLS on, and is required for any server that
+            is not on the loopback interface.
+        certificate: The PEM certificate to trust. The default is the system's certificates.
+        patience: The number of seconds to keep trying an unreachable server.
+        split: The split whose training videos are used. Without splits, all videos are used.
+        device: The torch device. The default is a GPU if there is one.
+        monitor: Receives notes on the connection and on each round.
+        **options: Fields of `ReadOptions`.
     """
     root, monitor = Path(data), monitor or Monitor()
     host, address = _parse(server)
     if site_key is None and (certificate or not is_loopback(host)):
-        raise DassError(f"pass --site-key: {server} is reached only with TLS and a key")
+        raise DassError(f"pass --site-key: connecting to {server} needs TLS and a key")
     key, tls = (read_private_key(Path(site_key)), _trust(certificate)) if site_key else (None, None)
     own_data: SiteData
     if holds_images(root):
@@ -125,8 +139,8 @@ def _take_part(
 def _describe(error: Exception) -> str:
     if isinstance(error, httpx.HTTPStatusError):
         return (
-            "the server does not accept this site; it has restarted, lacks the site's key or has "
-            "it in use, or their clocks differ"
+            "the server does not accept this site; it has restarted, it lacks the site's key, "
+            "the key is in use, or the two clocks differ"
         )
     return one_line(error) or "no answer"
 

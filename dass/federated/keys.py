@@ -1,4 +1,4 @@
-"""Sites' keys, as `ssh-keygen -t ecdsa` writes them, and which addresses are private."""
+"""Reads the sites' ECDSA keys, as `ssh-keygen` writes them, and recognises loopback hosts."""
 
 import ipaddress
 from pathlib import Path
@@ -22,7 +22,7 @@ def is_loopback(host: str) -> bool:
 
 
 def read_site_keys(folder: Path) -> dict[str, bytes]:
-    """By the site's name, which is its file's without .pub."""
+    """Reads each NAME.pub in a folder, and returns the public keys by NAME."""
     keys: dict[str, bytes] = {}
     for path in (p for p in visible_files(folder) if p.suffix.lower() == ".pub"):
         text = read_text(path).strip().encode()

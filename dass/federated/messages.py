@@ -1,4 +1,4 @@
-"""All that travels between the server and a site, and the checks of what arrives."""
+"""The messages between the server and a site, and the checks of those that arrive."""
 
 import itertools
 import json
@@ -16,11 +16,11 @@ from torch import Tensor
 from dass.data.features import column_order
 from dass.errors import DassError, one_line
 from dass.federated.config import Config, Plan
-from dass.federated.schema import FeatureSchema
+from dass.federated.site_data import FeatureSchema
 from dass.inference.normalization import ChannelStats
 
 GREETING, ROUND, FAREWELL = "query.greeting", "train", "query.farewell"
-# Flower's FedAvg weighs by this metric.
+# Flower's FedAvg weights each update by this metric.
 EXAMPLES = "num-examples"
 
 _VALUES = "values"
@@ -40,9 +40,9 @@ class Greeting:
 class Introduction:
     name: Annotated[str, pydantic.Field(max_length=100)]
     labelled: list[str]
-    form: FeatureSchema
+    form: FeatureSchema  # field names are part of the protocol
     examples: _Count
-    frames: _Count  # 0 unless stats come with it
+    frames: _Count  # 0 unless the message carries channel statistics
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ class Farewell:
 
 
 def pack(note: object, metrics: Any = None, **arrays: Mapping[str, Tensor]) -> RecordDict:
-    """One of the notes above, with any metrics and groups of tensors.
+    """Packs one of the dataclasses above, with optional metrics and named groups of tensors.
 
-    A group travels as one array, because Flower makes two requests for each.
+    Each group is flattened into one array, because Flower makes two requests for every array.
     """
     shapes = {group: {k: list(t.shape) for k, t in own.items()} for group, own in arrays.items()}
     text = pydantic.TypeAdapter(type(note)).dump_json(note).decode()
@@ -84,7 +84,8 @@ def note_of(message: Message, kind: type[T]) -> T:
         return pydantic.TypeAdapter(kind).validate_json(text)
     except (KeyError, ValueError) as error:
         raise DassError(
-            f"its message cannot be read; do both ends have one release of dass? {one_line(error)}"
+            f"its message cannot be read ({one_line(error)}); "
+            "install the same release of dass on both ends"
         ) from error
 
 
@@ -105,22 +106,22 @@ def unflattened(record: ArrayRecord, shapes: Mapping[str, Sequence[int]]) -> dic
 
 
 def channel_stats_of(message: Message, site: Introduction, schema: FeatureSchema) -> ChannelStats:
-    """In the order of the columns of `schema`, which the site's fits."""
+    """Reads a site's channel means and variances, in the column order of `schema`."""
     tensors = tensors_of(message, "moments")
     column = torch.zeros(schema.channels, 1, dtype=torch.float64)
     check_tensors(tensors, {"mean": column, "variance": column})
     if not site.frames or (tensors["variance"] < 0).any():
-        raise DassError("its features' variance is negative, or of no frames")
+        raise DassError("its channel statistics have a negative variance, or cover no frames")
     order = column_order(site.form.columns, schema.columns, "its data") or slice(None)
     return ChannelStats(site.frames, *(np.asarray(values)[order] for values in tensors.values()))
 
 
 def check_update(message: Message, plan: Plan, model: Mapping[str, Tensor], examples: int) -> None:
-    """Raises a DassError that says what is wrong with it."""
+    """Raises a DassError that names the fault if a site's update does not fit the model."""
     if note_of(message, Update).classes != plan.classes:
         raise DassError("it was trained on other classes")
     if set(message.content) != {"note", "weights", "metrics"}:
-        raise DassError("it has other parts than weights and metrics")
+        raise DassError("it must hold weights and metrics, and nothing else")
     check_tensors(tensors_of(message, "weights"), model)
     metrics = dict(message.content.metric_records.get("metrics") or {})
     if set(metrics) != {EXAMPLES, "loss", "seconds"} or metrics[EXAMPLES] != examples:

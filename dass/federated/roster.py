@@ -1,4 +1,4 @@
-"""The sites that take part now. They may come, go and come back at any time."""
+"""Tracks the sites that take part, which may join, leave and rejoin at any time."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,7 @@ from dass.data.partial_labels import class_names
 from dass.errors import DassError
 from dass.federated import messages
 from dass.federated.messages import Greeting, pack
-from dass.federated.schema import FeatureSchema
+from dass.federated.site_data import FeatureSchema
 from dass.inference.normalization import ChannelStats
 from dass.progress import Monitor
 
@@ -39,15 +39,15 @@ class Roster:
         names: Mapping[int, str],
         monitor: Monitor,
     ) -> None:
-        """`schema` is by default the first site's. `names` are those of nodes that have keys."""
+        """Without a `schema`, the first site sets it. `names` names the nodes that have keys."""
         self.grid, self.greeting, self.schema, self.names = grid, greeting, schema, names
         self.monitor, self.members = monitor, dict[int, Member]()
-        self._greeted: dict[str, int] = {}  # by the message's ID
-        self._waiting: dict[int, Member] = {}  # for their name to be free
+        self._greeted: dict[str, int] = {}  # nodes, by the ID of their unanswered greeting
+        self._waiting: dict[int, Member] = {}  # sites whose name is still taken
         self._refused: set[int] = set()
 
     def gather(self, count: int) -> list[Member]:
-        """Waits until that many are there, and gives all by name."""
+        """Waits until at least `count` sites have joined, and returns all, sorted by name."""
         self._refresh()
         if len(self.members) < count:
             self.monitor.noted(f"Waiting for sites: {len(self.members)} of {count} are here.")
@@ -59,7 +59,7 @@ class Roster:
     def ask(
         self, kind: str, contents: Mapping[int, RecordDict], seconds: float
     ) -> dict[int, Message]:
-        """Each node's reply. That of one which is gone, or too slow, is an error."""
+        """Returns each node's reply. A node that is gone or too slow gets an error reply."""
         pending, replies = self._send(kind, contents, seconds), {}
         while True:
             for reply in self.grid.pull_messages(list(pending)):
@@ -69,11 +69,11 @@ class Roster:
             time.sleep(_POLL_SECONDS)
 
     def drop(self, member: Member) -> None:
-        """Until it answers a new greeting."""
+        """Removes a site until it answers a new greeting."""
         del self.members[member.node]
 
     def dismiss(self) -> None:
-        """Tells every node, but waits only for the members."""
+        """Tells every node that training is over, and waits only for the members' replies."""
         farewell, others = messages.Farewell(None), {*self.grid.get_node_ids()} - {*self.members}
         self._send(messages.FAREWELL, {node: pack(farewell) for node in others})
         contents = {node: pack(farewell) for node in self.members}
@@ -100,14 +100,14 @@ class Roster:
         for reply in self.grid.pull_messages(list(self._greeted)):
             node = self._greeted.pop(reply.metadata.reply_to_message_id)
             if not reply.has_error():
-                self._consider(node, reply)
+                self._admit(node, reply)
         for member in list(self._waiting.values()):
             if not _has_name(self.members.values(), member.name):
                 self.members[member.node] = self._waiting.pop(member.node)
                 labels = f"labels {', '.join(member.labelled)}. Examples: {member.examples}"
                 self.monitor.noted(f"Site {member.name} {labels}.")
 
-    def _consider(self, node: int, reply: Message) -> None:
+    def _admit(self, node: int, reply: Message) -> None:
         name = self.names.get(node, "")
         try:
             site = messages.note_of(reply, messages.Introduction)
@@ -129,11 +129,12 @@ class Roster:
         config = self.greeting.config
         if schema.images != config.takes_images:
             raise DassError(
-                f"it has {'images' if schema.images else 'videos'}, unlike {config.model}"
+                f"it has {'images' if schema.images else 'videos'}, which the model {config.model} "
+                "does not take"
             )
         if not 0 < schema.channels <= MAX_CHANNELS:
             raise DassError(f"its data has {schema.channels} channels, not 1 to {MAX_CHANNELS:,}")
-        return (self.schema or schema).joined_by(schema)
+        return (self.schema or schema).merged_with(schema)
 
     def _labelled(self, site: messages.Introduction) -> list[str]:
         if not site.examples or not site.labelled:

@@ -8,10 +8,10 @@ from flwr.serverapp import Grid
 
 from dass.federated.config import Config, Plan
 from dass.federated.coordinator import Coordinator
-from dass.federated.images.scores import ImageScores
+from dass.federated.images.data import ImageScores
 from dass.federated.messages import Greeting
 from dass.federated.roster import Roster
-from dass.federated.schema import FeatureSchema
+from dass.federated.site_data import FeatureSchema
 from dass.inference.evaluation import Evaluation
 from dass.inference.normalization import as_normalization, pooled
 from dass.progress import Monitor

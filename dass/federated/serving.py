@@ -12,8 +12,9 @@ from dass.data.options import ReadOptions
 from dass.devices import choose_device
 from dass.errors import DassError
 from dass.federated.config import Config
+from dass.federated.fleet import FleetGrid, listening
 from dass.federated.frame_run import FrameRun
-from dass.federated.images.files import holds_images, read_images
+from dass.federated.images.data import holds_images, read_images
 from dass.federated.images.run import ImageRecord, ImageRun
 from dass.federated.keys import is_loopback, read_site_keys
 from dass.federated.network import check_buildable
@@ -85,8 +86,6 @@ def serve(
     Returns:
         The scores on the test data, or None if `source` has none.
     """
-    from dass.federated.fleet import FleetGrid, listening
-
     source, listener, monitor = Path(source), listener or Listener(), monitor or Monitor()
     config = config or Config()
     config = config.resolved(config.takes_images if source.is_file() else holds_images(source))

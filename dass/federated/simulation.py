@@ -17,15 +17,14 @@ from dass.data.options import ReadOptions
 from dass.devices import choose_device
 from dass.errors import DassError
 from dass.federated.config import Config
+from dass.federated.fleet import LinkGrid
 from dass.federated.frame_run import FrameRun
 from dass.federated.frames import Videos
-from dass.federated.images.files import holds_images, read_images
+from dass.federated.images.data import holds_images, read_images
 from dass.federated.images.run import ImageRecord, ImageRun
-from dass.federated.link import LinkGrid
 from dass.federated.network import check_buildable
 from dass.federated.rounds import Run, Scored, Sites, run_rounds
-from dass.federated.site import Site
-from dass.federated.site_app import answer, site_app
+from dass.federated.site import Site, answer, site_app
 from dass.federated.site_data import SiteData
 from dass.progress import Monitor
 from dass.runs.folder import RunFolder

@@ -24,7 +24,6 @@ from dass.models.spec import (
     read_sizes,
 )
 from dass_kernels import dispatch
-from dass_kernels.hooks import is_plain
 from dass_kernels.layout import is_channels_last
 from dass_kernels.nn import DilatedConv1d, Projection
 from dass_kernels.ops.attention_residual import Convolution, composed, is_one_op
@@ -32,6 +31,7 @@ from dass_kernels.ops.attention_stack import try_attention_stack
 from dass_kernels.ops.checks import dropout_rate
 from dass_kernels.ops.window_attention import Blocks
 from dass_kernels.reference.instance_norm import EPSILON
+from dass_kernels.torch_internals import is_plain
 
 
 class AttentionLayer(nn.Module):

@@ -10,7 +10,7 @@ from dass.errors import DassError
 from dass.models.loss import mean_over_labelled
 from dass.models.registry import models_with, spec_of
 from dass.models.segmenter import Output
-from dass_kernels.ops.checks import values_at_hand
+from dass_kernels.ops.checks import can_read_values
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 
@@ -73,7 +73,7 @@ class _Targets:
             )
         outside = labelled.reshape(-1, classes).logical_not()
         unknown = (labels != IGNORED_LABEL) & ((labels < 0) | (labels >= classes + len(outside)))
-        if values_at_hand(labels) and unknown.any():
+        if can_read_values(labels) and unknown.any():
             raise ValueError(
                 f"labels must lie in 0 to {classes + len(outside) - 1} or be {IGNORED_LABEL}, "
                 f"not {int(labels[unknown][0])}"

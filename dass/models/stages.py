@@ -11,12 +11,12 @@ from dass.errors import DassError
 from dass.models.chunks import FrameSource, convolve, on_disk, reach, sweep, with_halos
 from dass.models.positions import position_table
 from dass_kernels import dispatch
-from dass_kernels.hooks import is_plain
 from dass_kernels.nn import DualDilatedLayer, SelfLocalAttention, SingleStageTCN
 from dass_kernels.ops.dilated_conv1d import inner_layout
 from dass_kernels.ops.ltam import Scale, score_factor
 from dass_kernels.ops.stage import DUAL_TAPS, Layers, LocalAttention, try_stage
 from dass_kernels.reference.ltam import Spectrum
+from dass_kernels.torch_internals import is_plain
 
 ATTENTIONS = ("none", "local", "global", "both")
 # The published model uses this scale at any width.

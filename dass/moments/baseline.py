@@ -1,8 +1,9 @@
-"""What can be scored without looking at a video: where each query's spans lay in training."""
+"""A baseline that ignores the video, and predicts where each query's spans lay in training."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +16,18 @@ from dass.moments.text import words_of
 
 
 def scores(corpus: Corpus, config: Config, shares: Spans) -> dict[str, float]:
-    """It ranks the model's own candidates by their mean IoU with those spans."""
+    """Scores the model's candidate spans, ranked by their mean IoU with the training spans."""
     return (_detecting if config.model == DETECTOR else _grounding)(corpus, config, shares)
+
+
+def _training_spans(corpus: Corpus, keys_of: Callable[[str], list[Any]]) -> dict[Any, list[Spans]]:
+    """Groups the training spans, as fractions of their videos, by the keys of their labels."""
+    spans = defaultdict(list)
+    for video in corpus.train:
+        for truth in video.truths:
+            for key in keys_of(str(truth.label)):
+                spans[key].append(np.divide(truth[1:3], video.features.frames))
+    return spans
 
 
 def _total_overlap(shares: Spans, spans: Sequence[Spans]) -> NDArray[np.float64]:
@@ -24,12 +35,8 @@ def _total_overlap(shares: Spans, spans: Sequence[Spans]) -> NDArray[np.float64]
 
 
 def _grounding(corpus: Corpus, config: Config, shares: Spans) -> dict[str, float]:
-    seen: dict[tuple[str, ...], list[Spans]] = defaultdict(list)
-    for video in corpus.train:
-        for truth in video.truths:
-            # A new sentence gets the spans of all.
-            for key in (tuple(words_of(str(truth.label))), ()):
-                seen[key].append(np.divide(truth[1:3], video.features.frames))
+    # The empty key holds every training span, for sentences that training never showed.
+    seen = _training_spans(corpus, lambda label: [tuple(words_of(label)), ()])
 
     @functools.cache
     def best(key: tuple[str, ...]) -> Spans:
@@ -45,12 +52,8 @@ def _grounding(corpus: Corpus, config: Config, shares: Spans) -> dict[str, float
 
 
 def _detecting(corpus: Corpus, config: Config, shares: Spans) -> dict[str, float]:
-    seen: dict[object, list[Spans]] = defaultdict(list)
-    for video in corpus.train:
-        for truth in video.truths:
-            seen[truth.label].append(np.divide(truth[1:3], video.features.frames))
     usual = []
-    for label, spans in seen.items():
+    for label, spans in _training_spans(corpus, lambda label: [label]).items():
         totals = _total_overlap(shares, spans)
         kept = suppress(shares, totals, config.nms, MAX_DETECTIONS)
         usual += [(label, shares[index], totals[index]) for index in kept]

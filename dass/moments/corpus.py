@@ -1,10 +1,13 @@
-"""A data set as videos with true spans: of sentences, or of actions."""
+"""Reads a data set as videos with true spans, labelled with sentences or actions."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from dass.data import features
 from dass.data.dataset import DataSet, Video
@@ -15,24 +18,61 @@ from dass.data.origins import Extraction
 from dass.errors import DassError
 from dass.metrics.segments import segments
 from dass.metrics.spans import Instance
-from dass.moments.config import DETECTOR, Source
-from dass.moments.sentences import Sentence, mended, read_durations, read_sentences
+from dass.moments.config import BINS, DETECTOR, Source
+from dass.moments.sentences import Sentence, clean_spans, read_durations, read_sentences
 from dass.moments.text import words_of
-from dass.moments.videos import Clock
 
+_VALUES_AT_ONCE = 2**22
 _ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth".split()  # noqa: SIM905
 TEMPLATES_NOTE = "The sentences are templates, made from the classes' names and their order."
+
+
+def binned(features: Features) -> NDArray[np.float32]:
+    """Averages the L2-normalised feature vectors into 256 bins, giving (256, channels)."""
+    frames, step = features.frames, max(1, _VALUES_AT_ONCE // features.channels)
+    # As in the authors' code, the bin edges are clipped to the last vector.
+    edges = np.minimum(np.round(np.arange(BINS + 1) * frames / BINS).astype(int), frames - 1)
+    starts, stops = edges[:-1], np.maximum(edges[1:], edges[:-1] + 1)
+    sums = np.zeros((BINS, features.channels))
+    for first in range(0, frames, step):
+        part = features.read(first, first + step).T.astype(np.float64)
+        part /= np.linalg.norm(part, axis=1, keepdims=True).clip(1e-12)
+        for index in np.flatnonzero((starts < first + step) & (stops > first)):
+            sums[index] += part[max(starts[index] - first, 0) : stops[index] - first].sum(0)
+    return np.asarray(sums / (stops - starts)[:, None], np.float32)
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Converts between seconds and positions, which count feature vectors from 0."""
+
+    positions: NDArray[np.float64]
+    times: NDArray[np.float64]
+
+    @staticmethod
+    def of(features: Features, duration: float | None) -> "Clock | None":
+        """Uses the features' timestamps, or else spreads the vectors evenly over `duration`."""
+        if origin := features.origin:
+            return Clock(np.arange(features.frames + 1.0), origin.times[origin.edges])
+        ends = np.array([0.0, features.frames])
+        return Clock(ends, np.array([0, duration])) if duration else None
+
+    def seconds(self, positions: ArrayLike) -> NDArray[np.float64]:
+        return np.asarray(np.interp(np.asarray(positions, float), self.positions, self.times))
+
+    def position(self, seconds: ArrayLike) -> NDArray[np.float64]:
+        return np.asarray(np.interp(np.asarray(seconds, float), self.times, self.positions))
 
 
 @dataclass(frozen=True)
 class Annotated:
     name: str
     features: Features
-    # Labelled with a sentence or a class, and counted in vectors.
+    # The true spans, in feature vectors. Each is labelled with a sentence or a class.
     truths: list[Instance]
 
     def digest(self) -> str:
-        """Recognises the video, whatever is said about it."""
+        """Identifies the video by its features, whatever its annotations are."""
         return hashlib.sha256(self.features.read(0, 64).tobytes()).hexdigest()[:16]
 
 
@@ -44,7 +84,7 @@ class Corpus:
     fps: float | None = None
     columns: list[str] | None = None
     extraction: Extraction | None = None
-    # Where there is one, it may have a mapping and splits to save.
+    # The segmentation data set behind the spans, if any. It may have a mapping and splits to save.
     labelled: DataSet | None = None
 
     @property
@@ -60,7 +100,7 @@ def read_corpus(
     channels: int | None = None,
     columns: list[str] | None = None,
 ) -> Corpus:
-    """`channels` and `columns` are those of a trained model."""
+    """Reads the videos and their spans. To test a run, pass its `channels` and `columns`."""
     if not (source.train_sentences or source.test_sentences):
         return _from_labels(source, model, test_only, columns)
     if model == DETECTOR:
@@ -94,7 +134,7 @@ def _from_labels(source: Source, model: str, test_only: bool, columns: list[str]
 
 
 def templates(actions: Sequence[Instance]) -> list[Instance]:
-    """ "cut tomato" for an action that happens once, and else "cut tomato the second time"."""
+    """Names a single action "cut tomato", and a repeated one "cut tomato the second time"."""
     totals, seen, found = Counter(each.label for each in actions), Counter[object](), []
     for each in actions:
         seen[each.label] += 1
@@ -135,7 +175,7 @@ def _from_sentences(
         timed = [
             _with_duration(each, opened[each.video], durations, options, path) for each in part
         ]
-        kept, flaws = mended(Path(path), timed) if path else ([], [])
+        kept, flaws = clean_spans(Path(path), timed) if path else ([], [])
         notes += flaws
         videos.append(_by_video(kept, opened))
     return Corpus(videos[0], videos[1], notes, options.fps, columns, extraction)
@@ -146,7 +186,7 @@ def _name(folder: Files, video: str, named_by: str) -> str:
 
 
 def _common_width(files: Sequence[FeatureFile], options: ReadOptions) -> int:
-    """Only the length changes from video to video."""
+    """Finds the number of channels: the array dimension that most files share."""
     counts = Counter(
         n for file in files for n in {f.channels for f in file.orientations(options.layout)}
     )
@@ -159,7 +199,7 @@ def _common_width(files: Sequence[FeatureFile], options: ReadOptions) -> int:
 def _oriented(
     file: FeatureFile, channels: int, options: ReadOptions, files: Sequence[FeatureFile]
 ) -> Features:
-    """A square file follows the others."""
+    """Orients a file's array. A square array gets the layout of the other files."""
     layout = options.layout
     if layout is None and file.shape == (channels, channels):
         layouts = {f.for_width(channels, None).layout for f in files if f.shape != file.shape}
@@ -192,5 +232,7 @@ def _by_video(sentences: Sequence[Sentence], opened: dict[str, Features]) -> lis
     for each in sentences:
         video = videos.setdefault(each.video, Annotated(each.video, opened[each.video], []))
         if clock := Clock.of(video.features, each.duration):
-            video.truths.append(Instance(each.text, *clock.place([each.start, each.end]).tolist()))
+            video.truths.append(
+                Instance(each.text, *clock.position([each.start, each.end]).tolist())
+            )
     return list(videos.values())

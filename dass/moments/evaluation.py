@@ -17,16 +17,28 @@ from dass.progress import Monitor
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A run's scores on held-out videos.
+
+    Attributes:
+        model: "2d-tan" or "s-2d-tan".
+        epoch: The number of epochs trained.
+        videos: The number of test videos.
+        spans: The number of true spans in them.
+        scores: Percentages by name: R@n and mIoU for 2D-TAN; mAP, AR@n and AUC for S-2D-TAN.
+        notes: Remarks on the data and the run.
+        baseline: The same scores for a baseline that ignores the videos. Only `train` sets it.
+    """
+
     model: str
     epoch: int
     videos: int
     spans: int
     scores: dict[str, float]
     notes: list[str]
-    # The same scores without a look at the videos. Training gives them.
     baseline: dict[str, float] | None = None
 
     def as_json(self) -> dict[str, Any]:
+        """Returns the fields as a dictionary that `json.dump` accepts."""
         return asdict(self)
 
 
@@ -41,7 +53,21 @@ def evaluate_run(
     monitor: Monitor | None = None,
     **options: Any,
 ) -> Evaluation:
-    """Arguments left out are the run's own, as are `options` of `ReadOptions`."""
+    """Scores a run on test videos. A video that it was trained on raises a DassError.
+
+    Args:
+        run: The run folder.
+        data: The data set. This and the next three arguments default to the run's own.
+        split: The split whose test videos are scored, counted from 1.
+        sentences: A file of test sentences.
+        durations: Tables of the videos' lengths, with the columns id and length.
+        device: The torch device. The default is a GPU if there is one.
+        monitor: Receives progress.
+        **options: Fields of `ReadOptions` that replace the run's own.
+
+    Returns:
+        The scores, without a baseline.
+    """
     finder = load(run, device)
     record, own = finder.record, finder.record.source
     reading = replace(
@@ -71,7 +97,7 @@ def evaluate_run(
                 f"{path}: has {video.features.channels} channels, not {record.channels}"
             )
         if record.training_videos.get(video.name) == video.digest():
-            raise DassError(f"{path}: the run was trained on this video, so cannot be tested on it")
+            raise DassError(f"{path}: the run was trained on this video; test on other videos")
     return evaluate(finder, corpus, monitor or Monitor())
 
 
@@ -82,7 +108,7 @@ def evaluate(finder: Finder, corpus: Corpus, monitor: Monitor) -> Evaluation:
         known, found, truths = ClassNames(finder.record.classes, ""), {}, {}
         for video in corpus.test:
             found[video.name] = finder.detections(video.features)
-            # By name, since another mapping may spell the classes differently.
+            # Match classes by name, because another mapping may spell them differently.
             truths[video.name] = [
                 truth
                 if (n := known.find(str(truth.label))) is None
@@ -91,17 +117,14 @@ def evaluate(finder: Finder, corpus: Corpus, monitor: Monitor) -> Evaluation:
             ]
             monitor.advanced(1)
         if unseen := {str(t.label) for own in truths.values() for t in own} - set(known.names):
-            notes.append(
-                f"Classes that training never showed score 0: {', '.join(sorted(unseen)[:12])}."
-            )
+            notes.append(f"Classes absent from training score 0: {', '.join(sorted(unseen)[:12])}.")
         scores = detection_scores(found, truths)
     else:
         ranked, spans = [], []
         for video in (video for video in corpus.test if video.truths):
             for own in finder.sentence_scores(video.features, [str(t.label) for t in video.truths]):
-                ranked.append(
-                    np.array([each[1:3] for each in finder.ranked(video.features, own, 5)])
-                )
+                best = finder.ranked(video.features, own, 5)
+                ranked.append(np.array([each[1:3] for each in best]))
             spans += [truth[1:3] for truth in video.truths]
             monitor.advanced(1)
         scores = grounding_scores(ranked, spans, config.thresholds)

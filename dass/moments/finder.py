@@ -1,4 +1,4 @@
-"""A trained run, ready to search new videos."""
+"""Searches new videos for sentences or actions with a trained run."""
 
 import warnings
 from collections.abc import Sequence
@@ -18,19 +18,21 @@ from dass.errors import DassError
 from dass.inference.inputs import Source, open_input
 from dass.metrics.spans import Instance, Spans, suppress
 from dass.moments.config import DETECTOR, GROUNDER
+from dass.moments.corpus import Clock, binned
 from dass.moments.networks import Detector, Grounder
 from dass.moments.record import Record, build_network
 from dass.moments.text import MAX_WORDS, words_of
-from dass.moments.videos import Clock, binned
 from dass.report.figures import write_score_map
 from dass.runs.folder import RunFolder
 
 MAX_DETECTIONS = 200
-# Sentences at once, as values of one map.
+# Sentences are scored in batches whose maps hold about this many values.
 _VALUES_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 
 
 class Moment(NamedTuple):
+    """A span that was found. Its seconds are None if the video's timing is unknown."""
+
     label: str  # the sentence, or the class
     start_frame: int
     end_frame: int  # exclusive
@@ -41,8 +43,14 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class Finder:
-    """Methods take a 2-D array, a feature file's path, or what `open` gave. Times need `fps` or the
-    video's `duration`, unless the run or the features have them."""
+    """A trained 2D-TAN or S-2D-TAN run, as `load` returns it.
+
+    2D-TAN runs have `find` and `sentence_scores`. S-2D-TAN runs have `detect` and `action_scores`.
+
+    In every method, `source` is one video's features: a 2-D array of (channels, frames) or (frames,
+    channels), the path of a feature file, or the result of `open`. Times in seconds need `fps` or
+    `duration`, unless the run or the features record their timing.
+    """
 
     network: Grounder | Detector
     record: Record
@@ -50,15 +58,24 @@ class Finder:
 
     @property
     def notes(self) -> list[str]:
+        """A remark if training stopped early, or else an empty list."""
         return self.record.notes(self.epochs_trained)
 
     @property
     def shares(self) -> Spans:
-        """Each candidate's start and end, as shares of a video."""
+        """The (candidates, 2) starts and ends of the candidates, as fractions of a video."""
         return self.network.video.shares
 
     def open(self, source: Source, **options: Any) -> Features:
-        """`options` are `layout`, `key` and `fill_gaps`, as for a data set."""
+        """Reads and checks a video's features once, for use in several calls.
+
+        Args:
+            source: The video's features.
+            **options: `layout`, `key` and `fill_gaps`, as in `ReadOptions`.
+
+        Returns:
+            Features that the other methods accept as `source`.
+        """
         record, own = self.record, self.record.source.reading
         given = ReadOptions(key=own.key, fill_gaps=own.fill_gaps).overridden(options)
         return open_input(source, given, record.channels, record.columns, record.extraction)
@@ -72,13 +89,23 @@ class Finder:
         fps: float | None = None,
         duration: float | None = None,
     ) -> list[Moment]:
-        """The best spans, without those that overlap a better one."""
+        """Finds the spans of a video that best match a sentence.
+
+        Args:
+            source: The video's features.
+            sentence: The query, of 1 to 200 words. Unknown words cause a warning.
+            top: The largest number of spans to return.
+            fps: The number of feature vectors per second.
+            duration: The video's length in seconds, as an alternative to `fps`.
+
+        Returns:
+            The spans after non-maximum suppression, best first.
+        """
         self._check_sentence(sentence)
         features = self.open(source)
-        ranked = self.ranked(features, self.sentence_scores(features, [sentence])[0], top)
-        return self._timed(
-            [each._replace(label=sentence) for each in ranked], features, fps, duration
-        )
+        (scores,) = self.sentence_scores(features, [sentence])
+        found = [each._replace(label=sentence) for each in self.ranked(features, scores, top)]
+        return self._timed(found, features, fps, duration)
 
     def detect(
         self,
@@ -88,7 +115,17 @@ class Finder:
         fps: float | None = None,
         duration: float | None = None,
     ) -> list[Moment]:
-        """Up to 200 spans with their classes, or those of them that are `action`, best first."""
+        """Detects the actions in a video.
+
+        Args:
+            source: The video's features.
+            action: If given, only the detections of this class are returned.
+            fps: The number of feature vectors per second.
+            duration: The video's length in seconds, as an alternative to `fps`.
+
+        Returns:
+            Up to 200 spans with their classes, best first. `action` filters these 200.
+        """
         label, features = self.class_named(action), self.open(source)
         found = [each for each in self.detections(features) if label in (None, each.label)]
         return self._timed(found, features, fps, duration)
@@ -104,6 +141,14 @@ class Finder:
             warnings.warn(f"the run does not know the words: {' '.join(unknown)}", stacklevel=3)
 
     def class_named(self, action: str | None) -> str | None:
+        """Looks up one of the detector's classes, ignoring case and punctuation.
+
+        Args:
+            action: The name to look up. An unknown name raises a DassError.
+
+        Returns:
+            The run's own spelling of the name, or None if `action` is None.
+        """
         self._detector()
         if action is None:
             return None
@@ -117,37 +162,64 @@ class Finder:
 
     @torch.no_grad()
     def sentence_scores(self, source: Source, sentences: Sequence[str]) -> NDArray[np.float32]:
-        """(sentences, candidates). What comes before the text is computed once."""
+        """Scores every candidate span for each sentence. The video is encoded only once.
+
+        Args:
+            source: The video's features.
+            sentences: The queries.
+
+        Returns:
+            Scores from 0 to 1, of shape (sentences, candidates). `shares` gives the spans.
+        """
         network = self._grounder()
         candidates = network.candidates(self._bins(source))
-        size = _VALUES_AT_ONCE[candidates.device.type] // (
-            network.plan.side**2 * candidates.shape[2]
-        )
-        parts = network.text(sentences).split(max(1, size))
+        size = _VALUES_AT_ONCE[candidates.device.type] // network.plan.side**2
+        parts = network.text(sentences).split(max(1, size // candidates.shape[2]))
         return torch.cat([network(candidates, part) for part in parts]).sigmoid().cpu().numpy()
 
     @torch.no_grad()
     def action_scores(self, source: Source) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Each candidate's score as a proposal, and (candidates, classes) probabilities."""
+        """Scores every candidate span as an action.
+
+        Args:
+            source: The video's features.
+
+        Returns:
+            The proposal scores, of shape (candidates,), and the class probabilities, of shape
+            (candidates, classes). `shares` gives the spans.
+        """
         proposals, classes = self._detector()(self._bins(source))
         return proposals[0].sigmoid().cpu().numpy(), classes[0].softmax(1).cpu().numpy()
 
     def ranked(self, features: Features, scores: NDArray[np.float32], top: int) -> list[Instance]:
-        """In vectors, and without labels."""
+        """Applies non-maximum suppression to the candidates.
+
+        Args:
+            features: The result of `open`.
+            scores: A score for each candidate, of shape (candidates,).
+            top: The largest number of spans to return.
+
+        Returns:
+            Unlabelled spans, best first, whose starts and ends count feature vectors.
+        """
         spans = self.shares * features.frames
         kept = suppress(self.shares, scores, self.record.config.nms, top)
         return [Instance("", spans[n, 0], spans[n, 1], float(scores[n])) for n in kept]
 
     def detections(self, features: Features) -> list[Instance]:
-        """In vectors."""
+        """Detects actions like `detect`, but without converting them to frames and seconds.
+
+        Args:
+            features: The result of `open`.
+
+        Returns:
+            Up to 200 spans with classes, best first, whose starts and ends count feature vectors.
+        """
         proposals, classes = self.action_scores(features)
-        found = []
-        spans = self.shares * features.frames
-        for index in suppress(self.shares, proposals, self.record.config.nms, MAX_DETECTIONS):
-            name, score = self.record.classes[classes[index].argmax()], classes[index].max()
-            found.append(
-                Instance(name, spans[index, 0], spans[index, 1], float(proposals[index] * score))
-            )
+        spans, scores = self.shares * features.frames, proposals * classes.max(1)
+        names = [self.record.classes[n] for n in classes.argmax(1)]
+        kept = suppress(self.shares, proposals, self.record.config.nms, MAX_DETECTIONS)
+        found = [Instance(names[n], spans[n, 0], spans[n, 1], float(scores[n])) for n in kept]
         return sorted(found, key=lambda each: -each.score)
 
     def draw(
@@ -161,7 +233,17 @@ class Finder:
         fps: float | None = None,
         duration: float | None = None,
     ) -> None:
-        """Writes a PNG of a score for each candidate."""
+        """Writes the map of the candidates' scores as a picture.
+
+        Args:
+            path: The .png file to write.
+            source: The video's features.
+            scores: A score for each candidate, of shape (candidates,).
+            title: The picture's title.
+            marked: Spans to highlight.
+            fps: The number of feature vectors per second, for axes in seconds.
+            duration: The video's length in seconds, as an alternative to `fps`.
+        """
         features = self.open(source)
         edges = np.linspace(0, features.frames, self.record.config.clips + 1)
         unit, marks = "frames", [(float(m.start_frame), float(m.end_frame)) for m in marked]
@@ -200,9 +282,8 @@ class Finder:
             if origin:
                 first, last = origin.edges[[first, last]].tolist()
             times = clock.seconds([start, end]).tolist() if clock else [None, None]
-            moments.append(
-                Moment(str(label), first, max(last, first + 1), times[0], times[1], score)
-            )
+            last = max(last, first + 1)
+            moments.append(Moment(str(label), first, last, times[0], times[1], score))
         return moments
 
 

@@ -1,4 +1,4 @@
-"""2D-TAN's masked convolutions, on only the cells that can reach a score."""
+"""2D-TAN's masked convolutions, computed only on the cells that can affect a score."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-# Rows that share a range of columns. Fewer follow the diagonal more closely, and overlap more.
+# A band is a rectangle of this many rows. Thinner bands fit the diagonal better, but overlap more.
 _BAND_ROWS = 12
 
 
@@ -18,15 +18,13 @@ class _Band(NamedTuple):
 
 
 class MapPlan(nn.Module):
-    """For one map: each layer's counts c, and the bands that cover its cells that matter.
+    """For each layer on one map: the divisor of each cell, and bands that cover the needed cells.
 
-    The authors pad once by the whole reach, so that the map grows and then shrinks. A cell further
-    from the candidates than the layers so far reach is zero, and one further than the remaining
-    layers reach changes no score. So here every layer has the same frame, with room for both.
+    The divisor counts the valid cells under the kernel. The authors pad once by the whole receptive
+    field, so that their map grows and then shrinks. But a cell is zero if the earlier layers cannot
+    reach it from a candidate, and affects no score if the later layers cannot reach a candidate
+    from it. So here every layer has the same padded size, which holds all other cells.
     """
-
-    cells: Tensor
-    divisors: Tensor
 
     def __init__(self, cells: Tensor, side: int, kernel: int, layers: int) -> None:
         """`cells` has each candidate's row and column."""
@@ -36,20 +34,16 @@ class MapPlan(nn.Module):
         self.side = side + 2 * margin
         places = (cells[:, 0] + margin) * self.side + cells[:, 1] + margin
         mask = torch.zeros(self.side**2).index_fill(0, places, 1).view(1, 1, self.side, self.side)
-        reached, counts = [mask], []
+        reached, counts, ones = [mask], [], torch.ones(1, 1, kernel, kernel)
         for _ in range(layers):
-            counts.append(
-                functional.conv2d(
-                    reached[-1], torch.ones(1, 1, kernel, kernel), padding=radius
-                ).round()
-            )
+            counts.append(functional.conv2d(reached[-1], ones, padding=radius).round())
             reached.append((counts[-1] > 0).float())
         needed = [reached[min(done, layers - done)] for done in range(1, layers + 1)]
-        # Infinite where a cell does not matter.
+        # Dividing by infinity zeroes the cells that are not needed.
         divisors = torch.cat(counts).where(torch.cat(needed) > 0, torch.inf)
         self.bands = [_cover(own[0, 0]) for own in needed]
-        self.register_buffer("cells", places, persistent=False)
-        self.register_buffer("divisors", divisors, persistent=False)
+        self.cells = nn.Buffer(places, persistent=False)
+        self.divisors = nn.Buffer(divisors, persistent=False)
 
 
 def _cover(mask: Tensor) -> list[_Band]:
@@ -63,7 +57,7 @@ def _cover(mask: Tensor) -> list[_Band]:
 
 
 class _MaskedConvolution(torch.autograd.Function):
-    """relu(conv(x)) · scale, by bands. Autograd would make a whole map for each one's gradient."""
+    """relu(conv(x)) · scale, band by band. Autograd would allocate a whole map for each band."""
 
     @staticmethod
     def forward(
@@ -100,9 +94,8 @@ class _MaskedConvolution(torch.autograd.Function):
                 groups=1,
                 output_mask=[True] * 3,
             )
-            for total, part in zip(
-                (grad_x[..., *source], grad_weight, grad_bias), grads, strict=True
-            ):
+            totals = grad_x[..., *source], grad_weight, grad_bias
+            for total, part in zip(totals, grads, strict=True):
                 total.add_(part)
         return grad_x, grad_weight, grad_bias, None, None
 
@@ -119,11 +112,10 @@ class MaskedConvolutions(nn.Module):
         self.gain = kernel**2 if unit_scale else 1
 
     def forward(self, candidates: Tensor, plan: MapPlan) -> Tensor:
-        """From (batch, candidates, width) to the same."""
+        """Maps (batch, candidates, width) to the same shape."""
         videos, _, width = candidates.shape
-        rows = candidates.new_zeros(videos, plan.side**2, width).index_copy_(
-            1, plan.cells, candidates
-        )
+        rows = candidates.new_zeros(videos, plan.side**2, width)
+        rows.index_copy_(1, plan.cells, candidates)
         x = rows.view(videos, plan.side, plan.side, width).permute(0, 3, 1, 2)
         for layer, divisor, bands in zip(self.layers, plan.divisors, plan.bands, strict=True):
             x = _MaskedConvolution.apply(x, layer.weight, layer.bias, self.gain / divisor, bands)

@@ -12,22 +12,18 @@ from dass.metrics.spans import Spans
 from dass.moments.config import BINS, Config
 from dass.moments.masked import MapPlan, MaskedConvolutions
 
-# A candidate teaches the classifier if it overlaps a true span this much.
+# The classifier trains on the candidates that have at least this IoU with a true span.
 _CLASSIFIED_IOU = 0.5
 
 
 class SpanFeatures(nn.Module):
-    """All that comes before the text."""
-
-    spans: Tensor
+    """Computes a feature vector for each candidate span, independently of the text."""
 
     def __init__(self, config: Config, channels: int) -> None:
         super().__init__()
         self.config = config
-        self.register_buffer(
-            "spans", dk.candidate_spans(config.clips, config.dense), persistent=False
-        )
-        # Each candidate's start and end, as shares of a video.
+        self.spans = nn.Buffer(dk.candidate_spans(config.clips, config.dense), persistent=False)
+        # Each candidate's start and end, as fractions of a video.
         self.shares: Spans = self.spans.numpy() / config.clips
         self.entrance = nn.Linear(channels, config.width)
         self.mixing = nn.Linear(config.width, config.width)
@@ -43,9 +39,8 @@ class SpanFeatures(nn.Module):
         """From (batch, 256, channels) to (batch, clips, width)."""
         if self.config.unit_scale:
             bins = bins * math.sqrt(bins.shape[2])
-        x: Tensor = self.entrance(
-            functional.dropout(bins, self.config.dropout, self.training)
-        ).relu()
+        bins = functional.dropout(bins, self.config.dropout, self.training)
+        x: Tensor = self.entrance(bins).relu()
         return x.view(len(x), self.config.clips, BINS // self.config.clips, -1).mean(2)
 
     def pooled(self, clips: Tensor) -> Tensor:
@@ -87,7 +82,7 @@ class _Scorer(nn.Module):
 
 
 class Grounder(_Scorer):
-    """2D-TAN. `text` gives a vector for each of a list of sentences."""
+    """2D-TAN. The module `text` encodes a list of sentences as one vector each."""
 
     def __init__(self, config: Config, channels: int, text: nn.Module) -> None:
         super().__init__(config, channels)
@@ -97,12 +92,12 @@ class Grounder(_Scorer):
         return self.video.mixed(self.video.pooled(self.video.clips(bins)))
 
     def forward(self, candidates: Tensor, sentences: Tensor) -> Tensor:
-        """Logits, from each sentence's vector and its video's candidates, or the only video's."""
+        """Returns (sentences, candidates) logits. `candidates` has one row, or one per sentence."""
         return self._logits(candidates * sentences[:, None], self.plan)
 
 
 class Detector(_Scorer):
-    """S-2D-TAN: a compact map for each stride, all through the same convolutions."""
+    """S-2D-TAN, which has a compact map for each stride. All maps share their convolutions."""
 
     def __init__(self, config: Config, channels: int, classes: int) -> None:
         super().__init__(config, channels)
@@ -116,23 +111,22 @@ class Detector(_Scorer):
         self.by_mean = nn.Linear(config.width, classes, bias=False)
 
     def forward(self, bins: Tensor) -> tuple[Tensor, Tensor]:
-        """Each candidate's logit as a proposal, and its classes' logits."""
+        """Returns the proposal logits (B, candidates) and class logits (B, candidates, classes)."""
         clips = self.video.clips(bins)
         pooled = self.video.pooled(clips)
         maps: Any = zip(self.video.mixed(pooled).split(self.counts, 1), self.plans, strict=True)
         proposals = torch.cat([self._logits(*each) for each in maps], 1)
         sums = functional.pad(self.by_mean(clips).cumsum(1), (0, 0, 1, 0))
         starts, ends = self.video.spans.T
-        means = (sums.index_select(1, ends) - sums.index_select(1, starts)) / (ends - starts)[
-            :, None
-        ]
+        lengths = (ends - starts)[:, None]
+        means = (sums.index_select(1, ends) - sums.index_select(1, starts)) / lengths
         return proposals, self.by_maximum(pooled) + means
 
     def loss(self, bins: Tensor, overlaps: Tensor, labels: Tensor) -> Tensor:
-        """Each candidate's best IoU with a true span, and that span's class."""
+        """`overlaps` is each candidate's best IoU with a true span, and `labels` its class."""
         proposals, classes = self(bins)
         weights = (overlaps >= _CLASSIFIED_IOU) / self.video.spans.diff()[:, 0] ** 2
         entropy = functional.cross_entropy(classes.mT, labels, reduction="none")
-        # A span of l clips has about l² candidates on it, and each true span should count alike.
-        naming = (entropy * weights).sum() / weights.sum().clamp(min=1e-9)
-        return self.span_loss(proposals, overlaps) + 0.1 * naming
+        # About l² candidates match a span of l clips, so these weights make all spans count alike.
+        class_loss = (entropy * weights).sum() / weights.sum().clamp(min=1e-9)
+        return self.span_loss(proposals, overlaps) + 0.1 * class_loss

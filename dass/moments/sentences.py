@@ -20,11 +20,11 @@ class Sentence(NamedTuple):
     text: str
     start: float
     end: float
-    duration: float | None  # of the video, in seconds like the others
+    duration: float | None  # the video's length; like start and end, in seconds
 
 
 def read_sentences(path: Path) -> list[Sentence]:
-    """As they are written, with their flaws."""
+    """Reads the sentences as they are written. `clean_spans` then handles the bad spans."""
     read = _from_json if path.suffix.lower() == ".json" else _from_lines
     if not (found := list(read(path, read_text(path)))):
         raise DassError(f"{path}: has no sentences")
@@ -43,7 +43,7 @@ def _from_lines(path: Path, text: str) -> Iterator[Sentence]:
 def _from_json(path: Path, text: str) -> Iterator[Sentence]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if repeated := [key for key, n in Counter(key for key, _ in pairs).items() if n > 1]:
-            raise ValueError(f"{repeated[0]!r} is there twice")
+            raise ValueError(f"{repeated[0]!r} appears twice")
         return dict(pairs)
 
     try:
@@ -63,7 +63,9 @@ def _from_json(path: Path, text: str) -> Iterator[Sentence]:
             raise DassError(f"{where}: has {len(spans)} timestamps and {len(sentences)} sentences")
         in_frames = "duration" not in entry
         if not in_frames and "num_frames" in entry:
-            raise DassError(f"{where}: has duration and num_frames, so its times could be either")
+            raise DassError(
+                f"{where}: has both duration and num_frames, so the unit of its times is unclear"
+            )
         fps = _number(entry.get("fps"), f"{where}, fps (it has no duration)") if in_frames else 1.0
         length = _number(entry.get("num_frames" if in_frames else "duration"), f"{where}, length")
         if fps <= 0 or length <= 0:
@@ -95,32 +97,28 @@ def _text(value: object, where: str) -> str:
 
 
 def read_durations(paths: Sequence[str]) -> dict[str, float]:
-    """From the columns id and length."""
+    """Reads each video's length in seconds, from the columns id and length."""
     durations: dict[str, float] = {}
     for path in map(Path, paths):
-        delimiter, line, video, length = _header(path)
-        rows = [row for row in tables.read_rows(path, delimiter) if row.line > line and row[video]]
-        commas = tables.has_decimal_commas([row[length] for row in rows], delimiter)
+        if (found := tables.find_table(path, _duration_columns)) is None:
+            raise DassError(f"{path}: has no header with the columns id and length")
+        table, (video, length) = found
+        rows = [row for row in table.rows() if row[video]]
+        commas = tables.has_decimal_commas([row[length] for row in rows], table.delimiter)
         for row in rows:
-            where = f"{path}, line {row.line}"
-            seconds = tables.parse_time(row[length], commas, where)
+            seconds = tables.parse_time(row[length], commas, row.location)
             if durations.setdefault(bare_name(row[video]).casefold(), seconds) != seconds:
-                raise DassError(f"{where}: {row[video]} has another length already")
+                raise DassError(f"{row.location}: {row[video]} is listed with two lengths")
     return durations
 
 
-def _header(path: Path) -> tuple[str, int, int, int]:
-    for delimiter in tables.DELIMITERS:
-        for row in tables.read_head(path, delimiter):
-            header = tables.Header(row)
-            video, length = header.find("id", "video"), header.find("length", "duration")
-            if video is not None and length is not None:
-                return delimiter, row.line, video, length
-    raise DassError(f"{path}: has no header with the columns id and length")
+def _duration_columns(header: tables.Header) -> tuple[int, int] | None:
+    video, length = header.find("id", "video"), header.find("length", "duration")
+    return None if video is None or length is None else (video, length)
 
 
-def mended(path: Path, sentences: Sequence[Sentence]) -> tuple[list[Sentence], list[str]]:
-    """Spans are cut to their videos, whose durations must be known. The notes count the flaws."""
+def clean_spans(path: Path, sentences: Sequence[Sentence]) -> tuple[list[Sentence], list[str]]:
+    """Clips spans to their videos' known durations and drops bad ones. The notes count both."""
     kept, flaws = [], Counter[str]()
     for each in sentences:
         start, end = max(each.start, 0), min(each.end, each.duration or 0)

@@ -1,4 +1,4 @@
-"""A sentence as one vector: an LSTM over its words, or a frozen pretrained encoder."""
+"""Encodes a sentence as one vector, with an LSTM or with a frozen pretrained model."""
 
 import functools
 import re
@@ -24,12 +24,12 @@ _MAX_GLOVE_BYTES = 8 * 2**30
 
 
 def words_of(sentence: str) -> list[str]:
-    """Without punctuation, or "milk?" would be an unknown word."""
+    """Splits a sentence into lower-case words without punctuation, so that "milk?" is "milk"."""
     return re.findall(r"[^\W_]+", unicodedata.normalize("NFC", sentence).lower())
 
 
 def read_glove(path: Path, wanted: Collection[str]) -> tuple[list[str], Tensor]:
-    """Lines of a word and its numbers."""
+    """Returns the common and the `wanted` words of a GloVe file, with vectors (words, width)."""
     vectors: dict[str, np.typing.NDArray[np.float32]] = {}
     width = 0
     with opened_text(path, _MAX_GLOVE_BYTES) as file:
@@ -57,7 +57,7 @@ def read_glove(path: Path, wanted: Collection[str]) -> tuple[list[str], Tensor]:
 
 
 class WordEncoder(nn.Module):
-    """An unknown word is zeros."""
+    """An LSTM over word vectors. An unknown word gets a vector of zeros."""
 
     def __init__(self, config: Config, vocabulary: Sequence[str]) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ class WordEncoder(nn.Module):
 
 @dataclass(frozen=True)
 class Pinned:
-    """Which pretrained encoder a run has."""
+    """Identifies the exact pretrained text encoder that a run was trained with."""
 
     name: str
     revision: str | None
@@ -85,7 +85,7 @@ class Pinned:
 
 
 class SentenceEncoder(nn.Module):
-    """The mean of a pretrained model's tokens, then a linear layer. Only that is stored."""
+    """A linear layer on the mean token of a frozen model. Only the linear layer is stored."""
 
     def __init__(self, name: str, width: int, pinned: Pinned | None = None) -> None:
         super().__init__()
@@ -93,7 +93,7 @@ class SentenceEncoder(nn.Module):
         model, name, revision = load_model(name, pinned.revision if pinned else None)
         self.pinned = Pinned(name, revision, digest_of(dict(model.named_parameters())))
         if pinned and pinned.digest != self.pinned.digest:
-            raise DassError(f"{name}: has other weights than the run was trained with")
+            raise DassError(f"{name}: its weights differ from those that the run was trained with")
         with loading(name) as transformers:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 name, revision=revision, trust_remote_code=False

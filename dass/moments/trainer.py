@@ -10,10 +10,9 @@ from torch import Tensor
 from dass.data.features import Scratch
 from dass.devices import seeded
 from dass.metrics.spans import Instance, iou
-from dass.moments.corpus import Annotated
+from dass.moments.corpus import Annotated, binned
 from dass.moments.networks import Detector, Grounder
 from dass.moments.record import Record
-from dass.moments.videos import binned
 from dass.runs.optimizers import FlatAdam
 from dass.runs.trainer import NetworkTrainer
 

@@ -119,13 +119,13 @@ class FlatAdam:
             (self.mean,) = average.means
         return self.mean is not None
 
-    def join_stacks(self, model: nn.Module) -> None:
+    def flatten_stacks(self, model: nn.Module) -> None:
         """Gives each stack one gradient. Its parameters then get no `.grad`, which DDP needs."""
         for stack in model.modules():
-            if isinstance(stack, DilatedStack) and stack.can_join():
+            if isinstance(stack, DilatedStack) and stack.can_flatten():
                 for group in self.groups:
                     if (leaf := group.join(list(stack.parameters()))) is not None:
-                        stack.joined = leaf
+                        stack.flat_parameters = leaf
 
     def set_rates(self, rates: Sequence[float]) -> None:
         """Takes a learning rate for each group. A rate of zero freezes the group."""

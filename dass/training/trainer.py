@@ -61,7 +61,7 @@ class Trainer(BaseTrainer):
         )
         # DDP and pretraining each need the parameters' own gradients.
         if group.size == 1 and not self.recipe.pretrain_rate:
-            self.optimizer.join_stacks(self.model)
+            self.optimizer.flatten_stacks(self.model)
         self.weights = [own.weights for own in self.optimizer.groups]
         self.average = WeightAverage(self.weights) if self.recipe.average else None
         # The average, unless the optimiser's own step updates and restores it.

@@ -18,7 +18,7 @@ from dass.tubes import ucf_layout
 from dass.tubes.box_tables import read_box_table
 from dass.tubes.boxes import Mark, Tube, tubes_of
 from dass.tubes.config import Source
-from dass.video.decoding import Picture, open_video
+from dass.video.decoding import Picture, open_clip, read_pictures
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,7 @@ class Annotated:
     frames: int
 
     def pictures(self) -> Iterator[Picture]:
-        # Nothing here depends on times.
-        return (frame.item() for frame in open_video(self.path, image_fps=1).frames())
+        return read_pictures(self.path)
 
     def digest(self) -> str:
         text = repr(sorted((t.start, t.label, t.boxes.tolist()) for t in self.tubes))
@@ -51,7 +50,10 @@ def read_corpus(source: Source, *, test_only: bool = False) -> Corpus:
     if not (root / ucf_layout.IMAGES).is_dir():
         return _read_tables(root, source, test_only)
     if source != Source(source.data):
-        raise DassError(f"{root}: has one split, in trainlist.txt and testlist.txt")
+        raise DassError(
+            f"{root}: has one split, in trainlist.txt and testlist.txt; "
+            "leave out --split, --folds and --group-by"
+        )
     layout = ucf_layout.Layout(root)
     train, test = (
         [_checked(name, layout.video(name), layout.tubes(name), root / "labels") for name in part]
@@ -83,7 +85,7 @@ def _read_tables(root: Path, source: Source, test_only: bool) -> Corpus:
 
     fold = _fold(root, source, list(boxes))
     left_out = [name for name in paths if name not in boxes]
-    notes = [f"Left out for lack of boxes: {', '.join(left_out[:12])}."] if left_out else []
+    notes = [f"Skipped videos that have no boxes: {', '.join(left_out[:12])}."] if left_out else []
     train = [] if test_only else list(map(annotated, fold.train))
     return Corpus(classes.names, train, list(map(annotated, fold.test)), notes)
 
@@ -110,14 +112,9 @@ def _read_boxes(root: Path, videos: ClassNames) -> Mapping[str, tuple[Path, list
 def _fold(root: Path, source: Source, names: list[str]) -> Fold:
     groups = splits.read_groups(source.group_by, names)
     if not splits.listed_splits(root):
-        if source.folds is not None and source.folds < 2:
-            raise DassError(f"folds must be 2 or more, not {source.folds}")
-        folds = splits.make_folds(root, groups, source.folds)
-        if source.split not in folds:
-            raise DassError(f"{root}: gets {len(folds)} folds, so no split {source.split}")
-        return folds[source.split]
+        return splits.make_folds(root, groups, source.folds, [source.split])[source.split]
     if source.folds:
-        raise DassError(f"{root / 'splits'}: lists the splits, so --folds cannot make any")
+        raise DassError(f"{root / 'splits'}: already lists the splits; leave out --folds")
     known, fold, owners = ClassNames(names, ""), Fold([], []), dict[str, str]()
     for part, listed in fold._asdict().items():
         for written, where in splits.read_list(root, part, source.split):
@@ -130,14 +127,14 @@ def _fold(root: Path, source: Source, names: list[str]) -> Fold:
 
 
 def _checked(name: str, path: Path, tubes: list[Tube], file: Path) -> Annotated:
-    """With the boxes cut to the frame."""
-    video = open_video(path, image_fps=1)
+    """Checks that the boxes lie in the video, and clips them to the frame."""
+    video = open_clip(path)
     height, width, _ = next(video.frames()).item().shape
     inside = [replace(t, boxes=t.boxes.clip(0, [width, height] * 2)) for t in tubes]
     for tube in inside:
         if tube.end > video.extent.frames:
             raise DassError(
-                f"{file}: has a box in frame {tube.end}; {path} has {video.extent.frames}"
+                f"{file}: has a box in frame {tube.end}, but {path} ends at {video.extent.frames}"
             )
         if (outside := np.flatnonzero((tube.boxes[:, 2:] <= tube.boxes[:, :2]).any(1))).size:
             raise DassError(

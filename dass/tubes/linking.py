@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.tubes.boxes import Floats, Found, Tube, box_iou, tube_iou
+from dass.tubes.boxes import Detections, Floats, Tube, box_iou, tube_iou
 
 _ALPHA, _BETA = 0.5, 1.0
-_MAX_TUBES, _OVERLAP = 3, 0.3
+_MAX_TUBES, _NMS_IOU = 3, 0.3
 
 
-def link(frames: Sequence[Found], classes: Sequence[str]) -> list[Tube]:
-    """Up to three tubes of each class. The time is linear in the frames."""
+def link(frames: Sequence[Detections], classes: Sequence[str]) -> list[Tube]:
+    """Finds up to three tubes of each class, in time linear in the number of frames."""
     filled = _without_empty(frames)
     boxes, scores = [own.boxes for own in filled], [own.scores.T for own in filled]
     is_taken, every = [np.zeros(own.shape, bool) for own in scores], np.arange(len(classes))
@@ -32,9 +32,10 @@ def link(frames: Sequence[Found], classes: Sequence[str]) -> list[Tube]:
 def best_paths(
     boxes: Sequence[Floats], scores: Sequence[Floats], is_taken: Sequence[NDArray[np.bool_]]
 ) -> list[NDArray[np.intp]]:
-    """Viterbi's: each frame's box for each class. `scores` and `is_taken` are (classes, boxes).
+    """Chooses each frame's box for each class with the Viterbi algorithm.
 
-    Boxes in adjacent frames score s + s′ + α·s·s′ + β·IoU if they overlap, and otherwise 0.
+    Each frame's `scores` and `is_taken` are (classes, boxes). A link between boxes of adjacent
+    frames scores s + s′ + α·s·s′ + β·IoU if they overlap, and otherwise 0.
     """
     values, choices = np.where(is_taken[-1], -np.inf, 0), []
     for frame in reversed(range(len(boxes) - 1)):
@@ -44,15 +45,15 @@ def best_paths(
         totals = links + values[:, None]
         choices.append(totals.argmax(2))
         values = np.where(is_taken[frame], -np.inf, totals.max(2))
-    # A single frame has no link to tell its boxes apart.
+    # A video of one frame has no links, so its boxes' own scores decide.
     path = [(values + scores[0] * (len(boxes) == 1)).argmax(1)]
     for choice in reversed(choices):
         path.append(choice[np.arange(len(choice)), path[-1]])
     return path
 
 
-def _without_empty(frames: Sequence[Found]) -> list[Found]:
-    """An empty frame borrows the nearest one's boxes, and of two the earlier's."""
+def _without_empty(frames: Sequence[Detections]) -> list[Detections]:
+    """Fills each empty frame with the boxes of the nearest other frame; the earlier on a tie."""
     full = np.flatnonzero([len(own.boxes) for own in frames])
     nearest = ((full[:-1] + full[1:]) / 2).searchsorted(np.arange(len(frames)))
     return [frames[number] for number in full[nearest]] if len(full) else []
@@ -61,6 +62,6 @@ def _without_empty(frames: Sequence[Found]) -> list[Found]:
 def _suppressed(tubes: list[Tube]) -> list[Tube]:
     kept: list[Tube] = []
     for tube in sorted(tubes, key=lambda tube: -tube.score):
-        if all(tube_iou(tube, better) <= _OVERLAP for better in kept):
+        if all(tube_iou(tube, better) <= _NMS_IOU for better in kept):
             kept.append(tube)
     return kept

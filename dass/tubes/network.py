@@ -1,19 +1,26 @@
-"""YOWO (Köpüklü, Wei and Rigoll, arXiv 1911.06644)."""
+"""YOWO's network and loss (Köpüklü, Wei and Rigoll, arXiv 1911.06644)."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from dass.tubes.light_backbones import Motion, ResNet
-from dass.tubes.published_backbones import Darknet19, ResNeXt101
+from dass.tubes.backbones import Darknet19, Motion, ResNet, ResNeXt101, conv_norm
+from dass.tubes.boxes import Floats, box_iou, shape_iou
 
-# A box this many times its anchor's size is none, and would overflow.
+# Caps the log of a box's size relative to its anchor, so that exp cannot overflow.
 _MAX_LOG_SIZE = 10.0
+_OBJECT_WEIGHT = 5.0
+# A prediction with more than this IoU with a true box is exempt from the no-object loss.
+_IGNORE_IOU = 0.6
 
 
-class Raw(NamedTuple):
-    """Each is (batch, anchors, rows, columns, ...)."""
+class GridOutput(NamedTuple):
+    """The head's predictions. Each field has the shape (batch, anchors, rows, columns, ...)."""
 
     offsets: Tensor  # σ(tx), σ(ty)
     log_sizes: Tensor  # tw, th
@@ -33,9 +40,8 @@ class GramAttention(nn.Module):
         return x + self.gamma * ((rows @ rows.mT).softmax(2) @ rows).view(x.shape)
 
 
-def _convolved(inputs: int, outputs: int, size: int) -> nn.Module:
-    convolution = nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+def _conv_relu(inputs: int, outputs: int, size: int) -> nn.Module:
+    return conv_norm(inputs, outputs, size).append(nn.ReLU(inplace=True))
 
 
 class Yowo(nn.Module):
@@ -51,18 +57,18 @@ class Yowo(nn.Module):
         super().__init__()
         self.temporal, self.spatial, self.objectness_bias = temporal, spatial, objectness_bias
         self.fusion = nn.Sequential(
-            _convolved(temporal.channels + spatial.channels, width, 1),
-            _convolved(width, width, 3),
+            _conv_relu(temporal.channels + spatial.channels, width, 1),
+            _conv_relu(width, width, 3),
             GramAttention(),
-            _convolved(width, width, 3),
+            _conv_relu(width, width, 3),
             nn.Dropout2d(0.1),
             nn.Conv2d(width, width, 1),
         )
         self.head = nn.Conv2d(width, anchors * (5 + classes), 1, bias=False)
-        # Widths and heights, as shares of the frame.
+        # Widths and heights, as fractions of the frame.
         self.anchors = nn.Buffer(torch.ones(anchors, 2))
 
-    def forward(self, clips: Tensor) -> Raw:
+    def forward(self, clips: Tensor) -> GridOutput:
         """`clips` is uint8 (batch, frames, size, size, RGB), and each ends at its key frame."""
         return self.detect(self.motion(clips), clips[:, -1])
 
@@ -70,18 +76,62 @@ class Yowo(nn.Module):
         features: Tensor = self.temporal(clips.movedim(-1, 1) / 255)
         return features.mean(2)
 
-    def detect(self, motion: Tensor, key_frames: Tensor) -> Raw:
+    def detect(self, motion: Tensor, key_frames: Tensor) -> GridOutput:
         features = torch.cat([motion, self.spatial(key_frames.movedim(-1, 1) / 255)], 1)
         raw = self.head(self.fusion(features)).unflatten(1, (len(self.anchors), -1)).movedim(2, -1)
         objectness = (raw[..., 4] + self.objectness_bias).sigmoid()
-        return Raw(raw[..., :2].sigmoid(), raw[..., 2:4], objectness, raw[..., 5:])
+        return GridOutput(raw[..., :2].sigmoid(), raw[..., 2:4], objectness, raw[..., 5:])
 
 
-def decode_boxes(raw: Raw, anchors: Tensor) -> Tensor:
-    """Corners, as shares of the frame."""
+def decode_boxes(raw: GridOutput, anchors: Tensor) -> Tensor:
+    """Returns the boxes as x1, y1, x2, y2, in fractions of the frame."""
     grid = raw.offsets.shape[2]
     steps = torch.arange(grid, device=anchors.device)
     cells = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), -1)
     centres = (cells + raw.offsets) / grid
     halves = anchors[:, None, None] * raw.log_sizes.clamp(max=_MAX_LOG_SIZE).exp() / 2
     return torch.cat([centres - halves, centres + halves], -1)
+
+
+class Truth(NamedTuple):
+    """The true boxes and classes of one key frame."""
+
+    boxes: Floats  # as fractions of the frame
+    classes: NDArray[np.int64]
+
+
+def yowo_loss(
+    raw: GridOutput, anchors: Tensor, truths: Sequence[Truth], box_weight: float = 1.0
+) -> Tensor:
+    """Computes YOWO's loss, summed over the batch.
+
+    Each true box is assigned to the cell of its centre, and there to the free anchor with the most
+    similar shape.
+    """
+    predicted = decode_boxes(raw, anchors).detach().cpu().double().numpy()
+    shapes, grid = anchors.cpu().double().numpy(), predicted.shape[2]
+    is_empty = np.ones(predicted.shape[:-1], bool)
+    # By (clip, anchor, row, column): the offsets, the log sizes, the IoU and the class.
+    assigned: dict[tuple[int, ...], list[float]] = {}
+    for clip, (boxes, classes) in enumerate(truths):
+        overlaps = box_iou(predicted[clip, ..., None, :], boxes)
+        is_empty[clip] = overlaps.max(-1, initial=0) <= _IGNORE_IOU
+        sides, centres = boxes[:, 2:] - boxes[:, :2], grid * (boxes[:, :2] + boxes[:, 2:]) / 2
+        cells = centres.astype(int).clip(0, grid - 1)
+        for n, shape_overlaps in enumerate(shape_iou(sides, shapes)):
+            places = ((clip, int(a), *cells[n, ::-1].tolist()) for a in np.argsort(-shape_overlaps))
+            if place := next((place for place in places if place not in assigned), None):
+                log_sizes, iou = np.log(sides[n] / shapes[place[1]]), overlaps[(*place[1:], n)]
+                assigned[place] = [*centres[n] - cells[n], *log_sizes, iou, classes[n]]
+                is_empty[place] = False
+
+    at = tuple(torch.tensor(list(assigned), dtype=torch.long, device=anchors.device).view(-1, 4).T)
+    targets = raw.logits.new_tensor(np.array(list(assigned.values())).reshape(-1, 6))
+    shape = torch.cat([raw.offsets[at], raw.log_sizes[at]], 1)
+    log_p = -F.cross_entropy(raw.logits[at], targets[:, 5].long(), reduction="none")
+    return (
+        box_weight * F.smooth_l1_loss(shape, targets[:, :4], reduction="sum") / 2
+        + _OBJECT_WEIGHT * (raw.objectness[at] - targets[:, 4]).square().sum() / 2
+        + (raw.objectness * torch.from_numpy(is_empty).to(anchors.device)).square().sum() / 2
+        - ((1 - log_p.exp()).square() * log_p).sum()
+    )

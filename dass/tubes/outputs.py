@@ -1,14 +1,14 @@
-"""Tubes as JSON, as CSV and drawn on their video. In files, frames count from 1."""
+"""Writes tubes as JSON or CSV, where frames count from 1, and draws them on their video."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from dass.data.options import ReadOptions
 from dass.errors import DassError
 from dass.files import refuse_existing, write_atomically, write_json
 from dass.progress import Monitor
@@ -18,9 +18,7 @@ from dass.tubes.boxes import Tube
 from dass.tubes.finder import Finder
 from dass.video.clock import Timed
 from dass.video.decoding import Frame, Picture, open_video
-from dass.video.encoding import check_target, write_video
-from dass.video.pipeline import ahead
-from dass.video.rendering import fitted, font_of
+from dass.video.rendering import check_target, fit_for_drawing, label_font, write_video
 
 MIN_TUBE_SCORE = 0.25
 _Times = Sequence[tuple[float, float]]
@@ -39,12 +37,29 @@ def predict_file(
     overwrite: bool = False,
     monitor: Monitor | None = None,
 ) -> list[Tube]:
-    """Writes the tubes to a .json or .csv file, by their start. `fps` is for a folder of images."""
+    """Finds the tubes of a video, and writes them to a file.
+
+    Args:
+        finder: The run, from `load`.
+        video: A video file, or a folder of numbered images.
+        out: The .json or .csv file to write. Its frames count from 1.
+        render: An .mp4 file to write as well, with the boxes drawn on the video.
+        least_score: Tubes with a lower score are left out.
+        bank: Use the long-term feature bank.
+        link_only: Use YOWO's linking, whose tubes span the whole video.
+        fps: The frame rate of a folder of images.
+        overwrite: Replace existing files.
+        monitor: Receives progress.
+
+    Returns:
+        The tubes that were written, ordered by their first frame.
+    """
     video, out, monitor = Path(video), Path(out), monitor or Monitor()
     if out.suffix.lower() not in (".json", ".csv"):
         raise DassError(f"{out}: the name must end in .json or .csv")
-    if not 0 <= least_score <= 1 or (fps is not None and not 0 < fps < np.inf):
-        raise DassError(f"least_score must lie in 0 to 1 and fps be positive: {least_score}, {fps}")
+    if not 0 <= least_score <= 1:
+        raise DassError(f"least_score must be from 0 to 1, not {least_score}")
+    fps = ReadOptions(fps=fps).fps
     refuse_existing(out, overwrite, video)
     if render:
         check_target(Path(render), video, overwrite)
@@ -65,8 +80,8 @@ def predict_file(
         write_atomically(out, _as_csv(tubes, times))
     if render:
         monitor.started(Path(render).name, len(times))
-        with closing(ahead(_drawn(source.frames(), tubes, finder.record.classes, monitor))) as own:
-            write_video(Path(render), own, source.extent.fps)
+        drawn = _drawn(source.frames(), tubes, finder.record.classes)
+        write_video(Path(render), drawn, source.extent.fps, monitor)
     return tubes
 
 
@@ -94,7 +109,7 @@ def _as_csv(tubes: Sequence[Tube], times: _Times) -> str:
 
 
 def _drawn(
-    frames: Iterator[Frame], tubes: Sequence[Tube], classes: list[str], monitor: Monitor
+    frames: Iterator[Frame], tubes: Sequence[Tube], classes: list[str]
 ) -> Iterator[Timed[Picture]]:
     colours, font, shown = class_levels(classes), None, defaultdict(list)
     for tube in tubes:
@@ -102,8 +117,8 @@ def _drawn(
         for frame, box in enumerate(tube.boxes, start=tube.start):
             shown[frame].append((box, caption, colours[tube.label]))
     for number, (read, start, end) in enumerate(frames):
-        image = Image.fromarray(fitted(picture := read()))
-        draw, font = ImageDraw.Draw(image), font or font_of(image.width / 32)
+        image = Image.fromarray(fit_for_drawing(picture := read()))
+        draw, font = ImageDraw.Draw(image), font or label_font(image.width / 32)
         scale = np.tile(np.divide(image.size, picture.shape[1::-1]), 2)
         for box, caption, colour in shown.pop(number, []):
             x1, y1, x2, y2 = (box * scale).tolist()
@@ -113,4 +128,3 @@ def _drawn(
             draw.rectangle(draw.textbbox(corner, caption, font, "ld"), colour)
             draw.text(corner, caption, "black" if sum(colour) > 390 else "white", font, "ld")
         yield Timed(np.asarray(image), start, end)
-        monitor.advanced(1)

@@ -7,10 +7,9 @@ import torch
 
 from dass.runs.folder import BaseRecord
 from dass.runs.record import SegmentationFolder
+from dass.tubes.backbones import Darknet19, Motion, ResNet, ResNeXt101
 from dass.tubes.config import LIGHT, Config, Source
-from dass.tubes.light_backbones import Motion, ResNet
 from dass.tubes.network import Yowo
-from dass.tubes.published_backbones import Darknet19, ResNeXt101
 
 _LIGHT_WIDTH, _PUBLISHED_WIDTH = 128, 1024
 # The objectness starts low, so a short training need not learn that most cells are empty.

@@ -1,4 +1,4 @@
-"""Training clips. The videos' frames wait on disk as JPEG."""
+"""Draws augmented training clips from videos whose frames are kept on disk as JPEG."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,26 +10,26 @@ from numpy.typing import NDArray
 from dass.errors import DassError
 from dass.tubes.config import ANNOTATED, Config
 from dass.tubes.corpus import Annotated
-from dass.tubes.loss import Truth
+from dass.tubes.network import Truth
 from dass.video.decoding import Picture
 from dass.video.pipeline import resized
 from dass.video.store import Store
 
 _JITTER, _HUE, _SCALE = 0.2, 0.1, 1.5
-# A box that a crop leaves less of is no longer that person's.
+# A true box is dropped if the crop leaves no more than this fraction of its area.
 _MIN_VISIBLE = 0.25
 
 
 class StoredVideo:
     def __init__(self, video: Annotated, classes: list[str], config: Config, store: Store) -> None:
         self.store, self.config = store, config
-        # With room for the crops.
+        # Frames are stored larger than the input, so that crops keep their resolution.
         side = round(config.size * (1 + _JITTER))
         self.frames = [store.put(resized(picture, side, side)) for picture in video.pictures()]
         rows = [np.zeros((0, 6))]
         for tube in video.tubes:
             if tube.end > len(self.frames):
-                raise DassError(f"{video.path}: has no frame {tube.end}, which has a box")
+                raise DassError(f"{video.path}: has a box in frame {tube.end}, but ends before it")
             frames, boxes = np.arange(tube.start, tube.end), tube.boxes / (video.shape[::-1] * 2)
             rows.append(np.c_[frames, np.full(len(frames), classes.index(tube.label)), boxes])
         table = np.concatenate(rows)
@@ -40,7 +40,7 @@ class StoredVideo:
         self.key_frames = np.unique(self.box_frames) if is_sparse else np.arange(len(self.frames))
 
     def sample(self, key: int, random: np.random.Generator) -> tuple[NDArray[np.uint8], Truth]:
-        """The clip that ends at `key`, with one crop, flip and change of colour."""
+        """Returns the clip that ends at frame `key`, with one random crop, flip and tint."""
         size, step = self.config.size, 1 + random.integers(self.config.most_frame_step)
         numbers = (key - step * np.arange(self.config.length)[::-1]).clip(0)
         left, top, right, bottom = random.uniform(-_JITTER, _JITTER, 4) + np.array([0, 0, 1, 1])
@@ -48,7 +48,7 @@ class StoredVideo:
             left, right = right, left
         origin, extent = np.array([left, top]), np.array([right - left, bottom - top])
         pictures = [self.store.get(self.frames[number]) for number in numbers]
-        # From the centres of the clip's pixels to those of the stored ones.
+        # The matrix maps pixel centres of the clip to pixel centres of the stored frames.
         side = len(pictures[0])
         scale = extent * side / size
         matrix = np.c_[np.diag(scale), origin * side + (scale - 1) / 2]
@@ -75,7 +75,7 @@ def _recoloured(picture: NDArray[Any], random: np.random.Generator) -> Picture:
 
 
 class Sampler:
-    """Every key frame is as likely as any other. A batch follows from the seed and its step."""
+    """Draws key frames uniformly. A batch depends only on the seed and the step."""
 
     def __init__(self, videos: Sequence[StoredVideo], config: Config) -> None:
         self.videos, self.config = videos, config

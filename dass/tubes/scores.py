@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dass.metrics.spans import average_precision
-from dass.tubes.boxes import Floats, Found, Tube, box_iou, tube_iou
+from dass.tubes.boxes import Detections, Floats, Tube, box_iou, tube_iou
 from dass.tubes.detection import MIN_SCORE
 
 FRAME_THRESHOLD = 0.5
@@ -16,7 +16,7 @@ VIDEO_THRESHOLDS = (0.05, 0.1, 0.2, 0.3, 0.5, 0.75)
 
 
 class Boxes(NamedTuple):
-    """Those of one video and one class."""
+    """The boxes of one class in one video."""
 
     frames: NDArray[np.int64]
     boxes: Floats
@@ -32,8 +32,8 @@ def boxes_of_tubes(tubes: Iterable[Tube]) -> dict[str, Boxes]:
     }
 
 
-def boxes_of_frames(frames: Sequence[Found], classes: Sequence[str]) -> dict[str, Boxes]:
-    """A box counts for every class that it has some score for."""
+def boxes_of_frames(frames: Sequence[Detections], classes: Sequence[str]) -> dict[str, Boxes]:
+    """Groups detections by class. A box counts for each class with a score above `MIN_SCORE`."""
     numbers = np.arange(len(frames)).repeat([len(own.boxes) for own in frames])
     boxes = np.concatenate([own.boxes for own in frames])
     scores = np.concatenate([own.scores for own in frames]).T
@@ -43,8 +43,8 @@ def boxes_of_frames(frames: Sequence[Found], classes: Sequence[str]) -> dict[str
     }
 
 
-class Tally:
-    """The hits and misses of each class, a video at a time."""
+class MeanAP:
+    """Accumulates the true and false positives of each class, one video at a time."""
 
     def __init__(self) -> None:
         self.truths: dict[str, int] = defaultdict(int)
@@ -53,7 +53,7 @@ class Tally:
     def add_frames(
         self, found: dict[str, Boxes], truths: Sequence[Tube], annotated_only: bool
     ) -> None:
-        """A box hits the true one that it overlaps most, unless a better box has."""
+        """Matches each box to the true box that it overlaps most, unless a better box took it."""
         true = boxes_of_tubes(truths)
         annotated = [frame for tube in truths for frame in range(tube.start, tube.end)]
         for label, own in true.items():
@@ -66,7 +66,7 @@ class Tally:
             self.found[label].append((ranked.scores, hits))
 
     def add_tubes(self, found: Sequence[Tube], truths: Sequence[Tube], threshold: float) -> None:
-        """A tube hits the true one that it overlaps most, of those that no better tube has."""
+        """Matches each tube, best first, to the unmatched true tube that it overlaps most."""
         free = defaultdict(list)
         for tube in truths:
             self.truths[tube.label] += 1

@@ -17,19 +17,18 @@ from dass.progress import Monitor
 from dass.runs.folder import RunFolder
 from dass.runs.loop import TaskRun
 from dass.runs.trainer import StepTrainer
-from dass.tubes.anchors import fit_anchors
+from dass.tubes.backbones import RESNET_18, load_resnet
+from dass.tubes.boxes import fit_anchors
 from dass.tubes.config import LIGHT, Config, Source
 from dass.tubes.corpus import Corpus, read_corpus
 from dass.tubes.evaluation import Evaluation, check_scorable, evaluate
 from dass.tubes.finder import Finder
 from dass.tubes.labelling import track_labels, train_labeller
-from dass.tubes.light_backbones import RESNET_18, load_resnet
-from dass.tubes.loss import yowo_loss
-from dass.tubes.network import Yowo
+from dass.tubes.network import Yowo, yowo_loss
 from dass.tubes.record import Record, build_network, labeller_folder
 from dass.tubes.sampling import Sampler, StoredVideo
 from dass.tubes.tracking import Track, find_tracks
-from dass.video.pipeline import ahead
+from dass.video.pipeline import prefetch
 from dass.video.store import Store
 
 # The labeller is small, and detecting every frame of a large data set takes hours.
@@ -50,7 +49,7 @@ class Trainer(StepTrainer):
         self.sampler, self.anchors, self.box_weight = sampler, network.anchors, config.box_weight
 
     def losses_of(self, steps: range) -> Generator[Tensor, None, None]:
-        with closing(ahead(map(self.sampler.batch, steps))) as batches:
+        with closing(prefetch(map(self.sampler.batch, steps))) as batches:
             for clips, truths in batches:
                 raw = self.network(torch.from_numpy(clips).to(self.device))
                 yield yowo_loss(raw, self.anchors, truths, self.box_weight)

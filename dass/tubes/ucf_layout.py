@@ -1,5 +1,4 @@
-"""UCF101-24 and JHMDB as YOWO's authors lay them out. Their frames, classes and pixels count
-from 1, and a box includes its last pixel."""
+"""Reads UCF101-24 and JHMDB in the folder layout of YOWO's authors."""
 
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,7 +17,10 @@ _TUBES = "finalAnnots.mat"
 
 
 class Layout:
-    """Videos are named <class>/<video>, and that folder names the class of all their boxes."""
+    """A data set whose videos are named <class>/<video>. That class applies to all their boxes.
+
+    In its files, frames, classes and pixels count from 1, and a box includes its last pixel.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -34,7 +36,7 @@ class Layout:
         return self.root / IMAGES / name
 
     def tubes(self, name: str) -> list[Tube]:
-        """From finalAnnots.mat where that has the video, since it says who is who."""
+        """Prefers finalAnnots.mat to the label files, because it tells people apart."""
         if name in self.known:
             return self.known[name]
         label = name.partition("/")[0]
@@ -42,7 +44,7 @@ class Layout:
             p for p in visible_files(self.root / "labels" / name) if p.suffix.lower() == ".txt"
         )
         frames = [_read_frame(path, label) for path in files]
-        # JHMDB has one person, whose boxes need not overlap.
+        # JHMDB shows one person, so its boxes form one track even where they do not overlap.
         track = 1 if all(len(marks) <= 1 for marks in frames) else None
         return tubes_of(mark._replace(track=track) for marks in frames for mark in marks)
 
@@ -91,7 +93,7 @@ def read_ucf_tubes(path: Path) -> dict[str, list[Tube]]:
 
 
 def _tube(stored: dict[str, Any], video: str) -> Tube:
-    # x + w is the last pixel. Most are stored as uint8, in which that sum overflows.
+    # x + w is the last pixel. Convert first: most boxes are uint8, in which that sum overflows.
     boxes = np.array(stored["boxes"], float).reshape(int(stored["ef"]) - int(stored["sf"]) + 1, 4)
     boxes[:, 2:] += boxes[:, :2]
     boxes[:, :2] -= 1

@@ -1,4 +1,4 @@
-"""From a file's timestamps, with all their faults, to a start and an end for each frame."""
+"""Turns a file's timestamps, which may be faulty, into a start and an end for each frame."""
 
 import heapq
 import math
@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
 
-# H.264 and H.265 move a frame no further than this.
+# H.264 and H.265 reorder a frame by at most this many positions.
 _REORDERED = 16
 # Matroska rounds times to milliseconds.
 _ROUNDING_SECONDS = 1e-3
@@ -23,12 +23,13 @@ class Timed(NamedTuple, Generic[Item]):
 def timed(
     stamped: Iterable[tuple[Item, float | None]], step: float, zero: float | None = None
 ) -> Iterator[Timed[Item]]:
-    """Items keep their order, and get the stamps in rising order, counted from `zero`.
+    """Gives each item a start and an end in seconds, counted from `zero` or else the first stamp.
 
-    That is by default the first stamp. `step` is the usual time between two, and the last item's.
+    The items keep their order and get the timestamps in rising order. `step` is the usual frame
+    duration, and becomes the duration of the last item.
     """
     held = None
-    for item, stamp in _sorted(_unbroken(stamped, step)):
+    for item, stamp in _sorted(_continuous(stamped, step)):
         if held is None or zero is None:
             zero = stamp if zero is None else min(zero, stamp)
             start = round(stamp - zero, 5)
@@ -40,16 +41,16 @@ def timed(
         yield held
 
 
-def _unbroken(
+def _continuous(
     stamped: Iterable[tuple[Item, float | None]], step: float
 ) -> Iterator[tuple[Item, float]]:
-    """A stamp that is missing, or that starts over as in joined recordings, follows the others."""
+    """Continues from the previous frame where a timestamp is missing or the clock restarts."""
     shift, latest = 0.0, None
     recent: deque[float] = deque(maxlen=_REORDERED + 1)
     for item, stamp in stamped:
         following = 0.0 if latest is None else latest + step
         if stamp is not None and recent:
-            # A stream's first frames may lie before the one that it starts with.
+            # Reordering can put a stream's early frames before its first timestamp.
             leading = _REORDERED * step if len(recent) <= _REORDERED else 0.0
             if stamp + shift < min(recent) - leading:
                 shift = following - stamp
@@ -72,5 +73,5 @@ def _sorted(stamped: Iterable[tuple[Item, float]]) -> Iterator[tuple[Item, float
 
 
 def ticks_before(seconds: float, fps: float) -> int:
-    """How many of the times 0, 1/fps, 2/fps, ... come before `seconds`. The first always does."""
+    """Counts the times 0, 1/fps, 2/fps, ... that come before `seconds`. The count is at least 1."""
     return max(1, math.ceil((seconds - min(_ROUNDING_SECONDS, 0.25 / fps)) * fps))

@@ -1,4 +1,4 @@
-"""A video's frames as a player shows them: upright, square pixels, RGB, one at a time."""
+"""Decodes a video's frames one at a time, as a player shows them: upright, square pixels, RGB."""
 
 import functools
 import hashlib
@@ -22,17 +22,17 @@ from dass.video.clock import Timed, timed
 
 # (height, width, RGB)
 Picture = NDArray[np.uint8]
-# Colours are converted on the call, so that a frame which is passed over costs little.
+# The item is a function that converts the frame to RGB, so that skipping a frame is cheap.
 Frame = Timed[Callable[[], Picture]]
 
-# None of these can name another file or a URL, whatever the file's ending says.
+# Only containers that cannot refer to another file or a URL. FFmpeg goes by content, not by suffix.
 _CONTAINERS = "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts,mxf,dv,gif,yuv4mpegpipe,h264,hevc,nut,ivf"
 _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
 _HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
-# By default a scaled frame comes out a level darker.
+# With FFmpeg's default flags, a scaled frame comes out one grey level darker.
 _SCALING = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _SLACK_SECONDS = 0.5
-_DAMAGED = "is damaged or cut short; re-encoding it with ffmpeg keeps what can be saved"
+_DAMAGED = "is damaged or cut short; re-encode it with ffmpeg to keep the readable part"
 
 
 class Extent(NamedTuple):
@@ -44,13 +44,22 @@ class Extent(NamedTuple):
         return self.frames / self.seconds
 
 
-def open_video(path: Path, image_fps: float | None = None) -> "VideoFile | ImageFolder":
+def open_video(path: Path, image_fps: float | None = None) -> "VideoSource":
     video_files.check_local(path)
     if not path.is_dir():
         return VideoFile(path)
     if image_fps is None:
-        raise DassError(f"{path}: a folder of images has no times; pass --fps, its frame rate")
+        raise DassError(f"{path}: a folder of images has no timestamps; pass --fps, its frame rate")
     return ImageFolder(path, image_fps)
+
+
+def open_clip(path: Path) -> "VideoSource":
+    """Opens a video whose times do not matter, so that a folder of images needs no frame rate."""
+    return open_video(path, image_fps=1)
+
+
+def read_pictures(path: Path) -> Iterator[Picture]:
+    return (frame.item() for frame in open_clip(path).frames())
 
 
 class VideoFile:
@@ -62,7 +71,7 @@ class VideoFile:
 
     @functools.cached_property
     def extent(self) -> Extent:
-        """From the packets, without decoding. The decoder may give a few frames fewer."""
+        """Counts the packets without decoding them. The decoder may give a few frames fewer."""
         with self._opened() as (container, stream):
             stamps = (
                 (None, None if packet.pts is None else float(packet.pts * packet.time_base))
@@ -70,7 +79,7 @@ class VideoFile:
                 if packet.size and not packet.is_discard
             )
             frames, seconds = 0, 0.0
-            for each in timed(stamps, _step(stream)):
+            for each in timed(stamps, _frame_seconds(stream)):
                 frames, seconds = frames + 1, each.end
         if frames == 0:
             raise DassError(f"{self.path}: has no frames")
@@ -78,16 +87,18 @@ class VideoFile:
         return Extent(frames, seconds)
 
     def frames(self) -> Iterator[Frame]:
-        """Always from the start: a seek would land on a key frame."""
+        """Decodes from the start every time, because a seek can only land on a key frame."""
         with self._opened() as (container, stream):
             last = None
-            for last in timed(self._decoded(container, stream), _step(stream), _zero(container)):
+            for last in timed(
+                self._decoded(container, stream), _frame_seconds(stream), _start_time(container)
+            ):
                 yield last
             if last is None:
                 raise DassError(f"{self.path}: has no frame that can be decoded")
-            if (promised := _promised_seconds(container, stream)) > last.end + _SLACK_SECONDS:
+            if (stated := _header_seconds(container, stream)) > last.end + _SLACK_SECONDS:
                 warnings.warn(
-                    f"{self.path}: ends after {last.end:.1f} s of the {promised:.1f} s in its "
+                    f"{self.path}: ends after {last.end:.1f} s of the {stated:.1f} s in its "
                     "header; it may be cut short",
                     stacklevel=1,
                 )
@@ -95,7 +106,7 @@ class VideoFile:
     def _decoded(
         self, container: InputContainer, stream: av.VideoStream
     ) -> Iterator[tuple[Callable[[], Picture], float | None]]:
-        # Otherwise the decoder paints over damage, and says nothing.
+        # Without "explode", the decoder conceals damage silently.
         stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
         stream.codec_context.thread_type = "AUTO"
         # Joined transport streams have a packet marked as damaged at each seam.
@@ -110,11 +121,11 @@ class VideoFile:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-        problem = "not a video that can be read (playlists are not)"
+        problem = "not a video in a supported format; playlists are not supported"
         try:
             if self.path.stat().st_size == 0:
                 raise DassError(f"{self.path}: is empty")
-            # With a name in place of the open file, FFmpeg would take "concat:a|b" for a command.
+            # Pass an open file: FFmpeg would run a name such as "concat:a|b" as a command.
             with (
                 self.path.open("rb") as file,
                 av.open(file, "r", container_options=_OPTIONS, metadata_errors="replace") as opened,
@@ -123,8 +134,7 @@ class VideoFile:
                 streams = [s for s in opened.streams.video if not s.disposition & cover]
                 if not streams or streams[0].codec_context is None:
                     raise DassError(f"{self.path}: has no video stream that can be decoded")
-                if streams[0].width * streams[0].height > MAX_PIXELS:
-                    raise DassError(f"{self.path}: has frames past the limit of 8192 × 8192")
+                _check_size(self.path, streams[0].width, streams[0].height)
                 problem = _DAMAGED
                 yield opened, streams[0]
         except av.FFmpegError as error:
@@ -133,23 +143,28 @@ class VideoFile:
             raise DassError(f"{self.path}: {error.strerror}") from error
 
 
-def _zero(container: InputContainer) -> float | None:
-    """Players count from the start of the file, where sound may come before the picture."""
+def _check_size(path: Path, width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise DassError(f"{path}: has frames past the limit of 8192 × 8192")
+
+
+def _start_time(container: InputContainer) -> float | None:
+    """Players count time from the start of the file, where sound may precede the picture."""
     if container.start_time is None or container.format.name == "avi":
         return None
     return container.start_time / av.time_base
 
 
-def _step(stream: av.VideoStream) -> float:
+def _frame_seconds(stream: av.VideoStream) -> float:
     return 1 / float(stream.guessed_rate or stream.average_rate or 25)
 
 
-def _promised_seconds(container: InputContainer, stream: av.VideoStream) -> float:
+def _header_seconds(container: InputContainer, stream: av.VideoStream) -> float:
     if container.format.name == "avi":
         return stream.frames * float(stream.time_base or 0)
     if stream.duration and stream.time_base and "matroska" not in container.format.name:
         return float(stream.duration * stream.time_base)
-    # Matroska's is where the last track ends, and sound may go on after the picture.
+    # Matroska's duration covers the longest track, which may be sound. Use the video track's tag.
     text = stream.metadata.get("DURATION", "")
     if match := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", text):
         end = 3600 * int(match[1]) + 60 * int(match[2]) + float(match[3])
@@ -158,14 +173,13 @@ def _promised_seconds(container: InputContainer, stream: av.VideoStream) -> floa
 
 
 class _Converter:
-    """Every frame gets the first one's size and turn."""
+    """Converts frames to RGB, with the size and rotation of the first frame."""
 
     def __init__(self, path: Path, first: av.VideoFrame, stream: av.VideoStream) -> None:
         self.path, self.reformatter = path, VideoReformatter()
         self.width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
         self.height = first.height
-        if self.width * self.height > MAX_PIXELS:
-            raise DassError(f"{path}: has frames past the limit of 8192 × 8192")
+        _check_size(path, self.width, self.height)
         matrix = first.side_data.get("DISPLAYMATRIX")
         # The point (x, y) is shown at (ax + cy, bx + dy).
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5] if matrix else (1, 0, 0, 0, 1)
@@ -173,10 +187,8 @@ class _Converter:
         self.steps = [-1 if v < 0 else 1 for v in ((b, c) if self.transposed else (d, a))]
 
     def __call__(self, frame: av.VideoFrame) -> Picture:
-        is_hdr, scales = (
-            frame.color_trc in _HDR,
-            (frame.width, frame.height) != (self.width, self.height),
-        )
+        is_hdr = frame.color_trc in _HDR
+        scales = (frame.width, frame.height) != (self.width, self.height)
         try:
             picture = self.reformatter.reformat(
                 frame,
@@ -189,7 +201,7 @@ class _Converter:
                 threads=1,
             ).to_ndarray()
         except av.FFmpegError as error:
-            raise DassError(f"{self.path}: its colours cannot be turned into RGB") from error
+            raise DassError(f"{self.path}: its pixel format cannot be converted to RGB") from error
         picture = picture.swapaxes(0, 1) if self.transposed else picture
         return np.ascontiguousarray(picture[:: self.steps[0], :: self.steps[1]], np.uint8)
 
@@ -211,10 +223,13 @@ class ImageFolder:
             yield Timed(functools.partial(_read_image, path, shape), start, end)
 
 
+VideoSource = VideoFile | ImageFolder
+
+
 def _read_image(path: Path, shape: tuple[int, ...] | None = None) -> Picture:
     picture = read_picture(path)
     if shape not in (None, picture.shape):
-        raise DassError(f"{path}: has another size than the folder's first image")
+        raise DassError(f"{path}: is not the same size as the folder's first image")
     return picture
 
 

@@ -1,4 +1,4 @@
-"""Videos in, a data set's features out."""
+"""Extracts the features of video files into a data set's folder."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,16 +13,16 @@ from dass.data.video_files import find_videos
 from dass.errors import DassError
 from dass.files import locked, replacing, visible_files
 from dass.progress import Monitor
-from dass.video.decoding import ImageFolder, VideoFile, open_video
+from dass.video.decoding import VideoSource, open_video
 from dass.video.extractors import Extractor
 
 
 @dataclass(frozen=True)
 class Extracted:
     written: list[Path] = field(default_factory=list)
-    # Those that an earlier call finished.
+    # Files that an earlier call had already written.
     kept: list[Path] = field(default_factory=list)
-    # A line for each video that could not be read.
+    # An error message for each video that could not be read.
     failures: list[str] = field(default_factory=list)
 
 
@@ -35,13 +35,29 @@ def extract(
     overwrite: bool = False,
     monitor: Monitor | None = None,
 ) -> Extracted:
-    """Writes `out`/features/<name>.npy as (channels, frames). Repeat the call to go on."""
+    """Writes each video's features to `out`/features/<name>.npy, as float32 (channels, frames).
+
+    Repeat an interrupted call to continue: finished videos are kept. A video that cannot be read is
+    reported, and does not stop the others.
+
+    Args:
+        videos: One or more video files, folders of video files, or folders of numbered images.
+        out: The data set's folder.
+        extractor: The backbone to use. The default is `Extractor()`.
+        fps: Extract this many vectors per second instead of one per frame. For a folder of images
+            it is required, and gives the frame rate.
+        overwrite: Replace existing features, even if they were made with other settings.
+        monitor: Receives progress and failures.
+
+    Returns:
+        The paths that were `written` and `kept`, and the messages of the `failures`.
+    """
     fps, monitor, result = ReadOptions(fps=fps).fps, monitor or Monitor(), Extracted()
     found = find_videos(map(Path, [videos] if isinstance(videos, Path | str) else videos))
     extractor, folder = extractor or Extractor(), Path(out) / "features"
     with locked(folder, "extracting"):
         if not overwrite:
-            _check_same_way(folder, extractor, fps)
+            _check_same_settings(folder, extractor, fps)
         for name, path in found.items():
             target = folder / f"{name}.npy"
             try:
@@ -59,7 +75,7 @@ def extract(
     return result
 
 
-def _check_same_way(folder: Path, extractor: Extractor, fps: float | None) -> None:
+def _check_same_settings(folder: Path, extractor: Extractor, fps: float | None) -> None:
     advice = "choose another --out, or pass --overwrite"
     for path in (path for path in visible_files(folder) if path.suffix == ".npy"):
         if (origin := read_origin(path)) is None:
@@ -71,33 +87,31 @@ def _check_same_way(folder: Path, extractor: Extractor, fps: float | None) -> No
             raise DassError(f"{path}: was made with {cause}; {advice}")
 
 
-def _is_done(video: VideoFile | ImageFolder, target: Path) -> bool:
+def _is_done(video: VideoSource, target: Path) -> bool:
     if not target.exists() or (origin := read_origin(target)) is None:
         return False
     if origin.video_digest != video.digest():
-        raise DassError(f"{target}: is of another video than {video.path}; pass --overwrite")
+        raise DassError(
+            f"{target}: was made from a video other than {video.path}; pass --overwrite"
+        )
     return True
 
 
 def _write(
-    video: VideoFile | ImageFolder,
-    target: Path,
-    extractor: Extractor,
-    fps: float | None,
-    monitor: Monitor,
+    video: VideoSource, target: Path, extractor: Extractor, fps: float | None, monitor: Monitor
 ) -> Origin:
     with replacing(target) as file:
         _write_header(file, extractor.backbone.channels, 0)
         origin = extractor.write(video, file, fps, monitor)
         file.seek(0)
         _write_header(file, origin.channels, len(origin.picked))
-        # In this order, a kill never leaves features beside the record of others.
+        # Delete old features first, so a crash cannot pair them with new metadata.
         target.unlink(missing_ok=True)
         write_origin(target, origin)
     return origin
 
 
 def _write_header(file: BinaryIO, channels: int, frames: int) -> None:
-    """In Fortran's order frames can be appended, and NumPy leaves room for their count to grow."""
+    """Fortran order lets frames be appended, and NumPy pads the header so their count can grow."""
     header = {"descr": np.dtype(np.float32).str, "fortran_order": True, "shape": (channels, frames)}
     np.lib.format.write_array_header_1_0(file, header)

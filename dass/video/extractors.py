@@ -16,16 +16,15 @@ from dass.data.origins import Origin, difference
 from dass.devices import choose_device
 from dass.errors import DassError
 from dass.progress import Monitor
-from dass.video.backbone import Backbone
 from dass.video.clock import ticks_before
 from dass.video.decoding import ImageFolder, Picture, VideoFile
 from dass.video.hub import HubBackbone
-from dass.video.pipeline import ahead
+from dass.video.pipeline import Backbone, prefetch
 
 DEFAULT_BACKBONE = "microsoft/xclip-base-patch32"
 # Backbones that take files of weights. Each is imported by name, so it may build on this package.
 _NAMED_BACKBONES = {
-    "i3d": "dass.video.i3d_features:I3DBackbone",
+    "i3d": "dass.video.i3d:I3DBackbone",
     "two-stream": "dass.video.two_stream.features:TwoStreamBackbone",
 }
 
@@ -115,7 +114,10 @@ class Extractor:
                     yield from [frame.item()] * copies
 
         monitor.started(video.path.name, expected)
-        with closing(ahead(self.backbone.prepare(pictures()))) as batches, torch.inference_mode():
+        with (
+            closing(prefetch(self.backbone.prepare(pictures()))) as batches,
+            torch.inference_mode(),
+        ):
             for batch in batches:
                 vectors = self.backbone.embed(batch)
                 if not vectors.isfinite().all():

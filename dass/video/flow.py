@@ -17,10 +17,10 @@ Field = NDArray[np.float32]
 DIS, TV_L1 = METHODS = ("dis", "tv-l1")
 
 
-class Moving(NamedTuple):
+class FlowFrame(NamedTuple):
     picture: Picture
-    forward: Field  # to the next frame; zero for the last
-    backward: Field | None  # to the one before; zero for the first
+    forward: Field  # flow to the next frame; zero for the last frame
+    backward: Field | None  # flow to the previous frame; zero for the first frame
 
 
 class Flow:
@@ -32,8 +32,8 @@ class Flow:
             self.solver = cv2.optflow.DualTVL1OpticalFlow.create()
         else:
             raise MissingExtraError(
-                "TV-L1 flow needs opencv-contrib-python-headless, which another OpenCV package "
-                "hides; uninstall them all, then install that one"
+                "TV-L1 flow needs opencv-contrib-python-headless, but another OpenCV package "
+                "shadows it; uninstall every OpenCV package, then install only that one"
             )
 
     def between(self, grey: Picture, later: Picture) -> Field:
@@ -42,10 +42,12 @@ class Flow:
         return np.asarray(self.solver.calc(grey, later, None), np.float32)  # type: ignore[call-overload]
 
 
-def with_flow(pictures: Iterable[Picture], method: str, backward: bool = False) -> Iterator[Moving]:
-    """Each field is computed once."""
+def with_flow(
+    pictures: Iterable[Picture], method: str, backward: bool = False
+) -> Iterator[FlowFrame]:
+    """Pairs each picture with its optical flow. Each flow field is computed only once."""
     flow = Flow(method)
     greys = ((p, np.asarray(cv2.cvtColor(p, cv2.COLOR_RGB2GRAY), np.uint8)) for p in pictures)
     for (_, before), (picture, grey), (_, after) in windows(greys, 1, 1, lambda same: same):
         back = flow.between(grey, before) if backward else None
-        yield Moving(picture, flow.between(grey, after), back)
+        yield FlowFrame(picture, flow.between(grey, after), back)

@@ -1,4 +1,4 @@
-"""Features from a pretrained model of the Hugging Face hub, or of a folder like one there."""
+"""Frame features from a pretrained model on the Hugging Face hub or in a local folder."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,14 +10,13 @@ from torch import Tensor, nn
 import dass_kernels
 from dass.errors import DassError, one_line
 from dass.pretrained import digest_of, load_model, loading
-from dass.video.backbone import Batch, channels_first
 from dass.video.decoding import Picture
 from dass.video.flow import DIS, Field, with_flow
-from dass.video.pipeline import batched, resized
+from dass.video.pipeline import Batch, as_batch, batched, channels_first, resized
 
 SIZES = range(32, 1025)
 _BATCH = {"cpu": 8, "cuda": 64}
-# Motion of this share of the frame from one frame to the next uses three quarters of the range.
+# A movement of this fraction of the image per frame fills three quarters of the colour range.
 _TYPICAL_MOTION = 1 / 56
 
 
@@ -37,7 +36,7 @@ class HubBackbone:
             for layer in (m for m in network.modules() if type(m) is nn.Linear):
                 layer.__class__ = _FusedLinear
         self.size = size or _own_size(processing)
-        # X-CLIP's frames exchange messages within a clip of this many.
+        # X-CLIP attends across the frames of a clip of this length. Image models have none.
         self.clip: int = getattr(network.config, "num_frames", 1)
         mean, deviation = processing.get("image_mean", 0.5), processing.get("image_std", 0.5)
         if not processing.get("do_normalize", True):
@@ -56,13 +55,13 @@ class HubBackbone:
         }
 
     def prepare(self, pictures: Iterable[Picture]) -> Iterator[Batch]:
-        # Whole frames: a crop would lose what happens at the sides.
+        # Squeeze the whole frame, because a crop would lose what happens at the sides.
         squares = (resized(picture, self.size, self.size) for picture in pictures)
         frames: Iterator[list[Picture]] = ([square] for square in squares)
         if self.uses_motion:
             frames = ([m.picture, as_picture(m.forward)] for m in with_flow(squares, DIS))
         for batch in batched(frames, max(1, _BATCH[self.device.type] // self.clip) * self.clip):
-            yield [np.stack(stream) for stream in zip(*batch, strict=True)]
+            yield as_batch(batch)
 
     def embed(self, batch: Batch) -> Tensor:
         return torch.cat([self._vectors(channels_first(x, self.device)) for x in batch], 1)
@@ -87,12 +86,14 @@ class HubBackbone:
                 f"{name}: does not take images of {self.size} × {self.size}: {one_line(error)}"
             ) from error
         if not torch.allclose(first, second, 1e-3, 1e-3):
-            raise DassError(f"{name}: gives other features each time, so no run could repeat them")
+            raise DassError(
+                f"{name}: gives different features on each call; choose another backbone"
+            )
         return first.shape[1]
 
 
 class _FusedLinear(nn.Linear):
-    """On AMD's processors, torch's own product reaches half of the speed of ours."""
+    """A linear layer on the DASS kernel, which is twice as fast as torch's on AMD processors."""
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.reshape(1, -1, self.in_features).mT
@@ -101,7 +102,7 @@ class _FusedLinear(nn.Linear):
 
 
 def as_picture(field: Field) -> Picture:
-    """Red is motion to the right, green motion down, and blue its speed."""
+    """Draws a flow field: red is motion to the right, green is motion down, blue is speed."""
     scaled = field / np.float32(_TYPICAL_MOTION * len(field))
     speed = np.hypot(scaled[..., :1], scaled[..., 1:])
     levels = np.concatenate([0.5 + 0.5 * np.tanh(scaled), np.tanh(speed)], 2)

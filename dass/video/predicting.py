@@ -1,4 +1,4 @@
-"""A run's segments for a video file, through the features that it was trained on."""
+"""Predicts segments from a video file, by extracting the features that a run was trained on."""
 
 import functools
 import tempfile
@@ -24,12 +24,19 @@ from dass.video.extractors import Extractor, expected_vectors
 
 class Predicted(NamedTuple):
     written: list[Path]
-    # A line for each video of a folder that could not be read.
+    # An error message for each video in a folder that could not be read.
     failures: list[str]
 
 
 class VideoReader:
-    """Makes a video's features as a run's own were made."""
+    """Extracts a video's features with the backbone and frame rate that a run was trained on.
+
+    Args:
+        extraction: The `extraction` of the run's record. None raises a DassError.
+        device: The device that runs the backbone.
+        weights: The backbone's files or folder, if they have moved since training.
+        monitor: Receives progress.
+    """
 
     def __init__(
         self,
@@ -39,21 +46,29 @@ class VideoReader:
         weights: Sequence[Path | str] = (),
         monitor: Monitor | None = None,
     ) -> None:
-        """`weights` says where the backbone's files or folder are, if they have moved."""
         if extraction is None:
             raise DassError(
-                "this run was not trained on features of dass extract, so cannot make them from a "
-                "video; make them the way that its own were made, and give that file"
+                "this run was not trained on features from dass extract, so it cannot read a "
+                "video; extract the features as you did for training, and pass that file"
             )
         self.extraction, self.device = extraction, device
         self.weights, self.monitor = weights, monitor or Monitor()
 
     @functools.cached_property
     def extractor(self) -> Extractor:
+        """The run's extractor, loaded on first use."""
         return Extractor.like(self.extraction.extractor, self.weights, self.device)
 
     def features(self, path: Path | str, *, fps: float | None = None) -> Features:
-        """In an unnamed temporary file. `fps` is the rate of a folder of images."""
+        """Extracts the features of one video.
+
+        Args:
+            path: A video file, or a folder of numbered images.
+            fps: The frame rate of a folder of images.
+
+        Returns:
+            The (channels, frames) features, held in an unnamed temporary file.
+        """
         video = open_video(Path(path), ReadOptions(fps=fps).fps)
         rate = self.extraction.resampled_to or self.extraction.resampling(video.extent.fps)
         self._check_length(expected_vectors(video, rate), path)
@@ -65,10 +80,18 @@ class VideoReader:
         return Features(str(path), lambda: values, FRAMES_FIRST, *shape[::-1], origin=origin)
 
     def _check_length(self, vectors: int, source: object) -> None:
-        """May refuse a video before its features are made."""
+        """Lets a subclass refuse a video that is too long, before the slow extraction."""
 
 
 class VideoPredictor(VideoReader):
+    """Segments video files with a run that was trained on features from `extract`.
+
+    Args:
+        predictor: The run, from `dass.load`.
+        weights: The backbone's files or folder, if they have moved since training.
+        monitor: Receives progress and failures.
+    """
+
     def __init__(
         self,
         predictor: Predictor,
@@ -83,7 +106,16 @@ class VideoPredictor(VideoReader):
         self.predictor.check_length(vectors, source)
 
     def segments(self, path: Path | str, *, fps: float | None = None) -> list[TimedSegment]:
-        """In the video's own frames and times, whatever rate the model runs at."""
+        """Segments one video.
+
+        Args:
+            path: A video file, or a folder of numbered images.
+            fps: The frame rate of a folder of images.
+
+        Returns:
+            The segments in order. Their frames and seconds are the video's own, even if the model
+            runs at another frame rate.
+        """
         return self.predictor.segments(self.features(path, fps=fps))
 
     def predict_files(
@@ -96,7 +128,20 @@ class VideoPredictor(VideoReader):
         fps: float | None = None,
         overwrite: bool = False,
     ) -> Predicted:
-        """One video to `out`, whose ending gives the format, or a folder to the folder `out`."""
+        """Segments one video or a folder of videos, and writes the predictions.
+
+        Args:
+            source: A video, or a folder of videos. In a folder, a video that cannot be read is
+                reported and does not stop the others.
+            out: The file to write, whose suffix gives the format; or a folder, for a folder.
+            file_format: The format of the files, as for `dass predict --format`.
+            timeline: Where to write a picture of the segments, if anywhere.
+            fps: The frame rate of a folder of images.
+            overwrite: Replace existing files.
+
+        Returns:
+            The paths that were `written`, and the messages of the `failures`.
+        """
         inputs, is_folder, failures = find_videos([source]), not is_one_video(source), []
         outputs = Outputs(
             inputs,
@@ -109,7 +154,7 @@ class VideoPredictor(VideoReader):
             overwrite=overwrite,
         )
         if is_folder:
-            # Loaded now, or its failure would be reported as each video's.
+            # Load the backbone now, or a failure to load would be reported once per video.
             _ = self.extractor
         for name, path in inputs.items():
             try:

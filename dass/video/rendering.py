@@ -1,12 +1,15 @@
-"""A video with its labels and a moving timeline under it."""
+"""Writes .mp4 files, and draws labels and a moving timeline under a video."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
+from av.video.reformatter import ColorRange, Colorspace
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
@@ -16,18 +19,19 @@ from dass.data.options import ReadOptions
 from dass.data.readers.registry import read_annotations
 from dass.data.splits import bare_name
 from dass.errors import DassError
+from dass.files import refuse_existing, replacing
 from dass.progress import Monitor
 from dass.report.predictions import by_frame
 from dass.report.timeline import class_levels
 from dass.video.clock import Timed
 from dass.video.decoding import Picture, open_video
-from dass.video.encoding import check_target, write_video
-from dass.video.pipeline import ahead, resized
+from dass.video.pipeline import prefetch, resized
 from dass.video.predicting import VideoPredictor
 
 # A narrower video is enlarged, to leave room for text.
 _MIN_WIDTH = 480
 _PAPER, _INK = (24, 24, 24), (255, 255, 255)
+_TICK = Fraction(1, 90_000)
 
 
 def render(
@@ -40,7 +44,17 @@ def render(
     monitor: Monitor | None = None,
     **options: Any,
 ) -> None:
-    """`labels` is a run, a file, or a name for each frame. `options` are those of `ReadOptions`."""
+    """Writes a copy of a video, without sound, with its labels and a timeline under it.
+
+    Args:
+        labels: A `VideoPredictor`, a label file, or a class name for each frame.
+        video: A video file, or a folder of numbered images.
+        out: The .mp4 file to write.
+        truth: A file of true labels, drawn as a second timeline.
+        overwrite: Replace `out` if it exists.
+        monitor: Receives progress.
+        **options: Fields of `ReadOptions`, such as `fps` and `units`.
+    """
     video, out, monitor = Path(video), Path(out), monitor or Monitor()
     given = ReadOptions(**options)
     check_target(out, video, overwrite)
@@ -58,14 +72,12 @@ def render(
     def frames(rows: Mapping[str, Sequence[str]]) -> Iterator[Timed[Picture]]:
         panel = None
         for index, (read, start, end) in enumerate(source.frames()):
-            picture = fitted(read())
+            picture = fit_for_drawing(read())
             panel = panel or _Panel(rows, times, picture.shape[1])
             yield Timed(np.concatenate([picture, panel.at(index)]), start, end)
-            monitor.advanced(1)
 
     monitor.started(out.name, len(spans))
-    with closing(ahead(frames({"": labels} | true))) as drawn:
-        write_video(out, drawn, source.extent.fps)
+    write_video(out, frames({"": labels} | true), source.extent.fps, monitor)
 
 
 def _read(path: Path, video: Path, times: NDArray[np.float64], options: ReadOptions) -> list[str]:
@@ -83,27 +95,27 @@ def _read(path: Path, video: Path, times: NDArray[np.float64], options: ReadOpti
     return names + names[-1:] * (frames - len(names))
 
 
-def font_of(size: float) -> ImageFont.FreeTypeFont:
+def label_font(size: float) -> ImageFont.FreeTypeFont:
     from matplotlib import font_manager
 
     return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
 
 
-def fitted(picture: Picture) -> Picture:
-    """Wide enough for text, and with even sides."""
+def fit_for_drawing(picture: Picture) -> Picture:
+    """Enlarges a picture until text fits, and makes its sides even, as H.264 requires."""
     scale = max(1, _MIN_WIDTH / picture.shape[1])
     height, width = (2 * max(1, round(scale * side / 2)) for side in picture.shape[:2])
     return picture if picture.shape[:2] == (height, width) else resized(picture, height, width)
 
 
 class _Panel:
-    """For each row of labels, a line with the current one and a bar with all of them."""
+    """Draws, for each row of labels, a caption with the current label and a timeline bar."""
 
     def __init__(
         self, rows: Mapping[str, Sequence[str]], times: NDArray[np.float64], width: int
     ) -> None:
         self.rows, self.times, self.width, self.line = rows, times, width, 2 * round(width / 40)
-        self.font = font_of(0.7 * self.line)
+        self.font = label_font(0.7 * self.line)
         self.colours = class_levels(sorted({name for row in rows.values() for name in row}))
         columns = times.searchsorted((np.arange(width) + 0.5) / width * times[-1], "right") - 1
         self.bars = [
@@ -128,3 +140,35 @@ class _Panel:
         text = " ".join(f"{title}{name[:200]}".split())
         draw.text((self.line + edge, self.line / 2), text, _INK, self.font, "lm")
         return np.asarray(image)
+
+
+def check_target(out: Path, source: Path, overwrite: bool) -> None:
+    if out.suffix.lower() != ".mp4":
+        raise DassError(f"{out}: the name must end in .mp4")
+    refuse_existing(out, overwrite, source)
+
+
+def write_video(path: Path, frames: Iterator[Timed[Picture]], fps: float, monitor: Monitor) -> None:
+    """Encodes frames with even sides as H.264. They keep their times; `fps` fills the header."""
+    with (
+        replacing(path) as file,
+        av.open(file, "w", format="mp4") as container,
+        closing(prefetch(frames)) as drawn,
+    ):
+        rate = Fraction(fps).limit_denominator(1001)
+        stream = container.add_stream("libx264", rate, {"crf": "20", "preset": "veryfast"})
+        stream.time_base = stream.codec_context.time_base = _TICK
+        stream.codec_context.colorspace = 1  # BT.709
+        latest = -1
+        for picture, start, end in drawn:
+            if latest < 0:
+                stream.height, stream.width = picture.shape[:2]
+            frame = av.VideoFrame.from_ndarray(picture, "rgb24").reformat(
+                format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
+            )
+            latest = max(latest + 1, round(start / _TICK))
+            frame.pts, frame.time_base = latest, _TICK
+            frame.duration = max(1, round((end - start) / _TICK))
+            container.mux(stream.encode(frame))
+            monitor.advanced(1)
+        container.mux(stream.encode(None))

@@ -1,4 +1,4 @@
-"""Pictures and flow fields that wait on disk as JPEG."""
+"""Keeps pictures and flow fields on disk as JPEG, so that training needs little memory."""
 
 import tempfile
 import threading
@@ -17,12 +17,12 @@ _JPEG = (cv2.IMWRITE_JPEG_QUALITY, 95)
 class Stored(NamedTuple):
     offset: int
     size: int
-    # Of a field: the motion that one level of grey stands for.
+    # For a flow field, the motion in pixels that one grey level stands for.
     unit: float = 0.0
 
 
 class Store:
-    """An unnamed temporary file."""
+    """A thread-safe store of JPEG images in an unnamed temporary file."""
 
     def __init__(self) -> None:
         self.file, self.lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115

@@ -99,9 +99,11 @@ def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
 
 # Users' pickles refer to `blank` and `restore` by this module's path. Do not move or rename them.
 def blank(host: type) -> Any:
+    """Makes an empty module while unpickling. Users' pickles name this function."""
     return object.__new__(host)
 
 
 def restore(module: nn.Module, state: Any) -> None:
+    """Restores a pickled module and patches it again. Users' pickles name this function."""
     module.__setstate__(state)
     patch(module)

@@ -6,13 +6,13 @@ from torch import Tensor, nn
 
 from dass_kernels import dispatch
 from dass_kernels.gpu.arguments import TILE
-from dass_kernels.hooks import is_plain
 from dass_kernels.layout import is_channels_last
 from dass_kernels.nn.dilated_conv1d import DilatedConv1d, Projection
 from dass_kernels.ops.checks import times_mask
 from dass_kernels.ops.dilated_conv1d import inner_layout
 from dass_kernels.ops.dilated_stack import dilated_stack, flat_stack
 from dass_kernels.ops.stage import Layers, LocalAttention, try_stage
+from dass_kernels.torch_internals import is_plain
 
 
 class _AcceptsConv1x1Keys(nn.Module):
@@ -82,11 +82,11 @@ class DilatedStack(nn.ModuleList):
         modules: The layers, all of one width.
     """
 
-    # If `can_join()`, an optimiser may set this to a flat leaf tensor that shares the parameters'
+    # If `can_flatten()`, an optimiser may set this to a flat leaf tensor that shares the parameters'
     # memory. That tensor then gets the gradient instead of the parameters.
-    joined: Tensor | None = None
+    flat_parameters: Tensor | None = None
 
-    def can_join(self) -> bool:
+    def can_flatten(self) -> bool:
         """Whether all layers have equal settings, and all their parameters are trained."""
         layers: list[Any] = list(self)
         trained = sum(parameter.requires_grad for parameter in self.parameters())
@@ -97,8 +97,8 @@ class DilatedStack(nn.ModuleList):
         layers: list[Any] = list(self)
         if not layers or not is_plain(self, DilatedStack):
             return None
-        settings, parameters = _settings(layers[0]), [self.joined]
-        if self.joined is None:
+        settings, parameters = _settings(layers[0]), [self.flat_parameters]
+        if self.flat_parameters is None:
             if any(_settings(layer) != settings for layer in layers):
                 return None
             pairs = [(layer.conv_dilated, layer.conv_in) for layer in layers]
@@ -111,11 +111,13 @@ class DilatedStack(nn.ModuleList):
         self, x: Tensor, mask: Tensor | None = None, *, lengths: Tensor | None = None
     ) -> Tensor:
         layers: list[Any] = list(self)
-        if self.joined is None:
+        if self.flat_parameters is None:
             return _run_layers(layers, x, mask, lengths)
         rate, causal, kernel_size = _settings(layers[0])
         dilations = [layer.conv_dilated.dilation[0] for layer in layers]
-        return flat_stack(x, self.joined, kernel_size, dilations, rate, causal, lengths, mask)
+        return flat_stack(
+            x, self.flat_parameters, kernel_size, dilations, rate, causal, lengths, mask
+        )
 
 
 class SingleStageTCN(_AcceptsConv1x1Keys):

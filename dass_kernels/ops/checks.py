@@ -28,7 +28,7 @@ def checked_lengths(lengths: Tensor | None, x: Tensor) -> Tensor | None:
         raise TypeError("lengths must be a tensor of integers")
     if lengths.dim() != 1 or lengths.shape[0] != x.shape[0]:
         raise ValueError(f"lengths must have shape ({x.shape[0]},), not {tuple(lengths.shape)}")
-    if values_at_hand(lengths) and not all(0 <= n <= x.shape[2] for n in lengths.tolist()):
+    if can_read_values(lengths) and not all(0 <= n <= x.shape[2] for n in lengths.tolist()):
         raise ValueError(f"lengths must be from 0 to {x.shape[2]}, not {lengths.tolist()}")
     if lengths.dtype != torch.int64 or lengths.device != x.device:
         lengths = lengths.to(x.device, torch.int64)
@@ -54,7 +54,7 @@ def times_mask(y: Tensor, mask: Tensor | None) -> Tensor:
     return y if row is None else y * row
 
 
-def values_at_hand(tensor: Tensor) -> bool:
+def can_read_values(tensor: Tensor) -> bool:
     """Whether Python may read the tensor's values.
 
     It may not if that would wait for a device, or turn them into constants of a traced graph.

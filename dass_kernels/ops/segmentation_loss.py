@@ -41,7 +41,7 @@ def segmentation_loss(
     stages = list(stages)
     _check(stages, labels, weights)
     lengths, classes = checks.checked_lengths(lengths, stages[0]), stages[0].shape[1]
-    if checks.values_at_hand(labels):
+    if checks.can_read_values(labels):
         labelled = labelled_frames(labels, frame_counts(stages[0], lengths))
         if (unknown := labelled & ((labels < 0) | (labels >= classes))).any():
             raise ValueError(

@@ -12,9 +12,10 @@ import pytest
 from dass import DassError, load
 from dass.data import read_split
 from dass.data.origins import Extraction
-from dass.federated import join, site_app
-from dass.federated.schema import FeatureSchema
+from dass.federated import join
+from dass.federated import site as site_module
 from dass.federated.site import LocalTrainer
+from dass.federated.site_data import FeatureSchema
 from dass.video import VideoPredictor, extract
 from testing.films import write_film
 from tests.federated.conftest import PATIENCE, wait_for
@@ -98,13 +99,13 @@ def test_the_run_takes_a_video_and_no_path_leaves_the_site(
     start_server,
     monkeypatch,
 ):
-    labels, site, sent, pack = red_then_blue(12, 22), tmp_path / "site", [], site_app.pack
+    labels, site, sent, pack = red_then_blue(12, 22), tmp_path / "site", [], site_module.pack
     write_film(tmp_path / "videos/a.mp4", coloured(labels))
     extract(tmp_path / "videos", site, extractor)
     (site / "groundTruth").mkdir()
     (site / "groundTruth/a.txt").write_text("\n".join(labels))
     (tmp_path / "mapping.txt").write_text("0 red\n1 blue\n")
-    monkeypatch.setattr(site_app, "pack", lambda n, *a, **k: sent.append(n) or pack(n, *a, **k))
+    monkeypatch.setattr(site_module, "pack", lambda n, *a, **k: sent.append(n) or pack(n, *a, **k))
     address, _, server = start_server(tmp_path / "mapping.txt", replace(config, rounds=1))
     join(site, address)
     server.result(PATIENCE)
@@ -153,11 +154,11 @@ def extracted(fps=25.0, **settings):
 )
 def test_features_that_differ_are_refused_with_the_cause(others, site, words):
     with pytest.raises(DassError, match=words):
-        others.joined_by(site)
+        others.merged_with(site)
 
 
 def test_the_run_has_the_frame_rates_of_all_sites():
-    extraction = extracted(25).joined_by(extracted(30)).joined_by(extracted(10)).extraction
+    extraction = extracted(25).merged_with(extracted(30)).merged_with(extracted(10)).extraction
     assert (extraction.lowest_fps, extraction.highest_fps) == (10, 30)
 
 

@@ -8,9 +8,7 @@ import torch
 from PIL import Image
 
 from dass.federated.images import ImageModel
-from dass.federated.images.data import ImageLoader
-from dass.federated.images.files import read_images
-from dass.federated.images.scores import score_pixels
+from dass.federated.images.data import ImageLoader, read_images, score_pixels
 from testing.big_runs import unpack_run
 from testing.shared import shared
 
@@ -46,8 +44,8 @@ def test_sites_with_one_class_each_learn_them_all(dass, images, tmp_path):
 def test_labels_and_guesses_move_with_their_pixels(images):
     own = read_images(images, "train")
     loader = ImageLoader(own, np.r_[0:3, [-100] * 253], torch.ones(3, dtype=torch.bool), 4)
-    guesses = [labels for batch in loader.in_order() for labels in batch.labels]
-    for (pixels, labels, _), moved in loader.shuffled([0], guesses):
+    pseudo = [labels for batch in loader.in_order() for labels in batch.labels]
+    for (pixels, labels, _), moved in loader.shuffled([0], pseudo):
         assert labels.equal(moved) and (labels >= 0).float().mean() > 0.7
         assert pixels.argmax(1)[labels >= 0].equal(labels[labels >= 0])
 

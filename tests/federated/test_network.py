@@ -184,7 +184,7 @@ def test_a_site_that_does_not_fit_is_told_why(data, images, config, tmp_path, st
         write_synthetic_data(tmp_path / "wide", videos=3, channels=11)
         with pytest.raises(DassError, match="refuses this site: its data has 11 channels, not 10"):
             join(tmp_path / "wide", address)
-        with pytest.raises(DassError, match="it has images, unlike dass"):
+        with pytest.raises(DassError, match="it has images, which the model dass does not take"):
             join(images, address, labelled=["red"])
         ((own, _),) = write_sites(data, tmp_path, 1)
         for path in own.glob("groundTruth/*"):

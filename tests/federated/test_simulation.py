@@ -224,8 +224,8 @@ def test_unlabelled_ignored_and_background_are_three_things(data, config):
     trainer = site.trainer(plan, {})
     assert np.isfinite(trainer.train(trainer.network.state_dict(), 2, "a"))
     # Pseudo-labels must move with the frames that they are about.
-    guesses = [batch.labels[0] for batch in trainer.loader.in_order()]
-    assert all(batch.labels.equal(moved) for batch, moved in trainer.loader.shuffled([0], guesses))
+    pseudo = [batch.labels[0] for batch in trainer.loader.in_order()]
+    assert all(batch.labels.equal(moved) for batch, moved in trainer.loader.shuffled([0], pseudo))
 
 
 @pytest.mark.parametrize(("sites", "each", "sizes"), [(4, None, [3, 3, 3, 2]), (22, 2, [2] * 22)])

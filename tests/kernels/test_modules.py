@@ -114,7 +114,7 @@ def test_a_joined_stack_gives_its_gradients_flat(target, kernel_size):
         if leaves is None:
             flat = torch.nn.utils.parameters_to_vector(stack.parameters())
             leaves = [flat.detach().requires_grad_()]
-            stack.joined = leaves[0]
+            stack.flat_parameters = leaves[0]
         torch.manual_seed(0)
         grads = torch.autograd.grad(stack(x), leaves, x)
         results.append(torch.cat([grad.flatten() for grad in grads]))

@@ -85,7 +85,7 @@ def test_many_stages_in_different_dtypes(target):
 
 
 def test_a_bad_label_that_cannot_be_read_gives_nan(target, monkeypatch):
-    monkeypatch.setattr(checks, "values_at_hand", lambda tensor: False)
+    monkeypatch.setattr(checks, "can_read_values", lambda tensor: False)
     logits, labels = target.place(torch.randn(1, 5, 9), torch.tensor([[0] * 8 + [5]]))
     assert dk.segmentation_loss([logits], labels).isnan()
     assert dk.segmentation_loss([logits], labels, lengths=torch.tensor([8])).isfinite()

@@ -273,7 +273,7 @@ def test_a_training_step_on_real_features_matches_the_reference():
     def step(model, x):
         model.to(x.device, x.dtype)
         optimizer = FlatAdam([model.parameters()], 1e-3)
-        optimizer.join_stacks(model)
+        optimizer.flatten_stacks(model)
         (group,) = optimizer.groups
         average = WeightAverage([group.weights])
         optimizer.take_over(average)

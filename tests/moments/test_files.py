@@ -8,7 +8,7 @@ from dass.data import ReadOptions
 from dass.metrics.spans import Instance
 from dass.moments import Source
 from dass.moments.corpus import read_corpus, templates
-from dass.moments.sentences import mended, read_durations, read_sentences
+from dass.moments.sentences import clean_spans, read_durations, read_sentences
 from dass.moments.text import read_glove
 from testing.shared import shared
 
@@ -28,7 +28,7 @@ def write(path, text):
 )
 def test_real_files_flaws_are_counted(name, kept, notes):
     path = shared(f"data/moments_annotations/{name}.json")
-    sentences, found = mended(path, read_sentences(path))
+    sentences, found = clean_spans(path, read_sentences(path))
     assert len(sentences) == kept and len(found) == len(notes), found
     assert all(words in note for words, note in zip(notes, found, strict=True))
 

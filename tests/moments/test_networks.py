@@ -8,7 +8,7 @@ from torch.nn import functional
 import dass_kernels as dk
 from benchmarks.dense_tan import dense_convolutions, dense_logits, stacked_pools
 from dass.data.features import wrap_features
-from dass.moments import Config, videos
+from dass.moments import Config, corpus
 from dass.moments.networks import Detector, Grounder
 from dass.moments.text import WordEncoder
 from testing.compare import assert_all_close, assert_close
@@ -102,11 +102,11 @@ def test_the_loss_scales_the_iou():
 
 @pytest.mark.parametrize("frames", [1, 7, 256, 1000])
 def test_bins(frames, monkeypatch):
-    monkeypatch.setattr(videos, "_VALUES_AT_ONCE", 3 * 50)
+    monkeypatch.setattr(corpus, "_VALUES_AT_ONCE", 3 * 50)
     x = np.random.default_rng(0).normal(size=(frames, 3))
     unit = x / np.linalg.norm(x, axis=1, keepdims=True)
     edges = [min(round(i * frames / 256), frames - 1) for i in range(257)]
     expected = [unit[a:b].mean(0) if a < b else unit[a] for a, b in itertools.pairwise(edges)]
     np.testing.assert_allclose(
-        videos.binned(wrap_features(x).for_width(3, None)), expected, atol=1e-6
+        corpus.binned(wrap_features(x).for_width(3, None)), expected, atol=1e-6
     )

@@ -208,7 +208,7 @@ def test_a_pretrained_encoder_is_pinned(data, tmp_path):
     )
     assert not np.allclose(cut, pour)
     save(1)
-    with pytest.raises(DassError, match="has other weights"):
+    with pytest.raises(DassError, match="its weights differ from those that the run"):
         moments.load(tmp_path / "run")
 
 

@@ -31,12 +31,12 @@ def test_it_trains_as_torchs_adam_does(backend):
     model = build("dass", 6, 4, **without_dropout("dass"))
     twin = copy.deepcopy(model)
     ours = FlatAdam([model.parameters()], 1e-3, weight_decay=0.01)
-    ours.join_stacks(model)
+    ours.flatten_stacks(model)
     theirs = torch.optim.Adam(twin.parameters(), 1e-3, weight_decay=0.01)
     with dk.backend(backend):
         take_steps(model, ours, range(5))
         take_steps(twin, theirs, range(5))
-    assert model.stage1.layers.joined.grad is not None
+    assert model.stage1.layers.flat_parameters.grad is not None
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     state = {f"{n}/{k}": v for p, n in names(twin).items() for k, v in theirs.state[p].items()}
     torch.testing.assert_close(ours.state(names(model)), state)
@@ -69,7 +69,7 @@ def test_a_step_that_also_averages_is_torchs_adam_and_then_the_average(target):
 def test_a_frozen_group_takes_no_step_and_counts_none():
     model = build("mstcn", 6, 4, **without_dropout("mstcn"))
     optimizer = FlatAdam([model.stage1.parameters(), model.stages.parameters()], 1e-3, 0.1)
-    optimizer.join_stacks(model)
+    optimizer.flatten_stacks(model)
     optimizer.set_rates([1e-3, 0])
     before = copy.deepcopy(model.stages.state_dict())
     take_steps(model, optimizer, range(2))
@@ -80,5 +80,8 @@ def test_a_frozen_group_takes_no_step_and_counts_none():
 def test_layers_that_differ_are_not_joined():
     model = build("mstcn", 6, 4, **without_dropout("mstcn"))
     model.stage1.layers[1].dropout.p = 0.3
-    FlatAdam([model.parameters()], 1e-3).join_stacks(model)
-    assert model.stage1.layers.joined is None and model.stages[0].layers.joined is not None
+    FlatAdam([model.parameters()], 1e-3).flatten_stacks(model)
+    assert (
+        model.stage1.layers.flat_parameters is None
+        and model.stages[0].layers.flat_parameters is not None
+    )

@@ -4,7 +4,7 @@ import torch
 
 from dass.files import write_atomically
 from dass.tubes import Config, Tube
-from dass.tubes.boxes import Found
+from dass.tubes.boxes import Detections
 from testing.films import write_film
 from tests.stack.conftest import dass  # noqa: F401
 
@@ -66,4 +66,4 @@ def tube(label, start, boxes, score=1.0):
 def found(*rows):
     """Each is a box, its objectness and two probabilities."""
     table = np.array(rows, float).reshape(-1, 7)
-    return Found(table[:, :4], table[:, 4], table[:, 5:])
+    return Detections(table[:, :4], table[:, 4], table[:, 5:])

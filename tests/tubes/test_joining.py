@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dass.tubes import linking
-from dass.tubes.boxes import Found, box_iou
+from dass.tubes.boxes import Detections, box_iou
 from dass.tubes.labelling import track_labels
 from dass.tubes.tracking import find_tracks
 from tests.tubes.conftest import found, tube
@@ -15,7 +15,7 @@ def random_frames(random, count):
     for boxes in random.integers(2, 5, count):
         corners = random.uniform(0, 10, (boxes, 2))
         sides, scores = random.uniform(2, 8, (boxes, 2)), random.dirichlet([1, 1], boxes)
-        frames.append(Found(np.c_[corners, corners + sides], random.random(boxes), scores))
+        frames.append(Detections(np.c_[corners, corners + sides], random.random(boxes), scores))
     return frames
 
 

@@ -7,12 +7,11 @@ import torch
 
 from dass import DassError
 from dass.tubes import Config, Source
-from dass.tubes.anchors import fit_anchors
+from dass.tubes.backbones import load_resnet
+from dass.tubes.boxes import fit_anchors
 from dass.tubes.corpus import read_corpus
 from dass.tubes.detection import detect, select_boxes
-from dass.tubes.light_backbones import load_resnet
-from dass.tubes.loss import Truth, yowo_loss
-from dass.tubes.network import GramAttention, Raw, decode_boxes
+from dass.tubes.network import GramAttention, GridOutput, Truth, decode_boxes, yowo_loss
 from dass.tubes.record import Record, build_network
 from dass.tubes.sampling import StoredVideo
 from dass.video.store import Store
@@ -31,7 +30,7 @@ def plain_raw(objectness=0.1):
     """Two anchors on a grid of 2, each box its anchor's size at its cell's centre."""
     shape = (1, 2, 2, 2)
     parts = ((*shape, 2), 0.5), ((*shape, 2), 0.0), (shape, objectness), ((*shape, 2), 0.0)
-    return Raw(*(torch.full(size, value, dtype=torch.float64) for size, value in parts))
+    return GridOutput(*(torch.full(size, value, dtype=torch.float64) for size, value in parts))
 
 
 def test_the_published_network_has_the_published_shape():

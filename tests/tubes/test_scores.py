@@ -3,7 +3,7 @@ import pytest
 
 from dass.tubes.box_tables import read_box_table
 from dass.tubes.boxes import tube_iou, tubes_of
-from dass.tubes.scores import VIDEO_THRESHOLDS, Tally, boxes_of_frames, boxes_of_tubes
+from dass.tubes.scores import VIDEO_THRESHOLDS, MeanAP, boxes_of_frames, boxes_of_tubes
 from dass.tubes.ucf_layout import read_ucf_tubes
 from testing.shared import shared
 from tests.tubes.conftest import found, tube
@@ -12,7 +12,7 @@ BOX, NEXT, FAR = [0, 0, 10, 10], [3, 0, 13, 10], [50, 50, 60, 60]
 
 
 def frame_map(frames, truths, annotated_only=False):
-    tally = Tally()
+    tally = MeanAP()
     tally.add_frames(boxes_of_frames(frames, ["a", "b"]), truths, annotated_only)
     return tally.precisions()
 
@@ -40,7 +40,7 @@ def test_a_tube_takes_the_best_truth_that_is_free():
     truths = [tube("a", 0, [BOX] * 4), tube("a", 0, [NEXT] * 4)]
     tubes = [tube("a", 0, [box] * 4, s) for box, s in ((BOX, 0.9), (FAR, 0.8), (BOX, 0.7))]
     for threshold, expected in ((0.5, 100 * (1 + 2 / 3) / 2), (0.75, 50)):
-        (tally := Tally()).add_tubes([*tubes, tube("b", 0, [BOX])], truths, threshold)
+        (tally := MeanAP()).add_tubes([*tubes, tube("b", 0, [BOX])], truths, threshold)
         assert tally.mean() == pytest.approx(expected)
 
 
@@ -61,7 +61,7 @@ def jhmdb():
 
 @pytest.mark.parametrize("read", [ucf, jhmdb])
 def test_real_truth_scores_100_against_itself(read):
-    (videos, classes), frames, tubes = read(), Tally(), Tally()
+    (videos, classes), frames, tubes = read(), MeanAP(), MeanAP()
     for own in videos.values():
         frames.add_frames(boxes_of_tubes(own), own, annotated_only=False)
         tubes.add_tubes(own, own, VIDEO_THRESHOLDS[-1])

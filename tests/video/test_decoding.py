@@ -249,7 +249,7 @@ def test_numbered_images_come_in_numeric_order(tmp_path):
         pictures(folder)
     content = io.BytesIO()
     Image.fromarray(numbered(1)[0][:8]).save(content, "png")
-    for bad, cause in ((content.getvalue(), "another size"), (b"", "not an image")):
+    for bad, cause in ((content.getvalue(), "not the same size"), (b"", "not an image")):
         (folder / "13.png").write_bytes(bad)
         with pytest.raises(DassError, match=rf"13\.png: .*{cause}"):
             pictures(folder, 10)

@@ -14,7 +14,7 @@ from dass.files import locked
 from dass.video import Extractor, Monitor, extract, flow
 from dass.video.decoding import open_video
 from dass.video.hub import as_picture
-from dass.video.pipeline import ahead, resized, windows
+from dass.video.pipeline import prefetch, resized, windows
 from testing.films import numbered, sliding, write_film
 from testing.shared import shared
 from tests.stack.conftest import snapshot
@@ -161,7 +161,10 @@ def test_features_made_another_way_are_neither_mixed_nor_replaced(
         with pytest.raises(DassError, match=rf"a\.npy: was made with .*{cause}"):
             extract(videos, tmp_path, given, fps=fps)
     write_film(videos / "a.mp4", numbered(20))
-    assert "is of another video" in extract(videos / "a.mp4", tmp_path, extractor).failures[0]
+    assert (
+        "was made from a video other than"
+        in extract(videos / "a.mp4", tmp_path, extractor).failures[0]
+    )
     assert snapshot(tmp_path / "features") == before
     np.save(tmp_path / "features/b.npy", np.ones((3, 4)))
     with pytest.raises(DassError, match=r"b\.npy: was not made by dass extract"):
@@ -194,7 +197,7 @@ def test_the_next_batch_is_made_while_this_one_is_used():
             event.set()
             yield event
 
-    batches = ahead(making())
+    batches = prefetch(making())
     next(batches)
     assert made[1].wait(60)
     batches.close()

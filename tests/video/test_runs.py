@@ -145,7 +145,7 @@ def test_a_backbone_may_move_but_not_change(dass, root, backbone):
 def test_a_run_of_other_features_refuses_a_video(dass, root):
     stored = Path(__file__).parents[1] / "stack/stored_runs/format_3"
     result = dass("predict", stored, root / "videos/1.mp4", "--out", root / "a.csv")
-    result.assert_error("not trained on features of dass extract")
+    result.assert_error("not trained on features from dass extract")
 
 
 def labels_on_features(tmp_path, extractor, text, fps=None, times=None):

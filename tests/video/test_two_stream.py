@@ -12,11 +12,10 @@ from dass import DassError
 from dass.video import Extractor, Monitor, extract, flow, two_stream
 from dass.video.store import Store
 from dass.video.two_stream import Config
-from dass.video.two_stream.clips import Clip, find_clips
-from dass.video.two_stream.fusion import fit_svm, fused
+from dass.video.two_stream.classifier import fit_svm, fused
+from dass.video.two_stream.clips import Clip, Sample, find_clips, stacked
 from dass.video.two_stream.network import TwoStream, multi_task_loss
-from dass.video.two_stream.sampling import Class, draw_batch, held_out
-from dass.video.two_stream.stacking import Sample, stacked
+from dass.video.two_stream.sampling import ClassClips, draw_batch, held_out
 from testing.films import sliding, write_film
 
 TINY = Config.preset(
@@ -112,7 +111,7 @@ def test_each_head_is_scored_on_its_own_samples():
 
 def test_batches_are_balanced_whatever_the_classes_sizes(clips):
     clip = Clip(clips / "up/person0_up.mp4", TINY, Store())
-    classes = [Class(0, label, [clip] * count) for label, count in enumerate((1, 50, 3))]
+    classes = [ClassClips(0, label, [clip] * count) for label, count in enumerate((1, 50, 3))]
     (rgb, stacks), chosen = draw_batch(classes, TINY, 0)
     assert sorted(np.bincount([each.label for each in chosen])) == [2, 3, 3]
     assert (rgb.shape, stacks.shape) == ((8, 60, 60, 3), (8, 60, 60, 4))

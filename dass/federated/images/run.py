@@ -12,10 +12,9 @@ from dass.data.classes import ClassNames
 from dass.data.partial_labels import class_names
 from dass.errors import DassError
 from dass.federated.config import Config
-from dass.federated.images.data import VOID, Images
-from dass.federated.images.network import UNet
-from dass.federated.images.scores import ImageScores, score_pixels
-from dass.federated.schema import FeatureSchema
+from dass.federated.images.data import VOID, Images, ImageScores, score_pixels
+from dass.federated.network import UNet
+from dass.federated.site_data import FeatureSchema
 from dass.runs.folder import IMAGES, BaseRecord, RunFolder
 
 _PIXELS_IN_A_BATCH = 2**17

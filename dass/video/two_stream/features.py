@@ -1,4 +1,4 @@
-"""A Two-Stream run's last hidden layers as each frame's features."""
+"""Uses the last hidden layers of a Two-Stream run as frame features."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,14 +10,13 @@ from torch import Tensor
 
 from dass.errors import DassError
 from dass.pretrained import digest_of
-from dass.video.backbone import Batch, channels_first
 from dass.video.decoding import Picture
-from dass.video.flow import Moving, with_flow
-from dass.video.pipeline import batched, windows, with_short_side
+from dass.video.flow import FlowFrame, with_flow
+from dass.video.pipeline import Batch, as_batch, batched, channels_first, windows, with_short_side
 from dass.video.two_stream.classifier import load
-from dass.video.two_stream.stacking import Sample, as_batch, stacked
+from dass.video.two_stream.clips import Sample, stacked
 
-# Both ends of the frame and its middle.
+# Features are averaged over crops at both ends and in the middle of the frame.
 _CROPS = 3
 _FRAMES_AT_ONCE = 8
 
@@ -25,13 +24,10 @@ _FRAMES_AT_ONCE = 8
 class TwoStreamBackbone:
     def __init__(self, weights: Sequence[Path], device: torch.device) -> None:
         if len(weights) != 1:
-            raise DassError("two-stream needs --weights RUN, the folder of dass two-stream train")
+            raise DassError("two-stream needs --weights RUN, a run of dass two-stream train")
         classifier = load(weights[0], device)
-        self.network, self.config, self.device = (
-            classifier.network,
-            classifier.record.config,
-            device,
-        )
+        self.network, self.config = classifier.network, classifier.record.config
+        self.device = device
         self.channels, self.uses_motion = 2 * self.config.widths[-1], True
         self.settings: dict[str, Any] = {
             "backbone": "two-stream",
@@ -47,8 +43,8 @@ class TwoStreamBackbone:
         for batch in batched(around, _FRAMES_AT_ONCE):
             yield as_batch([crop for window in batch for crop in self._crops(window, half)])
 
-    def _crops(self, window: list[Moving], middle: int) -> list[Sample]:
-        """The stack is centred on its frame, so that boundaries are not seen early."""
+    def _crops(self, window: list[FlowFrame], middle: int) -> list[Sample]:
+        """Centres the flow stack on its frame, so that boundaries do not appear early."""
         forward, backward = [each.forward for each in window], []
         if self.config.bidirectional:
             forward = forward[middle:]
@@ -64,5 +60,5 @@ class TwoStreamBackbone:
         return torch.cat(streams, 1).view(-1, _CROPS, self.channels).mean(1)
 
 
-def _still(end: Moving) -> Moving:
-    return Moving(end.picture, np.zeros_like(end.forward), np.zeros_like(end.forward))
+def _still(end: FlowFrame) -> FlowFrame:
+    return FlowFrame(end.picture, np.zeros_like(end.forward), np.zeros_like(end.forward))

@@ -1,3 +1,5 @@
+"""The spatial and temporal networks of Two-Stream, and their multi-task loss."""
+
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +10,7 @@ from dass.video.two_stream.config import Config
 # Each convolution's kernel, stride and padding, and whether a pool follows. The paper gives no
 # padding; this is that of Chatfield et al.'s CNN-M, which ends at 6 × 6.
 _LAYERS = ((7, 2, 0, True), (5, 2, 1, True), (3, 1, 1, False), (3, 1, 1, False), (3, 1, 1, True))
-# Flow comes in pixels of a frame with this short side, which makes it about as large as colours.
+# Flow is rescaled to a frame with this short side, which gives it about the range of the colours.
 _FLOW_SIDE = 128
 
 
@@ -53,18 +55,18 @@ class TwoStream(nn.Module):
         )
 
     def features(self, rgb: Tensor, flow: Tensor) -> tuple[Tensor, Tensor]:
-        """From (B, 3, crop, crop) in 0 to 255, and (B, 2·length, crop, crop) in pixels."""
+        """Takes RGB (B, 3, crop, crop) in 0 to 255 and flow (B, 2·length, crop, crop) in pixels."""
         return self.spatial.trunk(rgb / 127.5 - 1), self.temporal.trunk(flow * self.flow_scale)
 
     def forward(self, rgb: Tensor, flow: Tensor) -> list[Tensor]:
-        """For each data set, (B, 2 streams, classes)."""
+        """Returns logits of shape (B, 2 streams, classes) for each data set."""
         still, moving = self.features(rgb, flow)
         heads = zip(self.spatial.heads, self.temporal.heads, strict=True)
         return [torch.stack([first(still), second(moving)], 1) for first, second in heads]
 
 
 def multi_task_loss(logits: Sequence[Tensor], tasks: Tensor, labels: Tensor) -> Tensor:
-    """Each head is scored on its own data set's samples. The heads' and streams' losses add."""
+    """Sums the cross-entropy of every head and stream, each on its own data set's samples."""
     losses = [
         2 * nn.functional.cross_entropy(own[mine].mT, labels[mine, None].expand(-1, 2))
         for task, own in enumerate(logits)

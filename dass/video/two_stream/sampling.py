@@ -1,4 +1,4 @@
-"""Which clips train, which fit the SVM, and each step's batch."""
+"""Holds clips out for the SVM, and draws the training batches from the others."""
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -8,17 +8,16 @@ import numpy as np
 
 from dass.data.splits import deal, read_groups
 from dass.errors import DassError
-from dass.video.backbone import Batch
-from dass.video.two_stream.clips import Clip
+from dass.video.pipeline import Batch, as_batch
+from dass.video.two_stream.clips import Clip, Sample
 from dass.video.two_stream.config import Config
-from dass.video.two_stream.stacking import Sample, as_batch
 
 _PARTS = 5
 _JITTER_LEVELS = 10
 
 
 def held_out(root: Path, classes: dict[str, list[Path]], config: Config) -> set[Path]:
-    """About a fifth, for the SVM: the networks' scores on their own training clips are too good."""
+    """Picks about a fifth of the clips for the SVM, as scores on training clips are too high."""
     if not config.svm:
         return set()
     if config.group_by is None:
@@ -32,31 +31,31 @@ def held_out(root: Path, classes: dict[str, list[Path]], config: Config) -> set[
         if all(0 < len(choice.intersection(own)) < len(own) for own in classes.values()):
             return choice
     raise DassError(
-        f"{root}: too few clips or subjects to hold some of every class out for the SVM; add "
+        f"{root}: too few clips or subjects to hold out some of every class for the SVM; add "
         "more, or pass --no-svm"
     )
 
 
-class Class(NamedTuple):
-    task: int  # from 0
+class ClassClips(NamedTuple):
+    task: int  # the index of the data set, from 0
     label: int
     clips: list[Clip]
 
 
 def draw_batch(
-    classes: Sequence[Class],
+    classes: Sequence[ClassClips],
     config: Config,
     step: int,
     each: Callable[..., Iterable[Any]] = map,
-) -> tuple[Batch, list[Class]]:
-    """Every class comes equally often, to within one. `each` may work in parallel."""
+) -> tuple[Batch, list[ClassClips]]:
+    """Draws a batch whose class counts differ by at most one. `each` may be a parallel map."""
     random = np.random.default_rng([config.seed, step])
     order = np.resize(random.permutation(len(classes)), config.batch_size)
     chosen = [classes[index] for index in order.tolist()]
     return as_batch(list(each(_draw, chosen, random.spawn(len(chosen))))), chosen
 
 
-def _draw(chosen: Class, random: np.random.Generator) -> Sample:
+def _draw(chosen: ClassClips, random: np.random.Generator) -> Sample:
     clip = chosen.clips[random.integers(len(chosen.clips))]
     sample, side = clip.sample(clip.starts[random.integers(len(clip.starts))]), clip.config.crop
     top, left = (int(random.integers(size - side + 1)) for size in sample.picture.shape[:2])

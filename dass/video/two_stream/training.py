@@ -15,19 +15,25 @@ from dass.progress import Monitor
 from dass.runs.folder import RunFolder
 from dass.runs.loop import TaskRun
 from dass.runs.trainer import StepTrainer
-from dass.video.backbone import channels_first
-from dass.video.pipeline import ahead
+from dass.video.decoding import open_clip
+from dass.video.pipeline import channels_first, prefetch
 from dass.video.store import Store
-from dass.video.two_stream.classifier import Classifier, Record, Task, build_network
-from dass.video.two_stream.clips import Clip, find_clips, open_clip
+from dass.video.two_stream.classifier import (
+    Classifier,
+    Record,
+    Scores,
+    Task,
+    build_network,
+    fit_svm,
+)
+from dass.video.two_stream.clips import Clip, find_clips
 from dass.video.two_stream.config import Config
-from dass.video.two_stream.fusion import Scores, fit_svm
 from dass.video.two_stream.network import TwoStream, multi_task_loss
-from dass.video.two_stream.sampling import Class, draw_batch, held_out
+from dass.video.two_stream.sampling import ClassClips, draw_batch, held_out
 
 
 class Trainer(StepTrainer):
-    def __init__(self, network: TwoStream, classes: list[Class], config: Config) -> None:
+    def __init__(self, network: TwoStream, classes: list[ClassClips], config: Config) -> None:
         weights = network.parameters()
         optimizer = torch.optim.SGD(weights, momentum=0.9, weight_decay=config.weight_decay)
         super().__init__(network, optimizer, config)
@@ -38,7 +44,9 @@ class Trainer(StepTrainer):
         with (
             # On a CPU the networks need the cores, so one thread prepares the batches.
             ThreadPoolExecutor(torch.get_num_threads() if device.type == "cuda" else 1) as pool,
-            closing(ahead(draw_batch(self.classes, config, n, pool.map) for n in steps)) as batches,
+            closing(
+                prefetch(draw_batch(self.classes, config, n, pool.map) for n in steps)
+            ) as batches,
         ):
             for batch, chosen in batches:
                 tasks, labels = torch.tensor([each[:2] for each in chosen], device=device).T
@@ -88,9 +96,9 @@ def train(
         flows = run.map("finding the flow", lambda path: Clip(path, config, store), every)
         clips = dict(zip(every, flows, strict=True))
 
-        def classes_of(for_svm: bool) -> list[Class]:
+        def classes_of(for_svm: bool) -> list[ClassClips]:
             return [
-                Class(task, label, [clips[path] for path in own if (path in aside) == for_svm])
+                ClassClips(task, label, [clips[path] for path in own if (path in aside) == for_svm])
                 for task, classes in enumerate(sets)
                 for label, own in enumerate(classes.values())
             ]
@@ -105,7 +113,7 @@ def train(
     return Classifier(network.eval(), record, svm)
 
 
-def _fit_svms(classifier: Classifier, classes: list[Class], monitor: Monitor) -> list[Scores]:
+def _fit_svms(classifier: Classifier, classes: list[ClassClips], monitor: Monitor) -> list[Scores]:
     monitor.started("fitting the SVM", sum(len(each.clips) for each in classes))
     svms = []
     for task in sorted({each.task for each in classes if each.clips}):

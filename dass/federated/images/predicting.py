@@ -7,16 +7,22 @@ from PIL import Image
 
 from dass.data.video_files import read_picture
 from dass.errors import DassError
-from dass.federated.images.files import read_images, read_pixels
+from dass.federated.images.data import ImageScores, read_images, read_pixels
 from dass.federated.images.run import ImageModel
-from dass.federated.images.scores import ImageScores
 from dass.files import refuse_existing, replacing
 from dass.report.timeline import class_levels
 
 
 def predict_file(model: ImageModel, source: Path, out: Path, overwrite: bool = False) -> None:
-    """An .npz of `images` gives one of `labels`. A picture gives a .png whose palette indices are
-    the classes."""
+    """Predicts each pixel's class, and writes the result.
+
+    Args:
+        model: The trained run.
+        source: One picture, or an .npz file with the array `images`.
+        out: For a picture, a .png file whose palette indices are the classes. For an .npz file, an
+            .npz file with `labels` (images, height, width) and the names of the `classes`.
+        overwrite: Replace `out` if it exists.
+    """
     is_stack = source.suffix.lower() == ".npz"
     if out.suffix.lower() != (ending := ".npz" if is_stack else ".png"):
         raise DassError(f"{out}: for {source.name} the name must end in {ending}")
@@ -37,8 +43,16 @@ def predict_file(model: ImageModel, source: Path, out: Path, overwrite: bool = F
 
 
 def evaluate(model: ImageModel, data: Path | None = None) -> ImageScores:
-    """On the test.npz of `data`, by default the run's own."""
+    """Scores a run on test images.
+
+    Args:
+        model: The trained run.
+        data: A folder with mapping.txt and test.npz. The default is the run's own.
+
+    Returns:
+        The pixel accuracy, the mean IoU and each class's IoU, in percent.
+    """
     root = data or Path(model.record.source or "")
     if not data and not (model.record.source and root.is_dir()):
-        raise DassError("the run's test images are not there; pass --data")
+        raise DassError("the run has no test images, or they have moved; pass --data")
     return model.score(read_images(root, "test"))
