@@ -10,7 +10,7 @@ from benchmarks import dense_tan, docs, machine
 from benchmarks.timing import Turns
 from benchmarks.work import FUSED, Work
 from dass.moments import Config, Finder, Source
-from dass.moments.record import Record, build_network
+from dass.moments.networks import Record, build_network
 from testing.compare import assert_all_close, assert_close, outputs_and_gradients
 
 CLIPS, VIDEOS, WIDTH, SENTENCES = 128, 8, 512, 100

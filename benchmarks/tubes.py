@@ -12,9 +12,8 @@ import torch
 from benchmarks import docs
 from dass import tubes
 from dass.tubes.corpus import read_corpus
-from dass.tubes.evaluation import LABELLED, LINKED
-from dass.tubes.linking import link
-from dass.tubes.scores import MeanAP, boxes_of_frames
+from dass.tubes.evaluation import LABELLED, LINKED, MeanAP, boxes_of_frames
+from dass.tubes.tracking import link
 from dass.video.pipeline import resized
 from testing.films import write_film
 

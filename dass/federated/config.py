@@ -19,7 +19,7 @@ from dass.settings import (
 )
 
 if TYPE_CHECKING:
-    from dass.models.recipe import Recipe
+    from dass.models.segmenter import Recipe
 
 FEDAVG, BACKCE, FEDSEG = METHODS = ("fedavg", "backce", "fedseg")
 IMAGE_MODEL = "unet"
@@ -102,7 +102,7 @@ class Config(Settings):
         )
 
     def recipe(self) -> "Recipe":
-        from dass.models.recipe import Recipe
+        from dass.models.segmenter import Recipe
         from dass.runs.record import recipe_for
 
         if self.takes_images:

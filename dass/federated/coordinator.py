@@ -16,7 +16,7 @@ from dass.federated import messages
 from dass.federated.config import Plan
 from dass.federated.network import Network
 from dass.federated.roster import Member, Roster
-from dass.inference.normalization import Normalization
+from dass.inference.inputs import Normalization
 from dass.progress import Monitor
 from dass.runs.folder import Checkpoint
 from dass.runs.optimizers import WeightAverage

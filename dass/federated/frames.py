@@ -1,7 +1,9 @@
-"""A site's videos, and the loader that batches them for training."""
+"""A federation of videos: a site's data and loader, and the server's run folder."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,18 +11,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dass.data.dataset import DataSet, Video
+from dass.data.dataset import DataSet, Split, Video
 from dass.data.features import column_order
 from dass.federated.config import Config, Plan
 from dass.federated.network import build_segmenter
 from dass.federated.site_data import FeatureSchema
-from dass.inference.normalization import ChannelStats, Normalization, measure_channels
+from dass.inference.evaluation import Evaluation, evaluate_split, write_predictions
+from dass.inference.inputs import ChannelStats, Normalization, measure_channels
+from dass.inference.predictor import load
 from dass.models.partial_loss import PartialLoss
 from dass.models.segmenter import Output
+from dass.runs.record import RunRecord, SegmentationFolder, label_digest
 from dass.training.augmentation import Augmenter
 from dass.training.batches import Batch, Example, Examples, group_by_length, make_batch
 from dass.training.planning import check_lengths
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
+
+# The settings that a TrainConfig has no field for.
+_SETTINGS = ("method", "local_epochs", "sites_per_round", "contrast_weight", "server_momentum")
 
 
 def schema_of(data: DataSet) -> FeatureSchema:
@@ -98,3 +106,51 @@ class VideoLoader:
 
     def _padded(self, labels: list[Tensor]) -> Tensor:
         return pad_sequence(labels, batch_first=True, padding_value=IGNORED_LABEL).to(self.device)
+
+
+@dataclass(frozen=True)
+class FrameRun:
+    folder: SegmentationFolder
+    classes: list[str]
+    device: torch.device
+    # The test videos and, in a simulation, the training videos.
+    videos: Split | None = None
+    split: int = 1
+    partition: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def schema(self) -> FeatureSchema | None:
+        return schema_of(self.videos.data) if self.videos else None
+
+    def stored_schema(self) -> FeatureSchema:
+        stored = self.folder.read_record()
+        return FeatureSchema(False, stored.channels, stored.columns, stored.extraction)
+
+    def score(self, notes: list[str]) -> Evaluation | None:
+        if self.videos is None:
+            return None
+        evaluation = evaluate_split(load(self.folder.path, self.device), self.videos, self.split)
+        write_predictions(self.folder, evaluation)
+        return replace(evaluation, notes=evaluation.notes + notes)
+
+    def record(self, config: Config, schema: FeatureSchema) -> RunRecord:
+        training = config.as_training()
+        record = RunRecord(
+            training,
+            self.classes,
+            schema.channels,
+            {},
+            columns=schema.columns,
+            extraction=schema.extraction,
+            federation={name: getattr(config, name) for name in _SETTINGS} | self.partition,
+        )
+        if self.videos is None:
+            return record
+        data = self.videos.data
+        reading = asdict(replace(data.options, fps=data.fps))
+        training = replace(training, data=str(Path(data.root)), split=self.split, **reading)
+        return replace(
+            record,
+            config=training.absolute(),
+            training_videos={v.name: label_digest(v, self.classes) for v in self.videos.train},
+        )

@@ -17,7 +17,7 @@ from dass.data.features import column_order
 from dass.errors import DassError, one_line
 from dass.federated.config import Config, Plan
 from dass.federated.site_data import FeatureSchema
-from dass.inference.normalization import ChannelStats
+from dass.inference.inputs import ChannelStats
 
 GREETING, ROUND, FAREWELL = "query.greeting", "train", "query.farewell"
 # Flower's FedAvg weights each update by this metric.

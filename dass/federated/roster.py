@@ -14,7 +14,7 @@ from dass.errors import DassError
 from dass.federated import messages
 from dass.federated.messages import Greeting, pack
 from dass.federated.site_data import FeatureSchema
-from dass.inference.normalization import ChannelStats
+from dass.inference.inputs import ChannelStats
 from dass.progress import Monitor
 
 _POLL_SECONDS = 0.05

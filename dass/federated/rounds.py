@@ -13,7 +13,7 @@ from dass.federated.messages import Greeting
 from dass.federated.roster import Roster
 from dass.federated.site_data import FeatureSchema
 from dass.inference.evaluation import Evaluation
-from dass.inference.normalization import as_normalization, pooled
+from dass.inference.inputs import as_normalization, pooled
 from dass.progress import Monitor
 from dass.runs.folder import BaseRecord, RunFolder
 from dass.runs.loop import TaskRun

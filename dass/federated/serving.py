@@ -13,7 +13,7 @@ from dass.devices import choose_device
 from dass.errors import DassError
 from dass.federated.config import Config
 from dass.federated.fleet import FleetGrid, listening
-from dass.federated.frame_run import FrameRun
+from dass.federated.frames import FrameRun
 from dass.federated.images.data import holds_images, read_images
 from dass.federated.images.run import ImageRecord, ImageRun
 from dass.federated.keys import is_loopback, read_site_keys

@@ -18,8 +18,7 @@ from dass.devices import choose_device
 from dass.errors import DassError
 from dass.federated.config import Config
 from dass.federated.fleet import LinkGrid
-from dass.federated.frame_run import FrameRun
-from dass.federated.frames import Videos
+from dass.federated.frames import FrameRun, Videos
 from dass.federated.images.data import holds_images, read_images
 from dass.federated.images.run import ImageRecord, ImageRun
 from dass.federated.network import check_buildable

@@ -20,7 +20,7 @@ from dass.federated.contrast import RegionBank, find_regions, pseudo_labels
 from dass.federated.messages import note_of, pack, tensors_of
 from dass.federated.network import Network
 from dass.federated.site_data import SiteData
-from dass.inference.normalization import Normalization
+from dass.inference.inputs import Normalization
 from dass.models.partial_loss import as_mask
 from dass.progress import Monitor
 from dass.runs.optimizers import FlatAdam

@@ -11,7 +11,7 @@ from dass.data.features import column_order
 from dass.data.origins import Extraction, difference
 from dass.errors import DassError
 from dass.federated.config import Config, Plan
-from dass.inference.normalization import ChannelStats, Normalization
+from dass.inference.inputs import ChannelStats, Normalization
 from dass.models.segmenter import Output
 from dass.training.batches import Batch
 
@@ -46,7 +46,9 @@ class FeatureSchema(NamedTuple):
         if cause := difference(
             site.extraction.extractor, self.extraction.without_paths().extractor
         ):
-            raise DassError(f"its features were extracted with {cause} as at the other sites")
+            raise DassError(
+                f"its features differ from the other sites': they were made with {cause}"
+            )
         return self._replace(extraction=self.extraction.with_rates_of(site.extraction))
 
 

@@ -13,8 +13,7 @@ from torch import Tensor
 from dass.data.features import Features
 from dass.data.options import CHANNELS_FIRST, ReadOptions
 from dass.errors import DassError
-from dass.inference.inputs import Source, open_input
-from dass.inference.normalization import Normalization, model_input
+from dass.inference.inputs import Normalization, Source, model_input, open_input
 from dass.inference.streaming import Stream
 from dass.metrics.segments import segments
 from dass.models import chunks, stages

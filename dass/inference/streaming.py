@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dass.data.options import CHANNELS_FIRST, ReadOptions
 from dass.errors import DassError
-from dass.inference.normalization import Normalization
+from dass.inference.inputs import Normalization
 from dass.runs.record import RunRecord
 from dass_kernels import CausalStream
 

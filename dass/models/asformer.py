@@ -10,8 +10,7 @@ from torch import Tensor, nn
 import dass_kernels as dk
 from dass.models.chunks import FrameSource, convolve, likeliest_classes, on_disk, sweep
 from dass.models.mstcn import PLAIN_RENAMES
-from dass.models.recipe import Recipe
-from dass.models.segmenter import Output, Segmenter
+from dass.models.segmenter import Output, Recipe, Segmenter
 from dass.models.spec import (
     SIZES,
     ModelSpec,

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 import dass_kernels as dk
 from dass.metrics.segments import segments
-from dass.models.recipe import Recipe
-from dass.models.segmenter import TrainingVideos
+from dass.models.segmenter import Recipe, TrainingVideos
 from dass_kernels.nn import DilatedConv1d, Projection, SingleStageTCN
 
 _WEIGHT_DECAY, _RESIZED_BATCH = 1e-4, 40

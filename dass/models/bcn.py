@@ -17,8 +17,7 @@ from dass.models.barriers import BarrierNetwork, PostProcessor, pretrain_barrier
 from dass.models.chunks import FrameSource, convolve, likeliest_classes, on_disk, reach, sweep
 from dass.models.edtcn import resized
 from dass.models.mstcn import PLAIN_RENAMES
-from dass.models.recipe import Recipe
-from dass.models.segmenter import Output, Segmenter, TrainingVideos
+from dass.models.segmenter import Output, Recipe, Segmenter, TrainingVideos
 from dass.models.spec import (
     SIZES,
     ModelSpec,

@@ -4,8 +4,8 @@ from dass.errors import DassError
 from dass.models.edtcn import MID_CHANNELS, read_encoder_decoder
 from dass.models.mstcn import DUAL_RENAMES
 from dass.models.multi_stage import FIRST_DILATIONS, from_options
-from dass.models.recipe import Recipe
 from dass.models.registry import SPARSE_DILATION
+from dass.models.segmenter import Recipe
 from dass.models.spec import (
     SIZES,
     ModelSpec,

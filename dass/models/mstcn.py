@@ -3,7 +3,7 @@
 import functools
 
 from dass.models.multi_stage import from_options
-from dass.models.recipe import Recipe
+from dass.models.segmenter import Recipe
 from dass.models.spec import SIZES, ModelSpec, PeerFormat, count_modules, has_key, read_sizes
 from dass.models.stages import PLAIN_FIRST_STAGE
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from dass.errors import DassError
-from dass.models.recipe import Recipe
-from dass.models.segmenter import Segmenter
+from dass.models.segmenter import Recipe, Segmenter
 
 Options = dict[str, Any]
 StateDict = dict[str, Tensor]

@@ -1,5 +1,7 @@
 """The convolutional stage, with the changes that DASS makes to a network's first one."""
 
+import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,8 +11,7 @@ from torch import Tensor, nn
 import dass_kernels as dk
 from dass.errors import DassError
 from dass.models.chunks import FrameSource, convolve, on_disk, reach, sweep, with_halos
-from dass.models.positions import position_table
-from dass_kernels import dispatch
+from dass_kernels import dispatch, layout
 from dass_kernels.nn import DualDilatedLayer, SelfLocalAttention, SingleStageTCN
 from dass_kernels.ops.dilated_conv1d import inner_layout
 from dass_kernels.ops.ltam import Scale, score_factor
@@ -31,6 +32,7 @@ PLAIN_FIRST_STAGE = {
     "window": 151,
     "scale": "mean",
 }
+_MAX_KEPT_FRAMES = 2**16
 
 
 class DualLayers(nn.ModuleList):
@@ -220,3 +222,33 @@ def refine_in_chunks(stages: Iterable[Any], logits: FrameSource) -> FrameSource:
         x = logits.map(lambda part: part.softmax(1))
         logits = stage.in_chunks(x) if hasattr(stage, "in_chunks") else convolve(stage, x)
     return logits
+
+
+def position_table(like: Tensor, first: int = 0) -> Tensor:
+    """Sines on the even channels and cosines on the odd ones, from the frame `first`."""
+    channels, frames = like.shape[1:]
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(like) is not Tensor
+    if is_traced or first + frames > _MAX_KEPT_FRAMES:
+        return _computed(channels, first, frames, like.dtype, like.device)
+    size = 2 ** (first + frames - 1).bit_length()
+    table = _kept(channels, size, like.dtype, like.device, layout.is_channels_last(like))
+    return table[:, first : first + frames]
+
+
+# Tables are never freed, since a CUDA graph may hold their address. Sizes are powers of two.
+@functools.cache
+def _kept(
+    channels: int, frames: int, dtype: torch.dtype, device: torch.device, channels_last: bool
+) -> Tensor:
+    table = _computed(channels, 0, frames, dtype, torch.device("cpu"))
+    # The copy waits for the device, so every stream may then read it.
+    return (table.T.contiguous().T if channels_last else table).to(device)
+
+
+def _computed(
+    channels: int, first: int, frames: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    options: dict[str, Any] = {"dtype": torch.promote_types(dtype, torch.float32), "device": device}
+    rates = torch.exp(torch.arange(0, channels, 2, **options) * (-math.log(10000) / channels))
+    angles = rates[:, None] * torch.arange(first, first + frames, **options)
+    return torch.stack([angles.sin(), angles.cos()], 1).flatten(0, 1)[:channels].to(dtype)

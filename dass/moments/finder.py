@@ -19,8 +19,7 @@ from dass.inference.inputs import Source, open_input
 from dass.metrics.spans import Instance, Spans, suppress
 from dass.moments.config import DETECTOR, GROUNDER
 from dass.moments.corpus import Clock, binned
-from dass.moments.networks import Detector, Grounder
-from dass.moments.record import Record, build_network
+from dass.moments.networks import Detector, Grounder, Record, build_network
 from dass.moments.text import MAX_WORDS, words_of
 from dass.report.figures import write_score_map
 from dass.runs.folder import RunFolder

@@ -1,6 +1,10 @@
-"""2D-TAN and S-2D-TAN. Maps stay packed as (batch, candidates, width) outside the convolutions."""
+"""2D-TAN and S-2D-TAN, and the record of a run from which they are built.
+
+Outside the convolutions, maps stay packed as (batch, candidates, width).
+"""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,9 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import dass_kernels as dk
+from dass.data.origins import Extraction
 from dass.metrics.spans import Spans
-from dass.moments.config import BINS, Config
+from dass.moments.config import BINS, DETECTOR, Config, Source
 from dass.moments.masked import MapPlan, MaskedConvolutions
+from dass.moments.text import Pinned, SentenceEncoder, WordEncoder
+from dass.runs.folder import BaseRecord
 
 # The classifier trains on the candidates that have at least this IoU with a true span.
 _CLASSIFIED_IOU = 0.5
@@ -130,3 +137,31 @@ class Detector(_Scorer):
         # About l² candidates match a span of l clips, so these weights make all spans count alike.
         class_loss = (entropy * weights).sum() / weights.sum().clamp(min=1e-9)
         return self.span_loss(proposals, overlaps) + 0.1 * class_loss
+
+
+@dataclass(frozen=True)
+class Record(BaseRecord):
+    TASK, LENGTH = "moments", "epochs"
+
+    config: Config
+    source: Source
+    channels: int
+    training_videos: dict[str, str]  # a digest of each video's features, by name
+    training_spans: str  # a digest of all their sentences or actions
+    classes: list[str]  # S-2D-TAN's classes
+    vocabulary: list[str]  # the words that 2D-TAN's LSTM knows
+    text_encoder: Pinned | None
+    fps: float | None
+    columns: list[str] | None
+    extraction: Extraction | None
+
+
+def build_network(record: Record, encoder: SentenceEncoder | None = None) -> Grounder | Detector:
+    """Pass `encoder` if the record's sentence encoder is loaded already."""
+    config, pinned = record.config, record.text_encoder
+    if config.model == DETECTOR:
+        return Detector(config, record.channels, len(record.classes))
+    if pinned:
+        text = encoder or SentenceEncoder(pinned.name, config.width, pinned)
+        return Grounder(config, record.channels, text)
+    return Grounder(config, record.channels, WordEncoder(config, record.vocabulary))

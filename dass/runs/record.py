@@ -10,9 +10,8 @@ from dass.data.dataset import Video
 from dass.data.origins import Extraction, difference
 from dass.errors import DassError
 from dass.metrics.segments import segments
-from dass.models.recipe import Recipe
 from dass.models.registry import build, resolve_options, spec_of
-from dass.models.segmenter import Segmenter
+from dass.models.segmenter import Recipe, Segmenter
 from dass.runs.config import FORMAT_VERSION, TrainConfig, migrated_config
 from dass.runs.folder import BaseRecord, RunFolder
 

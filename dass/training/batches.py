@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dass.data.dataset import Video
-from dass.inference.normalization import Normalization, model_input
+from dass.inference.inputs import Normalization, model_input
 
 _MAX_STEPS_IN_A_POOL = 16
 _MAX_RESIDENT_BYTES_ON_A_CPU = 256 * 2**20

@@ -12,7 +12,7 @@ from dass.data.partial_labels import open_sets
 from dass.devices import seeded
 from dass.errors import DassError
 from dass.inference.evaluation import background_of, score_videos
-from dass.inference.normalization import Normalization, as_normalization, measure_channels
+from dass.inference.inputs import Normalization, as_normalization, measure_channels
 from dass.inference.predictor import Predictor
 from dass.models.partial_loss import PartialLoss, as_mask, check_takes_partial_labels
 from dass.models.segmenter import TrainingVideos

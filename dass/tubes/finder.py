@@ -12,10 +12,8 @@ from dass.runs.folder import RunFolder
 from dass.tubes.boxes import Detections, Tube
 from dass.tubes.detection import detect
 from dass.tubes.labelling import label_tracks
-from dass.tubes.linking import link
-from dass.tubes.network import Yowo
-from dass.tubes.record import Record, build_network, labeller_folder
-from dass.tubes.tracking import find_tracks
+from dass.tubes.network import Record, Yowo, build_network, labeller_folder
+from dass.tubes.tracking import find_tracks, link
 from dass.video.decoding import Picture, read_pictures
 
 

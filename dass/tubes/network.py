@@ -1,6 +1,11 @@
-"""YOWO's network and loss (Köpüklü, Wei and Rigoll, arXiv 1911.06644)."""
+"""YOWO's network and loss, built from a run's record.
+
+It follows Köpüklü, Wei and Rigoll, arXiv 1911.06644.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +14,20 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from dass.runs.folder import BaseRecord
+from dass.runs.record import SegmentationFolder
 from dass.tubes.backbones import Darknet19, Motion, ResNet, ResNeXt101, conv_norm
 from dass.tubes.boxes import Floats, box_iou, shape_iou
+from dass.tubes.config import LIGHT, Config, Source
 
 # Caps the log of a box's size relative to its anchor, so that exp cannot overflow.
 _MAX_LOG_SIZE = 10.0
 _OBJECT_WEIGHT = 5.0
 # A prediction with more than this IoU with a true box is exempt from the no-object loss.
 _IGNORE_IOU = 0.6
+_LIGHT_WIDTH, _PUBLISHED_WIDTH = 128, 1024
+# The objectness starts low, so a short training need not learn that most cells are empty.
+_LIGHT_OBJECTNESS = -3.0
 
 
 class GridOutput(NamedTuple):
@@ -135,3 +146,33 @@ def yowo_loss(
         + (raw.objectness * torch.from_numpy(is_empty).to(anchors.device)).square().sum() / 2
         - ((1 - log_p.exp()).square() * log_p).sum()
     )
+
+
+@dataclass(frozen=True)
+class Record(BaseRecord):
+    TASK = "tubes"
+
+    config: Config
+    source: Source
+    classes: list[str]
+    training_videos: dict[str, str]  # a digest of each video's tubes, by name
+    stages: list[tuple[int, int]]  # the shape of the light network's ResNet
+
+
+def labeller_folder(run: Path) -> SegmentationFolder:
+    return SegmentationFolder(run / "labeller")
+
+
+def build_network(record: Record, resnet: ResNet | None = None) -> Yowo:
+    """Pass `resnet` if the record's pretrained backbone is loaded already."""
+    config, head = record.config, (record.config.anchors, len(record.classes))
+    if config.network == LIGHT:
+        resnet = resnet or ResNet(record.stages, pretrained=bool(config.backbone))
+        network = Yowo(Motion(), resnet, _LIGHT_WIDTH, *head, _LIGHT_OBJECTNESS)
+    else:
+        network = Yowo(ResNeXt101(), Darknet19(), _PUBLISHED_WIDTH, *head)
+    # Frames come channels-last, and weights in that layout save each convolution a copy.
+    for weight in network.parameters():
+        if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(weight.dim()):
+            weight.data = weight.data.contiguous(memory_format=layout)
+    return network

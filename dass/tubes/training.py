@@ -24,8 +24,7 @@ from dass.tubes.corpus import Corpus, read_corpus
 from dass.tubes.evaluation import Evaluation, check_scorable, evaluate
 from dass.tubes.finder import Finder
 from dass.tubes.labelling import track_labels, train_labeller
-from dass.tubes.network import Yowo, yowo_loss
-from dass.tubes.record import Record, build_network, labeller_folder
+from dass.tubes.network import Record, Yowo, build_network, labeller_folder, yowo_loss
 from dass.tubes.sampling import Sampler, StoredVideo
 from dass.tubes.tracking import Track, find_tracks
 from dass.video.pipeline import prefetch

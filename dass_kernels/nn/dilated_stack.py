@@ -82,8 +82,8 @@ class DilatedStack(nn.ModuleList):
         modules: The layers, all of one width.
     """
 
-    # If `can_flatten()`, an optimiser may set this to a flat leaf tensor that shares the parameters'
-    # memory. That tensor then gets the gradient instead of the parameters.
+    # If `can_flatten()`, an optimiser may set this to a flat leaf tensor that shares the
+    # parameters' memory. That tensor then gets the gradient instead of the parameters.
     flat_parameters: Tensor | None = None
 
     def can_flatten(self) -> bool:

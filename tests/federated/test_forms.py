@@ -144,7 +144,7 @@ def extracted(fps=25.0, **settings):
             "only its features have named columns",
         ),
         (extracted(), FeatureSchema(False, 2), "only the others' features have the records"),
-        (extracted(), extracted(size=64), "but with size 64, not 32"),
+        (extracted(), extracted(size=64), "made with size 64, not 32"),
         (
             extracted(backbone="/secret"),
             extracted(digest="2"),

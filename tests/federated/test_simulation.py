@@ -17,7 +17,7 @@ from dass.federated.config import Plan
 from dass.federated.coordinator import Coordinator
 from dass.federated.frames import Videos
 from dass.federated.site import Site
-from dass.inference.normalization import as_normalization, measure_channels
+from dass.inference.inputs import as_normalization, measure_channels
 from dass.runs.record import SegmentationFolder
 from dass.training import TrainConfig, evaluate_run, train
 from tests.federated.conftest import TINY, Heard

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import dass_kernels as dk
 from dass.data import read_split
 from dass.models import build
-from dass.models.positions import _kept as kept_positions
+from dass.models.stages import _kept as kept_positions
 from dass.runs.optimizers import FlatAdam, WeightAverage
 from dass.training.batches import Batch
 from dass.training.steps import Step

@@ -12,14 +12,13 @@ from dass import DassError
 from dass.data.dataset import Video
 from dass.data.features import wrap_features
 from dass.data.synthetic import CLASSES
-from dass.inference.normalization import as_normalization, measure_channels
+from dass.inference.inputs import as_normalization, measure_channels
 from dass.metrics.segments import segments
-from dass.models.recipe import Recipe
+from dass.models.segmenter import Recipe
 from dass.runs.record import SegmentationFolder
 from dass.training import Monitor, TrainConfig, batches, train
-from dass.training.augmentation import Augmenter
+from dass.training.augmentation import Augmenter, measure_classes, predictability
 from dass.training.batches import Examples
-from dass.training.class_noise import measure_classes, predictability
 from dass.training.trainer import Trainer
 
 ORDERS = [[0, 1, 2, 1, 0], [0, 1, 2, 0], [0, 1, 2, 1, 0], [2, 1, 0]]

@@ -7,7 +7,7 @@ import dass_kernels as dk
 from dass import DassError
 from dass.models import MultiStageTCN, build, import_state_dict
 from dass.models.asrf import refine_with_boundaries
-from dass.models.positions import position_table
+from dass.models.stages import position_table
 from testing import tensors
 from testing.compare import assert_all_close, assert_close
 from testing.models import SMALL, SMALL_MODELS, VARIANTS, without_dropout

@@ -9,7 +9,7 @@ from torch import nn
 
 from dass import DassError, load
 from dass.models import MODELS, MultiStageTCN, Output, Segmenter, chunks
-from dass.models.recipe import Recipe
+from dass.models.segmenter import Recipe
 from dass.models.spec import ModelSpec
 from dass.training import train
 

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from dass.tubes import linking
+from dass.tubes import tracking
 from dass.tubes.boxes import Detections, box_iou
 from dass.tubes.labelling import track_labels
 from dass.tubes.tracking import find_tracks
@@ -34,7 +34,7 @@ def test_viterbi_finds_what_exhaustive_search_does(seed):
     boxes, scores = [own.boxes for own in frames], [own.scores.T for own in frames]
     is_taken = [np.zeros(own.shape, bool) for own in scores]
     for _ in range(2):
-        for label, path in enumerate(np.array(linking.best_paths(boxes, scores, is_taken)).T):
+        for label, path in enumerate(np.array(tracking.best_paths(boxes, scores, is_taken)).T):
             free = [np.flatnonzero(~taken[label]) for taken in is_taken]
             best = max(worth(frames, other, label) for other in itertools.product(*free))
             assert worth(frames, path, label) == pytest.approx(best)
@@ -46,16 +46,16 @@ def test_viterbi_finds_what_exhaustive_search_does(seed):
 def test_a_tube_does_not_jump_to_a_better_box_that_it_does_not_touch():
     left, right = [0, 0, 10, 10], [50, 0, 60, 10]
     frames = [found([*left, 0.3, 1, 0], [*right, score, 1, 0]) for score in (0.01, 1, 0.01, 0.01)]
-    tubes = [own for own in linking.link(frames, ["a", "b"]) if own.label == "a"]
+    tubes = [own for own in tracking.link(frames, ["a", "b"]) if own.label == "a"]
     assert [own.boxes.tolist() for own in tubes] == [[left] * 4, [right] * 4]
     assert [own.score for own in tubes] == pytest.approx([0.3, 1.03 / 4])
 
 
 def test_an_empty_frame_borrows_the_nearest_boxes_and_the_earlier_on_a_tie():
     frames = [found([x, 0, x + 9, 9, 1, 1, 0]) if x else found() for x in (0, 1, 0, 0, 0, 2, 0)]
-    assert linking.link(frames, ["a", "b"])[0].boxes[:, 0].tolist() == [1, 1, 1, 1, 2, 2, 2]
-    assert linking.link([found()] * 3, ["a", "b"]) == []
-    (one, _) = linking.link([found([0, 0, 9, 9, 0.2, 1, 0], [1, 0, 9, 9, 0.9, 1, 0])], ["a", "b"])
+    assert tracking.link(frames, ["a", "b"])[0].boxes[:, 0].tolist() == [1, 1, 1, 1, 2, 2, 2]
+    assert tracking.link([found()] * 3, ["a", "b"]) == []
+    (one, _) = tracking.link([found([0, 0, 9, 9, 0.2, 1, 0], [1, 0, 9, 9, 0.9, 1, 0])], ["a", "b"])
     assert one.score == 0.9
 
 
@@ -66,8 +66,8 @@ def test_the_work_of_linking_is_linear_in_the_frames(monkeypatch):
         sizes.append((overlaps := box_iou(first, second)).size)
         return overlaps
 
-    monkeypatch.setattr(linking, "box_iou", counted)
-    linking.link([found([0, 0, 9, 9, 1, 1, 0], [5, 0, 20, 9, 1, 1, 0])] * 500, ["a", "b"])
+    monkeypatch.setattr(tracking, "box_iou", counted)
+    tracking.link([found([0, 0, 9, 9, 1, 1, 0], [5, 0, 20, 9, 1, 1, 0])] * 500, ["a", "b"])
     assert sum(sizes) == 2 * 499 * 2**2
 
 

@@ -11,8 +11,15 @@ from dass.tubes.backbones import load_resnet
 from dass.tubes.boxes import fit_anchors
 from dass.tubes.corpus import read_corpus
 from dass.tubes.detection import detect, select_boxes
-from dass.tubes.network import GramAttention, GridOutput, Truth, decode_boxes, yowo_loss
-from dass.tubes.record import Record, build_network
+from dass.tubes.network import (
+    GramAttention,
+    GridOutput,
+    Record,
+    Truth,
+    build_network,
+    decode_boxes,
+    yowo_loss,
+)
 from dass.tubes.sampling import StoredVideo
 from dass.video.store import Store
 from tests.video.conftest import save_backbone

@@ -3,7 +3,7 @@ import pytest
 
 from dass.tubes.box_tables import read_box_table
 from dass.tubes.boxes import tube_iou, tubes_of
-from dass.tubes.scores import VIDEO_THRESHOLDS, MeanAP, boxes_of_frames, boxes_of_tubes
+from dass.tubes.evaluation import VIDEO_THRESHOLDS, MeanAP, boxes_of_frames, boxes_of_tubes
 from dass.tubes.ucf_layout import read_ucf_tubes
 from testing.shared import shared
 from tests.tubes.conftest import found, tube

@@ -15,7 +15,7 @@ from dass.video.two_stream import Config
 from dass.video.two_stream.classifier import fit_svm, fused
 from dass.video.two_stream.clips import Clip, Sample, find_clips, stacked
 from dass.video.two_stream.network import TwoStream, multi_task_loss
-from dass.video.two_stream.sampling import ClassClips, draw_batch, held_out
+from dass.video.two_stream.training import ClassClips, draw_batch, held_out
 from testing.films import sliding, write_film
 
 TINY = Config.preset(

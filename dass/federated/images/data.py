@@ -18,7 +18,7 @@ from dass.data.readers.arrays import read_container
 from dass.errors import DassError
 from dass.federated.config import Config, Plan
 from dass.federated.site_data import FeatureSchema
-from dass.inference.normalization import Normalization
+from dass.inference.inputs import Normalization
 from dass.models.partial_loss import back_cross_entropy
 from dass.models.segmenter import Output
 from dass.training.batches import Batch
