@@ -12,9 +12,14 @@ SHARED = Path(os.environ.get("DASS_TEST_DATA") or ROOT.parent / "shared")
 
 
 def shared(relative):
+    """The path of a file or folder in the data folder.
+
+    The calling test is skipped if there is no data folder, and fails if the folder lacks the path.
+    """
     path = SHARED / relative
     if not path.exists():
-        pytest.skip(f"{relative} is not in {SHARED}; set DASS_TEST_DATA to the folder that has it")
+        stop = pytest.fail if SHARED.is_dir() else pytest.skip
+        stop(f"{relative} is not in {SHARED}; set DASS_TEST_DATA to the folder that has it")
     return path
 
 
