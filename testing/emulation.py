@@ -1,7 +1,6 @@
 """Runs the GPU kernels' own source on the CPU, and watches their memory accesses."""
 
 import ctypes
-import dataclasses
 import functools
 import hashlib
 import importlib.util
@@ -28,12 +27,11 @@ GUARD_BYTES, GUARD_PATTERN = 4096, 0xFF
 
 def build_emulated_cuda(sanitizer=""):
     """csrc/cuda compiled against testing/emulator. The result is kept until a source changes."""
-    sources = [ROOT / "csrc/bindings/cuda.cpp", ROOT / "testing/emulator/instructions.cpp"]
+    bindings = ROOT / "csrc/bindings/cuda.cpp"
+    sources = [bindings, ROOT / "testing/emulator/instructions.cpp"]
     sources += sorted(ROOT.glob("csrc/cuda/*.cu"))
     headers = sorted([*ROOT.glob("csrc/cuda/*h"), *ROOT.glob("testing/emulator/*")])
     flags = ["-std=c++17", "-fPIC", "-pthread", "-fno-strict-aliasing", "-fvisibility=hidden"]
-    # A fortified _longjmp refuses to change stacks.
-    flags += ["-U_FORTIFY_SOURCE"]
     flags += (
         ["-O1", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all"] if sanitizer else ["-O2"]
     )
@@ -44,16 +42,24 @@ def build_emulated_cuda(sanitizer=""):
     )
     folder = ROOT / "build/emulator" / digest.hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
+    header = folder / "precompiled.h"
 
     def compile_one(source):
         output = folder / f"{source.stem}.o"
-        subprocess.run(["g++", *flags, "-x", "c++", "-c", source, "-o", output], check=True)
+        own = ["-include", header]
+        if source == bindings:
+            # Optimising pybind11 is slow, and only the benchmarks of the host's time need it.
+            own = ["-O0"] if sanitizer else []
+        subprocess.run(["g++", *flags, *own, "-x", "c++", "-c", source, "-o", output], check=True)
         return output
 
     with FileLock(folder / "lock"):
         if not (folder / "_cuda.so").exists():
+            header.write_text("#include <cuda_runtime.h>\n")
+            subprocess.run(["g++", *flags, "-x", "c++-header", header], check=True)
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 objects = list(pool.map(compile_one, sources))
+            header.with_suffix(".h.gch").unlink()
             subprocess.run(
                 ["g++", *flags, "-shared", *objects, "-o", folder / "_cuda.so"], check=True
             )
@@ -134,53 +140,6 @@ def _triton_bounds_checks():
         yield
 
 
-@contextmanager
-def _quicker_interpreter():
-    """Leaves out work that takes most of its time and changes no result."""
-    from triton.language import core
-    from triton.runtime import interpreter
-
-    patched = set()
-    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
-
-    def launch_afresh(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
-
-    def patch_once_a_launch(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch_language(function)
-
-    block_types, make_block_type = {}, core.block_type.__init__
-
-    def make_each_block_type_once(self, element, shape):
-        key = element.name, *map(int, shape)
-        if key not in block_types:
-            make_block_type(self, element, shape)
-            block_types[key] = vars(self)
-        self.__dict__ = block_types[key]
-
-    numpy_dtypes, find_numpy_dtype = {}, interpreter._get_np_dtype
-
-    def find_each_dtype_once(dtype):
-        if dtype.name not in numpy_dtypes:
-            numpy_dtypes[dtype.name] = find_numpy_dtype(dtype)
-        return numpy_dtypes[dtype.name]
-
-    # It works out every overflow check, and then ignores them outside debug mode.
-    builder = interpreter.interpreter_builder
-    options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    with (
-        mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
-        mock.patch.object(interpreter, "_patch_lang", patch_once_a_launch),
-        mock.patch.object(builder, "options", options),
-        mock.patch.object(core.block_type, "__init__", make_each_block_type_once),
-        mock.patch.object(interpreter, "_get_np_dtype", find_each_dtype_once),
-    ):
-        yield
-
-
 def _bfloat16_rounded_to_nearest():
     """The interpreter cuts a float32 down to bfloat16, where a GPU rounds it."""
     import triton.language as tl
@@ -189,6 +148,8 @@ def _bfloat16_rounded_to_nearest():
     convert = interpreter._convert_float
 
     def rounded(values, source, target, mode):
+        if (source, target) == (tl.bfloat16, tl.float32):
+            return values.astype(np.uint32) << 16
         if (source, target) != (tl.float32, tl.bfloat16):
             return convert(values, source, target, mode)
         return torch.tensor(np.array(values)).bfloat16().view(torch.uint16).numpy()
@@ -292,8 +253,10 @@ def emulate(*backends):
     with ExitStack() as stack:
         stack.enter_context(no_choices())
         if "triton" in backends:
+            from testing.quick_interpreter import quicker_interpreter
+
             stack.enter_context(_triton_bounds_checks())
-            stack.enter_context(_quicker_interpreter())
+            stack.enter_context(quicker_interpreter())
             stack.enter_context(_bfloat16_rounded_to_nearest())
         if "cuda" in backends:
             stack.enter_context(_cuda_backend_on_the_cpu())

@@ -1,11 +1,10 @@
 // A launch's threads on the CPU.
 //
-// A block's threads are fibres that barriers switch between. Under a sanitizer they are real
+// A block's threads are fibres that barriers switch between. Under ThreadSanitizer they are real
 // threads, and two blocks run at once, so that races within and between blocks show.
 #pragma once
 
 #include <pthread.h>
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <cstdint>
@@ -97,7 +96,7 @@ inline Thread& thread() { return block->threads[threadIdx.x]; }
 
 enum class Barrier { warp, block, end };
 
-#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+#ifdef __SANITIZE_THREAD__
 
 // The block's, and then each warp's.
 inline thread_local pthread_barrier_t* barriers;
@@ -134,20 +133,22 @@ inline void run(const Launch& launch) {
 
 #else
 
-// Each fibre is started once, and then runs one thread after another. They switch with _longjmp,
-// since swapcontext makes a system call.
+// Each fibre is started once, and then runs one thread after another. They switch with the
+// compiler's own longjmp: swapcontext makes a system call, and at the C library's longjmp
+// AddressSanitizer forgets the bounds of the arrays on the stack.
+#define DASS_SWITCHES_STACKS __attribute__((noinline, no_sanitize("address", "undefined")))
 class Fibres {
  public:
-  void yield(Barrier barrier) {
+  DASS_SWITCHES_STACKS void yield(Barrier barrier) {
     reached_ = barrier;
-    if (!_setjmp(fibres_[threadIdx.x]->place)) _longjmp(scheduler_, 1);
+    if (!__builtin_setjmp(fibres_[threadIdx.x]->place)) jump(scheduler_);
   }
 
   // Runs the thread up to its next barrier.
-  __attribute__((noinline)) Barrier resume(unsigned thread) {
+  DASS_SWITCHES_STACKS Barrier resume(unsigned thread) {
     threadIdx = {thread, 0};
-    if (_setjmp(scheduler_)) return reached_;
-    if (fibres_[thread]) _longjmp(fibres_[thread]->place, 1);
+    if (__builtin_setjmp(scheduler_)) return reached_;
+    if (fibres_[thread]) jump(fibres_[thread]->place);
     fibres_[thread].reset(new Fibre);
     ucontext_t context;
     getcontext(&context);
@@ -159,14 +160,17 @@ class Fibres {
   }
 
  private:
+  using Place = void* [5];
   struct Fibre {
-    jmp_buf place;
-    char stack[64 << 10];
+    Place place;
+    char stack[256 << 10];
   };
+  // It must not be in the function that calls __builtin_setjmp.
+  DASS_SWITCHES_STACKS static void jump(Place place) { __builtin_longjmp(place, 1); }
   static void main();
 
   std::unique_ptr<Fibre> fibres_[1024];
-  jmp_buf scheduler_;
+  Place scheduler_;
   Barrier reached_;
 };
 inline thread_local Fibres fibres;
