@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib
 import os
 import pkgutil
@@ -30,6 +31,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """A long test that started last would leave the other workers idle."""
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
+def pytest_collection_finish():
+    """The modules and the collected tests live to the end, so the collector need not scan them."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

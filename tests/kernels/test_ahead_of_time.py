@@ -43,12 +43,13 @@ def assert_tile_rule(kernels):
 
 
 @pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
-def test_the_tile_rule_holds_under_the_triton_that_miscompiles_larger_tiles(precision, tmp_path):
+def test_the_tile_rule_holds_under_the_triton_that_miscompiles_larger_tiles(precision):
     folder = Path(sys.prefix, "triton-3.6")
     if not folder.is_dir():
         pytest.skip(f"`make test` installs Triton 3.6 in {folder}")
     # Its own cache, which must not hand kernels without machine code to a real run.
-    variables = {"PYTHONPATH": str(folder), "TRITON_CACHE_DIR": str(tmp_path)}
+    cache = Path(pytest.importorskip("triton").knobs.cache.dir, "without-machine-code")
+    variables = {"PYTHONPATH": str(folder), "TRITON_CACHE_DIR": str(cache)}
     kernels = compiled("90", precision, DASS_TEST_PTX_ONLY="1", **variables)
     assert {kernel["triton"] for kernel in kernels} == {"3.6.0"}
     assert_tile_rule(kernels)

@@ -70,6 +70,7 @@ def test_two_hundred_lengths_compile_once_in_one_graph(op):
     assert "dass_kernels" in counter.graphs[0].print_readable(print_output=False)
 
 
+@pytest.mark.long
 def test_a_whole_model_trains_under_inductor():
     model = build("dass", 6, 3, n_stages=2, n_layers=4, n_features=8, dropout=0, input_dropout=0)
 

@@ -125,6 +125,7 @@ def test_the_cuda_backend_refuses_cpu_tensors():
         dk.ltam(torch.randn(1, 2, 9))
 
 
+@pytest.mark.long
 @pytest.mark.without_gpu
 @pytest.mark.parametrize(
     ("sanitizer", "library"), [("address,undefined", "asan"), ("thread", "tsan")]
