@@ -2,13 +2,19 @@ PYTHON ?= python3
 # The version that the tests and figures are from. Any from 2.11 works.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Few of the installed modules are ever imported, so pip compiles none, and Python must keep the
+# bytecode of those that it imports.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 OLDEST_TESTS ?= golden or first_use or half_precision or opcheck or in_one_graph or export or 90-tf32 or test_stage
 
 # A worker for each core, so no worker's threads may spin.
 SHARED_CORES := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-oldest lint benchmark accuracy gpu-check
+.PHONY: dev demo test test-oldest lint benchmark accuracy gpu-check
+
+dev: .venv/.dev
 
 demo: .venv/.installed
 	$(BIN)/dass demo
@@ -41,20 +47,20 @@ gpu-check:
 
 .venv/.torch:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)'
+	$(INSTALL) '$(TORCH)'
 	touch $@
 
 .venv/.installed: .venv/.torch pyproject.toml setup.py $(wildcard csrc/*/*)
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/.dev: .venv/.torch pyproject.toml setup.py $(wildcard csrc/*/*)
-	DASS_CPU=1 $(BIN)/pip install --quiet --editable '.[dev]'
+	DASS_CPU=1 $(INSTALL) --editable '.[dev]'
 	touch $@ .venv/.installed
 
 # The oldest supported Triton, which the tests compile the kernels with too.
 .venv/triton-3.6: | .venv/.dev
-	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
+	$(INSTALL) --no-deps --target $@ triton==3.6.0
 
 .venv-oldest/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
