@@ -43,6 +43,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """Triton's bindings would report frozen objects as leaks when Python exits."""
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_restored():
     threads = torch.get_num_threads()
