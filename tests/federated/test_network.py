@@ -71,6 +71,7 @@ class Command:
             os.killpg(self.process.pid, 0)
 
 
+@pytest.mark.long
 def test_three_sites_in_their_own_processes_survive_deaths(config, tmp_path):
     data, run = tmp_path / "data", tmp_path / "run"
     write_synthetic_data(data, videos=11, channels=10, actions=8)

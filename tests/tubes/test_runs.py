@@ -19,6 +19,7 @@ from tests.stack.conftest import snapshot
 from tests.tubes.conftest import write_scenes
 
 
+@pytest.mark.long
 def test_from_videos_to_tubes_that_start_and_end_with_the_action(dass, resnet, tmp_path):
     data, run = write_scenes(tmp_path / "data", 10), tmp_path / "run"
     for path in (data / "boxes").iterdir():
