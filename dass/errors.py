@@ -7,6 +7,14 @@ class DassError(ValueError):
     """Something that the user can fix. The message is one line, and names the file at fault."""
 
 
+class SeveralErrors(DassError):
+    """Several faults of one file. It reads as the first, and `dass check` lists them all."""
+
+    def __init__(self, first: str, *others: str) -> None:
+        super().__init__(first)
+        self.messages = [first, *others]
+
+
 class MissingExtraError(DassError, ImportError):
     """An optional part of the package is not installed."""
 

@@ -51,6 +51,13 @@ class Annotation:
         return options.fps or (self.fps if self.seconds else None)
 
 
+class Placement(NamedTuple):
+    """Labels on frames: sorted spans that leave no gap, and remarks on how they were placed."""
+
+    spans: list[Span]
+    notes: list[str]
+
+
 def from_frame_labels(path: Path, labels: Iterable[tuple[int, str]]) -> Annotation:
     """Builds spans from a (line number, label) for each frame. An empty label is a gap."""
     spans, start = [], 0
@@ -69,7 +76,7 @@ def on_frames(
     options: ReadOptions,
     source: str,
     times: NDArray[np.float64] | None = None,
-) -> list[Span]:
+) -> Placement:
     """Returns sorted spans in whole frames, with the gaps between them labelled as background.
 
     `source` describes the features in errors, such as "a.npy has shape (8, 100)". `times` has each
@@ -82,7 +89,7 @@ def on_frames(
                 f"{source}, but {path} has {annotation.count} labels; they may differ by "
                 f"{FRAME_TOLERANCE} frames at most"
             )
-        return _fill_with_background(spans, min(frames, annotation.count), options)
+        return Placement(_fill_with_background(spans, min(frames, annotation.count), options), [])
 
     units = _choose_units(annotation, spans, frames, options)
     rate, slack = 1.0, float(FRAME_TOLERANCE)
@@ -114,7 +121,7 @@ def on_frames(
             placed[-1] = other._replace(end=max(other.end, span.end))
         elif span.start < span.end:
             placed.append(span)
-    return _fill_with_background(placed, frames, options)
+    return Placement(_fill_with_background(placed, frames, options), [])
 
 
 def _choose_units(

@@ -12,7 +12,7 @@ from dass.data.options import ReadOptions
 from dass.data.readers.label_tables import read_label_table
 from dass.data.readers.registry import LABEL_READERS, read_annotations
 from dass.data.splits import bare_name
-from dass.errors import DassError
+from dass.errors import DassError, SeveralErrors
 from dass.files import TABLE_SUFFIXES, visible_files
 
 LABEL_FOLDERS = ("groundTruth", "labels")
@@ -36,8 +36,8 @@ class Problems:
         except DassError as error:
             if not self.collect:
                 raise
-            if str(error) not in self.found:
-                self.found.append(str(error))
+            messages = error.messages if isinstance(error, SeveralErrors) else [str(error)]
+            self.found = list(dict.fromkeys([*self.found, *messages]))
 
 
 class Files:

@@ -45,6 +45,28 @@ class ReadOptions(Settings):
     fps: Positive | None = setting(
         None, "Feature frames per second, for labels and predictions in seconds.", FEATURE_FLAGS
     )
+    keep_columns: list[str] | None = setting(
+        None,
+        "A table's column to use as a feature, by name or by a pattern such as 'acc_*'. "
+        "Repeatable. By default all but times, counters, text and copies of the labels.",
+        FEATURE_FLAGS,
+        flag="--column",
+    )
+    drop_columns: list[str] | None = setting(
+        None,
+        "A table's column to ignore, by name or pattern. Repeatable. An ignored frame or time "
+        "column does not place the rows.",
+        FEATURE_FLAGS,
+        flag="--drop-column",
+    )
+    label_column: str | None = setting(
+        None, "The heading of the column that holds the labels, in a table of labels.", LABEL_FLAGS
+    )
+    label_fps: Positive | None = setting(
+        None,
+        "The frame rate at which the labels count frames, if the features have another.",
+        LABEL_FLAGS,
+    )
     units: str | None = setting(
         None,
         "The units of segments' starts and ends, if the file does not show them: frames (from 0, "

@@ -59,9 +59,9 @@ def _align_one(
         if fits and SECONDS not in (annotation.units, options.units):
             origin = None
     if origin is None:
-        return Alignment(features, on_frames(annotation, frames, options, source), frames)
+        return Alignment(features, on_frames(annotation, frames, options, source).spans, frames)
     spans = []
-    for span in on_frames(annotation, origin.video_frames, options, source, origin.times):
+    for span in on_frames(annotation, origin.video_frames, options, source, origin.times).spans:
         start, end = origin.picked.searchsorted([span.start, span.end]).tolist()
         spans += [span._replace(start=start, end=end)] if start < end else []
     return Alignment(features, spans, origin.video_frames)

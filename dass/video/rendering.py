@@ -88,7 +88,7 @@ def _read(path: Path, video: Path, times: NDArray[np.float64], options: ReadOpti
             raise DassError(f"{path}: holds several videos, and none is {video.stem}")
         found = {"": list(found.values())[index]}
     (annotation,) = found.values()
-    spans = on_frames(annotation, frames, options, f"{video} has {frames} frames", times)
+    spans = on_frames(annotation, frames, options, f"{video} has {frames} frames", times).spans
     known = classes_of([(path, spans)], str(path))
     names = [known.names[index] for index in resolve_labels(spans, known, path).tolist()]
     # The labels may stop a frame or two early.
