@@ -1,6 +1,6 @@
 """The errors that users see."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 
 class DassError(ValueError):
@@ -27,3 +27,9 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def one_line(error: Exception) -> str:
     """Another library's message, short enough for one of ours."""
     return " ".join(str(error).split())[:300]
+
+
+def some(names: Iterable[object], most: int = 12) -> str:
+    """A list for a message, cut short with a count of the rest."""
+    texts = list(map(str, names))
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if texts[most:] else "")

@@ -89,11 +89,6 @@ def _notes(data: DataSet, videos_by_class: list[set[str]]) -> list[str]:
             "There are no splits; training will write the ones shown. Pass --group-by to keep "
             "each subject's videos in one fold."
         )
-    else:
-        listed = {name.casefold() for fold in data.folds.values() for part in fold for name in part}
-        files = {*data.folder.features.paths, *data.folder.without_features}
-        if unused := sorted(name for name in files if name.casefold() not in listed):
-            notes.append(f"These videos are in no split: {', '.join(unused[:12])}.")
     if not data.problems.found:
         for number, fold in data.folds.items():
             pairs = zip(data.classes.names, videos_by_class, strict=True)

@@ -17,11 +17,15 @@ from dass.data.classes import (
     resolve_labels,
     write_mapping,
 )
-from dass.data.features import Features, Scratch, open_features
+from dass.data.columns import chosen_by_user, find_non_features
+from dass.data.feature_files import FeatureFile, open_features
+from dass.data.features import Features, Scratch
 from dass.data.folder import DataFolder, Problems
-from dass.data.options import ReadOptions
+from dass.data.notes import common_rate, describe_recordings
+from dass.data.options import FRAMES_FIRST, ReadOptions
 from dass.data.orientation import Alignment, LayoutVote, Recording, align
 from dass.data.origins import Extraction
+from dass.data.readers.tables import matches_any
 from dass.data.splits import Fold
 from dass.errors import DassError
 
@@ -125,8 +129,8 @@ class DataSet:
         test_only: Whether to skip the splits' lists of training videos.
         whole: If the folder has no splits, make none: all its videos are for training or, with
             `test_only`, for testing.
-        columns: The columns that feature tables must have, in order; by default those that most
-            of the tables have.
+        channels, columns: Those of a trained run, which feature tables must then give. By default
+            the columns are chosen from the tables.
         collect_problems: Whether to list problems in `problems.found` instead of raising the first.
         on_progress: Called with (steps done, steps in all) as the files are read.
 
@@ -150,11 +154,12 @@ class DataSet:
         *,
         test_only: bool = False,
         whole: bool = False,
+        channels: int | None = None,
         columns: list[str] | None = None,
         collect_problems: bool = False,
         on_progress: OnProgress | None = None,
     ) -> None:
-        self.root, self.options = Path(root), options
+        self.root, self.options, self._test_only = Path(root), options, test_only
         self.problems = Problems(collect_problems)
         self.folder = DataFolder(self.root, options, self.problems)
         self.notes: list[str] = []
@@ -162,7 +167,8 @@ class DataSet:
         self.folds: dict[int, Fold] = {}
         self.groups: dict[str, str] = {}
         self.classes, self.channels, self.fps = ClassNames([], ""), 0, options.fps
-        self.columns = columns
+        self.columns, self._run_channels = columns, channels or (columns and len(columns)) or None
+        self._left_out: dict[str, str] = {}
         self.extraction: Extraction | None = None
         self.mapping = self.root / "mapping.txt"
         self.makes_mapping = not self.mapping.exists()
@@ -252,7 +258,7 @@ class DataSet:
         for done, name in enumerate(names, start=1):
             file = annotation = None
             with self.problems.catch():
-                file = open_features(self.folder.features.find(name), self.options, scratch)
+                file = self._open(self.folder.features.find(name), scratch)
             with self.problems.catch():
                 annotation = self.folder.annotation(name)
             if annotation and self.classes.names:
@@ -266,14 +272,39 @@ class DataSet:
             if file and name not in recordings and not self.options.fill_gaps:
                 with self.problems.catch():
                     longest = max(file.orientations(self.options.layout), key=lambda f: f.frames)
-                    longest.check_finite()
+                    file.checked(longest, None, False, scratch)
             if on_progress:
                 on_progress(done, 2 * len(names))
         if not names:
-            self.problems.add(f"{self.root}: no video has both features and labels")
+            unread = "".join(
+                f"; {path} is not read, because of its ending" for path in self.folder.skipped[:1]
+            )
+            self.problems.add(f"{self.root}: no video has both features and labels{unread}")
         if recordings:
             with self.problems.catch():
                 self._build_videos(recordings, scratch, on_progress)
+
+    def _open(self, path: Path, scratch: Scratch) -> FeatureFile:
+        if self._run_channels is None:
+            return chosen_by_user(open_features(path, self.options, scratch), self.options)
+        file = open_features(path, self.options.for_run(self.columns), scratch)
+        return file.for_run(self._run_channels, self.columns)
+
+    def _choose_columns(self, recordings: dict[str, Recording]) -> None:
+        """Leaves the answers and counters out of each recording's table."""
+        headings = {name: None for r in recordings.values() for name in r.file.left_out}
+        for pattern in self.options.drop_columns or ():
+            if not any(matches_any(name, [pattern]) for name in headings):
+                self.problems.add(
+                    f"{self.root}: no table has a column for --drop-column {pattern!r}"
+                )
+        trainings = [fold.train or list(recordings) for fold in self.folds.values()]
+        self._left_out = find_non_features(recordings, trainings or [recordings], self.options)
+        for name, (file, annotation, alignments) in recordings.items():
+            if alignments[0].features.layout == FRAMES_FIRST and self._left_out.keys() & set(
+                file.names
+            ):
+                recordings[name] = align(file.without(self._left_out), annotation, self.options)
 
     def _build_videos(
         self, recordings: dict[str, Recording], scratch: Scratch, on_progress: OnProgress | None
@@ -282,6 +313,8 @@ class DataSet:
         with self.problems.catch():
             origins = {r.file.source: r.file.origin for r in recordings.values()}
             self.extraction = Extraction.shared_by(origins)
+        if self._run_channels is None:
+            self._choose_columns(recordings)
         vote, alignments = LayoutVote(list(recordings.values())), {}
         self.channels, self.columns = vote.channels, self.columns or vote.columns
         for name, recording in recordings.items():
@@ -295,7 +328,20 @@ class DataSet:
             self._add_video(name, recordings[name], alignment, scratch)
             if on_progress:
                 on_progress(len(alignments) + done, 2 * len(alignments))
-        self._add_notes(recordings, alignments)
+        self.notes = [
+            *describe_recordings(recordings, alignments, self._left_out, self.options),
+            *self.folder.describe_unused(
+                None if self.makes_splits or self._test_only else self.folds
+            ),
+        ]
+        self.fps = self.options.fps or common_rate(recordings.values(), self.options)
+        if made := self.extraction:
+            self.fps = made.fps
+            if made.fps is None:
+                self.notes.append(
+                    f"The videos have {made.lowest_fps:g} to {made.highest_fps:g} frames a "
+                    "second; pass --fps to dass extract to resample them to one rate."
+                )
 
     def _add_video(
         self, name: str, recording: Recording, alignment: Alignment, scratch: Scratch
@@ -311,40 +357,6 @@ class DataSet:
             stored = recording.file.checked(cut, self.columns, self.options.fill_gaps, scratch)
         if labels is not None and stored is not None:
             self.videos[name] = Video(name, stored, labels)
-
-    def _add_notes(
-        self, recordings: dict[str, Recording], alignments: dict[str, Alignment]
-    ) -> None:
-        trimmed = [
-            f"{name} has {alignment.frames} frames and {count} labels"
-            for name, alignment in alignments.items()
-            if (count := recordings[name].annotation.count) not in (None, alignment.frames)
-        ]
-        if trimmed:
-            self.notes.append(
-                f"Features and labels differ in length in {len(trimmed)} of {len(alignments)} "
-                f"videos ({trimmed[0]}), and were cut to the shorter."
-            )
-        if columns := {name: None for r in recordings.values() for name in r.file.left_out}:
-            self.notes.append(
-                "Columns left out of the features, because they look like text, time, "
-                f"frame numbers or labels: {', '.join(list(columns)[:12])}."
-            )
-        self.notes += {note: None for r in recordings.values() for note in r.annotation.notes}
-        unlabelled = [n for n in self.folder.features.paths if self.folder.names.find(n) is None]
-        if unlabelled and self.makes_splits:
-            self.notes.append(
-                f"These videos have no labels and are left out: {', '.join(unlabelled[:12])}."
-            )
-        rates = {r.annotation.rate(self.options) for r in recordings.values()} - {None}
-        self.fps = rates.pop() if len(rates) == 1 else None
-        if made := self.extraction:
-            self.fps = made.fps
-            if made.fps is None:
-                self.notes.append(
-                    f"The videos have {made.lowest_fps:g} to {made.highest_fps:g} frames a "
-                    "second; pass --fps to dass extract to resample them to one rate."
-                )
 
 
 def _refuse_title(recording: Recording, alignment: Alignment) -> None:

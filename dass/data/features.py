@@ -12,22 +12,25 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.data import limits
-from dass.data.options import CHANNELS_FIRST, FRAMES_FIRST, LAYOUTS, ReadOptions
-from dass.data.origins import Origin, origin_path, read_origin
+from dass.data.options import CHANNELS_FIRST, FRAMES_FIRST
+from dass.data.origins import Origin
 from dass.data.readers import tables
 from dass.data.readers.arrays import Opener
-from dass.data.readers.registry import FEATURE_READERS, read_features
+from dass.data.readers.registry import FEATURE_READERS
+from dass.data.splits import bare_name
 from dass.errors import DassError
 
-SUFFIXES = tuple(FEATURE_READERS)
+# A .txt file counts as features only in a folder that has none of these.
+SUFFIXES = tuple(suffix for suffix in FEATURE_READERS if suffix != ".txt")
 ASK_FOR_LAYOUT = f"pass --layout {CHANNELS_FIRST} or --layout {FRAMES_FIRST}"
 _VALUES_AT_ONCE, _ROWS_AT_ONCE = 2**22, 16
 
 
 def video_name(path: Path) -> str:
-    """Returns the file's stem, without the network's name that DeepLabCut appends."""
-    return re.sub(r"(?<=.)(DLC|DeepCut)_.*shuffle\d.*", "", path.stem)
+    """Returns the file's stem, without what DeepLabCut or SLEAP add to the video's name."""
+    if sleap := re.fullmatch(r"(?:.*?\.\d{3}_)?(.+?)(\.predictions)?(\.slp)?\.analysis", path.stem):
+        return bare_name(sleap[1])
+    return re.sub(r"(?<=.)((DLC|DeepCut)_.*shuffle\d|_superanimal_).*", "", path.stem)
 
 
 class Scratch:
@@ -64,6 +67,8 @@ class Features:
     step: int = 1
     order: list[int] | None = None
     origin: Origin | None = None
+    # From a table's clock: the start of each frame and the end of the last, in seconds.
+    times: NDArray[np.float64] | None = None
 
     def read(
         self, start: int = 0, stop: int | None = None, *, frugal: bool = True
@@ -139,80 +144,6 @@ def column_order(
         odd = next((name for name in wanted if tables.words(name) not in own), wanted[0])
         raise DassError(f"{source}: needs the column {odd!r} exactly once, like the other tables")
     return [own.index(name) for name in others]
-
-
-@dataclass(frozen=True)
-class FeatureFile:
-    """A feature file as it is stored, before it is known which axis is time."""
-
-    source: str
-    opener: Opener
-    shape: tuple[int, int]
-    columns: list[str] | None = None
-    left_out: Sequence[str] = ()
-    origin: Origin | None = None
-
-    def orientations(self, layout: str | None) -> list[Features]:
-        """Returns the features in each possible layout. Named columns mean a row for each frame."""
-        if self.origin or self.columns:
-            layout = CHANNELS_FIRST if self.origin else FRAMES_FIRST
-        sizes = {CHANNELS_FIRST: self.shape, FRAMES_FIRST: self.shape[::-1]}
-        return [
-            Features(self.source, self.opener, each, *sizes[each], origin=self.origin)
-            for each in (LAYOUTS if layout is None else [layout])
-        ]
-
-    def checked(
-        self, features: Features, columns: Sequence[str] | None, fill_gaps: bool, scratch: Scratch
-    ) -> Features:
-        """Orders the channels like `columns`, fills gaps if asked, and refuses NaN and infinity."""
-        features = features.reordered(column_order(self.columns, columns, self.source))
-        features = features.without_gaps(scratch) if fill_gaps else features
-        features.check_finite()
-        return features
-
-    def for_width(self, channels: int, layout: str | None) -> Features:
-        """Chooses the layout that gives a model's number of channels, for unlabelled features."""
-        fitting = [each for each in self.orientations(layout) if each.channels == channels]
-        if not fitting:
-            raise DassError(
-                f"{self.source}: has shape {self.shape}, but the model takes {channels} channels"
-            )
-        if len(fitting) > 1 and channels > 1:
-            raise self.layout_error()
-        return fitting[0]
-
-    def layout_error(self) -> DassError:
-        return DassError(
-            f"{self.source}: either axis of {self.shape} could be time; {ASK_FOR_LAYOUT}"
-        )
-
-
-def open_features(path: Path, options: ReadOptions, scratch: Scratch) -> FeatureFile:
-    """Opens a feature file of any format. One that cannot be mapped is unpacked into `scratch`."""
-    source, stored = str(path), read_features(path, options)
-    shape = _checked_shape(stored.values, source)
-    origin = read_origin(path) if stored.opener else None
-    if origin and shape != (origin.channels, len(origin.picked)):
-        raise DassError(
-            f"{path}: has shape {shape}, unlike the features that {origin_path(path).name} "
-            "describes; remove that file if you changed the features"
-        )
-    opener = stored.opener or scratch.store(stored.values, source)
-    return FeatureFile(source, opener, shape, stored.columns, stored.left_out, origin)
-
-
-def wrap_features(array: NDArray[Any]) -> FeatureFile:
-    return FeatureFile("features", lambda: array, _checked_shape(array, "features"))
-
-
-def _checked_shape(array: NDArray[Any], source: str) -> tuple[int, int]:
-    if array.dtype.kind not in "fiub":
-        raise DassError(f"{source}: holds {array.dtype}, not real numbers")
-    if array.ndim != 2 or array.size == 0:
-        raise DassError(f"{source}: has shape {array.shape}; expected (channels, frames)")
-    limits.check_extent(array.shape, source)
-    return array.shape[0], array.shape[1]
 
 
 def _as_float32(array: NDArray[Any]) -> NDArray[np.float32]:

@@ -1,7 +1,7 @@
 """Matches the files in a data set's folder to their videos."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,10 +9,11 @@ from dass.data import features
 from dass.data.annotations import Annotation
 from dass.data.classes import NameIndex
 from dass.data.options import ReadOptions
+from dass.data.origins import ENDING
 from dass.data.readers.label_tables import read_label_table
-from dass.data.readers.registry import LABEL_READERS, read_annotations
-from dass.data.splits import bare_name
-from dass.errors import DassError, SeveralErrors
+from dass.data.readers.registry import FEATURE_READERS, LABEL_READERS, read_annotations
+from dass.data.splits import Fold, bare_name
+from dass.errors import DassError, SeveralErrors, some
 from dass.files import TABLE_SUFFIXES, visible_files
 
 LABEL_FOLDERS = ("groundTruth", "labels")
@@ -48,15 +49,28 @@ class Files:
     ) -> None:
         self.folder, self.suffixes = folder, suffixes
         self.paths: dict[str, list[Path]] = defaultdict(list)
+        self.skipped: list[Path] = []  # the files that have another ending
+        self.name = name
         for path in visible_files(folder):
             # Excel's lock files start with ~$.
-            if path.suffix.lower() in suffixes and not path.name.startswith("~$"):
-                self.paths[name(path)].append(path)
+            if path.name.startswith("~$") or path.name.endswith(ENDING):
+                continue
+            (self.paths[name(path)] if path.suffix.lower() in suffixes else self.skipped).append(
+                path
+            )
         self.names = NameIndex(self.paths)
+
+    def spelling(self, video: str) -> str | None:
+        """The video's name here. `video` may be the whole stem of its file."""
+        return self.names.spelling(video) or self.names.spelling(self.name(Path(f"{video}.x")))
 
     def find(self, video: str, named_by: str = "") -> Path:
         """Returns the video's one file. `named_by` tells the error who asked for the video."""
-        if (name := self.names.spelling(video)) is None:
+        if (name := self.spelling(video)) is None:
+            for path in self.skipped:
+                if self.name(path).casefold() == video.casefold():
+                    endings = ", ".join(self.suffixes)
+                    raise DassError(f"{path}: is not read, as it ends in none of {endings}")
             raise DassError(
                 f"{self.folder / video}{self.suffixes[0]}: no such file, nor one that ends in "
                 f"{', '.join(self.suffixes[1:])}{named_by and f' (named by {named_by})'}"
@@ -65,6 +79,11 @@ class Files:
         if others:
             raise DassError(f"{first}: {others[0].name} is for the same video; keep one of them")
         return first
+
+
+def feature_files(folder: Path) -> Files:
+    files = Files(folder, features.SUFFIXES, features.video_name)
+    return files if files.paths else Files(folder, tuple(FEATURE_READERS), features.video_name)
 
 
 class DataFolder:
@@ -80,19 +99,34 @@ class DataFolder:
             found = (folders[name.casefold()] for name in names if name.casefold() in folders)
             return next(found, root / names[0])
 
-        self.features = Files(subfolder("features"), features.SUFFIXES, features.video_name)
+        self.features = feature_files(subfolder("features"))
         self.labels = Files(subfolder(*LABEL_FOLDERS), tuple(LABEL_READERS), lambda path: path.stem)
         # Labels by video, from tables that name the videos in a column.
         self.shared: dict[str, Annotation] = {}
-        self.videos = [name for name in self.labels.paths if self.features.names.spelling(name)]
-        self.without_features = [
-            name for name in self.labels.paths if self.features.names.find(name) is None
-        ]
+        self.videos = [name for name in self.labels.paths if self.features.spelling(name)]
+        self.without_features = [n for n in self.labels.paths if not self.features.spelling(n)]
         for name in list(self.without_features):
             with problems.catch():
                 self._read_shared(name, problems)
         self.videos = sorted([*self.videos, *self.shared])
         self.names = NameIndex(self.videos)
+        self.skipped = [*self.labels.skipped, *self.features.skipped]
+
+    def describe_unused(self, folds: Mapping[int, Fold] | None) -> list[str]:
+        """Names each file and recording that is left out. `folds` are the splits that were read."""
+        notes = []
+        if skipped := [Path(path.parent.name, path.name) for path in self.skipped]:
+            notes.append(f"These files are not read, because of their endings: {some(skipped)}.")
+        used = {self.features.spelling(video) for video in self.videos}
+        if unlabelled := [name for name in self.features.paths if name not in used]:
+            notes.append(f"These videos have no labels and are left out: {some(unlabelled)}.")
+        listed = {name for fold in (folds or {}).values() for part in fold for name in part}
+        if folds and (
+            unused := [n for n in [*self.videos, *self.without_features] if n not in listed]
+        ):
+            where = "no split" if len(folds) > 1 else f"neither list of split {min(folds)}"
+            notes.append(f"These videos are in {where}: {some(unused)}.")
+        return notes
 
     def _read_shared(self, name: str, problems: Problems) -> None:
         """Reads a label file that matches no feature file, if it is a table of several videos."""

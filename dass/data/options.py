@@ -1,7 +1,7 @@
 """The settings that say how to read a data set."""
 
-from dataclasses import dataclass, fields
-from typing import Annotated
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Self
 
 from annotated_types import Ge
 
@@ -87,6 +87,14 @@ class ReadOptions(Settings):
         None, "How many splits to make, if the data set has none. By default 5.", FOLD_FLAGS
     )
     group_by: str | None = setting(None, GROUP_BY_HELP, FOLD_FLAGS, is_path=names_a_table)
+
+    def for_run(self, columns: list[str] | None) -> Self:
+        """For files that must give a trained run's columns, whatever they would be used for now."""
+        return replace(self, keep_columns=columns or None)
+
+    def for_features(self) -> "ReadOptions":
+        """The options that a run applies to any new feature file."""
+        return ReadOptions(key=self.key, fill_gaps=self.fill_gaps, drop_columns=self.drop_columns)
 
     def reading(self) -> "ReadOptions":
         """Only these options, from a subclass that has more."""

@@ -95,7 +95,9 @@ def evaluate_run(
         raise DassError(f"{data}: the run's data set is no longer there; pass --data")
     given = own.overridden(options)
     number = config.split if split is None else split
-    videos = DataSet(data, given, [number], test_only=True, columns=record.columns).split(number)
+    videos = DataSet(
+        data, given, [number], test_only=True, channels=record.channels, columns=record.columns
+    ).split(number)
     for video in videos.test:
         digest = label_digest(video, videos.classes.names)
         for seen, how in (

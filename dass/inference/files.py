@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dass.data import features
-from dass.data.folder import Files
+from dass.data.folder import feature_files
 from dass.data.origins import origin_path
 from dass.errors import DassError
 from dass.files import refuse_existing
@@ -98,7 +98,7 @@ def predict_files(
 
 
 def _inputs(source: Path) -> dict[str, Path]:
-    inputs = Files(source, features.SUFFIXES, features.video_name).paths
+    inputs = feature_files(source).paths
     for first, *others in inputs.values():
         if others:
             raise DassError(f"{first}: {others[0].name} is for the same video; keep one of them")

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dass.data.dataset import Video
-from dass.data.features import Features, Scratch, open_features, wrap_features
+from dass.data.feature_files import open_features, wrap_features
+from dass.data.features import Features, Scratch
 from dass.data.options import ReadOptions
 from dass.data.origins import Extraction
 
@@ -33,7 +34,9 @@ def open_input(
         return source
     scratch = Scratch()
     if isinstance(source, Path | str):
-        file = open_features(Path(source), options, scratch)
+        file = open_features(Path(source), options.for_run(columns), scratch).for_run(
+            channels, columns
+        )
         if extraction:
             extraction.check(file.origin, file.source)
     elif isinstance(source, Tensor):

@@ -31,8 +31,9 @@ class Predictor:
     """A trained model with its classes. `dass.load` makes one.
 
     Each method takes one video's `features`: an array or tensor as (channels, frames) or
-    (frames, channels), or the path of a feature file. `options` may be `layout`, `key` and
-    `fill_gaps`, as for a data set. Results cover every frame, also if the model subsamples.
+    (frames, channels), or the path of a feature file. `options` may be `layout`, `key`,
+    `fill_gaps` and `drop_columns`, as for a data set.
+    Results cover every frame, also if the model subsamples.
     """
 
     model: Segmenter
@@ -63,7 +64,8 @@ class Predictor:
         Args:
             features: One video. If `dass extract` made the file, frame numbers and times are those
                 of the original video.
-            fps: Feature frames per second, for times. By default the run's, if it has one.
+            fps: Feature frames per second, for times. By default the run's, if it has one. A
+                table with a clock uses that instead.
 
         Returns:
             For each segment its `label`, `start_frame`, `end_frame` (exclusive), `start_seconds`,
@@ -80,6 +82,8 @@ class Predictor:
             times = fps and start / fps, fps and end / fps
             if origin:
                 times = float(origin.times[start]), float(origin.times[end])
+            elif opened.times is not None:
+                times = float(opened.times[start]), float(opened.times[end])
             mean = float(confidence[start:end].mean(dtype=np.float64))
             timed.append(TimedSegment(self.classes[label], start, end, *times, mean))
         return timed
@@ -108,7 +112,7 @@ class Predictor:
     def open(self, source: Source, **options: Any) -> Features:
         """Checks the features against the model, without running it."""
         record, config = self.record, self.record.config
-        given = ReadOptions(key=config.key, fill_gaps=config.fill_gaps).overridden(options)
+        given = config.for_features().overridden(options)
         return open_input(
             source, given, record.channels, record.columns, record.extraction, self.check_length
         )

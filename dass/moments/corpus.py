@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dass.data import features
+from dass.data.columns import chosen_by_user, describe_left_out, doubtful_columns
 from dass.data.dataset import DataSet, Video
-from dass.data.features import ASK_FOR_LAYOUT, FeatureFile, Features, Scratch, open_features
-from dass.data.folder import Files
+from dass.data.feature_files import FeatureFile, open_features
+from dass.data.features import ASK_FOR_LAYOUT, Features, Scratch
+from dass.data.folder import Files, feature_files
 from dass.data.options import ReadOptions
 from dass.data.origins import Extraction
 from dass.errors import DassError
@@ -54,6 +56,8 @@ class Clock:
         """Uses the features' timestamps, or else spreads the vectors evenly over `duration`."""
         if origin := features.origin:
             return Clock(np.arange(features.frames + 1.0), origin.times[origin.edges])
+        if features.times is not None:
+            return Clock(np.arange(features.frames + 1.0), features.times[: features.frames + 1])
         ends = np.array([0.0, features.frames])
         return Clock(ends, np.array([0, duration])) if duration else None
 
@@ -102,7 +106,7 @@ def read_corpus(
 ) -> Corpus:
     """Reads the videos and their spans. To test a run, pass its `channels` and `columns`."""
     if not (source.train_sentences or source.test_sentences):
-        return _from_labels(source, model, test_only, columns)
+        return _from_labels(source, model, test_only, channels, columns)
     if model == DETECTOR:
         raise DassError(f"{DETECTOR} learns from labels, not from files of sentences")
     if not source.test_sentences or not (test_only or source.train_sentences):
@@ -111,9 +115,16 @@ def read_corpus(
     return _from_sentences(source, paths, channels, columns)
 
 
-def _from_labels(source: Source, model: str, test_only: bool, columns: list[str] | None) -> Corpus:
+def _from_labels(
+    source: Source, model: str, test_only: bool, channels: int | None, columns: list[str] | None
+) -> Corpus:
     data = DataSet(
-        source.data, source.reading, [source.split], test_only=test_only, columns=columns
+        source.data,
+        source.reading,
+        [source.split],
+        test_only=test_only,
+        columns=columns,
+        channels=channels,
     )
     names, background = data.classes.names, data.classes.background(source.reading.background)
 
@@ -150,7 +161,7 @@ def templates(actions: Sequence[Instance]) -> list[Instance]:
 def _from_sentences(
     source: Source, paths: list[str | None], channels: int | None, columns: list[str] | None
 ) -> Corpus:
-    folder = Files(Path(source.data, "features"), features.SUFFIXES, features.video_name)
+    folder = feature_files(Path(source.data, "features"))
     parts = [
         [s._replace(video=_name(folder, s.video, path)) for s in read_sentences(Path(path))]
         if path
@@ -161,7 +172,16 @@ def _from_sentences(
     if both := [name for name in test_names if name in train_names]:
         raise DassError(f"{paths[1]}: {both[0]} is in the training sentences too")
     scratch, options = Scratch(), source.reading
+    options = options.for_run(columns) if channels else options
     files = {n: open_features(folder.find(n), options, scratch) for n in train_names | test_names}
+    notes = []
+    if channels:
+        files = {name: file.for_run(channels, columns) for name, file in files.items()}
+    else:
+        files = {name: chosen_by_user(file, options) for name, file in files.items()}
+        doubtful = doubtful_columns((f for f in files.values() if f.has_names), options)
+        files = {name: file.without(doubtful) for name, file in files.items()}
+        notes += describe_left_out(doubtful)
     extraction = Extraction.shared_by({file.source: file.origin for file in files.values()})
     channels = channels or _common_width(list(files.values()), options)
     columns = columns or next(iter(files.values())).columns
@@ -170,7 +190,7 @@ def _from_sentences(
         for name, file in files.items()
         for each in [_oriented(file, channels, options, list(files.values()))]
     }
-    durations, notes, videos = read_durations(source.durations), [], []
+    durations, videos = read_durations(source.durations), []
     for path, part in zip(paths, parts, strict=True):
         timed = [
             _with_duration(each, opened[each.video], durations, options, path) for each in part
@@ -217,6 +237,8 @@ def _with_duration(
     duration = sentence.duration or durations.get(sentence.video.casefold())
     if own.origin:
         duration = float(own.origin.times[-1])
+    elif own.times is not None:
+        duration = float(own.times[-1])
     elif not duration and options.fps:
         duration = own.frames / options.fps
     elif not duration:

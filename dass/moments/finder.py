@@ -76,7 +76,7 @@ class Finder:
             Features that the other methods accept as `source`.
         """
         record, own = self.record, self.record.source.reading
-        given = ReadOptions(key=own.key, fill_gaps=own.fill_gaps).overridden(options)
+        given = own.for_features().overridden(options)
         return open_input(source, given, record.channels, record.columns, record.extraction)
 
     def find(

@@ -23,6 +23,7 @@ from dass.progress import Monitor
 from dass.runs.folder import RunFolder
 from dass.runs.loop import TaskRun
 from dass.runs.optimizers import FlatAdam
+from dass.runs.resume import stored_inputs
 from dass.runs.trainer import NetworkTrainer
 
 # A video's number, and one of its sentences or all of its actions.
@@ -109,7 +110,7 @@ def train(
     config, folder = config or Config.preset(), RunFolder(out, Record)
     source = (source if isinstance(source, Source) else Source(str(source))).absolute()
     with TaskRun(folder, resume, overwrite, device, monitor) as run:
-        corpus = read_corpus(source, config.model)
+        corpus = read_corpus(source, config.model, **stored_inputs(folder) if resume else {})
         seed_torch(config.seed, run.device)
         record, network = _plan(config, source, corpus)
         trainer = Trainer(network.to(run.device), record, corpus.train)

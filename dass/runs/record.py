@@ -84,7 +84,10 @@ class RunRecord(BaseRecord):
 
     def fixed_settings(self) -> dict[str, Any]:
         command = "import" if self.imported_from else "federate" if self.federation else "train"
-        settings = vars(resolve_config(self.config))
+        settings = dict(vars(resolve_config(self.config)))
+        if self.config.fps is None:
+            # The files may now give a rate, which changes nothing that the run has learned.
+            del settings["fps"]
         return {
             "the command": f"dass {command}",
             **{name: value for name, value in settings.items() if name not in _FREE_ON_RESUME},

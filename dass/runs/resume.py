@@ -1,6 +1,7 @@
 """Whether a stored run may be continued, and which settings it passes on."""
 
 from dataclasses import replace
+from typing import Any
 
 from dass.errors import DassError
 from dass.models.registry import merge_options
@@ -34,3 +35,11 @@ def as_resumed(config: TrainConfig, folder: SegmentationFolder) -> TrainConfig:
     unset = [name for name in RECIPE_SETTINGS if name != "epochs" and getattr(config, name) is None]
     inherited = {name: getattr(stored, name) for name in unset}
     return replace(config, **inherited, options=merge_options(stored.options, config.options))
+
+
+def stored_inputs(folder: RunFolder[Any]) -> dict[str, Any]:
+    """Keywords that make a data set give a resumed run the columns that it began with."""
+    if not folder.checkpoint.exists():
+        return {}
+    record = folder.read_record()
+    return {"channels": record.channels, "columns": record.columns}

@@ -17,7 +17,7 @@ from dass.runs.config import TrainConfig
 from dass.runs.loop import TrainingRun, run_epochs
 from dass.runs.processes import ProcessGroup, process_group
 from dass.runs.record import RECIPE_SETTINGS, RunRecord, SegmentationFolder, resolve_config
-from dass.runs.resume import as_resumed
+from dass.runs.resume import as_resumed, stored_inputs
 from dass.training.planning import plan_run
 from dass.training.trainer import Trainer
 
@@ -55,8 +55,13 @@ def train(
             config = _agreed(
                 as_resumed(config, folder) if resume and group.is_main else config, group
             )
+            inputs = group.gather(stored_inputs(folder) if group.is_main and resume else {})[0]
             data = DataSet(
-                config.data, config.reading(), [config.split], on_progress=monitor.checked_file
+                config.data,
+                config.reading(),
+                [config.split],
+                on_progress=monitor.checked_file,
+                **inputs,
             )
             record, videos = plan_run(config, data, group.size)
             trainer = Trainer(record, videos, group, graphs)

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import dass_kernels as dk
 from benchmarks.dense_tan import dense_convolutions, dense_logits, stacked_pools
-from dass.data.features import wrap_features
+from dass.data.feature_files import wrap_features
 from dass.moments import Config, corpus
 from dass.moments.networks import Detector, Grounder
 from dass.moments.text import WordEncoder

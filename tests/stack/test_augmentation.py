@@ -10,7 +10,7 @@ import torch
 import dass
 from dass import DassError
 from dass.data.dataset import Video
-from dass.data.features import wrap_features
+from dass.data.feature_files import wrap_features
 from dass.data.synthetic import CLASSES
 from dass.inference.inputs import as_normalization, measure_channels
 from dass.metrics.segments import segments

@@ -8,7 +8,8 @@ import scipy.io
 import torch
 
 from dass.data import DataSet, ReadOptions, limits
-from dass.data.features import Scratch, open_features
+from dass.data.feature_files import open_features
+from dass.data.features import Scratch
 from tests.stack.lab import FEATURES, assert_reads_right, assert_refused, place_of, table
 
 NAMES, ROWS = ["acc_x", "acc_y", "gyro z"], FEATURES.T.tolist()
@@ -136,7 +137,7 @@ def test_a_table_as_people_save_it(lab, name):
     data = assert_reads_right(lab)
     assert not any("cut to the shorter" in note for note in data.notes)
     if name == "answers":
-        assert "frame, Label, site" in data.notes[0]
+        assert [note.rpartition(": ")[2] for note in data.notes] == ["frame, site.", "Label."]
 
 
 def test_a_table_with_a_long_row_for_each_channel(tmp_path):

@@ -2,7 +2,8 @@
 
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from dass.data import limits
 from dass.data.options import ReadOptions
+from dass.data.readers.timeline import Timeline
 from dass.errors import DassError
 
 _USUAL_KEYS = ("features", "feature", "feats", "feat")
@@ -21,13 +23,30 @@ Loader = Callable[[Path, str | None], NDArray[Any]]
 Opener = Callable[[], NDArray[Any]]
 
 
+class Column(NamedTuple):
+    """A table's column of numbers."""
+
+    name: str  # its heading, or "column 3"
+    # The message for a cell that is not a number, or for a column without any value.
+    fault: str | None = None
+    # The message for its first missing value, which --fill-gaps can interpolate.
+    gap: str | None = None
+    # Why its values do not look like a measurement, if they do not.
+    doubt: str | None = None
+
+
 class StoredArray(NamedTuple):
-    """What a reader of feature files returns. Either axis may be time, unless it has `columns`."""
+    """What a reader of feature files returns. Either axis may be time, unless it `has_names`."""
 
     values: NDArray[Any]
-    columns: list[str] | None = None
-    left_out: Sequence[str] = ()  # a table's columns that are not features
     opener: Opener | None = None  # for a file that can be memory-mapped
+    # The rest is for tables.
+    columns: list[Column] | None = None
+    has_names: bool = False
+    left_out: Sequence[str] = ()  # the columns of text, times and frame numbers
+    timeline: Timeline | None = None
+    # The rows as they come, if placing them left gaps. Labels may be given for just those.
+    unplaced: "StoredArray | None" = None
 
 
 def read_npy(path: Path, options: ReadOptions) -> StoredArray:
@@ -47,9 +66,9 @@ def choose_array(path: Path, shapes: Shapes, key: str | None) -> str:
     """Picks the array named `key`; without a key, the only 2-D one or one with a usual name."""
     found = [name for name, shape in shapes.items() if len(shape) == 2 and min(shape) > 1]
     if key is not None and list(shapes) != [""]:
-        found = [name for name in shapes if name == key.strip("/")]
+        found = [name for name in shapes if key.strip("/") in (name, name.replace("/", "."))]
     elif len(found) != 1:
-        usual = [name for name in shapes if name.casefold() in _USUAL_KEYS]
+        usual = [name for name in shapes if name.casefold().rpartition("/")[2] in _USUAL_KEYS]
         found = usual or found or list(shapes)
     if len(found) != 1:
         held = ", ".join(f"{name!r} {shape}" for name, shape in list(shapes.items())[:12])
@@ -82,12 +101,13 @@ def load_torch(path: Path, key: str | None) -> NDArray[Any]:
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True)
 
 
-def read_container(path: Path, key: str | None, load: Loader = load_npz) -> NDArray[Any]:
-    """Reads one array of a file that may hold several, and reports any damage as a DassError."""
+@contextmanager
+def reading_container(path: Path) -> Iterator[None]:
+    """Checks the size of a file that is read whole, and reports any damage as a DassError."""
     try:
         limits.check_unmapped_size((path.stat().st_size,), 1, path)
         with warnings.catch_warnings(action="ignore"):
-            return load(path, key)
+            yield
     except DassError:
         raise
     except FileNotFoundError as error:
@@ -95,6 +115,12 @@ def read_container(path: Path, key: str | None, load: Loader = load_npz) -> NDAr
     except Exception as error:
         # A damaged file can make each of these libraries raise nearly anything.
         raise DassError(f"{path}: not a complete {path.suffix} file of numbers") from error
+
+
+def read_container(path: Path, key: str | None, load: Loader = load_npz) -> NDArray[Any]:
+    """Reads one array of a file that may hold several."""
+    with reading_container(path):
+        return load(path, key)
 
 
 def container_reader(load: Loader) -> Callable[[Path, ReadOptions], StoredArray]:

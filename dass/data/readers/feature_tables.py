@@ -1,9 +1,12 @@
-"""Features in a CSV file: a sensor's table, DeepLabCut's poses, or bare numbers."""
+"""Features in a text file: a sensor's table, tracked poses, or bare numbers."""
 
+import functools
 import itertools
 import re
 import statistics
+from array import array
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,31 +15,27 @@ from dass.data import limits
 from dass.data.options import ReadOptions
 from dass.data.readers import tables
 from dass.data.readers.arrays import StoredArray
-from dass.data.readers.tables import LABEL_HEADINGS, MISSING, Row, is_number
+from dass.data.readers.number_tables import ANIMAL_NAMES, NumberTable, place_rows
+from dass.data.readers.roles import (
+    FEATURE,
+    FRAME,
+    INDEX,
+    TEXT,
+    TIME,
+    Parser,
+    as_clock,
+    parse_numbers,
+    role_of,
+    shared_texts,
+    shows_time,
+    time_parser,
+)
+from dass.data.readers.tables import MISSING, Row, is_number, matches_any
+from dass.data.readers.timeline import FrameColumn
 from dass.errors import DassError
 
-# Columns with these names are left out: they would leak a frame's position or its label.
-_TIME_WORDS = {"time", "timestamp", "timestamps", "t", "frame", "frames", "index", "idx", "sample"}
-_TIME_WORDS |= {"date", "datetime", "seconds", "unnamed", "elapsed"}
-_IGNORED_WORDS = {
-    "s",
-    "sec",
-    "ms",
-    "us",
-    "ns",
-    "no",
-    "number",
-    "num",
-    "id",
-    "0",
-    "stamp",
-    "utc",
-    "unix",
-}
-_LABEL_NAMES = {*LABEL_HEADINGS, "subject", "participant", "user", "video", "target"}
-_LABEL_NAMES -= {"phase", "step"}
 _POSE_ROWS = ("scorer", "individuals", "bodyparts", "coords")
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE, _CELLS_AT_ONCE = 512, 2**17
 
 
 def read_feature_table(path: Path, options: ReadOptions) -> StoredArray:
@@ -46,33 +45,49 @@ def read_feature_table(path: Path, options: ReadOptions) -> StoredArray:
         raise DassError(f"{path}: has no rows of numbers")
     if start + 1 < len(head) and _is_numbered_header(head[start], head[start + 1]):
         start += 1
+    elif start > 1 and _is_spoilt_row(head[start - 1], head[start - 2], numeric):
+        start -= 1
     body = head[start:]
     width = statistics.mode(len(row.cells) for row in body)
-    names, first_is_index = _names(head[:start], numeric, width)
+    headings, first_role = _headings(head[:start], numeric, width)
+    names = [heading or f"column {column + 1}" for column, heading in enumerate(headings)]
 
-    kept, left_out = [], []
-    for column in range(width):
-        cells, name = [row[column] for row in body], names[column] if names else ""
-        if not name and not any(cells):
-            continue
-        is_text = any(cells) and all(_is_word(cell) for cell in cells if cell)
-        if is_text or (column == 0 and first_is_index) or _is_time_or_label(name, cells):
-            left_out.append(name or f"column {column + 1}")
-        else:
-            kept.append(column)
+    roles, samples = {}, {c: [row[c] for row in body] for c in range(width)}
+    for column, cells in samples.items():
+        if headings[column] or any(cells):
+            role = role_of(headings[column], cells, first_role if column == 0 else None)
+            is_chosen = role != TEXT and names[column] in (options.keep_columns or ())
+            roles[column] = FEATURE if is_chosen else role
+    kept = [column for column, role in roles.items() if role == FEATURE]
+    left_out = [names[column] for column, role in roles.items() if role != FEATURE]
     if not kept:
         raise DassError(f"{path}: has no feature columns, only {', '.join(left_out)}")
     commas = tables.has_decimal_commas([row[c] for row in body for c in kept[:64]], delimiter)
 
-    rows = itertools.islice(
-        tables.read_rows(path, delimiter, limits.MAX_UNMAPPED_BYTES), start, None
-    )
-    blocks = []
-    while block := list(itertools.islice(rows, max(1, min(_ROWS_AT_ONCE, 2**19 // width)))):
-        blocks.append(_numbers(block, kept, width, commas, options.fill_gaps))
-    is_named = names is not None and not all(names[column].isdigit() for column in kept)
-    columns = [names[column] for column in kept] if names and is_named else None
-    return StoredArray(np.concatenate(blocks), columns, left_out)
+    usable = [c for c in roles if not matches_any(names[c], options.drop_columns)]
+    counters = [c for role in (FRAME, INDEX) for c in usable if roles[c] == role][:1]
+    clocks = [c for c in usable if roles[c] == TIME and shows_time(samples[c])]
+    clocks = sorted(clocks, key=lambda column: -len(set(samples[column])))[:1]
+    identities = [
+        c for c in usable if roles[c] == TEXT or " ".join(tables.words(names[c])) in ANIMAL_NAMES
+    ]
+    parsers = {column: time_parser(samples[column], delimiter) for column in clocks}
+    parsers |= {column: functools.partial(parse_numbers, commas=commas) for column in counters}
+    parsers |= dict.fromkeys(identities if parsers else (), shared_texts)
+    after = head[start - 1].line if start else 0
+    table, parsed = _read_body(path, delimiter, after, width, kept, commas, parsers)
+    table.names, table.left_out = [names[column] for column in kept], left_out
+    table.has_names = not all(headings[c].isdigit() or not headings[c] for c in kept)
+    table.identities = {names[c]: parsed[c].tolist() for c in identities if c in parsed}
+    for column in counters:
+        # DeepLabCut and SLEAP count from 0.
+        from_zero = first_role == FRAME or names[column] == "frame_idx"
+        table.counter = FrameColumn(
+            names[column], parsed[column], roles[column] == FRAME, from_zero
+        )
+    for column in clocks:
+        table.clock = as_clock(names[column], samples[column], parsed[column])
+    return place_rows(table, options)
 
 
 def _choose_delimiter(path: Path) -> tuple[str, list[Row], list[int]]:
@@ -90,6 +105,8 @@ def _choose_delimiter(path: Path) -> tuple[str, list[Row], list[int]]:
             return delimiter, head, numeric
         single = single or (numeric and (delimiter, head, numeric))
     if not single:
+        # This names a line that is too long, which the lenient reading passes over.
+        next(tables.read_rows(path, ",", limits.MAX_UNMAPPED_BYTES), None)
         raise DassError(f"{path}: has no rows of numbers")
     return single
 
@@ -100,9 +117,19 @@ def _is_data(row: Row, numeric: list[int]) -> bool:
     marked = sum(row[column].casefold() in MISSING - {""} for column in numeric)
     # A spreadsheet's error values, such as #DIV/0!, start with # but are not comments.
     is_comment = re.match(r"#(?!N/A$|[A-Z/0]+[!?]$)", row[0])
-    is_whole = len(row.cells) > numeric[-1] and not is_comment
+    # DeepLabCut's body parts may be called 1, 2 and 3.
+    is_whole = (
+        len(row.cells) > numeric[-1] and not is_comment and row[0].casefold() not in _POSE_ROWS
+    )
     only_gaps = numbers > 0 and all(is_number(cell) or not cell.strip() for cell in row.cells)
     return is_whole and (2 * (numbers + marked) > len(numeric) or only_gaps)
+
+
+def _is_spoilt_row(row: Row, above: Row, numeric: list[int]) -> bool:
+    """Whether the row is data with bad cells: it has some numbers, and a header is above it."""
+    is_header = all(above[c] and not is_number(above[c]) for c in numeric)
+    has_numbers = any(is_number(row[c]) for c in numeric) and len(row.cells) > numeric[-1]
+    return is_header and has_numbers and row[0].casefold() not in _POSE_ROWS and row[0] != ""
 
 
 def _is_numbered_header(row: Row, following: Row) -> bool:
@@ -112,72 +139,74 @@ def _is_numbered_header(row: Row, following: Row) -> bool:
     return counts and (row[0] == "" or not all(cell.isdigit() for cell in following.cells))
 
 
-def _names(above: list[Row], numeric: list[int], width: int) -> tuple[list[str] | None, bool]:
-    """Returns the column names, if there are any, and whether the first column is a row index."""
+def _headings(above: list[Row], numeric: list[int], width: int) -> tuple[list[str], str | None]:
+    """Each column's heading or "", and the first column's role if the header shows it."""
     poses = [row for row in above if row[0].casefold() in _POSE_ROWS]
     if len(poses) >= 3:
         # Leave out the scorer row, because the scorer's name changes with each network.
-        return [" ".join(row[c] for row in poses[1:]).strip() for c in range(width)], True
+        return [
+            "",
+            *(" ".join(row[c] for row in poses[1:]).strip() for c in range(1, width)),
+        ], FRAME
     headers = [row for row in above if all(row[c] for c in numeric if c > 0)]
     # Prefer a row without repeats: a row of units below the names usually has some.
     distinct = [row for row in headers if len({row[c] for c in numeric}) == len(numeric)]
     if not headers:
-        return None, False
+        return [""] * width, None
     header = (distinct or headers)[-1]
     names = [header[column].removeprefix("#").strip() for column in range(width)]
-    return names, names[0] == "" and width > 1
+    return names, INDEX if names[0] == "" and width > 1 else None
 
 
-def _is_word(cell: str) -> bool:
-    is_date = re.match(r"\d{1,4}[-/.:]\d\d?[-/.:]\d", cell)
-    return bool(is_date) or not (re.match(r"[-+−.(\s]*\d", cell) or cell.casefold() in MISSING)
+def _read_body(
+    path: Path,
+    delimiter: str,
+    after_line: int,
+    width: int,
+    kept: list[int],
+    commas: bool,
+    parsers: dict[int, Parser],
+) -> tuple[NumberTable, dict[int, NDArray[Any]]]:
+    """Reads the `kept` columns as features, and each one that has a parser with that parser."""
+    every = tables.read_rows(path, delimiter, limits.MAX_UNMAPPED_BYTES, with_empty=True)
+    rows = itertools.dropwhile(lambda row: row.line <= after_line, every)
+    blocks, lines, empty_lines, faults = [], array("q"), array("q"), dict[int, str]()
+    parts: dict[int, list[NDArray[Any]]] = {column: [] for column in parsers}
+    while block := list(
+        itertools.islice(rows, max(1, min(_ROWS_AT_ONCE, _CELLS_AT_ONCE // width)))
+    ):
+        if odd := [row for row in block if len(row.cells) != width]:
+            empty_lines.extend(row.line for row in odd if not row.cells)
+            block = [row for row in block if row.cells]
+        for row in (row for row in odd if row.cells):
+            if len(row.cells) <= kept[-1] or any(map(str.strip, row.cells[width:])):
+                raise DassError(
+                    f"{row.location}: has {len(row.cells)} cells, but other rows have {width}"
+                )
+            row.cells = [row[column] for column in range(width)]
+        cells = list(itertools.chain.from_iterable(row.cells for row in block))
+        by_column = list(itertools.chain.from_iterable(cells[column::width] for column in kept))
+        with np.errstate(over="ignore"):
+            values = parse_numbers(by_column, commas).astype(np.float32).reshape(len(kept), -1).T
+        for index in set(np.flatnonzero(np.isinf(values).any(0)).tolist()) - faults.keys():
+            faults[index] = _fault(block[int(np.isinf(values[:, index]).argmax())], kept[index])
+        blocks.append(np.ascontiguousarray(values))
+        lines.extend(row.line for row in block)
+        for column, parse in parsers.items():
+            parts[column].append(parse(cells[column::width]))
+        limits.check_extent((len(lines) + len(empty_lines), len(kept)), path)
+    empty_before = np.searchsorted(empty_lines, lines)
+    # An empty row after every row is spacing, as some programs write it.
+    steps = np.diff(empty_before)
+    is_spaced = len(steps) > 1 and 0 < steps.min() == steps.max()
+    table = NumberTable(path, [], np.concatenate(blocks), lines=np.array(lines), faults=faults)
+    table.places, table.empty_before = [c + 1 for c in kept], None if is_spaced else empty_before
+    return table, {column: np.concatenate(own) for column, own in parts.items()}
 
 
-def _is_time_or_label(name: str, cells: list[str]) -> bool:
-    parts = [word for word in tables.words(name) if word not in _IGNORED_WORDS]
-    if parts in (["t"], ["index"], ["sample"]):
-        # These may also name a temperature, a finger or a measurement, so the values must increase.
-        numbers = [
-            float(cell.replace(",", ".")) for cell in cells if re.fullmatch(r"\d+([.,]\d+)?", cell)
-        ]
-        return len(numbers) == len(cells) and all(a < b for a, b in itertools.pairwise(numbers))
-    return bool(parts) and (set(parts) <= _TIME_WORDS or " ".join(parts) in _LABEL_NAMES)
-
-
-def _numbers(
-    rows: list[Row], kept: list[int], width: int, commas: bool, allow_gaps: bool
-) -> NDArray[np.float32]:
-    for row in rows:
-        if len(row.cells) <= kept[-1] or any(map(str.strip, row.cells[width:])):
-            raise DassError(
-                f"{row.location}: has {len(row.cells)} cells, but other rows have {width}"
-            )
-    cells = [row.cells[column] for row in rows for column in kept]
-    if commas:
-        # With decimal commas, a point separates thousands. Make such a cell fail to parse.
-        cells = [cell.replace(".", "?").replace(",", ".") for cell in cells]
-    try:
-        values = np.fromiter(map(float, cells), np.float64, len(cells))
-    except ValueError:
-        values = np.array([_number_or_gap(cell) for cell in cells])
-    with np.errstate(over="ignore"):
-        block = values.astype(np.float32)
-    bad = np.isinf(block) if allow_gaps else ~np.isfinite(block)
-    if bad.any():
-        index = int(bad.argmax())
-        row, column = rows[index // len(kept)], kept[index % len(kept)]
-        cause = f"expected a number, not {row[column][:40]!r}"
-        if re.fullmatch(r"-?[1-9]\d{0,2}([,.\s']\d{3})+([,.]\d+)?", row[column]):
-            cause += "; save numbers without thousands separators"
-        if np.isnan(block[index]):
-            cause = "the value is missing (NaN); --fill-gaps interpolates such values"
-        raise DassError(f"{row.location}, column {column + 1}: {cause}")
-    return block.reshape(len(rows), len(kept))
-
-
-def _number_or_gap(cell: str) -> float:
-    """Returns the number, NaN for a missing value, or infinity for any other text."""
-    try:
-        return float(cell.replace("−", "-"))
-    except ValueError:
-        return np.nan if cell.strip().casefold() in MISSING else np.inf
+def _fault(row: Row, column: int) -> str:
+    has_thousands = re.fullmatch(r"-?[1-9]\d{0,2}([,.\s']\d{3})+([,.]\d+)?", row[column])
+    advice = "; save numbers without thousands separators" if has_thousands else ""
+    return (
+        f"{row.location}, column {column + 1}: expected a number, not {row[column][:40]!r}{advice}"
+    )

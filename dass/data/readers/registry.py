@@ -19,8 +19,8 @@ FEATURE_READERS: dict[str, Callable[[Path, ReadOptions], StoredArray]] = {
     ".npz": container_reader(arrays.load_npz),
     **dict.fromkeys((".pt", ".pth"), container_reader(arrays.load_torch)),
     ".mat": container_reader(hdf5.load_matlab),
-    **dict.fromkeys((".h5", ".hdf5"), container_reader(hdf5.load_hdf5)),
-    **dict.fromkeys(TABLE_SUFFIXES, read_feature_table),
+    **dict.fromkeys((".h5", ".hdf5"), hdf5.read_hdf5),
+    **dict.fromkeys((*TABLE_SUFFIXES, ".txt"), read_feature_table),
 }
 LABEL_READERS: dict[str, Callable[[Path, ReadOptions], dict[str, Annotation]]] = {
     **dict.fromkeys((".txt", *TABLE_SUFFIXES), read_text_labels),
@@ -32,7 +32,12 @@ def read_features(path: Path, options: ReadOptions) -> StoredArray:
     if (read := FEATURE_READERS.get(path.suffix.lower())) is None:
         endings = ", ".join(FEATURE_READERS)
         raise DassError(f"{path}: features must be a file that ends in {endings}")
-    return read(path, options)
+    try:
+        return read(path, options)
+    except MemoryError as error:
+        raise DassError(
+            f"{path}: does not fit in memory; save it as .npy, which is read from disk as needed"
+        ) from error
 
 
 def read_annotations(path: Path, options: ReadOptions) -> dict[str, Annotation]:

@@ -6,23 +6,26 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from dass.errors import DassError
 from dass.files import opened_text
 
 DELIMITERS = ("\t", ";", ",", "|")
 # The header is looked for in this many rows.
-MAX_HEAD_ROWS = 200
+MAX_HEAD_ROWS, _MAX_HEAD_CELLS = 200, 2**21
 LABEL_HEADINGS = (
     *("label", "labels", "class", "action", "activity", "behavior", "behaviour", "phase"),
     *("gesture", "step", "annotation", "event", "trial type", "class name", "action label", "name"),
 )
 MISSING = {"", "na", "n/a", "nan", "null", "none", "#n/a"}
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)")
+# No line may be longer, so a file without line ends cannot fill the memory.
+MAX_LINE_LENGTH = 2**24
 # With a wrong delimiter a whole row is one cell, which can exceed csv's default limit.
-csv.field_size_limit(2**31 - 1)
+csv.field_size_limit(MAX_LINE_LENGTH)
 
 T = TypeVar("T")
 
@@ -44,20 +47,40 @@ class Row:
 
 
 def read_rows(
-    path: Path, delimiter: str, largest: int | None = None, strict: bool = True
+    path: Path,
+    delimiter: str,
+    largest: int | None = None,
+    strict: bool = True,
+    with_empty: bool = False,
 ) -> Iterator[Row]:
     """Yields the rows that are not empty.
 
     `largest` limits the file's size in bytes. `strict` refuses an unclosed quote, which would
-    swallow the rows after it.
+    swallow the rows after it, and a line past the limit. `with_empty` yields a row without cells
+    for a line such as ",," or '""', but never for a blank line.
     """
+
+    line, text = 1, ""
+
+    def lines(file: TextIO) -> Iterator[str]:
+        nonlocal text
+        while text := file.readline(MAX_LINE_LENGTH):
+            if "\0" in text:
+                raise DassError(f"{path}, line {line}: holds zero bytes, so is not UTF-8 text")
+            if len(text) == MAX_LINE_LENGTH:
+                if strict:
+                    raise DassError(f"{path}, line {line}: is longer than the limit of 16 MB")
+                return
+            yield text
+
     with opened_text(path, largest) as file:
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=strict)
-        line = 1
+        reader = csv.reader(lines(file), delimiter=delimiter, skipinitialspace=True, strict=strict)
         try:
             for cells in reader:
                 if any(map(str.strip, cells)):
                     yield Row(path, line, cells)
+                elif with_empty and (len(cells) > 1 or '"' in text):
+                    yield Row(path, line, [])
                 line = reader.line_num + 1
         except csv.Error as error:
             raise DassError(f"{path}, line {line}: a quote is out of place ({error})") from error
@@ -65,13 +88,28 @@ def read_rows(
 
 def read_head(path: Path, delimiter: str, largest: int | None = None) -> list[Row]:
     """Reads the first rows leniently, because the delimiter may be the wrong one."""
-    return list(itertools.islice(read_rows(path, delimiter, largest, strict=False), MAX_HEAD_ROWS))
+    head, size = [], 0
+    for row in itertools.islice(read_rows(path, delimiter, largest, strict=False), MAX_HEAD_ROWS):
+        head.append(row)
+        if (size := size + len(row.cells) + len(row.cells[0]) // 8) > _MAX_HEAD_CELLS:
+            break
+    return head
 
 
 def words(heading: str) -> tuple[str, ...]:
     """Splits a heading into words: "Start (s)", "start_s" and "startS" give ("start", "s")."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading)
     return tuple(re.findall(r"[^\W_]+", spaced.casefold()))
+
+
+def matches_any(heading: str, patterns: Sequence[str] | None) -> bool:
+    """Whether a heading has the words of one of the names, or fits a pattern such as acc_*."""
+    return any(
+        fnmatchcase(heading.casefold(), pattern.casefold().replace("[", "[[]"))
+        if set(pattern) & set("*?")
+        else words(heading) == words(pattern)
+        for pattern in patterns or ()
+    )
 
 
 class Header:

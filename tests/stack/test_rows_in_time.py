@@ -1,0 +1,260 @@
+"""A table's frame or time column says where its rows lie."""
+
+import resource
+import subprocess
+import sys
+from datetime import datetime, timedelta
+
+import numpy as np
+import pytest
+
+from dass import load
+from dass.data import DataSet, ReadOptions, check
+from dass.training import TrainConfig, evaluate_run, train
+from testing.models import SMALL
+from testing.shared import ROOT
+from tests.stack.lab import assert_refused, table
+
+ACTIONS = [("walk", 2, 5), ("sit", 9, 12), ("run", 14, 17)]
+START = datetime(2026, 1, 2, 23, 59, 50)
+
+
+def truth(times):
+    names = np.full(len(times), "background", object)
+    for name, start, end in ACTIONS:
+        names[(times >= start) & (times < end)] = name
+    return names
+
+
+def write(root, header, rows, labels=None):
+    labels = labels or table([("label", "start_seconds", "end_seconds"), *ACTIONS])
+    for folder, text in (("features", table([header, *rows])), ("labels", labels)):
+        (root / folder).mkdir(exist_ok=True)
+        for video in "ab":
+            (root / folder / f"{video}.csv").write_text(text)
+    return root
+
+
+def sensor(root, heading, times, show=lambda t: f"{t:.4f}", labels=None):
+    """Its first channel is the true time plus 100, which interpolation keeps."""
+    rows = [(show(t), f"{t + 100.001:.4f}", f"{np.cos(t):.3f}") for t in times]
+    return write(root, (heading, "x", "y"), rows, labels)
+
+
+def read(root, **options):
+    """The data set, and each frame's true time and class."""
+    data = DataSet(root, ReadOptions(**options))
+    video = data.videos["a"]
+    return data, video.features()[0] - 100.001, np.array(data.classes.names, object)[video.labels]
+
+
+def assert_labels_lie_right(root, **options):
+    data, times, names = read(root, **options)
+    assert (names != truth(times)).sum() <= 2 * len(ACTIONS) and data.columns == ["x", "y"]
+    return data, times
+
+
+EVEN = np.arange(1000) / 50
+DROPOUT = np.delete(EVEN, np.s_[275:425])
+CLOCKS = {
+    "time_s": lambda t: f"{t:.3f}",
+    "Time": lambda t: f"{t:.2f}",
+    "time (ms)": lambda t: round(1000 * t),
+    "millis": lambda t: round(1000 * t) + 7_000_000,
+    "timestamp": lambda t: 1_767_000_000_000 + round(1000 * t),
+    "Timestamp [ns]": lambda t: 1_767_000_000 * 10**9 + round(1e9 * t),
+    "seconds_elapsed": lambda t: f'"{t:.2f}"'.replace(".", ","),
+    "when": lambda t: (START + timedelta(seconds=t)).isoformat(" ", "milliseconds"),
+    "clock": lambda t: f"{START + timedelta(seconds=t):%H:%M:%S.%f}",
+    "date": lambda t: f"{START + timedelta(seconds=t):%m/%d/%Y %I:%M:%S.%f %p}",
+    "": lambda t: f"{t:.2f}",
+}
+
+
+@pytest.mark.parametrize("heading", CLOCKS)
+@pytest.mark.parametrize("options", [{}, {"fps": 50}, {"fill_gaps": True}], ids=str)
+def test_labels_follow_the_clock_across_a_dropout(tmp_path, heading, options):
+    root = sensor(tmp_path, heading, DROPOUT, CLOCKS[heading])
+    data, times = assert_labels_lie_right(root, **options)
+    np.testing.assert_allclose(times, EVEN if "fill_gaps" in options else DROPOUT, atol=1e-3)
+    assert data.fps == 50
+    assert any(("interpolated" if "fill_gaps" in options else "dropouts") in n for n in data.notes)
+
+
+@pytest.mark.parametrize(
+    ("times", "show"),
+    [
+        (np.arange(1040) / 52, "{:.4f}".format),
+        (EVEN + np.random.default_rng(0).uniform(0, 0.015, 1000), "{:.4f}".format),
+        (DROPOUT, "{:.1f}".format),
+        (np.arange(3, 1000) / 50, lambda t: int(t)),
+    ],
+    ids=["fast", "jittery", "tenths", "whole seconds"],
+)
+def test_an_imperfect_clock(tmp_path, times, show):
+    data, times, names = read(sensor(tmp_path, "time (s)", times, show), fps=50)
+    assert (names != truth(times)).mean() < 0.02
+    assert data.columns == ["x", "y"]
+
+
+def test_a_clock_without_a_unit_takes_it_from_fps(tmp_path):
+    root = sensor(tmp_path, "time", DROPOUT, lambda t: round(1000 * t))
+    assert_refused(root, "--fps")
+    assert_labels_lie_right(root, fps=50)
+    assert_refused(root, "a.csv", "a step of 20", "--fps is 25", fps=25)
+
+
+def test_a_spreadsheets_dates_are_not_taken_for_seconds(tmp_path):
+    root = sensor(tmp_path, "timestamp", DROPOUT, lambda t: f"{46_024.4 + t / 86_400:.10f}")
+    assert_refused(root, "--fps")
+    assert_labels_lie_right(root, fps=50)
+
+
+def test_a_missing_time_is_estimated_and_a_bad_cell_is_named(tmp_path):
+    root = sensor(tmp_path, "time_s", EVEN, lambda t: "NA" if t in (0, 3) else t)
+    assert assert_labels_lie_right(root)[0].fps == 50
+    rows = [(CLOCKS["when"](t), np.sin(t), np.cos(t)) for t in EVEN]
+    write(root, ("when", "x", "y"), [*rows, ("Total", 1.5, 2.5)])
+    assert_refused(root, "line 1002: its time cannot be read")
+    write(root, ("when", "x", "y"), [(rows[0][0], "#DIV/0!", 1.5), *rows[1:]])
+    assert_refused(root, "line 2, column 2: expected a number")
+
+
+def test_a_rate_that_contradicts_the_clock_is_refused_unless_the_clock_is_dropped(tmp_path):
+    root = sensor(tmp_path, "time_s", EVEN, lambda t: t / 2)
+    assert_refused(root, "a.csv", "100 rows a second", "--fps is 50", "--drop-column", fps=50)
+    assert_labels_lie_right(root, fps=50, drop_columns=["Time (s)"])
+
+
+def test_labels_are_on_a_clock_that_starts_late(tmp_path):
+    data, _ = assert_labels_lie_right(sensor(tmp_path, "time_s", EVEN[300:]))
+    assert any("1 segments end before" in note for note in data.notes)
+    labels = [(name, start + 5e4, end + 5e4) for name, start, end in ACTIONS]
+    labels = table([("label", "start_seconds", "end_seconds"), *labels])
+    assert_labels_lie_right(sensor(tmp_path, "time_s", EVEN, lambda t: t + 5e4, labels))
+
+
+@pytest.mark.parametrize(
+    ("times", "cause"),
+    [(np.tile(EVEN, 2), "line 1002: its time is earlier"), (EVEN.repeat(2), "repeats a time")],
+)
+def test_a_clock_that_goes_back_or_repeats_is_refused(tmp_path, times, cause):
+    assert_refused(sensor(tmp_path, "time_s", times), "a.csv", cause, "--drop-column 'time_s'")
+
+
+IN_FRAMES = table(
+    [("label", "start_frame", "end_frame"), *((n, 50 * a, 50 * b) for n, a, b in ACTIONS)]
+)
+
+
+@pytest.mark.parametrize("heading", ["frame", "Frame No.", "frame_idx", "", "index"])
+def test_skipped_frames_are_gaps(tmp_path, heading):
+    root = sensor(tmp_path, heading, DROPOUT, lambda t: round(50 * t), IN_FRAMES)
+    assert_refused(root, "a.csv", "no row for 150 frames, from frame 275", "--fill-gaps")
+    _, times = assert_labels_lie_right(root, fill_gaps=True)
+    np.testing.assert_allclose(times, EVEN, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("times", "first"),
+    [(EVEN, 1), (EVEN[::5], 0), (EVEN[::-1], 0), (EVEN, 123_456)],
+    ids=["from 1", "every fifth", "unsorted", "a camera's counter"],
+)
+def test_other_numberings(tmp_path, times, first):
+    root = sensor(tmp_path, "frame", times, lambda t: round(50 * t) + first, IN_FRAMES)
+    _, found, names = read(root)
+    np.testing.assert_allclose(found, np.sort(times), atol=1e-3)
+    assert list(names) == list(truth(np.sort(times)))
+
+
+def test_frames_before_the_first_row_are_a_gap(tmp_path):
+    root = sensor(tmp_path, "frame", EVEN[40:], lambda t: round(50 * t), IN_FRAMES)
+    assert list(read(root, fill_gaps=True)[2]) == list(truth(EVEN))
+
+
+def test_a_label_for_each_row_needs_no_gaps_filled(tmp_path):
+    root = sensor(tmp_path, "", DROPOUT, lambda t: round(50 * t), "\n".join(truth(DROPOUT)))
+    assert len(assert_labels_lie_right(root)[1]) == len(DROPOUT)
+
+
+def test_a_repeated_frame_is_refused(tmp_path):
+    root = sensor(tmp_path, "frame", np.insert(EVEN, 30, EVEN[29]), lambda t: round(50 * t))
+    assert_refused(root, "a.csv, line 32: repeats frame 29")
+
+
+def test_a_frame_past_the_limit_is_refused_before_any_gap_is_filled(tmp_path):
+    root = write(tmp_path, ("frame", "x"), [(0, 0.5), (1, 0.25), (10**12, 0.5)])
+    assert_refused(root, "line 4", "limit", fill_gaps=True)
+
+
+def test_rows_of_empty_cells_are_gaps(tmp_path):
+    rows = [("", "") if 275 <= n < 425 else (t + 100.001, np.cos(t)) for n, t in enumerate(EVEN)]
+    root = write(tmp_path, ("x", "y"), [*rows, ("", "")], IN_FRAMES)
+    assert_refused(root, "a.csv, line 427", "--fill-gaps")
+    np.testing.assert_allclose(assert_labels_lie_right(root, fill_gaps=True)[1], EVEN, atol=1e-3)
+
+
+@pytest.mark.parametrize("key", ["frame", "time_s"])
+@pytest.mark.parametrize("animals", [("mouse 2", "mouse 10"), (1, 2)])
+def test_rows_that_share_a_frame_are_animals_side_by_side(tmp_path, key, animals):
+    rows = [
+        (n if key == "frame" else t, animal, np.sin(t) + 10 * place)
+        for n, t in enumerate(EVEN)
+        for place, animal in list(enumerate(animals))[:: 1 if n % 3 else -1]
+    ]
+    data = DataSet(write(tmp_path, (key, "track", "x"), rows, IN_FRAMES), ReadOptions())
+    assert data.columns == [f"{animal} x" for animal in animals]
+    expected = np.sin(EVEN) + np.array([[0], [10]])
+    np.testing.assert_allclose(data.videos["a"].features(), expected, atol=1e-5)
+
+
+def test_a_run_takes_its_rate_and_its_segments_times_from_the_clock(tmp_path):
+    root = sensor(tmp_path, "time_s", DROPOUT)
+    trained = train(TrainConfig(str(root), options=SMALL, epochs=1), root / "run")
+    assert evaluate_run(root / "run").scores == trained.scores
+    predictor = load(root / "run")
+    segments = predictor.segments(root / "features/a.csv")
+    assert predictor.record.config.fps == 50 and segments[-1].end_seconds == pytest.approx(20)
+    assert [s.start_seconds for s in segments] == pytest.approx(
+        [DROPOUT[s.start_frame] for s in segments]
+    )
+
+
+def test_nothing_is_left_out_without_a_word(tmp_path):
+    root = sensor(tmp_path, "time_s", EVEN)
+    for name in (
+        "features/c.csv",
+        "features/d.csv",
+        "labels/c.csv",
+        "labels/d.xlsx",
+        "features/e.slp",
+    ):
+        (root / name).write_text((root / name).with_name("a.csv").read_text())
+    (root / "splits").mkdir()
+    (root / "splits/train.split1.bundle").write_text("a")
+    (root / "splits/test.split1.bundle").write_text("b")
+    for notes in (DataSet(root, ReadOptions(), [1]).notes, check(root).notes):
+        said = " ".join(notes)
+        assert "labels/d.xlsx, features/e.slp" in said and "no labels and are left out: d." in said
+        assert "neither list of split 1: c." in said
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"\0" * 2**20, b"1" * 2**20, b"1," * 2**19, b'"1,2,3\n' + b"1,2,3\n" * 2**17],
+    ids=["zeros", "one cell", "one row", "an open quote"],
+)
+def test_a_huge_malformed_table_is_refused_in_little_memory(tmp_path, content):
+    root = sensor(tmp_path, "time_s", EVEN)
+    (root / "features/a.csv").write_bytes(
+        b"x,y,z\n" + content + content[7:].replace(b'"', b"") * 60
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "dass", "check", root],
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30)),
+    )
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "a.csv" in done.stdout and "memory" not in done.stdout.replace(tmp_path.name, "")
