@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.data.annotations import Span
 from dass.data.limits import MAX_CLASSES
 from dass.data.readers.lines import loosen, quote, split_lines, unquote
+from dass.data.spans import Span
 from dass.errors import DassError
 from dass.files import read_text, write_atomically
 

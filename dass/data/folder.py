@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from dass.data import features
@@ -10,11 +11,15 @@ from dass.data.annotations import Annotation
 from dass.data.classes import NameIndex
 from dass.data.options import ReadOptions
 from dass.data.origins import ENDING
-from dass.data.readers.label_tables import read_label_table
-from dass.data.readers.registry import FEATURE_READERS, LABEL_READERS, read_annotations
+from dass.data.readers.registry import (
+    FEATURE_READERS,
+    LABEL_READERS,
+    read_annotations,
+    read_shared_annotations,
+)
 from dass.data.splits import Fold, bare_name
 from dass.errors import DassError, SeveralErrors, some
-from dass.files import TABLE_SUFFIXES, visible_files
+from dass.files import visible_files
 
 LABEL_FOLDERS = ("groundTruth", "labels")
 
@@ -129,17 +134,28 @@ class DataFolder:
         return notes
 
     def _read_shared(self, name: str, problems: Problems) -> None:
-        """Reads a label file that matches no feature file, if it is a table of several videos."""
+        """Reads a label file that matches no feature file, if it names its own videos."""
         path = self.labels.paths[name][0]
-        is_table = path.suffix.lower() in TABLE_SUFFIXES
-        found = read_label_table(path, self.options) if is_table else None
-        if found is None or list(found) == [""]:
+
+        def video_of(text: str) -> str | None:
+            bare = bare_name(text)
+            names = (bare, features.video_name(Path(f"{bare}.csv")))
+            return next(filter(None, map(self.features.names.spelling, names)), None)
+
+        found = read_shared_annotations(path, self.options, lambda text: bool(video_of(text)))
+        if not found:
             return
         self.without_features.remove(name)
+        videos = {key: video_of(key) or video_of(each.media) for key, each in found.items()}
+        # Of a recording in several files, either the whole or any of the parts may have features.
+        met = {found[key].part_of for key, video in videos.items() if video} - {""}
         for written, annotation in found.items():
+            if not videos[written] and annotation.part_of in met:
+                continue
             where = f"{path}, {annotation.spans[0].where if annotation.spans else 'a row'}"
             with problems.catch():
-                video = features.video_name(self.features.find(bare_name(written), where))
+                file = self.features.find(videos[written] or bare_name(written), where)
+                video = features.video_name(file)
                 if video in self.shared or self.labels.names.spelling(video):
                     raise DassError(f"{where}: {video} is labelled twice; keep one set of labels")
                 self.shared[video] = annotation
@@ -156,8 +172,23 @@ class DataFolder:
         if video in self.shared:
             return self.shared[video]
         path = self.labels.find(video)
-        first, *others = read_annotations(path, self.options).values()
-        if others:
+        found = read_annotations(path, self.options)
+        first, *others = found.values()
+        if not others:
+            return first
+        names = NameIndex([video])
+        own = [
+            each
+            for name, each in found.items()
+            if names.spelling(bare_name(name)) or names.spelling(bare_name(each.media))
+        ]
+        is_one_recording = {each.part_of for each in found.values()} == {first.part_of} != {""}
+        if is_one_recording and not own and first.part_of in found:
+            own = [found[first.part_of]]
+        if len(own) != 1:
             where = f", {others[0].spans[0].where}" if others[0].spans else ""
             raise DassError(f"{path}{where}: is named after one video, but has labels for several")
-        return first
+        if is_one_recording:
+            return own[0]
+        note = f"{path} also has labels for other videos; only those of {video} are read from it."
+        return replace(own[0], notes=[*own[0].notes, note])

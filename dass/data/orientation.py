@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.data.annotations import Annotation, Placement, Span, on_frames
+from dass.data.annotations import Annotation, Placement, on_frames
 from dass.data.feature_files import FeatureFile
 from dass.data.features import Features
 from dass.data.options import FRAMES_FIRST, SECONDS, ReadOptions
 from dass.data.readers.timeline import Timeline
+from dass.data.spans import Span
 from dass.errors import DassError
 from dass.metrics.scores import FRAME_TOLERANCE
 

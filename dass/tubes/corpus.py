@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from dass.data import splits
-from dass.data.annotations import Span
 from dass.data.classes import ClassNames, classes_of, read_mapping
+from dass.data.spans import Span
 from dass.data.splits import Fold
 from dass.data.video_files import find_videos
 from dass.errors import DassError

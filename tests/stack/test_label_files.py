@@ -80,9 +80,12 @@ def test_whole_numbers_that_could_be_seconds_are_not_guessed(lab):
         ([HEADER, ("", 0, 9)], "line 2: has no label"),
         ([HEADER, ("#1", 0, 9)], "would be a comment"),
         ([["label", "start_s", "end_s"], *TIMED], "pass --fps"),
-        ([["frame", "label"], (0, "stir"), (2, "stir")], "line 3: has frame 2"),
+        (
+            [["frame", "label"], (2, "stir"), (2, "stir")],
+            "line 3: has the same frame, 2, as line 2",
+        ),
         ([HEADER[::-1], (9, 0, '"stir'), (99, 9, "stir")], "line 2: a quote is out of place"),
-        (SEGMENTS, "has no header"),
+        ([(*segment, "left", "fast") for segment in SEGMENTS], "has no header"),
     ],
 )
 def test_a_bad_table_names_its_row(lab, rows, cause):
@@ -181,7 +184,10 @@ def test_boris_without_one_frame_rate_needs_the_flag(lab, cell):
         (tabular(EVENTS[1:]), "line 2: 'cut tomato' stops, but never started"),
         (tabular([*EVENTS, ("sip", "START", 3), ("sip", "STOP", 4)]), "line 9: 'sip' overlaps"),
         (tabular([EVENTS[0], ("cut tomato", "STOP", "NA")]), "line 3: expected a time"),
-        (tabular(offset=2.5), "time offset of 2.5"),
+        (
+            tabular(offset=2.5),
+            "line 2: is at 2 s, before the video starts at the time offset of 2.5",
+        ),
         (tabular(fps=5), "lasts 10 s, which at 5 frames a second is 50 frames"),
     ],
 )

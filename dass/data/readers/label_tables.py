@@ -1,137 +1,202 @@
-"""Labels in a table: a row for each segment or for each frame, of one video or of many."""
+"""Labels in a text file. Finds the table, if it has one; other modules give its columns their
+roles and place its rows in time.
+"""
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from dass.data.annotations import Annotation, Span, from_frame_labels
-from dass.data.classes import clean_name
-from dass.data.options import FRAMES, SECONDS, ReadOptions
-from dass.data.readers import boris, tables
-from dass.data.readers.lines import read_label_lines
-from dass.data.readers.tables import LABEL_HEADINGS, Header, Row, Table
+from dass.data.annotations import Annotation, from_frame_labels
+from dass.data.limits import MAX_FRAMES
+from dass.data.options import ReadOptions
+from dass.data.readers import boris, label_columns, tables, via
+from dass.data.readers.headerless import Body, are_varied, find_headerless, spaced_rows
+from dass.data.readers.label_columns import label_column, named_times
+from dass.data.readers.label_rows import read_body
+from dass.data.readers.label_values import FLAGS, flag, flag_columns, is_time
+from dass.data.readers.lines import RECOGNITION_HEADER, read_label_lines, unquote
+from dass.data.readers.tables import Header, Row, Table
 from dass.errors import DassError
-from dass.files import TABLE_SUFFIXES
+from dass.files import TABLE_SUFFIXES, opened_text
 
-VIDEO_HEADINGS = ("video", "video id", "video name", "recording", "file", "file name", "filename")
-_COUNTERS = ("frame", "frames", "frame index", "index", "sample")
-_STARTS, _ENDS = ("start", "begin", "onset", "from"), ("end", "stop", "offset", "finish", "to")
-# The words that may accompany "start" in a heading, the units they mean, and the values' divisor.
-_UNITS: list[tuple[set[str], str | None, int]] = [
-    ({"frame", "frames", "sample", "samples", "index", "idx"}, FRAMES, 1),
-    ({"s", "sec", "secs", "second", "seconds"}, SECONDS, 1),
-    ({"ms", "msec", "milliseconds"}, SECONDS, 1000),
-    ({"time", "timestamp"}, SECONDS, 1),
-    (set(), None, 1),
-]
+_CHUNK, _MAX_LINE = 2**20, 2**16
 
 
 def read_text_labels(path: Path, options: ReadOptions) -> dict[str, Annotation]:
-    """Reads a table or, if the file has no known header, one label a line."""
+    """Reads a table or, if the file is not one, one label a line."""
     if (found := read_label_table(path, options)) is not None:
         return found
-    lines = read_label_lines(path)
-    all_distinct = len({name for _, name in lines}) == len(lines) > 2
-    if all_distinct and path.suffix.lower() in TABLE_SUFFIXES:
+    lines = read_label_lines(path, options.label_column)
+    distinct = {name for _, name in lines}
+    is_table = len(distinct) == len(lines) > 2 and path.suffix.lower() in TABLE_SUFFIXES
+    if 2 * len(distinct) > len(lines):
+        # Lines that all differ, and that have times beside other cells, are not class names.
+        cells = [re.split(r"[\s,;|-]+", name) for name in itertools.islice(distinct, 200)]
+        least = 1 if len(lines) > 50 else 2
+        timed = [own for own in cells if len(own) > 1 and sum(map(is_time, own)) >= least]
+        is_table = is_table or 2 * len(timed) > len(cells)
+    if is_table:
         raise DassError(
-            f"{path}: has no header with a label column and either start and end columns or a "
-            "frame column"
+            f"{path}, line {lines[0][0]}: has no header, and its lines are neither one label a "
+            "frame nor times with a label; add a header such as start_frame,end_frame,label"
         )
     return {"": from_frame_labels(path, lines)}
 
 
-def read_label_table(path: Path, options: ReadOptions) -> dict[str, Annotation] | None:
+def read_label_table(
+    path: Path, options: ReadOptions, is_video: Callable[[str], bool] | None = None
+) -> dict[str, Annotation] | None:
     """Returns labels by the names in the table's video column, or under "" if it has none.
 
-    Returns None if the file has no known header.
+    Returns None if the file is not a table. With `is_video`, which tells a video's name from other
+    text, it also returns None for a table that names no videos.
     """
-    if (found := tables.find_table(path, _label_column)) is None:
+    if not _may_be_table(path):
         return None
-    table, label = found
-    is_boris, times = boris.is_header(table.header), _time_columns(table.header)
-    video = table.header.find(*(("observation id",) if is_boris else VIDEO_HEADINGS))
-    groups: dict[str, list[Row]] = defaultdict(list)
-    for row in table.rows():
-        groups["" if video is None else row[video]].append(row)
-
-    def annotation(rows: list[Row]) -> Annotation:
-        if is_boris:
-            return boris.read_events(table, rows, options)
-        return _segments(table, rows, label, times) if times else _frames(table, rows, label)
-
-    return {name: annotation(rows) for name, rows in (groups or {"": []}).items()}
-
-
-def _label_column(header: Header) -> int | None:
-    """The column of labels, if other columns place the labels in time."""
-    if len(header.headings) < 2 or (label := header.find(*LABEL_HEADINGS)) is None:
+    if (table := _find_header(path, options)) is None:
+        try:
+            if (guess := find_headerless(path, options, is_video)) is None:
+                return None
+        except DassError:
+            if is_video:
+                return None
+            raise
+        body, roles = guess
+        return None if is_video and roles.video is None else read_body(path, body, roles, options)
+    if boris.is_header(table.header):
+        return boris.read_export(table, options)
+    if via.is_header(table.header):
+        return via.read_export(table, options)
+    rows = partial(_rows, table, label_column(table.header, options))
+    body = Body(table.delimiter, list(itertools.islice(rows(), tables.MAX_HEAD_ROWS)), rows)
+    video = label_columns.find_video(table.header, body.head, options, is_video)
+    if is_video and video is None:
         return None
-    # pandas writes its index as a first column with no name.
-    per_frame = header.find(*_COUNTERS, "time", "time s") is not None or header.row[0] == ""
-    return label if per_frame or boris.is_header(header) or _time_columns(header) else None
+    roles = label_columns.named_roles(table.header, body.head, body.rows(), video, options)
+    return read_body(path, body, roles, options)
 
 
-class _TimeColumns(NamedTuple):
-    start: int
-    end: int
-    end_is_duration: bool
-    units: str | None
-    divisor: int
+def _may_be_table(path: Path) -> bool:
+    """Refuses a file that is far too long or wide before any of it is parsed."""
+    lines, tail = 0, ""
+    with opened_text(path) as file:
+        chunk = file.read(_CHUNK)
+        # MS-TCN writes all its labels on one line.
+        is_one_line = RECOGNITION_HEADER in chunk[:_MAX_LINE].lower()
+        while chunk:
+            if "\0" in chunk:
+                raise DassError(f"{path}: not UTF-8 text; save it as UTF-8")
+            text = tail + chunk
+            windows = range(0, len(text) - _MAX_LINE + 1, _MAX_LINE // 2)
+            if not is_one_line and any(text.find("\n", n, n + _MAX_LINE) < 0 for n in windows):
+                raise DassError(f"{path}: has a line of more than {_MAX_LINE:,} characters")
+            lines += chunk.count(" " if is_one_line else "\n")
+            if lines > MAX_FRAMES + tables.MAX_HEAD_ROWS:
+                raise DassError(f"{path}: is longer than the limit of {MAX_FRAMES:,} frames")
+            tail, chunk = text[-_MAX_LINE:], file.read(_CHUNK)
+    return not is_one_line
 
 
-def _time_columns(header: Header) -> _TimeColumns | None:
-    """Finds the start and end columns, preferring frames: `dass predict` writes both units."""
-    headings = [set(heading.split()) for heading in header.headings]
-
-    def find(names: tuple[str, ...], unit_words: set[str]) -> int | None:
-        for name, (column, words) in itertools.product(names, enumerate(headings)):
-            rest = words - {name}
-            if (
-                name in words
-                and rest <= unit_words | {"time", "in"}
-                and bool(rest & unit_words) == bool(unit_words)
-                and (unit_words or not rest)
-            ):
-                return column
-        return None
-
-    for unit_words, units, divisor in _UNITS:
-        start, end = find(_STARTS, unit_words), find(_ENDS, unit_words)
-        duration = find(("duration",), unit_words)
-        last = duration if end is None else end
-        if start is not None and last is not None:
-            return _TimeColumns(start, last, end is None, units, divisor)
+def _find_header(path: Path, options: ReadOptions) -> Table | None:
+    """Finds a header with known headings under any delimiter, or else any row that is a header."""
+    heads = {each: tables.read_head(path, each) for each in tables.DELIMITERS}
+    heads[" "] = list(itertools.islice(spaced_rows(path, _heading_words), 20))
+    for is_header in (_is_known, _is_header):
+        for delimiter, head in heads.items():
+            counts, is_varied = Counter(tuple(row.cells) for row in head), are_varied(head)
+            for index, row in enumerate(head):
+                # Among lines that repeat, one that recurs or follows a repeat is a class's name.
+                if not is_varied and counts[tuple(row.cells)] > 1:
+                    break
+                if len(row.cells) < 2:
+                    continue
+                below = head[index + 1 :]
+                if is_header is _is_header and _is_data(head[index - 1 : index], below):
+                    break
+                if is_header(header := Header(row), below, options, delimiter):
+                    return Table(path, delimiter, head[:index], header)
     return None
 
 
-def _segments(table: Table, rows: list[Row], label: int, times: _TimeColumns) -> Annotation:
-    columns, units = (times.start, times.end), times.units
-    cells = [row[column] for row in rows for column in columns]
-    commas, spans = tables.has_decimal_commas(cells, table.delimiter), []
-    for row in rows:
-        at = row.location
-        start, end = (tables.parse_time(row[c], commas, at) / times.divisor for c in columns)
-        if not row[label]:
-            raise DassError(f"{at}: has no label")
-        if units == FRAMES and (start % 1 or end % 1):
-            raise DassError(f"{at}: frame numbers must be whole numbers")
-        end += start * times.end_is_duration
-        spans.append(Span(clean_name(row[label]), start, end, f"line {row.line}"))
-    # A fraction or a clock time means seconds. 12.0 does not: it may be a frame stored as a float.
-    if units is None and any(re.search(r":|[.,]\d*[1-9]", cell) for cell in cells):
-        units = SECONDS
-    return Annotation(table.path, spans, units)
+def _heading_words(line: str) -> list[str]:
+    return line.lstrip("# ").split()
 
 
-def _frames(table: Table, rows: list[Row], label: int) -> Annotation:
-    if (counter := table.header.find(*_COUNTERS)) is not None:
-        numbers = [tables.parse_time(row[counter], False, row.location) for row in rows]
-        for offset, (row, number) in enumerate(zip(rows, numbers, strict=True)):
-            if number != (expected := min(numbers[0], 1) + offset):
-                raise DassError(
-                    f"{row.location}: has frame {number:g} where frame "
-                    f"{expected:g} should be; the table needs a row for every frame"
-                )
-    return from_frame_labels(table.path, ((row.line, clean_name(row[label])) for row in rows))
+def _rows(table: Table, label: int | None) -> Iterator[Row]:
+    """Yields the rows below the header. Between spaces, the label takes the words to spare."""
+    width = len(table.header.headings)
+
+    def split(line: str) -> list[str]:
+        cells = line.split()
+        if label is not None and (spare := len(cells) - width) > 0:
+            cells[label : label + spare + 1] = [" ".join(cells[label : label + spare + 1])]
+        return list(map(unquote, cells))
+
+    spaced = itertools.islice(spaced_rows(table.path, split), len(table.above) + 1, None)
+    for row in spaced if table.delimiter == " " else table.rows():
+        # Files that were joined repeat their header. A class that starts with # is refused later.
+        is_comment = row[0].startswith("#") and not any(map(is_time, row.cells[1:]))
+        if row.cells != table.header.row.cells and not is_comment:
+            yield row
+
+
+def _is_data(rows: Sequence[Row], below: Sequence[Row]) -> bool:
+    """Whether rows have a time where the rows below have one, and so are not titles."""
+    pairs = (zip(a.cells, b.cells, strict=False) for a in rows for b in below[:1])
+    return any(is_time(a.strip()) and is_time(b.strip()) for own in pairs for a, b in own)
+
+
+def _names_first(row: Row) -> bool:
+    """Whether no name follows a number. Classes may be numbered, but times are not headings."""
+    kinds = [is_time(cell.strip()) for cell in row.cells if cell.strip()]
+    return kinds == sorted(kinds) and not is_time(row[0])
+
+
+def _is_known(header: Header, below: Sequence[Row], options: ReadOptions, delimiter: str) -> bool:
+    """Whether the headings name both the labels and their times."""
+    if delimiter != " " and (boris.is_header(header) or via.is_header(header)):
+        return True
+    if label_column(header, options) is None or not (times := named_times(header.headings)):
+        return False
+    if delimiter == " ":
+        # Any sentence can be split at its spaces, so each word must be a heading.
+        used = {column for each in times for column in each[:2]} - {None}
+        timed = sum(map(is_time, below[0].cells)) if below else 0
+        return len(used) + 1 == len(header.headings) and timed >= len(used)
+    if times[0].end is not None:
+        return True
+    is_timed = not below or any(row[times[0].start][:1].isdigit() for row in below)
+    return is_timed and _names_first(header.row)
+
+
+def _is_header(header: Header, below: Sequence[Row], options: ReadOptions, delimiter: str) -> bool:
+    """Whether a row of names stands above rows of as many cells, which are of another kind."""
+    row, width = header.row, len(header.headings)
+    names = [cell for cell in header.headings if cell]
+    if not below or len(names) < 1 + bool(row[0]) or not _names_first(row):
+        return False
+    if delimiter == " " and not all(flag(cell) in FLAGS for cell in below[0].cells[1:]):
+        return False
+    if Counter(len(each.cells) for each in below).most_common(1)[0][0] != width:
+        return False
+    if any(map(is_time, row.cells)) and not (
+        named_times(header.headings)
+        and flag_columns(range(1, width), below) == set(range(1, width))
+    ):
+        return False
+    if any(
+        row[c] and row[c] == each[c] and not is_time(row[c]) for c in range(width) for each in below
+    ):
+        return False
+    if label_column(header, options) is not None:
+        return not row[0].startswith("#")
+    if len(flag_columns(range(width), below)) >= max(width - 1, 1) and any(
+        flag(cell.strip()) in FLAGS for cell in below[0].cells
+    ):
+        return delimiter != " " or width > 2 or header.headings[0] in ("frame", "time")
+    is_comment = row[0].startswith("#") and not named_times(header.headings)
+    has_times = any(is_time(cell.strip()) for cell in below[0].cells)
+    return delimiter != " " and not is_comment and has_times and are_varied(below)

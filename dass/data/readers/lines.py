@@ -10,7 +10,7 @@ from dass.files import read_text
 # A spreadsheet pads its rows with these.
 _PADDING = " \t,;"
 # MS-TCN and its forks write this line, then all of a video's labels on the next.
-_RECOGNITION_HEADER = "### frame level recognition"
+RECOGNITION_HEADER = "### frame level recognition"
 
 
 def split_lines(content: str) -> list[tuple[int, str]]:
@@ -37,16 +37,18 @@ def loosen(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def read_label_lines(path: Path) -> list[tuple[int, str]]:
-    """Returns (line number, label) for each frame."""
+def read_label_lines(path: Path, heading: str | None = None) -> list[tuple[int, str]]:
+    """Returns (line number, label) for each frame. The file may have `heading` as its header."""
     text = read_text(path)
     lines = split_lines(text)
-    if _RECOGNITION_HEADER in text.lower():
+    headings = [*LABEL_HEADINGS, (heading or "").casefold()]
+    if RECOGNITION_HEADER in text.lower():
+        headings = []
         lines = [(number, label) for number, line in lines for label in line.split()]
     lines = [(number, unquote(label)) for number, label in lines]
     # Skip a header and any title above it. A class named "label" would occur more than once.
     for index, (_, label) in enumerate(lines[:3]):
-        if label.casefold() in LABEL_HEADINGS and sum(name == label for _, name in lines) == 1:
+        if label.casefold() in headings and sum(name == label for _, name in lines) == 1:
             lines = lines[index + 1 :]
             break
     if not lines:

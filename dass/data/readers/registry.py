@@ -9,7 +9,9 @@ from dass.data.readers import arrays, hdf5
 from dass.data.readers.arrays import StoredArray, container_reader
 from dass.data.readers.elan import read_elan
 from dass.data.readers.feature_tables import read_feature_table
-from dass.data.readers.label_tables import read_text_labels
+from dass.data.readers.json_labels import read_json_labels
+from dass.data.readers.label_tables import read_label_table, read_text_labels
+from dass.data.readers.timed_text import read_textgrid, read_webvtt
 from dass.errors import DassError
 from dass.files import TABLE_SUFFIXES
 
@@ -25,6 +27,9 @@ FEATURE_READERS: dict[str, Callable[[Path, ReadOptions], StoredArray]] = {
 LABEL_READERS: dict[str, Callable[[Path, ReadOptions], dict[str, Annotation]]] = {
     **dict.fromkeys((".txt", *TABLE_SUFFIXES), read_text_labels),
     ".eaf": read_elan,
+    ".textgrid": read_textgrid,
+    ".vtt": read_webvtt,
+    **dict.fromkeys((".json", ".boris"), read_json_labels),
 }
 
 
@@ -45,4 +50,19 @@ def read_annotations(path: Path, options: ReadOptions) -> dict[str, Annotation]:
 
     A file with an unknown ending is read as text.
     """
-    return LABEL_READERS.get(path.suffix.lower(), read_text_labels)(path, options)
+    found = LABEL_READERS.get(path.suffix.lower(), read_text_labels)(path, options)
+    return {name: annotation.at_own_rate(options) for name, annotation in found.items()}
+
+
+def read_shared_annotations(
+    path: Path, options: ReadOptions, is_video: Callable[[str], bool]
+) -> dict[str, Annotation]:
+    """Returns labels by video name, or nothing if the file is not one that names its videos."""
+    found = None
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        found = read_label_table(path, options, is_video)
+    elif LABEL_READERS.get(path.suffix.lower()) is read_json_labels:
+        found = read_json_labels(path, options)
+    if not found or list(found) == [""]:
+        return {}
+    return {name: annotation.at_own_rate(options) for name, annotation in found.items()}
