@@ -167,7 +167,12 @@ def _whole_ratio(count: float, frames: int, options: ReadOptions) -> str:
     """Returns advice if the labels and the frames are in a whole ratio, and otherwise ""."""
     few, many = sorted((max(count, 1), max(frames, 1)))
     ratio = round(many / few)
-    if ratio < 2 or abs(many - ratio * few) > ratio + FRAME_TOLERANCE:
+    if (
+        ratio < 2
+        or few < 10
+        or options.label_fps
+        or abs(many - ratio * few) > ratio + FRAME_TOLERANCE
+    ):
         return ""
     said = f"{ratio} labels a frame" if count > frames else f"{ratio} frames a label"
     flags = "--label-fps and --fps with the two rates"

@@ -149,8 +149,13 @@ class DataFolder:
         videos = {key: video_of(key) or video_of(each.media) for key, each in found.items()}
         # Of a recording in several files, either the whole or any of the parts may have features.
         met = {found[key].part_of for key, video in videos.items() if video} - {""}
+        spare = [key for key, video in videos.items() if not video and found[key].part_of in met]
+        lost = [
+            k for k in spare if found[k].spans and not videos.get(found[k].part_of) and k not in met
+        ]
+        notes = [f"{path}: {key} has no features, so its labels are left out." for key in lost[:12]]
         for written, annotation in found.items():
-            if not videos[written] and annotation.part_of in met:
+            if written in spare:
                 continue
             where = f"{path}, {annotation.spans[0].where if annotation.spans else 'a row'}"
             with problems.catch():
@@ -158,7 +163,7 @@ class DataFolder:
                 video = features.video_name(file)
                 if video in self.shared or self.labels.names.spelling(video):
                     raise DassError(f"{where}: {video} is labelled twice; keep one set of labels")
-                self.shared[video] = annotation
+                self.shared[video] = replace(annotation, notes=annotation.notes + notes)
 
     def find_video(self, written: str, named_by: str) -> str:
         """Returns the video that a split list names. The error says which file is missing."""

@@ -87,7 +87,7 @@ def _take_a_frame(
     for frame in touched if span.start < span.end else ():
         if frame >= frames or frame in taken:
             continue
-        index = bisect.bisect_right(placed, frame, key=lambda other: other.start) - 1
+        index = bisect.bisect_right(placed, frame, key=lambda other: int(other.start)) - 1
         if index >= 0 and frame < (other := placed[index]).end:
             if loosen(other.label) == loosen(span.label):
                 return True

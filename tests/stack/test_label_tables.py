@@ -88,6 +88,12 @@ TABLES = {
     "no times": [("label", "score"), *((name, 0.5) for name in LABELS)],
     "milliseconds": [("time_ms", "label"), *numbered(ROWS, step=100)],
     "dates": [("timestamp", "label"), *zip(DATES, LABELS, strict=True)],
+    "dates over midnight": [
+        ("time", "label"),
+        *((f"01/02/2024 23:59:{55 + n / FPS:.1f}", LABELS[n]) for n in range(50)),
+        *((f"02/02/2024 00:00:0{n / FPS:.1f}", LABELS[50 + n]) for n in range(50)),
+    ],
+    "a time of entry": [("time", "label", "start", "end"), *((7, *each) for each in TIMED)],
     "since 1970": [("timestamp", "label"), *numbered(ROWS, 1_700_000_000_000, 100)],
     "frames from 5000": [("frame", "label"), *numbered(ROWS, 5000)],
     "an index and a clock": [("", "time", "label"), *numbered(numbered(ROWS[::5], step=0.5))],
@@ -232,7 +238,13 @@ def test_other_rates_of_frames(read):
         ([CLASSES, *one_hot()[:99], [0, 1, 1]], "line 101: 'stir' overlaps 'cut tomato'"),
         ([("start", "end", "verb", "noun"), (0, 9, "a", "b")], "--label-column .* verb, noun"),
         ([("frame", "x"), *numbered([[0.25]] * 100)], "--label-column"),
-        ([("label", "start_frame", "end_s"), *SEGMENTS], "'end_s' but no start in the same"),
+        ([("label", "start_frame", "end_s"), *SEGMENTS], "'end_s' may say when labels end"),
+        ([("label", "start_frame", "n_frames"), *SEGMENTS], "'n_frames' may say when"),
+        ([("time", "label", "edge"), (2.5, "a", "on"), (3.5, "a", "off")], "'edge' may say when"),
+        ([(2.5, "a"), (4.0, "a"), (5.0, "b"), (6.4, "b")], "not evenly spaced"),
+        ([("NA", LABELS[0]), *list(enumerate(LABELS))[1:]], "line 1: expected a time"),
+        ([("#REF!", LABELS[0]), *list(enumerate(LABELS))[1:]], "line 1: expected a time"),
+        ([[n] for n in range(100)], "has no header"),
     ],
 )
 def test_an_ambiguous_or_faulty_table_is_refused(read, rows, cause):
@@ -243,6 +255,9 @@ def test_an_ambiguous_or_faulty_table_is_refused(read, rows, cause):
 def test_options_settle_what_a_file_does_not(read):
     text = "".join(f"{s + 1} {e} {n} \n" for n, s, e in SEGMENTS)
     assert read(text, units="frames-from-1")[0] == LABELS
+    assert (
+        read(table([("time", "label"), *enumerate(LABELS)]), fps=FPS, units="frames")[0] == LABELS
+    )
     rows = [(s, e, "hand", n) for n, s, e in SEGMENTS]
     assert read(table(rows), label_column="4")[0] == LABELS
     text = table([("start", "end", "label", "Main Verb"), *rows])

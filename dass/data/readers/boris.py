@@ -79,8 +79,11 @@ def _exported(
         return sign * tables.parse_time(text[sign < 0 :][:400], commas, row.location)
 
     offsets = [(r, r[1]) for r in table.above if tables.words(r[0]) == ("time", "offset", "s")]
-    row, text = (*offsets, (first, cell(first, "time offset s")))[0]
-    offset = 0 if text.lower() in tables.MISSING else tables.as_number(text)
+    offsets += [(row, cell(row, "time offset s")) for row in rows]
+    row, text = next(
+        (each for each in offsets if each[1].lower() not in tables.MISSING), (first, "0")
+    )
+    offset = tables.as_number(text)
     offset = time(row, text) if offset is None else offset
     chosen = " ".join(tables.words(options.label_column or ""))
     if chosen and chosen not in header.headings:

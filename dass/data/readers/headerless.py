@@ -43,9 +43,14 @@ def spaced_rows(path: Path, split: Callable[[str], list[str]]) -> Iterator[Row]:
                 yield Row(path, number, split(text))
 
 
-def without_remarks(rows: Iterable[Row]) -> Iterator[Row]:
+def is_comment(row: Row) -> bool:
+    """Whether a row starts with #, other than with a spreadsheet's error such as #REF!."""
+    return row[0].startswith("#") and not re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", row[0])
+
+
+def _without_remarks(rows: Iterable[Row]) -> Iterator[Row]:
     """Skips comments, and the lines on which Audacity gives a label's frequencies."""
-    return (row for row in rows if not row[0].startswith(("#", "\\")))
+    return (row for row in rows if not is_comment(row) and not row[0].startswith("\\"))
 
 
 def are_varied(rows: Sequence[Row]) -> bool:
@@ -69,11 +74,10 @@ def _bodies(path: Path) -> Iterator[Body]:
     ]
     for delimiter, read in ways:
         lenient = read(strict=False) if delimiter in tables.DELIMITERS else read()
-        head = list(itertools.islice(without_remarks(lenient), tables.MAX_HEAD_ROWS))
+        head = list(itertools.islice(_without_remarks(lenient), tables.MAX_HEAD_ROWS))
         fits = [len(row.cells) > 1 and any(is_time(c.strip()) for c in row.cells) for row in head]
         titles = fits.index(True) if any(fits[:_MAX_TITLE_ROWS]) else len(head)
-        # A faulty first row must not pass for a title.
-        while titles and head[titles - 1][0][:1].isdigit():
+        while titles and _is_faulty(head[titles - 1], head[titles:]):
             titles -= 1
         if sum(fits) <= 0.6 * (len(head) - titles) or 2 * titles > len(head) + 4:
             continue
@@ -82,9 +86,16 @@ def _bodies(path: Path) -> Iterator[Body]:
             continue
 
         def rows(read: Callable[[], Iterator[Row]] = read, skip: int = titles) -> Iterator[Row]:
-            return itertools.islice(without_remarks(read()), skip, None)
+            return itertools.islice(_without_remarks(read()), skip, None)
 
         yield Body(delimiter, head, rows)
+
+
+def _is_faulty(row: Row, below: Sequence[Row]) -> bool:
+    """Whether a row without a time is a faulty row of data, which must not pass for a title."""
+    text, last = row[0], row[len(row.cells) - 1]
+    labels = {each[len(each.cells) - 1] for each in below} - {""}
+    return text[:1].isdigit() or last in labels or any(last.endswith(f" {x}") for x in labels)
 
 
 def _are_columns(head: Sequence[Row]) -> bool:

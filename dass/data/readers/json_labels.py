@@ -37,19 +37,19 @@ def read_json_labels(path: Path, options: ReadOptions) -> dict[str, Annotation]:
 
 
 def _prediction(path: Path, content: dict[str, Any]) -> Annotation:
+    frames, fps = int(finite(content["frames"])), finite(content.get("fps") or 0)
+    if not 0 < frames <= MAX_FRAMES or fps < 0:
+        raise DassError(f"{path}: must have 1 to {MAX_FRAMES:,} frames, at a positive rate")
     spans, done = [], 0
     for number, segment in enumerate(content["segments"], start=1):
         start, end = finite(segment["start_frame"]), finite(segment["end_frame"])
-        label, where = clean_name(str(segment["label"])), f"segment {number}"
-        if not label or start % 1 or end % 1 or not done <= start < end <= content["frames"]:
+        label = "" if segment["label"] is None else clean_name(str(segment["label"]))
+        if not label or start % 1 or end % 1 or not done <= start < end <= frames:
             raise DassError(
-                f"{path}, {where}: needs a label, and whole frames that follow the last segment's "
-                f"and end by frame {content['frames']}"
+                f"{path}, segment {number}: needs a label, and whole frames that follow the last "
+                f"segment's and end by frame {frames}"
             )
-        spans.append(Span(label, int(start), done := int(end), where))
-    frames, fps = int(content["frames"]), finite(content.get("fps") or 0)
-    if not 0 < frames <= MAX_FRAMES or fps < 0:
-        raise DassError(f"{path}: must have 1 to {MAX_FRAMES:,} frames, at a positive rate")
+        spans.append(Span(label, int(start), done := int(end), f"segment {number}"))
     seconds = frames / fps if fps else None
     return Annotation(path, spans, FRAMES, frames, fps or None, seconds, exact=True)
 

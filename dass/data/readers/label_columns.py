@@ -22,8 +22,11 @@ _TRACK_HEADINGS = (
 _ALSO_CLASSES = ("step", "gesture", "event", "action")
 _PREDICTED = ["label", "start frame", "end frame", "confidence"]
 _STARTS, _ENDS = ("start", "begin", "onset", "from"), ("end", "stop", "offset", "finish", "to")
+_LENGTHS = ("duration", "dur", "length", "len")
+_NOT_LENGTHS = {"confidence", "score", "probability", "id", "index", "class", "number"}
+_EDGES = {*_STARTS, *_ENDS, "on", "off"}
 _FRAME_WORDS = {"frame", "frames", "sample", "samples", "index", "idx"}
-_FILLERS = {"time", "timestamp", "in", "no", "nr", "num", "number", "id", "ss"}
+_FILLERS = {"time", "timestamp", "t", "in", "no", "nr", "num", "number", "id", "ss"}
 # The words that may accompany "start" in a heading, the units they mean, and the values' divisor.
 _UNITS: list[tuple[set[str], str | None, float]] = [
     (_FRAME_WORDS, FRAMES, 1),
@@ -77,8 +80,9 @@ def named_times(headings: Sequence[str]) -> list[Times]:
     ranges, starts, instants = [], [], []
     for unit_words, units, divisor in _UNITS:
         start, end = find(_STARTS, unit_words), find(_ENDS, unit_words)
-        last = find(("duration", "length"), unit_words) if end is None else end
-        if last is None and units == SECONDS and divisor == 1:
+        last = find(_LENGTHS, unit_words) if end is None else end
+        if last is None and units == SECONDS and divisor == 1 and find(_STARTS, set()) is None:
+            # "Start (s)" may be followed by a bare "End" or "Duration".
             end = find(_ENDS, set())
             last = find(("duration",), set()) if end is None else end
         instant = find(
@@ -103,8 +107,8 @@ def find_video(
     is_video: Callable[[str], bool] | None,
 ) -> int | None:
     """Returns the column that names the videos, whatever its heading, or that has a usual one."""
-    usual = header.find(*VIDEO_HEADINGS)
-    others = [c for c in range(len(header.headings)) if c != label_column(header, options)]
+    usual, label = header.find(*VIDEO_HEADINGS), label_column(header, options)
+    others = [c for c in range(len(header.headings)) if c != label]
     if usual is not None and is_video and any(is_video(row[usual]) for row in head):
         return usual
     return usual if (found := values.video_column(head, others, is_video)) is None else found
@@ -156,14 +160,30 @@ def named_roles(
             f"{at}: no column is known to hold the labels, and they are not all 0 or 1; pass "
             f"--label-column with one of: {listed}"
         )
-    ends = [c for c in rest if c != label and {*_ENDS, "duration"} & set(headings[c].split())]
-    ends = [c for c in ends if c not in classes and values.times_in(head, c) is not None]
-    if ends and (times is None or times.end is None):
-        raise DassError(
-            f"{at}: has the column {header.row[ends[0]]!r} but no start in the same units; name "
-            "them start_frame and end_frame, or start_seconds and end_seconds"
+    if times is None or times.end is None:
+        _refuse_unused_ends(
+            header, head, [c for c in rest if c != label and c not in classes], times
         )
+        if times and options.units and headings[times.start] in ("time", "timestamp", "t"):
+            times = times._replace(units=None)
     clocks = [t for t in found if t.units == SECONDS and t.end is None]
     clock = clocks[0] if clocks and times and times.units == FRAMES and times.end is None else None
     kind = "tier" if track is None else headings[track].split()[0]
     return Roles(times, label, classes, video, track, kind, clock, is_prediction)
+
+
+def _refuse_unused_ends(
+    header: Header, head: Sequence[Row], columns: Sequence[int], times: Times | None
+) -> None:
+    """Refuses a table whose rows were given one time each, if another column says when they end."""
+    for column in columns:
+        words, cells = set(header.headings[column].split()), {row[column].lower() for row in head}
+        is_length = bool(words & {*_ENDS, "duration"}) or (
+            times is not None and times.are_starts and not words & _NOT_LENGTHS
+        )
+        if (is_length and values.times_in(head, column)) or (len(cells) > 1 and cells <= _EDGES):
+            raise DassError(
+                f"{header.row.location}: the column {header.row[column]!r} may say when labels "
+                "end; give each segment one row, with start_frame and end_frame, or start_seconds "
+                "and end_seconds"
+            )

@@ -13,7 +13,7 @@ from dass.data.annotations import Annotation, from_frame_labels
 from dass.data.limits import MAX_FRAMES
 from dass.data.options import ReadOptions
 from dass.data.readers import boris, label_columns, tables, via
-from dass.data.readers.headerless import Body, are_varied, find_headerless, spaced_rows
+from dass.data.readers.headerless import Body, are_varied, find_headerless, is_comment, spaced_rows
 from dass.data.readers.label_columns import label_column, named_times
 from dass.data.readers.label_rows import read_body
 from dass.data.readers.label_values import FLAGS, flag, flag_columns, is_time
@@ -22,7 +22,7 @@ from dass.data.readers.tables import Header, Row, Table
 from dass.errors import DassError
 from dass.files import TABLE_SUFFIXES, opened_text
 
-_CHUNK, _MAX_LINE = 2**20, 2**16
+_CHUNK, _MAX_LINE, _WIDE_ROW = 2**20, 2**16, 2000
 
 
 def read_text_labels(path: Path, options: ReadOptions) -> dict[str, Annotation]:
@@ -33,10 +33,10 @@ def read_text_labels(path: Path, options: ReadOptions) -> dict[str, Annotation]:
     distinct = {name for _, name in lines}
     is_table = len(distinct) == len(lines) > 2 and path.suffix.lower() in TABLE_SUFFIXES
     if 2 * len(distinct) > len(lines):
-        # Lines that all differ, and that have times beside other cells, are not class names.
+        # Lines that all differ, and that hold numbers, are not class names.
         cells = [re.split(r"[\s,;|-]+", name) for name in itertools.islice(distinct, 200)]
         least = 1 if len(lines) > 50 else 2
-        timed = [own for own in cells if len(own) > 1 and sum(map(is_time, own)) >= least]
+        timed = [own for own in cells if sum(map(is_time, own)) >= least]
         is_table = is_table or 2 * len(timed) > len(cells)
     if is_table:
         raise DassError(
@@ -111,7 +111,8 @@ def _find_header(path: Path, options: ReadOptions) -> Table | None:
                 # Among lines that repeat, one that recurs or follows a repeat is a class's name.
                 if not is_varied and counts[tuple(row.cells)] > 1:
                     break
-                if len(row.cells) < 2:
+                # Weighing every row of a very wide table as its header would take minutes.
+                if len(row.cells) < 2 or (index > 3 and sum(map(len, row.cells)) > _WIDE_ROW):
                     continue
                 below = head[index + 1 :]
                 if is_header is _is_header and _is_data(head[index - 1 : index], below):
@@ -138,8 +139,8 @@ def _rows(table: Table, label: int | None) -> Iterator[Row]:
     spaced = itertools.islice(spaced_rows(table.path, split), len(table.above) + 1, None)
     for row in spaced if table.delimiter == " " else table.rows():
         # Files that were joined repeat their header. A class that starts with # is refused later.
-        is_comment = row[0].startswith("#") and not any(map(is_time, row.cells[1:]))
-        if row.cells != table.header.row.cells and not is_comment:
+        is_remark = is_comment(row) and not any(map(is_time, row.cells[1:]))
+        if row.cells != table.header.row.cells and not is_remark:
             yield row
 
 
@@ -192,11 +193,11 @@ def _is_header(header: Header, below: Sequence[Row], options: ReadOptions, delim
     ):
         return False
     if label_column(header, options) is not None:
-        return not row[0].startswith("#")
+        return not is_comment(row)
     if len(flag_columns(range(width), below)) >= max(width - 1, 1) and any(
         flag(cell.strip()) in FLAGS for cell in below[0].cells
     ):
         return delimiter != " " or width > 2 or header.headings[0] in ("frame", "time")
-    is_comment = row[0].startswith("#") and not named_times(header.headings)
+    is_remark = is_comment(row) and not named_times(header.headings)
     has_times = any(is_time(cell.strip()) for cell in below[0].cells)
-    return delimiter != " " and not is_comment and has_times and are_varied(below)
+    return delimiter != " " and not is_remark and has_times and are_varied(below)

@@ -10,9 +10,9 @@ from dass.data.readers.tables import Row
 
 # What a cell in a column of one class may hold. None means that the frame is not annotated.
 FLAGS: dict[str, bool | None] = {
-    **dict.fromkeys(("", "0", "0.0", "0,0", "false"), False),
-    **dict.fromkeys(("1", "1.0", "1,0", "true"), True),
-    **dict.fromkeys(("-1", "-1.0", "-1,0", "−1", "nan", "na"), None),
+    **dict.fromkeys(("", "0", "false"), False),
+    **dict.fromkeys(("1", "true"), True),
+    **dict.fromkeys(("-1", "nan", "na"), None),
 }
 TIME = r"\d{1,19}(?::\d\d?){0,2}(?:[.,]\d+)?(?:[eE][-+]?\d{1,2})?|\.\d+"
 _TIME = re.compile(TIME)
@@ -38,7 +38,9 @@ def is_time(cell: str) -> bool:
 
 def flag(cell: str) -> str:
     """Normalises a cell for `FLAGS`."""
-    return cell if cell in FLAGS else re.sub(r"(?<=[.,]0)0+(e\+00)?$", "", cell.lower())
+    if cell in FLAGS or (number := tables.as_number(cell)) is None:
+        return cell.lower()
+    return f"{number:.17g}"
 
 
 def times_in(head: Sequence[Row], column: int) -> list[float] | None:

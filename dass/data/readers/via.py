@@ -33,14 +33,15 @@ def is_header(header: Header) -> bool:
 
 
 def read_export(table: Table, options: ReadOptions) -> dict[str, Annotation]:
-    column, attributes, records = table.header.headings.index, {}, []
+    column, records = table.header.headings.index, []
+    attributes: dict[str, Any] = {}
     with expecting(table.path, "VIA export"), opened_text(table.path) as file:
         # The attributes are JSON in a comment, and not quoted as a cell would be.
         for _, line in zip(range(table.header.row.line), file, strict=False):
             if line.startswith("# ATTRIBUTE"):
                 attributes, _ = json.JSONDecoder().raw_decode(line.partition("=")[2].strip())
     rows = tables.read_rows(table.path, table.delimiter, strict=False)
-    for row in (row for row in rows if not row[0].startswith("#") and row != table.header.row):
+    for row in (row for row in rows if row.line > table.header.row.line and row[0][:1] != "#"):
         with expecting(row.location, "row of a VIA export"):
             if "temporal coordinates" in table.header.headings:
                 times = list(map(finite, json.loads(row[column("temporal coordinates")])))
