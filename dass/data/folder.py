@@ -142,10 +142,12 @@ class DataFolder:
             names = (bare, features.video_name(Path(f"{bare}.csv")))
             return next(filter(None, map(self.features.names.spelling, names)), None)
 
+        # A file that is refused must not also be reported as a video without features.
+        self.without_features.remove(name)
         found = read_shared_annotations(path, self.options, lambda text: bool(video_of(text)))
         if not found:
+            self.without_features.append(name)
             return
-        self.without_features.remove(name)
         videos = {key: video_of(key) or video_of(each.media) for key, each in found.items()}
         # Of a recording in several files, either the whole or any of the parts may have features.
         met = {found[key].part_of for key, video in videos.items() if video} - {""}

@@ -309,6 +309,7 @@ def test_a_real_table_of_three_raters_gets_as_far_as_its_own_faults(tmp_path):
         np.save(tmp_path / f"features/{video}.npy", np.ones((2, 16_000), "f4"))
     assert "--label-column with one of: file, Experimenter" in check(tmp_path).problems[0]
     options = {"fps": 25, "label_column": "type"}
-    assert "not 'NA'" in check(tmp_path, **options).problems[0]
+    problems = check(tmp_path, **options).problems
+    assert "not 'NA'" in problems[0] and not any("all.npy" in each for each in problems)
     found = check(tmp_path, **options, tracks=["rater3"])
     assert found.lengths and all("overlaps" in problem for problem in found.problems)
