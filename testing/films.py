@@ -54,3 +54,26 @@ def write_film(path, pictures, fps=25, times=None, codec="libx264", prepare=None
             out.mux(stream.encode(frame))
         out.mux(stream.encode(None))
     return path
+
+
+def bare_h264(greys):
+    """An H.264 stream with no timing, as a Raspberry Pi camera saves. x264 always writes timing."""
+
+    def golomb(*values):
+        return "".join(f"{n + 1:b}".zfill(2 * (n + 1).bit_length() - 1) for n in values)
+
+    def whole_bytes(bits):
+        bits += "0" * (-len(bits) % 8)
+        return int(bits, 2).to_bytes(len(bits) // 8, "big")
+
+    rows, columns = HEIGHT // 16, WIDTH // 16
+    # A sequence parameter set of the baseline profile without its optional VUI, then a picture's.
+    sequence = golomb(0, 0, 2, 1) + "0" + golomb(columns - 1, rows - 1) + "11001"
+    units = [bytes([0x67, 66, 0, 30]) + whole_bytes(sequence), b"\x68\xce\x38\x80"]
+    for index, grey in enumerate(greys):
+        samples = bytes([round(16 + grey.mean() * 219 / 255)] * 256 + [128] * 128)
+        # A key frame's slice, whose macroblocks are of type 25: uncompressed.
+        first = golomb(0, 7, 0) + "0000" + golomb(index % 2) + "00" + golomb(0, 25)
+        others = (whole_bytes(golomb(25)) + samples) * (rows * columns - 1)
+        units.append(b"\x65" + whole_bytes(first) + samples + others + b"\x80")
+    return b"".join(b"\0\0\0\1" + unit for unit in units)

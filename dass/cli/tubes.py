@@ -72,7 +72,7 @@ def evaluate(flags: Flags, run: Run, as_json: AsJson = False) -> None:
     render=flag(Path, "Also write this .mp4 file, with boxes and labels."),
     least_score=flag(float, "The lowest score of a tube to keep. By default 0.25."),
     link_only=flag(bool, "Give YOWO's tubes, which span the whole video.", name="--link-only"),
-    fps=flag(float, "The frame rate of a folder of images."),
+    fps=flag(float, "The frame rate of a folder of images, or of a video that states none."),
 )
 def predict(
     flags: Flags,

@@ -47,7 +47,7 @@ def predict_file(
         least_score: Tubes with a lower score are left out.
         bank: Use the long-term feature bank.
         link_only: Use YOWO's linking, whose tubes span the whole video.
-        fps: The frame rate of a folder of images.
+        fps: The frame rate of a folder of images, or of a video that states none.
         overwrite: Replace existing files.
         monitor: Receives progress.
 

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +14,12 @@ import numpy as np
 from av.container import InputContainer
 from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
 from numpy.typing import NDArray
+from PIL import Image, ImageSequence
 
 from dass.data import limits, video_files
 from dass.data.video_files import MAX_PIXELS, read_picture
 from dass.errors import DassError
-from dass.video.clock import Timed, timed
+from dass.video.clock import Item, Timed, timed
 
 # (height, width, RGB)
 Picture = NDArray[np.uint8]
@@ -44,18 +45,19 @@ class Extent(NamedTuple):
         return self.frames / self.seconds
 
 
-def open_video(path: Path, image_fps: float | None = None) -> "VideoSource":
+def open_video(path: Path, fps: float | None = None) -> "VideoSource":
+    """`fps` is the frame rate of a folder of images, or of a file that states none."""
     video_files.check_local(path)
     if not path.is_dir():
-        return VideoFile(path)
-    if image_fps is None:
+        return VideoFile(path, fps)
+    if fps is None:
         raise DassError(f"{path}: a folder of images has no timestamps; pass --fps, its frame rate")
-    return ImageFolder(path, image_fps)
+    return ImageFolder(path, fps)
 
 
 def open_clip(path: Path) -> "VideoSource":
-    """Opens a video whose times do not matter, so that a folder of images needs no frame rate."""
-    return open_video(path, image_fps=1)
+    """Opens a video whose times do not matter, so that it needs no frame rate."""
+    return open_video(path, fps=1)
 
 
 def read_pictures(path: Path) -> Iterator[Picture]:
@@ -63,11 +65,41 @@ def read_pictures(path: Path) -> Iterator[Picture]:
 
 
 class VideoFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, fps: float | None = None) -> None:
+        self.path, self.fps = path, fps
+        if fps is None:
+            # Refuse now, also if the frames will not be read because their features exist.
+            _ = self._even_step
 
     def digest(self) -> str:
         return _digest([self.path])
+
+    @functools.cached_property
+    def _even_step(self) -> float | None:
+        """The seconds of every frame, or None if the file has timestamps of its own."""
+        with self._opened() as (container, stream):
+            if _has_placeholder_times(self.path, container.format.name):
+                rate = self.fps
+            elif all(
+                packet.pts is None and packet.dts is None for packet in container.demux(stream)
+            ):
+                # The stream's other rates are FFmpeg's default of 25, whatever the stream states.
+                rate = float(stream.codec_context.framerate or 0) or self.fps
+            else:
+                return None
+        if rate is None:
+            raise DassError(
+                f"{self.path}: the stream has no timestamps and no frame rate; pass --fps, the "
+                "rate at which it was recorded"
+            )
+        return 1 / rate
+
+    def _timed(
+        self, stamped: Iterable[tuple[Item, float | None]], step: float, zero: float | None = None
+    ) -> Iterator[Timed[Item]]:
+        if self._even_step is None:
+            return timed(stamped, step, zero)
+        return timed(((item, None) for item, _ in stamped), self._even_step)
 
     @functools.cached_property
     def extent(self) -> Extent:
@@ -79,7 +111,7 @@ class VideoFile:
                 if packet.size and not packet.is_discard
             )
             frames, seconds = 0, 0.0
-            for each in timed(stamps, _frame_seconds(stream)):
+            for each in self._timed(stamps, _frame_seconds(stream)):
                 frames, seconds = frames + 1, each.end
         if frames == 0:
             raise DassError(f"{self.path}: has no frames")
@@ -90,13 +122,14 @@ class VideoFile:
         """Decodes from the start every time, because a seek can only land on a key frame."""
         with self._opened() as (container, stream):
             last = None
-            for last in timed(
+            for last in self._timed(
                 self._decoded(container, stream), _frame_seconds(stream), _start_time(container)
             ):
                 yield last
             if last is None:
                 raise DassError(f"{self.path}: has no frame that can be decoded")
-            if (stated := _header_seconds(container, stream)) > last.end + _SLACK_SECONDS:
+            stated = 0.0 if self._even_step else _header_seconds(container, stream)
+            if stated > last.end + _SLACK_SECONDS:
                 warnings.warn(
                     f"{self.path}: ends after {last.end:.1f} s of the {stated:.1f} s in its "
                     "header; it may be cut short",
@@ -146,6 +179,20 @@ class VideoFile:
 def _check_size(path: Path, width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise DassError(f"{path}: has frames past the limit of 8192 × 8192")
+
+
+def _has_placeholder_times(path: Path, container: str) -> bool:
+    """Whether the header leaves the rate at 0, for which FFmpeg makes up timestamps."""
+    if container == "gif":
+        with Image.open(path) as image:
+            return not any(frame.info.get("duration") for frame in ImageSequence.Iterator(image))
+    with path.open("rb") as file:
+        head = file.read(4096)
+    if container == "avi":
+        # The main header has no time per frame, and the stream's has a scale or a rate of 0.
+        zero = rb"avih.{4}\0{4}.*?strh.{4}vids.{16}(.{4})?\0{4}"
+        return re.search(zero, head, re.DOTALL) is not None
+    return container == "yuv4mpegpipe" and not re.match(rb".* F[1-9]\d*:[1-9]", head)
 
 
 def _start_time(container: InputContainer) -> float | None:

@@ -44,8 +44,8 @@ def extract(
         videos: One or more video files, folders of video files, or folders of numbered images.
         out: The data set's folder.
         extractor: The backbone to use. The default is `Extractor()`.
-        fps: Extract this many vectors per second instead of one per frame. For a folder of images
-            it is required, and gives the frame rate.
+        fps: Extract this many vectors per second instead of one per frame. For a folder of images,
+            or a video that states no frame rate, it is required and gives that rate.
         overwrite: Replace existing features, even if they were made with other settings.
         monitor: Receives progress and failures.
 

@@ -64,7 +64,7 @@ class VideoReader:
 
         Args:
             path: A video file, or a folder of numbered images.
-            fps: The frame rate of a folder of images.
+            fps: The frame rate of a folder of images, or of a video that states none.
 
         Returns:
             The (channels, frames) features, held in an unnamed temporary file.
@@ -110,7 +110,7 @@ class VideoPredictor(VideoReader):
 
         Args:
             path: A video file, or a folder of numbered images.
-            fps: The frame rate of a folder of images.
+            fps: The frame rate of a folder of images, or of a video that states none.
 
         Returns:
             The segments in order. Their frames and seconds are the video's own, even if the model
@@ -136,7 +136,7 @@ class VideoPredictor(VideoReader):
             out: The file to write, whose suffix gives the format; or a folder, for a folder.
             file_format: The format of the files, as for `dass predict --format`.
             timeline: Where to write a picture of the segments, if anywhere.
-            fps: The frame rate of a folder of images.
+            fps: The frame rate of a folder of images, or of a video that states none.
             overwrite: Replace existing files.
 
         Returns:

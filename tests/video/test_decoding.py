@@ -16,7 +16,7 @@ from dass.data.video_files import find_videos
 from dass.video import decoding
 from dass.video.clock import timed
 from dass.video.decoding import open_video
-from testing.films import HEIGHT, WIDTH, numbered, numbers, sliding, write_film
+from testing.films import HEIGHT, WIDTH, bare_h264, numbered, numbers, sliding, write_film
 from testing.shared import shared
 
 
@@ -74,6 +74,50 @@ def test_a_variable_rate_and_a_late_first_stamp(tmp_path, ending):
 def test_ntsc_rate_is_not_rounded(tmp_path):
     path = write_film(tmp_path / "a.mp4", numbered(50) * 20, fps=Fraction(30000, 1001))
     assert starts(path)[-1] == pytest.approx(999 * 1001 / 30000, abs=1e-6)
+
+
+def without_rate(path, count=10):
+    """Writes a video of the kind that its ending names, which states no frame rate."""
+    if path.suffix == ".gif":
+        first, *others = map(Image.fromarray, numbered(count))
+        first.save(path, save_all=True, append_images=others)
+    elif path.suffix == ".y4m":
+        planes = (bytes([20 + 4 * n]) * HEIGHT * WIDTH for n in range(count))
+        header = f"YUV4MPEG2 W{WIDTH} H{HEIGHT} F0:0 Cmono XCOLORRANGE=FULL\n".encode()
+        path.write_bytes(b"FRAME\n".join([header, *planes]))
+    elif path.suffix == ".avi":
+        content = bytearray(write_film(path, numbered(count), codec="ffv1").read_bytes())
+        for chunk, offset in ((b"avih", 8), (b"strh", 32)):
+            struct.pack_into("<I", content, content.index(chunk) + offset, 0)
+        path.write_bytes(content)
+    elif path.suffix == ".h265":
+        options = {"x265-params": "vui-timing-info=0:log-level=none"}
+        write_film(path, numbered(count), codec="libx265", **options)
+    else:
+        path.write_bytes(bare_h264(numbered(count)))
+    return path
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("ending", ["h264", "h265", "y4m", "avi", "gif"])
+def test_a_rate_that_ffmpeg_would_guess_must_be_given(tmp_path, ending):
+    path = without_rate(tmp_path / f"a.{ending}")
+    with pytest.raises(DassError, match=r"has no timestamps and no frame rate; pass --fps"):
+        open_video(path)
+    video = open_video(path, 40)
+    np.testing.assert_allclose([frame.start for frame in video.frames()], np.arange(10) / 40)
+    assert video.extent == (10, pytest.approx(0.25))
+    assert numbers(decoding.read_pictures(path)) == list(range(10))
+
+
+@pytest.mark.parametrize("fps", [10, 25, Fraction(30000, 1001), 90])
+@pytest.mark.parametrize("ending", ["h264", "h265", "avi", "y4m"])
+def test_a_stream_that_states_its_rate_keeps_it(tmp_path, ending, fps):
+    codec = {"h265": "libx265", "y4m": "rawvideo"}.get(ending, "libx264")
+    path = write_film(tmp_path / f"a.{ending}", numbered(10), fps, codec=codec)
+    for asked in (None, 7):
+        times = [frame.start for frame in open_video(path, asked).frames()]
+        np.testing.assert_allclose(times, np.arange(10) / float(fps), atol=1e-6)
 
 
 def test_joined_recordings_whose_stamps_start_over(tmp_path):
