@@ -1,18 +1,25 @@
 """Writes one video's predicted segments to a file, in any of `FORMATS`."""
 
 import html
-from collections.abc import Iterator, Sequence
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from dass.data.annotations import ASK_FOR_FPS
+from dass.data.readers.lines import quote
+from dass.data.readers.tables import LABEL_HEADINGS
 from dass.errors import DassError
-from dass.files import write_atomically, write_json
+from dass.files import read_text, write_atomically, write_json
 from dass.report.tables import as_csv
 from dass.report.timeline import write_timeline
 
 FORMATS = ("txt", "csv", "json", "eaf", "vtt", "png", "mstcn")
+LABEL_TIER = "label"
+# A line with a delimiter or two numbers, or that a number and more start, could be a table's row.
+_LIKE_A_ROW = re.compile(r"[,;|\t]|^[-+.]?\d+\W|\W\d+\W+\d")
 
 
 class TimedSegment(NamedTuple):
@@ -44,7 +51,38 @@ def by_frame(segments: Sequence[TimedSegment]) -> list[str]:
 
 
 def write_labels(path: Path, labels: Sequence[str]) -> None:
-    write_atomically(path, "\n".join(labels) + "\n")
+    write_atomically(path, "\n".join(_as_lines(labels)) + "\n")
+
+
+def _as_line(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"' if _LIKE_A_ROW.search(name) else quote(name)
+
+
+def _as_lines(labels: Sequence[str]) -> list[str]:
+    """Returns a line for each frame, below a header if an early line would be taken for one."""
+    lines = {name: _as_line(name) for name in set(labels)}
+    header = []
+    if any(name.casefold() in LABEL_HEADINGS and labels.count(name) == 1 for name in labels[:3]):
+        header = [name for name in LABEL_HEADINGS if name not in lines][:1]
+    return header + [lines[name] for name in labels]
+
+
+def read_written_labels(path: Path, classes: Iterable[str]) -> list[str] | None:
+    """Returns the labels that `write_labels` wrote, or None unless they are all of these classes.
+
+    Knowing the classes, it also reads the files of version 0.5.0, which quoted no name.
+    """
+    if path.suffix.lower() != ".txt" or not (text := read_text(path)).endswith("\n"):
+        return None
+    lines = text.split("\n")[:-1]
+    names = {name: name for name in classes}
+    names |= {_as_line(name): name for name in names}
+    labels = [names[line] for line in lines[1:] if line in names]
+    if len(labels) < len(lines) - 1:
+        return None
+    if lines[0] in LABEL_HEADINGS and _as_lines(labels) == lines:
+        return labels
+    return [names[lines[0]], *labels] if lines[0] in names else None
 
 
 def write_segments(
@@ -54,7 +92,8 @@ def write_segments(
         write_labels(path, by_frame(segments))
     elif file_format == "mstcn":
         # As MS-TCN writes its results, and as its forks' scoring scripts read them.
-        write_atomically(path, "### Frame level recognition: ###\n" + " ".join(by_frame(segments)))
+        labels = " ".join(map(quote, by_frame(segments)))
+        write_atomically(path, f"### Frame level recognition: ###\n{labels}")
     elif file_format == "png":
         write_timeline(path, {video: by_frame(segments)})
     elif file_format == "csv":
@@ -64,6 +103,12 @@ def write_segments(
         content = {"video": video, "frames": segments[-1].end_frame, "fps": fps}
         write_json(path, content | {"segments": [_fields(segment) for segment in segments]})
     else:
+        if lost := len(segments) - len(list(_in_milliseconds(segments))):
+            warnings.warn(
+                f"{path}: leaves out {lost} of the segments, which last under a millisecond; csv "
+                "keeps them",
+                stacklevel=1,
+            )
         write_atomically(path, _as_elan(segments) if file_format == "eaf" else _as_webvtt(segments))
 
 
@@ -85,10 +130,10 @@ def _as_elan(segments: Sequence[TimedSegment]) -> bytes:
 
     document = Elan.Eaf(author="dass")
     document.remove_tier("default")
-    document.add_tier("label")
+    document.add_tier(LABEL_TIER)
     document.add_tier("confidence")
     for start, end, segment in _in_milliseconds(segments):
-        document.add_annotation("label", start, end, segment.label)
+        document.add_annotation(LABEL_TIER, start, end, segment.label)
         document.add_annotation("confidence", start, end, f"{segment.confidence:.3f}")
     # pympi's own writer is not atomic, and renames an existing file.
     content: bytes = ElementTree.tostring(

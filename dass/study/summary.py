@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from dass.data.dataset import DataSet
 from dass.errors import DassError
-from dass.files import read_text
 from dass.inference.evaluation import CHOSEN_ON
 from dass.metrics.scores import HEADLINE, PROTOCOLS, evaluate
+from dass.report.predictions import read_written_labels
 from dass.runs.config import LAST, TEST, VALIDATION
 from dass.runs.record import SegmentationFolder
 from dass.study.pool import Job
@@ -143,8 +143,8 @@ def _read_run(job: Job, data: DataSet, protocol: Protocol) -> Run:
     results: dict[str, Any] = folder.read_results() or {}
     indices, predictions = {name: i for i, name in enumerate(data.classes.names)}, {}
     for video in data.folds[split].test:
-        names = read_text(folder.prediction(video)).split("\n")[:-1]
-        if len(names) != len(data.videos[video].labels) or not set(names) <= set(indices):
+        names = read_written_labels(folder.prediction(video), indices)
+        if names is None or len(names) != len(data.videos[video].labels):
             raise DassError(
                 f"{folder.prediction(video)}: no longer fits the video's length or classes; "
                 f"delete {folder.results} and run the study again"
