@@ -76,7 +76,8 @@ def evaluate_run(
         run: The run's folder.
         data: The data set's folder.
         split: The number of the split.
-        background: The classes that edit and F1 leave out.
+        background: The classes that edit and F1 leave out. The first also labels the frames
+            between segments.
         protocol: "mstcn" or "legacy", for where the last segment ends.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         **options: Keywords of `ReadOptions`, for reading the data set.
@@ -89,6 +90,8 @@ def evaluate_run(
     if not config.data and (data is None or split is None):
         raise DassError(f"{run}: has no data set of its own; pass --data and --split")
     own = dataclasses.replace(config.reading(), folds=None, group_by=None)
+    if background and any(background):
+        own = dataclasses.replace(own, background=list(background))
     if data is not None:
         own = dataclasses.replace(own, layout=None)
     elif not Path(data := config.data).is_dir():
