@@ -109,11 +109,11 @@ def evaluate(flags: Flags, run: Run, as_json: AsJson = False) -> None:
         print_scores(result)
 
 
-@with_flags(_TIMELINE, take(flags_of(TrainConfig), ["background", "protocol"]))
+@with_flags(_TIMELINE | take(flags_of(TrainConfig), ["protocol"]) | FEATURES | LABELS)
 def score(
     flags: Flags,
-    truth: Annotated[Path, argument("TRUTH_DIR", "A folder of label files.")],
-    predictions: Annotated[Path, argument("PREDICTION_DIR", "Files of the same names.")],
+    truth: Annotated[Path, argument("TRUTH", "A label file, a folder of them, or a data set.")],
+    predictions: Annotated[Path, argument("PREDICTIONS", "A file, a folder of them, or a run.")],
     as_json: AsJson = False,
 ) -> None:
     """Score prediction files, from any model, against true labels."""

@@ -38,7 +38,11 @@ _BACKBONE = {
 
 @with_flags(
     _BACKBONE | OVERWRITE | DEVICE,
-    fps=flag(float, "Vectors per second, by default one a frame. For images, their frame rate."),
+    fps=flag(
+        float,
+        "Vectors per second, by default one a frame. For images, or a video that states no "
+        "frame rate, it gives that rate.",
+    ),
 )
 def extract(
     flags: Flags,
@@ -63,12 +67,12 @@ def extract(
 
 @with_flags(
     MOVED_WEIGHTS | OVERWRITE | DEVICE | LABELS,
-    truth=flag(Path, "A file of true labels, for a second timeline."),
-    fps=flag(float, "The frame rate of a folder of images."),
+    truth=flag(Path, "True labels for a second timeline: a file, a folder or a data set."),
+    fps=flag(float, "The frame rate of a folder of images, or of a video that states none."),
 )
 def render(
     flags: Flags,
-    labels: Annotated[Path, argument("RUN_OR_LABELS", "A run, or a file of labels or segments.")],
+    labels: Annotated[Path, argument("RUN_OR_LABELS", "A run, a label file, or a folder of them.")],
     source: Annotated[Path, argument("VIDEO")],
     out: Annotated[Path, typer.Option(help="The .mp4 file to write.")],
 ) -> None:
@@ -76,7 +80,7 @@ def render(
     device, weights = flags.pop("device", None), take(flags, MOVED_WEIGHTS)
     with working(flags) as monitor:
         shown: Path | video.VideoPredictor = labels
-        if labels.is_dir():
+        if (labels / "run.json").exists():
             shown = video.VideoPredictor(dass.load(labels, device), monitor=monitor, **weights)
         video.render(shown, source, out, **flags)
     say(f"Wrote {out}.")

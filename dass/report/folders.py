@@ -1,15 +1,37 @@
-"""Scores a folder of prediction files against a folder of true labels."""
+"""Scores prediction files against true labels, in any format that training reads."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from dass.data.annotations import from_frame_labels
-from dass.data.classes import ClassNames, read_mapping, resolve_labels
-from dass.data.readers.lines import read_label_lines
+from dass.data import features, limits
+from dass.data.annotations import ASK_FOR_FPS, Span, on_frames
+from dass.data.classes import ClassNames, class_of, read_mapping, resolve_labels
+from dass.data.features import FeatureFile, Scratch, open_features
+from dass.data.folder import Files
+from dass.data.options import INCLUSIVE, SECONDS, ReadOptions
+from dass.data.orientation import Alignment, LayoutVote, align
+from dass.data.readers.lines import loosen
 from dass.errors import DassError
-from dass.files import visible_files
 from dass.metrics.scores import FRAME_TOLERANCE, Scores, evaluate
+from dass.report.label_files import Entry, LabelFiles, Labels, first_success, is_ours, subfolder
+
+# Remarks, each of which is followed by the videos that it concerns.
+_UNEVEN = (
+    f"Predictions differ in length from their truth by at most {FRAME_TOLERANCE} frames; missing "
+    "frames count as wrong"
+)
+_COVERED = "The truth gives no length, so a video ends where its gapless predicted segments end"
+_NO_LENGTH = (
+    "No file gives the length, so a video ends with its last true or predicted segment, and any "
+    "background after that is not counted in accuracy"
+)
+_STOPS_EARLY = "The predicted segments stop before the video ends, and the rest is background"
+_RESAMPLED = "As in dass eval, the frames that are scored are those of the resampled features"
 
 
 @dataclass(frozen=True)
@@ -20,90 +42,266 @@ class FolderScores:
     notes: list[str]
 
 
+class _Video(NamedTuple):
+    names: tuple[str, ...]
+    truth: Labels
+    # The ways to read its prediction, the likeliest first.
+    readings: list[Labels]
+
+
+class _Placed(NamedTuple):
+    """A video's true and predicted labels on the same frames."""
+
+    truth: list[Span]
+    predicted: list[Span]
+    remarks: list[str]
+
+
 def score_folders(
-    truth_folder: Path,
-    prediction_folder: Path,
-    *,
-    background: Sequence[str] | None = None,
-    protocol: str = "mstcn",
+    truth: Path, predictions: Path, *, protocol: str = "mstcn", **options: Any
 ) -> FolderScores:
-    """Scores every predicted video. The truth folder may hold others, such as training videos."""
-    truth_files, prediction_files = _by_video(truth_folder), _by_video(prediction_folder)
-    for video, path in prediction_files.items():
-        if video not in truth_files:
-            raise DassError(f"{path}: {truth_folder} has no labels for this video")
-    lines = {
-        path: read_label_lines(path)
-        for video in prediction_files
-        for path in (truth_files[video], prediction_files[video])
-    }
-    notes = []
-    mapping = truth_folder.resolve().parent / "mapping.txt"
-    if mapping.is_file():
-        classes = read_mapping(mapping)
-    else:
-        classes, unknown = _classes_seen(
-            [lines[truth_files[video]] for video in prediction_files],
-            [lines[path] for path in prediction_files.values()],
-            prediction_folder,
-        )
-        if unknown:
-            notes.append(
-                f"These predicted classes are in none of the true labels: {', '.join(unknown)}."
-            )
+    """Scores every predicted video. The truth may have others, such as training videos.
 
-    def labels(path: Path) -> list[str]:
-        spans = from_frame_labels(path, lines[path]).spans
-        return [classes.names[index] for index in resolve_labels(spans, classes, path)]
+    Args:
+        truth: A label file, a folder of them, or a data set.
+        predictions: A prediction file, a folder of them, or a run.
+        protocol: "mstcn" or "legacy", for where the last segment ends.
+        **options: Fields of `ReadOptions`, such as `fps` and `background`.
+    """
+    given = ReadOptions(**options)
+    true_files = LabelFiles(Path(truth), given)
+    predicted_files = LabelFiles(Path(predictions), given, predicted=True)
+    pairs, notes = _pair_up(true_files, predicted_files)
+    truths = {entry: true_files.labels(entry) for entry in pairs}
+    mapping = true_files.root / "mapping.txt"
+    classes = read_mapping(mapping) if mapping.is_file() else None
+    known = classes.names if classes else _names(t.annotation.spans for t in truths.values())
 
-    truths, predictions = {}, {}
-    for video, path in prediction_files.items():
-        truths[video], predictions[video] = labels(truth_files[video]), labels(path)
+    videos: dict[str, _Video] = {}
+    for entry, predicted in pairs.items():
+        readings = predicted_files.readings(predicted, truths[entry].annotation, known)
+        name = entry.names[0] if entry.names[0] not in videos else str(entry.path)
+        videos[name] = _at_one_rate(_Video(entry.names + predicted.names, truths[entry], readings))
 
-    uneven = [video for video in truths if len(truths[video]) != len(predictions[video])]
-    for video in uneven:
-        if abs(len(truths[video]) - len(predictions[video])) > FRAME_TOLERANCE:
-            raise DassError(
-                f"{prediction_files[video]}: has {len(predictions[video])} frames, but "
-                f"{truth_files[video]} has {len(truths[video])} labels"
-            )
-    if uneven:
-        notes.append(
-            f"{len(uneven)} predictions differ in length from their truth by at most "
-            f"{FRAME_TOLERANCE} frames; missing frames count as wrong."
-        )
-    if len(truths) < len(truth_files):
-        notes.append(f"Predictions cover {len(truths)} of the {len(truth_files)} labelled videos.")
-    scores = evaluate(
-        truths.values(),
-        predictions.values(),
-        background=classes.background(background),
-        protocol=protocol,
-    )
-    return FolderScores(scores, truths, predictions, notes)
+    on_features = _align_with_features(true_files.root, videos, notes)
+    placed, remarks = {}, defaultdict(list)
+    for name, video in videos.items():
+        place = functools.partial(_place, video.truth, on_features.get(name))
+        placed[name] = first_success(place, video.readings)
+        for remark in dict.fromkeys(placed[name].remarks):
+            remarks[remark.removesuffix(".")].append(name)
+    notes += [f"{remark} ({_listed(names)})." for remark, names in remarks.items()]
+
+    classes = _classes(classes, videos, placed, predicted_files.path, notes)
+
+    def labels(spans: list[Span], path: Path) -> list[str]:
+        return [classes.names[index] for index in resolve_labels(spans, classes, path).tolist()]
+
+    true = {name: labels(own.truth, true_files.path) for name, own in placed.items()}
+    found = {name: labels(own.predicted, predicted_files.path) for name, own in placed.items()}
+    background = classes.background(given.background)
+    scores = evaluate(true.values(), found.values(), background=background, protocol=protocol)
+    return FolderScores(scores, true, found, notes)
 
 
-def _by_video(folder: Path) -> dict[str, Path]:
-    files: dict[str, Path] = {}
-    for path in visible_files(folder):
-        video = path.stem if path.suffix.lower() == ".txt" else path.name
-        if files.setdefault(video, path) != path:
-            raise DassError(f"{path}: {files[video].name} is a file for the same video")
-    if not files:
-        raise DassError(f"{folder}: holds no label files")
-    return files
-
-
-def _classes_seen(
-    truths: list[list[tuple[int, str]]], predictions: list[list[tuple[int, str]]], folder: Path
-) -> tuple[ClassNames, list[str]]:
-    """Makes classes where there is no mapping. Also returns names that only predictions have."""
-    true = ClassNames(sorted({name for lines in truths for _, name in lines}), "the truth")
-    predicted = {name for lines in predictions for _, name in lines}
-    unknown = sorted(name for name in predicted if true.find(name) is None)
-    if all(name.isdigit() for name in predicted) != all(name.isdigit() for name in true.names):
+def _pair_up(truth: LabelFiles, predictions: LabelFiles) -> tuple[dict[Entry, Entry], list[str]]:
+    """Returns the prediction of each true video that has one, and notes on what is left over."""
+    pairs: dict[Entry, Entry] = {}
+    for entry in predictions.entries:
+        is_pair = truth.is_one_video and predictions.is_one_video
+        if (true := truth.entries[0] if is_pair else truth.find(entry.names)) is None:
+            if predictions.is_file and entry.path in predictions.doubts:
+                raise DassError(predictions.doubts[entry.path])
+            if entry.path not in predictions.doubts and not truth.is_one_video:
+                video = f"the video {entry.key}" if entry.key else "this video"
+                raise DassError(
+                    f"{entry.path}: {truth.path} has no labels for {video}{truth.doubt()}"
+                )
+        elif (first := pairs.setdefault(true, entry)) != entry:
+            raise DassError(f"{entry.path}: {first.path.name} is a file for the same video")
+    if not pairs:
         raise DassError(
-            f"{folder}: either the predictions or the true labels use class numbers, while the "
+            f"{predictions.path}: has no prediction for a video of {truth.path}"
+            + (truth.doubt() if truth.is_file else predictions.doubt())
+        )
+    notes = []
+    for files, used, summary in (
+        (truth, set(pairs), "Predictions cover {} of the {} labelled videos."),
+        (predictions, set(pairs.values()), "The truth covers {} of the {} predicted videos."),
+    ):
+        skipped = [e.path for e in files.entries if e not in used and e.path in files.doubts]
+        if len(used) < (count := len(files.entries) - len(skipped)):
+            notes.append(summary.format(len(used), count))
+        if odd := [path.name for path in skipped[3:]]:
+            notes.append(f"Skipped in {files.path}, as they are not labels: {_listed(odd, 12)}.")
+        notes += [f"Skipped {files.doubts[path]}." for path in skipped[:3]]
+    return pairs, notes
+
+
+def _listed(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def _at_one_rate(video: _Video) -> _Video:
+    """Without --fps, a frame rate that one side states serves both."""
+    truth = video.truth
+    fps = truth.annotation.rate(truth.options) or video.readings[0].annotation.fps
+    truth, *readings = (
+        Labels(annotation, replace(options, fps=fps))
+        for annotation, options in (truth, *video.readings)
+    )
+    return _Video(video.names, truth, readings)
+
+
+def _align_with_features(
+    root: Path, videos: dict[str, _Video], notes: list[str]
+) -> dict[str, tuple[FeatureFile, Alignment]]:
+    """Places the truth on the data set's features as training does, where there are any."""
+    if (folder := subfolder(root, "features")) is None:
+        return {}
+    files = Files(folder, features.SUFFIXES, features.video_name)
+    scratch, recordings, found, errors = Scratch(), {}, {}, {}
+    for name, (names, (annotation, options), _) in videos.items():
+        try:
+            if own := next(filter(None, map(files.names.spelling, names)), None):
+                file = open_features(files.find(own), options, scratch)
+                recordings[name] = align(file, annotation, options)
+        except DassError as error:
+            errors[name] = error
+    try:
+        vote = LayoutVote(list(recordings.values())) if recordings else None
+        found = {name: (own.file, vote.choose(own)) for name, own in recordings.items() if vote}
+    except DassError as error:
+        errors |= dict.fromkeys(recordings, error)
+    if errors:
+        cause = next(iter(errors.values()))
+        notes.append(f"The features do not give the length of {_listed(list(errors))}: {cause}.")
+    return found
+
+
+def _place(
+    truth: Labels, on_features: tuple[FeatureFile, Alignment] | None, predicted: Labels
+) -> _Placed:
+    annotation, options = predicted
+    remarks = [*truth.annotation.notes, *annotation.notes]
+    if on_features:
+        file, alignment = on_features
+        layout = alignment.features.layout
+        (own,) = align(file, annotation, replace(options, layout=layout)).alignments
+        true, spans = alignment.spans, own.spans
+        remarks += [_RESAMPLED] * bool(file.origin and file.origin.resampled_to)
+        is_uneven = spans[-1].end < true[-1].end
+        # Training cuts the features to the labels' length.
+        spans = [s._replace(end=min(s.end, true[-1].end)) for s in spans if s.start < true[-1].end]
+    else:
+        true_frames, frames, source = _lengths(truth, predicted, remarks)
+        limits.check_extent((max(true_frames, frames), 1), source)
+        true, true_notes = on_frames(truth.annotation, true_frames, truth.options, source)
+        spans, own_notes = on_frames(annotation, frames, options, source)
+        remarks += true_notes + own_notes
+        is_uneven = spans[-1].end != true[-1].end
+    is_gap = spans[-1].where not in {span.where for span in annotation.spans}
+    if annotation.count is None and is_gap and spans[-1].end - spans[-1].start > FRAME_TOLERANCE:
+        remarks.append(_STOPS_EARLY)
+    return _Placed(true, spans, remarks + [_UNEVEN] * is_uneven)
+
+
+def _lengths(truth: Labels, predicted: Labels, remarks: list[str]) -> tuple[int, int, str]:
+    """Returns the frames of the truth and of the prediction, and where that number comes from."""
+    true_path, path = truth.annotation.path, predicted.annotation.path
+    true, own = (None if o.label_fps else a.count for a, o in (truth, predicted))
+    if own is None and (end := _gapless_end(predicted)):
+        if is_ours(path) or (true and abs(true - end) <= FRAME_TOLERANCE):
+            own = end
+        elif not (true or _stated_length(truth)):
+            with suppress(DassError):
+                on_frames(truth.annotation, end, truth.options, "")
+                if _last_end(truth) <= end + FRAME_TOLERANCE:
+                    own = end
+        remarks += [_COVERED] * bool(own and not true)
+    if true and own and abs(true - own) > FRAME_TOLERANCE:
+        raise DassError(f"{path}: has {own} frames, but {true_path} has {true} labels")
+    if true:
+        return true, own or true, f"{true_path} has {true} labels"
+    if own:
+        return own, own, f"{path} has {own} frames"
+    for labels in (truth, predicted):
+        if frames := _stated_length(labels):
+            return frames, frames, f"{labels.annotation.path} lasts {frames} frames"
+    if not (frames := max(_last_end(truth), _last_end(predicted))):
+        raise DassError(f"{path}: has no segments, nor has {true_path}, so the length is unknown")
+    remarks.append(_NO_LENGTH)
+    return frames, frames, f"the segments of {true_path} and {path} end at frame {frames}"
+
+
+def _in_frames(labels: Labels, time: float, is_seconds: bool) -> int:
+    annotation, options = labels
+    if not is_seconds and options.label_fps is None:
+        return int(time + 0.5)
+    if options.fps is None:
+        cause = "its times are in seconds" if is_seconds else "--label-fps gives its own rate"
+        raise DassError(f"{annotation.path}: {cause}; {ASK_FOR_FPS}")
+    return int(time * options.fps / (1 if is_seconds else options.label_fps or 1) + 0.5)
+
+
+def _stated_length(labels: Labels) -> int | None:
+    count, seconds = labels.annotation.count, labels.annotation.seconds
+    return _in_frames(labels, stated, not count) if (stated := count or seconds) else None
+
+
+def _last_end(labels: Labels) -> int:
+    annotation, options = labels
+    if not annotation.spans:
+        return 0
+    is_seconds = (annotation.units or options.units) == SECONDS
+    end = max(span.end for span in annotation.spans)
+    return _in_frames(labels, end + (options.units == INCLUSIVE and not is_seconds), is_seconds)
+
+
+def _gapless_end(labels: Labels) -> int | None:
+    """Returns where the segments end, if they cover every frame until then."""
+    annotation, options = labels
+    end, written = _last_end(labels), {span.where for span in annotation.spans}
+    with suppress(DassError):
+        if all(span.where in written for span in on_frames(annotation, end, options, "").spans):
+            return end
+    return None
+
+
+def _names(files: Iterable[Sequence[Span]]) -> list[str]:
+    return sorted({span.label for spans in files for span in spans})
+
+
+def _classes(
+    mapping: ClassNames | None,
+    videos: dict[str, _Video],
+    placed: dict[str, _Placed],
+    source: Path,
+    notes: list[str],
+) -> ClassNames:
+    """Checks the labels against the mapping or, without one, makes classes of those that occur."""
+    true = _names(own.truth for own in placed.values())
+    written = _names(video.readings[0].annotation.spans for video in videos.values())
+    known = mapping or ClassNames({loosen(name): name for name in true[::-1]}.values(), "the truth")
+    for name, video in videos.items() if mapping else ():
+        predicted = video.readings[0].annotation
+        for span in placed[name].truth:
+            class_of(span, known, video.truth.annotation.path)
+        for span in predicted.spans:
+            class_of(span, known, predicted.path)
+    true_written = _names(video.truth.annotation.spans for video in videos.values())
+    numbered = {all(map(str.isdigit, names)) for names in (true_written, written) if names}
+    if len(numbered) > 1 and not mapping:
+        raise DassError(
+            f"{source}: either the predictions or the true labels use class numbers, while the "
             "others use class names"
         )
-    return ClassNames([*true.names, *unknown], "the truth"), unknown
+    if unknown := [name for name in written if known.find(name) is None]:
+        notes.append(
+            f"These predicted classes are in none of the true labels: {', '.join(unknown)}."
+        )
+    # The gaps between predicted segments are background, also where the truth has none.
+    others = (
+        name for name in _names(p.predicted for p in placed.values()) if known.find(name) is None
+    )
+    return ClassNames([*known.names, *{loosen(n): n for n in others}.values()], known.source)

@@ -1,6 +1,7 @@
 """Writes .mp4 files, and draws labels and a moving timeline under a video."""
 
 import functools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from fractions import Fraction
@@ -14,13 +15,12 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from dass.data.annotations import on_frames
-from dass.data.classes import ClassNames, classes_of, resolve_labels
 from dass.data.options import ReadOptions
-from dass.data.readers.registry import read_annotations
-from dass.data.splits import bare_name
+from dass.data.readers.lines import loosen
 from dass.errors import DassError
 from dass.files import refuse_existing, replacing
 from dass.progress import Monitor
+from dass.report.label_files import LabelFiles, Labels, first_success, spellings
 from dass.report.predictions import by_frame
 from dass.report.timeline import class_levels
 from dass.video.clock import Timed
@@ -47,10 +47,10 @@ def render(
     """Writes a copy of a video, without sound, with its labels and a timeline under it.
 
     Args:
-        labels: A `VideoPredictor`, a label file, or a class name for each frame.
+        labels: A `VideoPredictor`, a label file, a folder of them, or a class name for each frame.
         video: A video file, or a folder of numbered images.
         out: The .mp4 file to write.
-        truth: A file of true labels, drawn as a second timeline.
+        truth: A file, folder or data set with true labels, drawn as a second timeline.
         overwrite: Replace `out` if it exists.
         monitor: Receives progress.
         **options: Fields of `ReadOptions`, such as `fps` and `units`.
@@ -61,11 +61,13 @@ def render(
     source = open_video(video, given.fps)
     spans = np.array([frame[1:] for frame in source.frames()])
     times = np.append(spans[:, 0], spans[-1, 1])
-    true = {} if truth is None else {"truth: ": _read(Path(truth), video, times, given)}
+    place = functools.partial(_on_video, video, times)
+    true = [] if truth is None else _readings(Path(truth), video, given, [])
+    true_row = {"truth: ": first_success(place, true)} if true else {}
     if isinstance(labels, VideoPredictor):
         labels = by_frame(labels.segments(video, fps=given.fps))
     elif isinstance(labels, Path | str):
-        labels = _read(Path(labels), video, times, given)
+        labels = first_success(place, _readings(Path(labels), video, given, true))
     elif len(labels) != len(spans):
         raise DassError(f"{video}: has {len(spans)} frames, but there are {len(labels)} labels")
 
@@ -77,20 +79,26 @@ def render(
             yield Timed(np.concatenate([picture, panel.at(index)]), start, end)
 
     monitor.started(out.name, len(spans))
-    write_video(out, frames({"": labels} | true), source.extent.fps, monitor)
+    write_video(out, frames({"": labels} | true_row), source.extent.fps, monitor)
 
 
-def _read(path: Path, video: Path, times: NDArray[np.float64], options: ReadOptions) -> list[str]:
-    found, frames = read_annotations(path, options), len(times) - 1
-    if len(found) > 1:
-        index = ClassNames([bare_name(name) for name in found], "").find(video.stem)
-        if index is None:
-            raise DassError(f"{path}: holds several videos, and none is {video.stem}")
-        found = {"": list(found.values())[index]}
-    (annotation,) = found.values()
-    spans = on_frames(annotation, frames, options, f"{video} has {frames} frames", times).spans
-    known = classes_of([(path, spans)], str(path))
-    names = [known.names[index] for index in resolve_labels(spans, known, path).tolist()]
+def _readings(path: Path, video: Path, options: ReadOptions, truth: list[Labels]) -> list[Labels]:
+    """Returns the ways to read the video's labels. Beside a truth, they are a prediction."""
+    files = LabelFiles(path, options, predicted=bool(truth))
+    name = video.resolve().name if video.is_dir() else video.stem
+    if (entry := files.entries[0] if files.is_one_video else files.find(spellings(name))) is None:
+        raise DassError(f"{path}: has labels for no video called {name}{files.doubt()}")
+    true = truth[0].annotation if truth else None
+    return files.readings(entry, true, {span.label for span in true.spans} if true else ())
+
+
+def _on_video(video: Path, times: NDArray[np.float64], labels: Labels) -> list[str]:
+    (annotation, options), frames = labels, len(times) - 1
+    spans, notes = on_frames(annotation, frames, options, f"{video} has {frames} frames", times)
+    for note in (*annotation.notes, *notes):
+        warnings.warn(note, stacklevel=1)
+    spelling = {loosen(span.label): span.label for span in reversed(spans)}
+    names = [spelling[loosen(s.label)] for s in spans for _ in range(int(s.end - s.start))]
     # The labels may stop a frame or two early.
     return names + names[-1:] * (frames - len(names))
 

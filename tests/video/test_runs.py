@@ -13,11 +13,12 @@ from dass import DassError, load
 from dass.data import DataSet, ReadOptions
 from dass.data.origins import read_origin
 from dass.files import write_atomically
+from dass.report.predictions import TimedSegment, write_segments
 from dass.report.timeline import class_colours
 from dass.training import TrainConfig, evaluate_run, train
-from dass.video import Extractor, VideoPredictor, extract, render
+from dass.video import Extractor, VideoPredictor, extract, render, rendering
 from dass.video.decoding import open_video
-from testing.films import HEIGHT, WIDTH, numbered, numbers, write_film
+from testing.films import HEIGHT, WIDTH, bare_h264, numbered, numbers, write_film
 from testing.models import SMALL
 from tests.stack.conftest import snapshot
 from tests.video.conftest import save_backbone
@@ -228,6 +229,64 @@ def test_render_takes_a_run_or_its_predictions_and_the_truth(dass, root):
     dass("render", truth, video, "--out", video, "--overwrite").assert_error("the input itself")
     dass("render", truth, root / "videos/4.mp4", "--out", root / "b.mp4").assert_error("34 labels")
     assert snapshot(root) == before
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The rows of labels that the latest render drew."""
+    rows, panel = {}, rendering._Panel
+    monkeypatch.setattr(rendering, "_Panel", lambda *own: rows.update(own[0]) or panel(*own))
+    return rows
+
+
+@pytest.mark.parametrize("ending", ["txt", "csv", "eaf", "json", "vtt"])
+def test_render_finds_the_video_and_keeps_the_truths_options_from_predictions(
+    dass, tmp_path, drawn, ending
+):
+    video = write_film(tmp_path / "Clip.mp4", numbered(10))
+    segments = [TimedSegment("x;", 0, 4, 0, 0.16, 1.0), TimedSegment("y", 4, 10, 0.16, 0.4, 1.0)]
+    name = f"predicted/clipDLC_resnet50_miceshuffle1_100.{ending}"
+    write_segments(tmp_path / name, ending, segments, "clip", 25)
+    table = "video,label,start,end\nother.mp4,z,1,2\nday/clip.mp4,x;,1,4\nday/clip.mp4,y,5,10\n"
+    write_atomically(tmp_path / "data/labels/all.csv", table)
+    shown = ["render", tmp_path / "predicted", video, "--out", tmp_path / "out.mp4", "--overwrite"]
+    expected = ["x;"] * 4 + ["y"] * 6
+    assert dass(*shown).code == 0 and drawn == {"": expected}
+    assert dass(*shown, "--truth", tmp_path / "data", "--units", "frames-from-1").code == 0
+    assert drawn == {"": expected, "truth: ": expected}
+    shown[2] = video.rename(tmp_path / "third.mp4")
+    dass(*shown).assert_error("no video called third")
+
+
+def test_every_command_asks_for_the_rate_of_a_bare_stream(dass, trained, backbone, tmp_path):
+    (video := tmp_path / "a.h264").write_bytes(bare_h264(numbered(30)))
+    (tmp_path / "a.csv").write_text("label,start_seconds,end_seconds\nx,0.1,0.5\n")
+    for command in (
+        ["extract", video, "--backbone", backbone, "--out", tmp_path / "data"],
+        ["predict", trained / "run", video, "--out", tmp_path / "out.csv"],
+        ["render", tmp_path / "a.csv", video, "--out", tmp_path / "out.mp4"],
+    ):
+        refused = dass(*command)
+        assert refused.code == 1 and "no frame rate; pass --fps" in refused.err
+        assert dass(*command, "--fps", 60).code == 0
+    origin = read_origin(tmp_path / "data/features/a.npy")
+    assert (origin.video_fps, len(origin.picked)) == (60, 30)
+    assert rows(tmp_path / "out.csv")[-1][2::2] == ("30", "0.5")
+    assert open_video(tmp_path / "out.mp4").extent == (30, pytest.approx(0.5))
+
+
+def test_score_equals_eval_on_resampled_features(dass, trained, extractor, tmp_path):
+    data, run = tmp_path / "data", tmp_path / "run"
+    shutil.copytree(trained / "data/groundTruth", data / "groundTruth")
+    extract(trained / "videos", data, extractor, fps=10)
+    train(TrainConfig(str(data), options=SMALL, epochs=1), run)
+    expected = json.loads(dass("eval", run, "--json").out)
+    (name,) = expected["test_videos"]
+    for path in (run, *(tmp_path / f"{name}.{ending}" for ending in ("txt", "csv", "eaf"))):
+        if path != run:
+            assert dass("predict", run, trained / f"videos/{name}.mp4", "--out", path).code == 0
+        scores = json.loads(dass("score", data, path, "--json").out)
+        assert all(scores[key] == expected[key] for key in ("acc", "edit", "f1"))
 
 
 def test_a_video_too_long_for_global_attention_is_refused_at_once(root, tmp_path, monkeypatch):

@@ -1,0 +1,221 @@
+"""Finds each video's true or predicted labels in a file, a folder, a data set or a run."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from dass.data import features
+from dass.data.annotations import Annotation, from_frame_labels
+from dass.data.classes import NameIndex
+from dass.data.folder import LABEL_FOLDERS
+from dass.data.options import FRAMES, ReadOptions
+from dass.data.readers.registry import LABEL_READERS, read_annotations
+from dass.data.splits import bare_name
+from dass.errors import DassError
+from dass.files import visible_files
+from dass.metrics.scores import FRAME_TOLERANCE
+from dass.report.predictions import LABEL_TIER, read_written_labels
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# How the formats of `dass predict` begin, apart from txt.
+_OUR_FORMATS = re.compile(
+    rb"\A\W*(label\W+start_frame\W+end_frame\W+(start_seconds\W+end_seconds\W+)?confidence\W*\n"
+    rb'|video": .*"segments"|WEBVTT|Frame level recognition)|<ANNOTATION_DOC[^>]*AUTHOR="dass"',
+    re.DOTALL,
+)
+
+
+class Entry(NamedTuple):
+    """One video's place in a label file."""
+
+    path: Path
+    # The names that the video may have elsewhere, the likeliest first.
+    names: tuple[str, ...]
+    # Its name in a file of several videos.
+    key: str | None = None
+
+
+class Labels(NamedTuple):
+    """One video's labels, and the options that they were read with."""
+
+    annotation: Annotation
+    options: ReadOptions
+
+
+def first_success(work: Callable[[Item], Result], items: Iterable[Item]) -> Result:
+    """Returns the result for the first item that raises no error, or raises the first error."""
+    errors = []
+    for item in items:
+        try:
+            return work(item)
+        except DassError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def subfolder(root: Path, *names: str) -> Path | None:
+    """Returns the first of these folders that `root` has, in any letter case."""
+    folders = {path.name.casefold(): path for path in root.iterdir() if path.is_dir()}
+    return next((folders[name] for name in map(str.casefold, names) if name in folders), None)
+
+
+def spellings(name: str) -> tuple[str, ...]:
+    """Returns a name as it is, and without a folder, an ending or what a pose tracker appends."""
+    return name, bare_name(name), features.video_name(Path(f"{bare_name(name)}.csv"))
+
+
+def is_ours(path: Path) -> bool:
+    """Whether the file has a layout of `dass predict`, which needs no reading options."""
+    return _OUR_FORMATS.search(_head(path)) is not None
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4096)
+
+
+class LabelFiles:
+    """Label files by video. As in training, a file's name comes before a name inside it.
+
+    Args:
+        path: A file, a folder of files, or a data set that has such a folder.
+        options: How to read the files.
+        predicted: Whether the files are predictions. `path` may then be a run, too.
+
+    Attributes:
+        root: The folder in which a data set has its mapping and features.
+        entries: One for each video of each file.
+        doubts: For each file that may hold no labels, a message that says why.
+    """
+
+    def __init__(self, path: Path, options: ReadOptions, *, predicted: bool = False) -> None:
+        if not path.exists():
+            raise DassError(f"{path}: no such file or folder")
+        self.path, self.root, self.options = path, path.resolve().parent, options
+        self.predicted, self.is_file = predicted, not path.is_dir()
+        if self.is_file:
+            if self.root.name.casefold() in map(str.casefold, LABEL_FOLDERS):
+                self.root = self.root.parent
+        elif inner := subfolder(path, *["predictions"] * predicted, *LABEL_FOLDERS):
+            self.path, self.root = inner, path
+        self._read_before: dict[tuple[Path, bool], dict[str, Annotation]] = {}
+        self._by_name: dict[str, list[Entry]] = defaultdict(list)
+        self._by_inner_name: dict[str, list[Entry]] = defaultdict(list)
+        self.entries: list[Entry] = []
+        self.doubts: dict[Path, str] = {}
+        for file in [path] if self.is_file else visible_files(self.path):
+            # Excel's lock files start with ~$.
+            if not file.name.startswith("~$"):
+                self._add_file(file)
+        if not self.entries:
+            raise DassError(f"{self.path}: holds no label files")
+        self._indices = [(own, NameIndex(own)) for own in (self._by_name, self._by_inner_name)]
+
+    @property
+    def is_one_video(self) -> bool:
+        return self.is_file and len(self.entries) == 1
+
+    def find(self, names: Iterable[str]) -> Entry | None:
+        """Returns the video of the first of these names that there is, in any letter case."""
+        for name in names:
+            for entries, index in self._indices:
+                if (spelling := index.spelling(name)) is not None:
+                    first, *others = sorted(entries[spelling], key=lambda e: e.path in self.doubts)
+                    for other in (entry for entry in others if entry.path not in self.doubts):
+                        raise DassError(
+                            f"{first.path}: {name} is labelled twice, also in {other.path.name}; "
+                            "keep one set of labels for the same video"
+                        )
+                    return first
+        return None
+
+    def doubt(self) -> str:
+        """Returns the end of a message about a video that is missing."""
+        readable = (path for path in self.doubts if path.suffix.lower() in LABEL_READERS)
+        path = next(readable, None) or next(iter(self.doubts), None)
+        return f" (skipped {self.doubts[path]})" if path else ""
+
+    def labels(self, entry: Entry, *, plain: bool = False) -> Labels:
+        """Reads a video's labels: if `plain`, without the options that describe a file's form."""
+        found = self._read(entry.path, plain)
+        if entry.key is None and len(found) == 1:
+            (annotation,) = found.values()
+        elif entry.key in found:
+            annotation = found[entry.key]
+        else:
+            raise DassError(f"{entry.path}: is named after one video, but has labels for several")
+        return Labels(annotation, self._options(entry.path, plain))
+
+    def readings(
+        self, entry: Entry, truth: Annotation | None, classes: Iterable[str]
+    ) -> list[Labels]:
+        """Reads a prediction with and without the options, which may be meant for the truth alone.
+
+        Returns the readings that succeed, the likeliest first.
+        """
+        ours, found, errors = is_ours(entry.path), [], []
+        ways = [False, True] if truth or ours else [False]
+        if names := read_written_labels(entry.path, classes):
+            found.append(Labels(from_frame_labels(entry.path, enumerate(names, 1)), self.options))
+        for plain in () if found else sorted(ways, reverse=ours and truth is not None):
+            try:
+                annotation, options = self.labels(entry, plain=plain)
+            except DassError as error:
+                errors.append(error)
+                continue
+            if plain and not ours and options != self.options:
+                note = "The predictions do not fit the label options, and were read without them."
+                annotation = replace(annotation, notes=[*annotation.notes, note])
+            found.append(Labels(annotation, options))
+        if not found:
+            raise errors[0]
+        first, options = found[0]
+        if truth and first.count and abs(first.count - (truth.count or 0)) > FRAME_TOLERANCE:
+            # A model labels each of the features' frames, whatever rate the truth has.
+            found.insert(0, Labels(first, replace(options, label_fps=None)))
+        elif truth and truth.units is None and first.units == FRAMES:
+            # Only the truth needs --units.
+            found.insert(0, Labels(first, replace(options, units=None)))
+        return found
+
+    def _options(self, path: Path, plain: bool) -> ReadOptions:
+        if not plain:
+            return self.options
+        tracks = [LABEL_TIER] if path.suffix.lower() == ".eaf" and is_ours(path) else None
+        return replace(self.options, units=None, label_column=None, label_fps=None, tracks=tracks)
+
+    def _read(self, path: Path, plain: bool) -> dict[str, Annotation]:
+        key = path, self._options(path, plain) == self.options
+        if key not in self._read_before:
+            self._read_before[key] = read_annotations(path, self._options(path, plain))
+        return self._read_before[key]
+
+    def _add_file(self, path: Path) -> None:
+        ending, inner = path.suffix.lower(), [""]
+        # MS-TCN's result files have their video's name and no ending.
+        names = spellings(path.stem) if ending in LABEL_READERS else (path.name,)
+        if not self.is_file and ending not in LABEL_READERS:
+            if not is_ours(path):
+                self.doubts[path] = f"{path}: does not end in {', '.join(LABEL_READERS)}"
+        elif not self.is_file and path.name.casefold() == "mapping.txt":
+            self.doubts[path] = f"{path}: lists classes"
+        # A list of labels names no video, and a data set may have thousands that are not needed.
+        elif ending != ".txt" or re.search(rb"[,;|\t]", _head(path)):
+            try:
+                ways = (False, True) if self.predicted else (False,)
+                inner = list(first_success(lambda plain: self._read(path, plain), ways))
+            except DassError as error:
+                self.doubts[path] = str(error)
+        for key in inner:
+            if len(inner) > 1:
+                entry = Entry(path, own := spellings(key), key)
+            else:
+                entry = Entry(path, (own := names) + (spellings(key) if key else ()))
+            self.entries.append(entry)
+            for name in dict.fromkeys(entry.names):
+                (self._by_name if name in own else self._by_inner_name)[name].append(entry)
