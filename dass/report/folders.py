@@ -8,17 +8,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dass.data import features, limits
+from dass.data import limits
 from dass.data.annotations import ASK_FOR_FPS, Span, on_frames
 from dass.data.classes import ClassNames, class_of, read_mapping, resolve_labels
-from dass.data.features import FeatureFile, Scratch, open_features
+from dass.data.feature_files import FeatureFile, open_features
+from dass.data.features import Scratch
 from dass.data.folder import Files
-from dass.data.options import INCLUSIVE, SECONDS, ReadOptions
+from dass.data.options import FRAMES, INCLUSIVE, SECONDS, ReadOptions
 from dass.data.orientation import Alignment, LayoutVote, align
 from dass.data.readers.lines import loosen
-from dass.errors import DassError
+from dass.errors import DassError, some
 from dass.metrics.scores import FRAME_TOLERANCE, Scores, evaluate
-from dass.report.label_files import Entry, LabelFiles, Labels, first_success, is_ours, subfolder
+from dass.report.label_files import Entry, LabelFiles, Labels, first_success, is_ours
 
 # Remarks, each of which is followed by the videos that it concerns.
 _UNEVEN = (
@@ -69,10 +70,11 @@ def score_folders(
         **options: Fields of `ReadOptions`, such as `fps` and `background`.
     """
     given = ReadOptions(**options)
-    true_files = LabelFiles(Path(truth), given)
     predicted_files = LabelFiles(Path(predictions), given, predicted=True)
+    named = (entry.names[0] for entry in predicted_files.entries if entry.names)
+    true_files = LabelFiles(Path(truth), given, named if not predicted_files.is_file else ())
     pairs, notes = _pair_up(true_files, predicted_files)
-    truths = {entry: true_files.labels(entry) for entry in pairs}
+    truths = {entry: true_files.labels(entry, given) for entry in pairs}
     mapping = true_files.root / "mapping.txt"
     classes = read_mapping(mapping) if mapping.is_file() else None
     known = classes.names if classes else _names(t.annotation.spans for t in truths.values())
@@ -80,17 +82,17 @@ def score_folders(
     videos: dict[str, _Video] = {}
     for entry, predicted in pairs.items():
         readings = predicted_files.readings(predicted, truths[entry].annotation, known)
-        name = entry.names[0] if entry.names[0] not in videos else str(entry.path)
+        name = next(name for name in (*entry.names, str(entry)) if name not in videos)
         videos[name] = _at_one_rate(_Video(entry.names + predicted.names, truths[entry], readings))
 
-    on_features = _align_with_features(true_files.root, videos, notes)
+    on_features = _align_with_features(true_files.features, videos, notes)
     placed, remarks = {}, defaultdict(list)
     for name, video in videos.items():
         place = functools.partial(_place, video.truth, on_features.get(name))
         placed[name] = first_success(place, video.readings)
         for remark in dict.fromkeys(placed[name].remarks):
             remarks[remark.removesuffix(".")].append(name)
-    notes += [f"{remark} ({_listed(names)})." for remark, names in remarks.items()]
+    notes += [f"{remark} ({some(names, 3)})." for remark, names in remarks.items()]
 
     classes = _classes(classes, videos, placed, predicted_files.path, notes)
 
@@ -112,7 +114,7 @@ def _pair_up(truth: LabelFiles, predictions: LabelFiles) -> tuple[dict[Entry, En
         if (true := truth.entries[0] if is_pair else truth.find(entry.names)) is None:
             if predictions.is_file and entry.path in predictions.doubts:
                 raise DassError(predictions.doubts[entry.path])
-            if entry.path not in predictions.doubts and not truth.is_one_video:
+            if not (entry.path in predictions.doubts or entry.part_of or truth.is_one_video):
                 video = f"the video {entry.key}" if entry.key else "this video"
                 raise DassError(
                     f"{entry.path}: {truth.path} has no labels for {video}{truth.doubt()}"
@@ -130,16 +132,15 @@ def _pair_up(truth: LabelFiles, predictions: LabelFiles) -> tuple[dict[Entry, En
         (predictions, set(pairs.values()), "The truth covers {} of the {} predicted videos."),
     ):
         skipped = [e.path for e in files.entries if e not in used and e.path in files.doubts]
-        if len(used) < (count := len(files.entries) - len(skipped)):
+        # A recording in several files has an entry for the whole, and one for each part.
+        met = {entry.part_of for entry in used} - {""}
+        left = [entry for entry in files.entries if entry not in used and entry.part_of not in met]
+        if len(used) < (count := len(used) + len(left) - len(skipped)):
             notes.append(summary.format(len(used), count))
         if odd := [path.name for path in skipped[3:]]:
-            notes.append(f"Skipped in {files.path}, as they are not labels: {_listed(odd, 12)}.")
+            notes.append(f"Skipped in {files.path}, as they are not labels: {some(odd)}.")
         notes += [f"Skipped {files.doubts[path]}." for path in skipped[:3]]
     return pairs, notes
-
-
-def _listed(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def _at_one_rate(video: _Video) -> _Video:
@@ -147,23 +148,22 @@ def _at_one_rate(video: _Video) -> _Video:
     truth = video.truth
     fps = truth.annotation.rate(truth.options) or video.readings[0].annotation.fps
     truth, *readings = (
-        Labels(annotation, replace(options, fps=fps))
+        Labels(annotation.at_own_rate(replace(options, fps=fps)), replace(options, fps=fps))
         for annotation, options in (truth, *video.readings)
     )
     return _Video(video.names, truth, readings)
 
 
 def _align_with_features(
-    root: Path, videos: dict[str, _Video], notes: list[str]
+    files: Files | None, videos: dict[str, _Video], notes: list[str]
 ) -> dict[str, tuple[FeatureFile, Alignment]]:
     """Places the truth on the data set's features as training does, where there are any."""
-    if (folder := subfolder(root, "features")) is None:
+    if files is None:
         return {}
-    files = Files(folder, features.SUFFIXES, features.video_name)
     scratch, recordings, found, errors = Scratch(), {}, {}, {}
     for name, (names, (annotation, options), _) in videos.items():
         try:
-            if own := next(filter(None, map(files.names.spelling, names)), None):
+            if own := next(filter(None, map(files.spelling, names)), None):
                 file = open_features(files.find(own), options, scratch)
                 recordings[name] = align(file, annotation, options)
         except DassError as error:
@@ -175,7 +175,7 @@ def _align_with_features(
         errors |= dict.fromkeys(recordings, error)
     if errors:
         cause = next(iter(errors.values()))
-        notes.append(f"The features do not give the length of {_listed(list(errors))}: {cause}.")
+        notes.append(f"The features do not give the length of {some(errors, 3)}: {cause}.")
     return found
 
 
@@ -183,33 +183,42 @@ def _place(
     truth: Labels, on_features: tuple[FeatureFile, Alignment] | None, predicted: Labels
 ) -> _Placed:
     annotation, options = predicted
+    is_in_frames = annotation.units == FRAMES and not (annotation.count or options.label_fps)
+    if on_features and is_in_frames and is_ours(annotation.path):
+        # Segments that cover every frame are as good as a label for each.
+        annotation = replace(annotation, count=_gapless_end(predicted))
     remarks = [*truth.annotation.notes, *annotation.notes]
     if on_features:
         file, alignment = on_features
         layout = alignment.features.layout
         (own,) = align(file, annotation, replace(options, layout=layout)).alignments
         true, spans = alignment.spans, own.spans
+        remarks += [*alignment.notes, *own.notes]
         remarks += [_RESAMPLED] * bool(file.origin and file.origin.resampled_to)
-        is_uneven = spans[-1].end < true[-1].end
-        # Training cuts the features to the labels' length.
-        spans = [s._replace(end=min(s.end, true[-1].end)) for s in spans if s.start < true[-1].end]
     else:
         true_frames, frames, source = _lengths(truth, predicted, remarks)
         limits.check_extent((max(true_frames, frames), 1), source)
         true, true_notes = on_frames(truth.annotation, true_frames, truth.options, source)
         spans, own_notes = on_frames(annotation, frames, options, source)
         remarks += true_notes + own_notes
-        is_uneven = spans[-1].end != true[-1].end
+    end = true[-1].end
+    if on_features or truth.annotation.sampling:
+        # Training, too, cuts the frames to the labels' length.
+        spans = [span._replace(end=min(span.end, end)) for span in spans if span.start < end]
+    if abs(spans[-1].end - end) > FRAME_TOLERANCE:
+        raise DassError(
+            f"{annotation.path}: has {spans[-1].end} frames, but {truth.annotation.path} has {end}"
+        )
     is_gap = spans[-1].where not in {span.where for span in annotation.spans}
     if annotation.count is None and is_gap and spans[-1].end - spans[-1].start > FRAME_TOLERANCE:
         remarks.append(_STOPS_EARLY)
-    return _Placed(true, spans, remarks + [_UNEVEN] * is_uneven)
+    return _Placed(true, spans, remarks + [_UNEVEN] * (spans[-1].end != end))
 
 
 def _lengths(truth: Labels, predicted: Labels, remarks: list[str]) -> tuple[int, int, str]:
     """Returns the frames of the truth and of the prediction, and where that number comes from."""
     true_path, path = truth.annotation.path, predicted.annotation.path
-    true, own = (None if o.label_fps else a.count for a, o in (truth, predicted))
+    true, own = truth.annotation.count, predicted.annotation.count
     if own is None and (end := _gapless_end(predicted)):
         if is_ours(path) or (true and abs(true - end) <= FRAME_TOLERANCE):
             own = end
@@ -234,33 +243,42 @@ def _lengths(truth: Labels, predicted: Labels, remarks: list[str]) -> tuple[int,
     return frames, frames, f"the segments of {true_path} and {path} end at frame {frames}"
 
 
-def _in_frames(labels: Labels, time: float, is_seconds: bool) -> int:
+def _in_frames(labels: Labels, time: float) -> int:
+    """Converts a time in the annotation's units."""
     annotation, options = labels
-    if not is_seconds and options.label_fps is None:
+    is_seconds = (annotation.units or options.units) == SECONDS
+    per_second = 1.0 if is_seconds else annotation.fps or options.label_fps
+    if per_second is None or (not is_seconds and per_second == (options.fps or annotation.fps)):
         return int(time + 0.5)
     if options.fps is None:
-        cause = "its times are in seconds" if is_seconds else "--label-fps gives its own rate"
+        cause = "it has a rate of its own" if options.label_fps else "its times are in seconds"
         raise DassError(f"{annotation.path}: {cause}; {ASK_FOR_FPS}")
-    return int(time * options.fps / (1 if is_seconds else options.label_fps or 1) + 0.5)
+    return int(time * options.fps / per_second + 0.5)
 
 
 def _stated_length(labels: Labels) -> int | None:
-    count, seconds = labels.annotation.count, labels.annotation.seconds
-    return _in_frames(labels, stated, not count) if (stated := count or seconds) else None
+    """Returns the length that evenly spaced rows or a stated duration give."""
+    annotation, options = labels
+    if rows := annotation.sampling:
+        # A clock may start long before the recording, as Unix time does.
+        return _in_frames(labels, rows.end - rows.start * (2 * rows.start > rows.end))
+    return round(annotation.seconds * options.fps) if annotation.seconds and options.fps else None
 
 
 def _last_end(labels: Labels) -> int:
     annotation, options = labels
     if not annotation.spans:
         return 0
-    is_seconds = (annotation.units or options.units) == SECONDS
-    end = max(span.end for span in annotation.spans)
-    return _in_frames(labels, end + (options.units == INCLUSIVE and not is_seconds), is_seconds)
+    is_inclusive = options.units == INCLUSIVE and annotation.units != SECONDS
+    end = max(span.end for span in annotation.spans) + (is_inclusive and not annotation.exact)
+    return _in_frames(labels, end) + annotation.open_end
 
 
 def _gapless_end(labels: Labels) -> int | None:
     """Returns where the segments end, if they cover every frame until then."""
     annotation, options = labels
+    if annotation.open_end or annotation.sampling:
+        return None
     end, written = _last_end(labels), {span.where for span in annotation.spans}
     with suppress(DassError):
         if all(span.where in written for span in on_frames(annotation, end, options, "").spans):

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -10,14 +10,14 @@ from typing import NamedTuple, TypeVar
 from dass.data import features
 from dass.data.annotations import Annotation, from_frame_labels
 from dass.data.classes import NameIndex
-from dass.data.folder import LABEL_FOLDERS
+from dass.data.folder import LABEL_FOLDERS, feature_files
 from dass.data.options import FRAMES, ReadOptions
-from dass.data.readers.registry import LABEL_READERS, read_annotations
+from dass.data.readers.registry import LABEL_READERS, read_annotations, read_shared_annotations
 from dass.data.splits import bare_name
 from dass.errors import DassError
 from dass.files import visible_files
 from dass.metrics.scores import FRAME_TOLERANCE
-from dass.report.predictions import LABEL_TIER, read_written_labels
+from dass.report.predictions import read_written_labels
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -38,6 +38,8 @@ class Entry(NamedTuple):
     names: tuple[str, ...]
     # Its name in a file of several videos.
     key: str | None = None
+    # Shared by the parts of a recording in several files, and by the whole.
+    part_of: str = ""
 
 
 class Labels(NamedTuple):
@@ -66,7 +68,8 @@ def subfolder(root: Path, *names: str) -> Path | None:
 
 def spellings(name: str) -> tuple[str, ...]:
     """Returns a name as it is, and without a folder, an ending or what a pose tracker appends."""
-    return name, bare_name(name), features.video_name(Path(f"{bare_name(name)}.csv"))
+    bare = bare_name(name)
+    return (name, bare, features.video_name(Path(f"{bare}.csv"))) if bare else ()
 
 
 def is_ours(path: Path) -> bool:
@@ -85,15 +88,24 @@ class LabelFiles:
     Args:
         path: A file, a folder of files, or a data set that has such a folder.
         options: How to read the files.
+        videos: Names of videos that the files may label.
         predicted: Whether the files are predictions. `path` may then be a run, too.
 
     Attributes:
         root: The folder in which a data set has its mapping and features.
+        features: The data set's feature files, if it has any.
         entries: One for each video of each file.
         doubts: For each file that may hold no labels, a message that says why.
     """
 
-    def __init__(self, path: Path, options: ReadOptions, *, predicted: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        options: ReadOptions,
+        videos: Iterable[str] = (),
+        *,
+        predicted: bool = False,
+    ) -> None:
         if not path.exists():
             raise DassError(f"{path}: no such file or folder")
         self.path, self.root, self.options = path, path.resolve().parent, options
@@ -103,7 +115,11 @@ class LabelFiles:
                 self.root = self.root.parent
         elif inner := subfolder(path, *["predictions"] * predicted, *LABEL_FOLDERS):
             self.path, self.root = inner, path
-        self._read_before: dict[tuple[Path, bool], dict[str, Annotation]] = {}
+        folder = subfolder(self.root, "features")
+        self.features = feature_files(folder) if folder else None
+        self._videos = NameIndex({*videos, *(self.features.paths if self.features else ())})
+        self._plain = replace(options, units=None, label_column=None, label_fps=None, tracks=None)
+        self._read_before: dict[tuple[Path, str], dict[str, Annotation]] = {}
         self._by_name: dict[str, list[Entry]] = defaultdict(list)
         self._by_inner_name: dict[str, list[Entry]] = defaultdict(list)
         self.entries: list[Entry] = []
@@ -140,16 +156,13 @@ class LabelFiles:
         path = next(readable, None) or next(iter(self.doubts), None)
         return f" (skipped {self.doubts[path]})" if path else ""
 
-    def labels(self, entry: Entry, *, plain: bool = False) -> Labels:
-        """Reads a video's labels: if `plain`, without the options that describe a file's form."""
-        found = self._read(entry.path, plain)
+    def labels(self, entry: Entry, options: ReadOptions) -> Labels:
+        found = self._read(entry.path, options)
         if entry.key is None and len(found) == 1:
-            (annotation,) = found.values()
-        elif entry.key in found:
-            annotation = found[entry.key]
-        else:
+            return Labels(next(iter(found.values())), options)
+        if entry.key not in found:
             raise DassError(f"{entry.path}: is named after one video, but has labels for several")
-        return Labels(annotation, self._options(entry.path, plain))
+        return Labels(found[entry.key], options)
 
     def readings(
         self, entry: Entry, truth: Annotation | None, classes: Iterable[str]
@@ -158,45 +171,53 @@ class LabelFiles:
 
         Returns the readings that succeed, the likeliest first.
         """
-        ours, found, errors = is_ours(entry.path), [], []
-        ways = [False, True] if truth or ours else [False]
-        if names := read_written_labels(entry.path, classes):
-            found.append(Labels(from_frame_labels(entry.path, enumerate(names, 1)), self.options))
-        for plain in () if found else sorted(ways, reverse=ours and truth is not None):
+        given, ours, found, errors = self.options, is_ours(entry.path), [], []
+        names = read_written_labels(entry.path, classes)
+
+        def read(options: ReadOptions) -> Labels:
+            if names:
+                annotation = from_frame_labels(entry.path, enumerate(names, start=1))
+                return Labels(annotation.at_own_rate(options), options)
+            return self.labels(entry, options)
+
+        ways = [given, self._plain] if (truth or ours) and given != self._plain else [given]
+        for options in reversed(ways) if truth and ours else ways:
             try:
-                annotation, options = self.labels(entry, plain=plain)
+                annotation = read(options).annotation
             except DassError as error:
                 errors.append(error)
                 continue
-            if plain and not ours and options != self.options:
+            if options != given and not (
+                ours or (annotation.count and entry.path.suffix == ".txt")
+            ):
                 note = "The predictions do not fit the label options, and were read without them."
                 annotation = replace(annotation, notes=[*annotation.notes, note])
             found.append(Labels(annotation, options))
         if not found:
             raise errors[0]
         first, options = found[0]
-        if truth and first.count and abs(first.count - (truth.count or 0)) > FRAME_TOLERANCE:
-            # A model labels each of the features' frames, whatever rate the truth has.
-            found.insert(0, Labels(first, replace(options, label_fps=None)))
+        if truth and options.label_fps and (own := first.sampling):
+            if not truth.sampling or abs(own.end - truth.sampling.end) > FRAME_TOLERANCE * own.step:
+                # A model labels each of the features' frames, whatever rate the truth has.
+                found.insert(0, read(replace(options, label_fps=None)))
         elif truth and truth.units is None and first.units == FRAMES:
             # Only the truth needs --units.
             found.insert(0, Labels(first, replace(options, units=None)))
         return found
 
-    def _options(self, path: Path, plain: bool) -> ReadOptions:
-        if not plain:
-            return self.options
-        tracks = [LABEL_TIER] if path.suffix.lower() == ".eaf" and is_ours(path) else None
-        return replace(self.options, units=None, label_column=None, label_fps=None, tracks=tracks)
-
-    def _read(self, path: Path, plain: bool) -> dict[str, Annotation]:
-        key = path, self._options(path, plain) == self.options
-        if key not in self._read_before:
-            self._read_before[key] = read_annotations(path, self._options(path, plain))
+    def _read(self, path: Path, options: ReadOptions) -> dict[str, Annotation]:
+        if (key := (path, repr(options))) not in self._read_before:
+            # Knowing the videos' names helps to find the column that holds them.
+            may_be_shared = self._videos.names and not self._is_video(path.stem)
+            found = may_be_shared and read_shared_annotations(path, options, self._is_video)
+            self._read_before[key] = found or read_annotations(path, options)
         return self._read_before[key]
 
+    def _is_video(self, text: str) -> bool:
+        return any(map(self._videos.spelling, spellings(text)))
+
     def _add_file(self, path: Path) -> None:
-        ending, inner = path.suffix.lower(), [""]
+        ending, found = path.suffix.lower(), {}
         # MS-TCN's result files have their video's name and no ending.
         names = spellings(path.stem) if ending in LABEL_READERS else (path.name,)
         if not self.is_file and ending not in LABEL_READERS:
@@ -205,17 +226,24 @@ class LabelFiles:
         elif not self.is_file and path.name.casefold() == "mapping.txt":
             self.doubts[path] = f"{path}: lists classes"
         # A list of labels names no video, and a data set may have thousands that are not needed.
-        elif ending != ".txt" or re.search(rb"[,;|\t]", _head(path)):
+        elif self.is_file or ending != ".txt" or re.search(rb"[,;|\t]", _head(path)):
             try:
-                ways = (False, True) if self.predicted else (False,)
-                inner = list(first_success(lambda plain: self._read(path, plain), ways))
+                ways = [self.options, self._plain] if self.predicted else [self.options]
+                found = first_success(lambda options: self._read(path, options), ways)
             except DassError as error:
                 self.doubts[path] = str(error)
-        for key in inner:
-            if len(inner) > 1:
-                entry = Entry(path, own := spellings(key), key)
-            else:
-                entry = Entry(path, (own := names) + (spellings(key) if key else ()))
-            self.entries.append(entry)
-            for name in dict.fromkeys(entry.names):
-                (self._by_name if name in own else self._by_inner_name)[name].append(entry)
+        inner = {key: spellings(key) + spellings(each.media) for key, each in found.items()}
+        if len(found) < 2:
+            self._add(Entry(path, names + next(iter(inner.values()), ())), names)
+            return
+        is_named = any(NameIndex(names).spelling(name) for own in inner.values() for name in own)
+        recordings = {each.part_of for each in found.values()}
+        for key, each in found.items():
+            own = inner[key] + names * (recordings == {key} != {""} and not is_named)
+            # A file that is named after one of its videos gives way to the others' own files.
+            self._add(Entry(path, own, key, each.part_of), () if is_named else spellings(key))
+
+    def _add(self, entry: Entry, first_names: Collection[str]) -> None:
+        self.entries.append(entry)
+        for name in dict.fromkeys(entry.names):
+            (self._by_name if name in first_names else self._by_inner_name)[name].append(entry)

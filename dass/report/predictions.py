@@ -17,7 +17,6 @@ from dass.report.tables import as_csv
 from dass.report.timeline import write_timeline
 
 FORMATS = ("txt", "csv", "json", "eaf", "vtt", "png", "mstcn")
-LABEL_TIER = "label"
 # A line with a delimiter or two numbers, or that a number and more start, could be a table's row.
 _LIKE_A_ROW = re.compile(r"[,;|\t]|^[-+.]?\d+\W|\W\d+\W+\d")
 
@@ -130,10 +129,10 @@ def _as_elan(segments: Sequence[TimedSegment]) -> bytes:
 
     document = Elan.Eaf(author="dass")
     document.remove_tier("default")
-    document.add_tier(LABEL_TIER)
+    document.add_tier("label")
     document.add_tier("confidence")
     for start, end, segment in _in_milliseconds(segments):
-        document.add_annotation(LABEL_TIER, start, end, segment.label)
+        document.add_annotation("label", start, end, segment.label)
         document.add_annotation("confidence", start, end, f"{segment.confidence:.3f}")
     # pympi's own writer is not atomic, and renames an existing file.
     content: bytes = ElementTree.tostring(

@@ -84,8 +84,8 @@ def render(
 
 def _readings(path: Path, video: Path, options: ReadOptions, truth: list[Labels]) -> list[Labels]:
     """Returns the ways to read the video's labels. Beside a truth, they are a prediction."""
-    files = LabelFiles(path, options, predicted=bool(truth))
     name = video.resolve().name if video.is_dir() else video.stem
+    files = LabelFiles(path, options, [name], predicted=bool(truth))
     if (entry := files.entries[0] if files.is_one_video else files.find(spellings(name))) is None:
         raise DassError(f"{path}: has labels for no video called {name}{files.doubt()}")
     true = truth[0].annotation if truth else None
