@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dass.data.options import FRAMES, FROM_ONE, INCLUSIVE, SECONDS, ReadOptions
-from dass.data.spans import Span as Span
-from dass.data.spans import fill_gaps, refuse_all, round_to_frames
+from dass.data.spans import Span, fill_gaps, refuse_all, round_to_frames
 from dass.errors import DassError
 from dass.metrics.scores import FRAME_TOLERANCE
 

@@ -55,7 +55,7 @@ def align(file: FeatureFile, annotation: Annotation, options: ReadOptions) -> Re
         except DassError as error:
             errors.append(error)
             # Bad segments must not make us transpose the features.
-            if annotation.count is None:
+            if not annotation.has_length:
                 break
     if not alignments:
         raise errors[0]
@@ -110,10 +110,7 @@ def _align_table(
     last = annotation.count or max((span.end for span in annotation.spans), default=0)
     if timeline.rate:
         options = replace(options, fps=timeline.rate)
-    if annotation.count is None and SECONDS in (
-        annotation.units,
-        annotation.units or options.units,
-    ):
+    if annotation.count is None and (annotation.units or options.units) == SECONDS:
         start = 0.0 if times is None else float(times[0])
         if start and last > start:
             annotation, notes = _from_time(annotation, start)
@@ -149,7 +146,9 @@ def _from_time(annotation: Annotation, start: float) -> tuple[Annotation, list[s
             "clocks. If labels count from the first row, ignore the clock with --drop-column."
         )
     seconds = annotation.seconds and annotation.seconds - start
-    return replace(annotation, spans=spans, seconds=seconds), notes
+    if sampling := annotation.sampling:
+        sampling = sampling._replace(start=max(0, sampling.start - start), end=sampling.end - start)
+    return replace(annotation, spans=spans, seconds=seconds, sampling=sampling), notes
 
 
 class LayoutVote:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dass.data import limits
-from dass.data.annotations import ASK_FOR_FPS, Span, on_frames
+from dass.data.annotations import ASK_FOR_FPS, on_frames
 from dass.data.classes import ClassNames, class_of, read_mapping, resolve_labels
 from dass.data.feature_files import FeatureFile, open_features
 from dass.data.features import Scratch
@@ -17,6 +17,7 @@ from dass.data.folder import Files
 from dass.data.options import FRAMES, INCLUSIVE, SECONDS, ReadOptions
 from dass.data.orientation import Alignment, LayoutVote, align
 from dass.data.readers.lines import loosen
+from dass.data.spans import Span
 from dass.errors import DassError, some
 from dass.metrics.scores import FRAME_TOLERANCE, Scores, evaluate
 from dass.report.label_files import Entry, LabelFiles, Labels, first_success, is_ours

@@ -177,6 +177,24 @@ def test_a_label_for_each_row_needs_no_gaps_filled(tmp_path):
     assert len(assert_labels_lie_right(root)[1]) == len(DROPOUT)
 
 
+@pytest.mark.parametrize("heading", ["time_s", "frame"])
+@pytest.mark.parametrize("start", [0, 4, 1_767_000_000])
+@pytest.mark.parametrize("fill_gaps", [False, True])
+def test_one_table_may_hold_both_the_features_and_the_labels(tmp_path, heading, start, fill_gaps):
+    def key(t):
+        return f"{start + t:.2f}" if heading == "time_s" else round(50 * t) + start // 4000
+
+    rows = [
+        (key(t), t + 100.001, np.cos(t), n) for t, n in zip(DROPOUT, truth(DROPOUT), strict=True)
+    ]
+    header = (heading, "x", "y", "activity")
+    root = write(tmp_path, header, rows, table([header, *rows]))
+    if heading == "frame" and not fill_gaps:
+        assert_refused(root, "--fill-gaps")
+    else:
+        assert_labels_lie_right(root, fill_gaps=fill_gaps)
+
+
 def test_a_repeated_frame_is_refused(tmp_path):
     root = sensor(tmp_path, "frame", np.insert(EVEN, 30, EVEN[29]), lambda t: round(50 * t))
     assert_refused(root, "a.csv, line 32: repeats frame 29")
