@@ -152,7 +152,7 @@ def test_evaluation_goes_by_class_names_and_refuses_training_videos(data, run):
         ("run.json", lambda content: content[:-9], "damaged"),
         (
             "run.json",
-            lambda c: c.replace(b'"format_version": 4', b'"format_version": 9'),
+            lambda c: c.replace(b'"format_version": ', b'"format_version": 9'),
             "upgrade",
         ),
         ("run.json", lambda c: c.replace(b'"channels": 10', b'"channels": 9'), "does not fit"),
