@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
@@ -79,3 +79,17 @@ def seeded(key: Sequence[int], device: torch.device, offset: int = 0) -> np.rand
     random = np.random.default_rng(key)
     seed_torch(int(random.integers(2**63)) + offset, device)
     return random
+
+
+@contextmanager
+def explaining_memory(work: Callable[[], str], remedy: str) -> Iterator[None]:
+    """Turns running out of memory into a DassError. `work` names the file and what was done."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, torch raises a plain RuntimeError.
+        causes = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+        if not isinstance(error, MemoryError) and not any(cause in str(error) for cause in causes):
+            raise
+        whose = "the GPU's memory" if "CUDA" in str(error) else "memory"
+        raise DassError(f"{work()} ran out of {whose}; {remedy}") from error

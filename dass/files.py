@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
+import secrets
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
@@ -13,6 +14,9 @@ from dass.errors import DassError
 
 MAX_TEXT_BYTES = 256 * 2**20
 TABLE_SUFFIXES = (".csv", ".tsv")
+
+# Outputs that `refuse_existing` has passed, and that must still be absent when they are written.
+_found_absent: set[Path] = set()
 
 
 def names_a_table(text: str | None) -> bool:
@@ -47,16 +51,27 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Writes a temporary file, which replaces `path` only if the block raises no error."""
-    partial = path.with_name(f".{path.name}.partial")
+def replacing(path: Path, stale: Iterable[Path] = ()) -> Iterator[BinaryIO]:
+    """Writes a temporary file, which replaces `path` only if the block raises no error.
+
+    The `stale` files are removed once the new one is safely on disk, so a full disk costs nothing.
+    """
+    # A name of its own, so that two commands with one output never write into one file.
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    must_be_new = path.absolute() in _found_absent
+    _found_absent.discard(path.absolute())
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("wb") as file:
+            with partial.open("xb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            if must_be_new and path.exists():
+                kept = partial.replace(path.with_stem(f"{path.stem}-{partial.suffixes[-2][1:]}"))
+                raise DassError(f"{path}: another command wrote it first; this result is in {kept}")
+            for other in stale:
+                other.unlink(missing_ok=True)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -64,13 +79,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise DassError(f"{path}: cannot be written: {error.strerror}") from error
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    with replacing(path) as file:
+def write_atomically(path: Path, content: bytes | str, stale: Iterable[Path] = ()) -> None:
+    with replacing(path, stale) as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+def write_json(path: Path, content: Any, stale: Iterable[Path] = ()) -> None:
+    write_atomically(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n", stale)
 
 
 @contextmanager
@@ -82,6 +97,9 @@ def locked(folder: Path, work: str = "training") -> Iterator[None]:
     except filelock.Timeout as error:
         raise DassError(f"{folder}: another process is {work} into it") from error
     with lock:
+        # A process that was killed here may have left these.
+        for partial in folder.glob(".*.partial"):
+            partial.unlink(missing_ok=True)
         yield
 
 
@@ -91,6 +109,7 @@ def refuse_existing(path: Path, overwrite: bool, source: Path | None = None) -> 
         raise DassError(f"{path}: is the input itself; choose another --out")
     if path.exists() and not overwrite:
         raise DassError(f"{path}: already exists; choose another name or pass --overwrite")
+    (_found_absent.discard if overwrite else _found_absent.add)(path.absolute())
 
 
 def visible_files(folder: Path) -> list[Path]:

@@ -5,7 +5,7 @@ import difflib
 import functools
 import json
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self, TypeVar, cast
@@ -71,10 +71,29 @@ class Settings:
     Values are kept as a run's JSON will give them back, so a tuple may become a list.
     """
 
-    def __new__(cls, *_: Any, **values: Any) -> Self:
+    def __new__(cls, *positional: Any, **values: Any) -> Self:
         for name in values:
             cls._field(name)
-        return super().__new__(cls)
+        first = [own.name for own in fields(cls) if not own.kw_only][: len(positional)]
+        return super().__new__(cls)._naming([*first, *values])
+
+    def _naming(self, names: Iterable[str]) -> Self:
+        """Notes which settings the user gave, as opposed to defaults."""
+        object.__setattr__(self, "_given", frozenset(names))
+        return self
+
+    def as_dict(self) -> dict[str, Any]:
+        return {own.name: getattr(self, own.name) for own in fields(self)}
+
+    def inheriting(self, stored: Self) -> Self:
+        """A resumed run's settings: those that were given, and the stored run's for the rest."""
+        given = {}
+        for name in vars(self).get("_given", self.as_dict()):
+            value = getattr(self, name)
+            given[name] = (
+                value.inheriting(getattr(stored, name)) if isinstance(value, Settings) else value
+            )
+        return stored.overridden(given)
 
     def __post_init__(self) -> None:
         for own in fields(self):
@@ -94,7 +113,11 @@ class Settings:
         cls, presets: Mapping[str, dict[str, Any]], name: str, changes: dict[str, Any]
     ) -> Self:
         check_choice("preset", name, presets)
-        return cls(**presets[name] | changes)
+        # The first preset is the default, so choosing it asks for nothing.
+        is_default = name == next(iter(presets))
+        return cls(**presets[name] | changes)._naming(
+            changes if is_default else cls.__dataclass_fields__
+        )
 
     def absolute(self) -> Self:
         """A copy whose paths are absolute, as a run stores them."""
@@ -129,10 +152,12 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     # Anything else is a NumPy value, or is refused.
-    return vars(value) if isinstance(value, Settings) else value.tolist()
+    return value.as_dict() if isinstance(value, Settings) else value.tolist()
 
 
 def _validated(own: dataclasses.Field[Any], value: Any) -> Any:
+    if isinstance(value, Settings) and type(value) is own.type:
+        return value
     try:
         valid = _adapter(own).validate_json(json.dumps(value, default=_as_json), strict=True)
     except (AttributeError, TypeError) as error:

@@ -31,6 +31,13 @@ from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 _SETTINGS = ("method", "local_epochs", "sites_per_round", "contrast_weight", "server_momentum")
 
 
+def stored_settings(record: RunRecord) -> dict[str, Any]:
+    """The fields of the `Config` that a stored run began with."""
+    names = Config.__dataclass_fields__.keys()
+    stored = record.config.as_dict() | {"rounds": record.config.epochs} | (record.federation or {})
+    return {name: value for name, value in stored.items() if name in names}
+
+
 def schema_of(data: DataSet) -> FeatureSchema:
     return FeatureSchema(False, data.channels, data.columns, data.extraction)
 

@@ -1,24 +1,31 @@
 """From sites on a Flower grid to a finished run folder."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Protocol
 
 from flwr.serverapp import Grid
 
 from dass.federated.config import Config, Plan
 from dass.federated.coordinator import Coordinator
+from dass.federated.frames import stored_settings
 from dass.federated.images.data import ImageScores
+from dass.federated.images.run import ImageRecord
 from dass.federated.messages import Greeting
 from dass.federated.roster import Roster
 from dass.federated.site_data import FeatureSchema
 from dass.inference.evaluation import Evaluation
 from dass.inference.inputs import as_normalization, pooled
+from dass.models.registry import merge_options
 from dass.progress import Monitor
-from dass.runs.folder import BaseRecord, RunFolder
+from dass.runs.folder import BaseRecord, RunFolder, is_image_run
 from dass.runs.loop import TaskRun
+from dass.runs.record import SegmentationFolder
 
 Scored = Evaluation | ImageScores
+# The keywords of `simulate` that divide a data set, with their defaults.
+PARTITION = {"sites": 4, "classes_per_site": None, "alone": None}
 
 
 class Run(Protocol):
@@ -87,3 +94,27 @@ def _notes(classes: list[str], labelled: Mapping[str, list[str]]) -> list[str]:
     if len(nowhere) < 2:
         return []
     return [f"No site labels {', '.join(nowhere)}, so the model cannot tell those apart."]
+
+
+def as_resumed(
+    config: Config, out: Path | str, resume: bool, given: dict[str, Any]
+) -> tuple[Config, dict[str, Any]]:
+    """Takes what the user left out from the run in `out`, if that is resumed.
+
+    `given` has the other keywords of `simulate` or `serve`, with None for those that were left out.
+    """
+    given = {name: value for name, value in given.items() if value is not None}
+    if not resume or not SegmentationFolder(out).checkpoint.exists():
+        return config, given
+    if is_image_run(Path(out)):
+        images = RunFolder(out, ImageRecord).read_record()
+        return config.inheriting(images.config), images.partition | given
+    if (record := SegmentationFolder(out).read_record()).federation is None:
+        return config, given
+    stored = Config(**stored_settings(record))
+    resumed = config.inheriting(stored)
+    if resumed.model == stored.model:
+        resumed = replace(resumed, options=merge_options(stored.options, config.options))
+    others = {**record.config.reading().as_dict(), "split": record.config.split}
+    others |= {k: v for k, v in record.federation.items() if k in PARTITION}
+    return resumed, others | given

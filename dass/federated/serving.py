@@ -18,7 +18,7 @@ from dass.federated.images.data import holds_images, read_images
 from dass.federated.images.run import ImageRecord, ImageRun
 from dass.federated.keys import is_loopback, read_site_keys
 from dass.federated.network import check_buildable
-from dass.federated.rounds import Run, Scored, Sites, run_rounds
+from dass.federated.rounds import PARTITION, Run, Scored, Sites, as_resumed, run_rounds
 from dass.progress import Monitor
 from dass.runs.folder import RunFolder
 from dass.runs.record import SegmentationFolder
@@ -59,7 +59,7 @@ def serve(
     sites: int,
     listener: Listener | None = None,
     round_seconds: float = 3600,
-    split: int = 1,
+    split: int | None = None,
     resume: bool = False,
     overwrite: bool = False,
     device: str | torch.device | None = None,
@@ -76,8 +76,9 @@ def serve(
         sites: How many sites to wait for before the first round.
         listener: Where to listen, and with which keys. By default on the loopback interface.
         round_seconds: A site that takes longer than this misses the round.
-        split: Which split's train and test lists to use.
-        resume: Whether to continue the run in `out` from its last finished round.
+        split: Which split's train and test lists to use. By default 1.
+        resume: Whether to continue the run in `out` from its last finished round. Settings that
+            you leave out keep the run's own values.
         overwrite: Whether to replace the run in `out`.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         monitor: Is told of the progress.
@@ -87,7 +88,9 @@ def serve(
         The scores on the test data, or None if `source` has none.
     """
     source, listener, monitor = Path(source), listener or Listener(), monitor or Monitor()
-    config = config or Config()
+    config, options = as_resumed(config or Config(), out, resume, {"split": split, **options})
+    split = options.pop("split", 1)
+    options = {name: value for name, value in options.items() if name not in PARTITION}
     config = config.resolved(config.takes_images if source.is_file() else holds_images(source))
     keys = read_site_keys(listener.site_keys) if listener.site_keys else None
     if sites < 1 or not 0 < round_seconds < 1e9:

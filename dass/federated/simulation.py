@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 import numpy as np
@@ -22,7 +22,7 @@ from dass.federated.frames import FrameRun, Videos
 from dass.federated.images.data import holds_images, read_images
 from dass.federated.images.run import ImageRecord, ImageRun
 from dass.federated.network import check_buildable
-from dass.federated.rounds import Run, Scored, Sites, run_rounds
+from dass.federated.rounds import PARTITION, Run, Scored, Sites, as_resumed, run_rounds
 from dass.federated.site import Site, answer, site_app
 from dass.federated.site_data import SiteData
 from dass.progress import Monitor
@@ -69,10 +69,10 @@ def simulate(
     out: Path | str,
     config: Config | None = None,
     *,
-    sites: int = 4,
+    sites: int | None = None,
     classes_per_site: int | None = None,
     alone: int | None = None,
-    split: int = 1,
+    split: int | None = None,
     resume: bool = False,
     overwrite: bool = False,
     device: str | torch.device | None = None,
@@ -87,11 +87,12 @@ def simulate(
         data: The folder of a fully labelled data set, of videos or images.
         out: The run folder to write.
         config: The method, the model and its training. By default `Config()`.
-        sites: The number of sites.
+        sites: The number of sites. By default 4.
         classes_per_site: How many classes each site labels. By default each class has one site.
         alone: The number of one site, from 1, to train without the others as a baseline.
-        split: Which split's train and test lists to use.
-        resume: Whether to continue the run in `out` from its last finished round.
+        split: Which split's train and test lists to use. By default 1.
+        resume: Whether to continue the run in `out` from its last finished round. Settings that
+            you leave out keep the run's own values.
         overwrite: Whether to replace the run in `out`.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         monitor: Is told of the progress.
@@ -101,12 +102,15 @@ def simulate(
         The scores on the test data, which keeps all its labels.
     """
     root, where, monitor = Path(data), choose_device(device), monitor or Monitor()
-    config = (config or Config()).resolved(holds_images(root))
+    given = {"sites": sites, "classes_per_site": classes_per_site, "alone": alone, "split": split}
+    config, options = as_resumed(config or Config(), out, resume, given | options)
+    config, split = config.resolved(holds_images(root)), options.pop("split", 1)
+    partition = {name: options.pop(name, default) for name, default in PARTITION.items()}
+    sites, classes_per_site, alone = cast(tuple[int, Any, Any], partition.values())
     if sites < 1 or alone not in (None, *range(1, sites + 1)):
         raise DassError(
             f"sites must be 1 or more, and alone from 1 to sites, not {sites} and {alone}"
         )
-    partition = {"sites": sites, "classes_per_site": classes_per_site, "alone": alone}
     folder = RunFolder(out, ImageRecord) if config.takes_images else SegmentationFolder(out)
     folder.check_request(resume=resume, overwrite=overwrite)
 

@@ -27,12 +27,13 @@ def open_input(
     columns: list[str] | None,
     extraction: Extraction | None,
     check_length: Callable[[int, str], None] = lambda frames, source: None,
+    scratch: Scratch | None = None,
 ) -> Features:
     """`check_length` may refuse a long video before its values are read."""
     if isinstance(source, Features):
         check_length(source.frames, source.source)
         return source
-    scratch = Scratch()
+    scratch = scratch or Scratch()
     if isinstance(source, Path | str):
         file = open_features(Path(source), options.for_run(columns), scratch).for_run(
             channels, columns

@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dass.data.features import Features
+from dass.data.features import Features, Scratch
 from dass.data.options import CHANNELS_FIRST, ReadOptions
+from dass.devices import explaining_memory
 from dass.errors import DassError
 from dass.inference.inputs import Normalization, Source, model_input, open_input
 from dass.inference.streaming import Stream
@@ -109,12 +110,21 @@ class Predictor:
         """
         return Stream(self.model.stream(), self.record, self.normalization, layout)
 
-    def open(self, source: Source, **options: Any) -> Features:
-        """Checks the features against the model, without running it."""
+    def open(self, source: Source, scratch: Scratch | None = None, **options: Any) -> Features:
+        """Checks the features against the model, without running it.
+
+        Several files may share one `scratch`, so that they do not each keep a file open.
+        """
         record, config = self.record, self.record.config
         given = config.for_features().overridden(options)
         return open_input(
-            source, given, record.channels, record.columns, record.extraction, self.check_length
+            source,
+            given,
+            record.channels,
+            record.columns,
+            record.extraction,
+            self.check_length,
+            scratch,
         )
 
     def check_length(self, frames: int, source: object) -> None:
@@ -134,7 +144,8 @@ class Predictor:
         """Each chunk's frames, probabilities and decoded classes."""
         model, x = self.model.eval(), self._input(features)
         is_long = x.frames > _WHOLE_CHUNKS * chunks.CHUNK_FRAMES
-        with torch.no_grad():
+        work, remedy = f"{features.source}: predicting its {x.frames:,} frames", "cut it up"
+        with torch.no_grad(), explaining_memory(lambda: work, remedy):
             logits, labels = model.run_in_chunks(x) if is_long else model.run_whole(x)
         for first, (part,), _ in chunks.with_halos([logits]):
             if not part.isfinite().all():

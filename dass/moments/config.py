@@ -104,17 +104,18 @@ class Config(Settings):
             raise DassError(f"{DETECTOR} reads no text, so takes no --glove or --text-encoder")
 
     @classmethod
-    def preset(cls, name: str = "small", /, model: str = GROUNDER, **changes: Any) -> Self:
+    def preset(cls, name: str = "small", /, model: str | None = None, **changes: Any) -> Self:
         """A preset's settings, with any changes.
 
         Args:
             name: "small", for a CPU. Or a published one: "charades", "activitynet" or "tacos" for
                 2d-tan, and "published" for s-2d-tan.
-            model: "2d-tan" or "s-2d-tan".
+            model: "2d-tan", the default, or "s-2d-tan".
             **changes: Any other settings.
         """
-        check_choice("model", model, MODELS)
-        return cls.from_preset(PRESETS[model], name, {"model": model, **changes})
+        check_choice("model", model or GROUNDER, MODELS)
+        changes |= {"model": model} if model else {}
+        return cls.from_preset(PRESETS[model or GROUNDER], name, changes)
 
 
 _SMALL: dict[str, Any] = dict(

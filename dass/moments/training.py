@@ -99,7 +99,8 @@ def train(
         source: A `Source`, or the folder of a data set with segmentation labels.
         out: The run folder to write. Bad input changes nothing on disk.
         config: The settings. By default `Config.preset()`.
-        resume: Whether to continue the run in `out` from its last checkpoint.
+        resume: Whether to continue the run in `out` from its last checkpoint. Settings that
+            you leave out keep the run's own values.
         overwrite: Whether to replace the run in `out`.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         monitor: Is told of the progress.
@@ -108,11 +109,14 @@ def train(
         The test videos' `scores`, and the `baseline`'s.
     """
     config, folder = config or Config.preset(), RunFolder(out, Record)
-    source = (source if isinstance(source, Source) else Source(str(source))).absolute()
+    source = source if isinstance(source, Source) else Source(str(source))
     with TaskRun(folder, resume, overwrite, device, monitor) as run:
+        if stored := run.stored():
+            config, source = config.inheriting(stored.config), source.inheriting(stored.source)
+        source = source.absolute()
         corpus = read_corpus(source, config.model, **stored_inputs(folder) if resume else {})
         seed_torch(config.seed, run.device)
-        record, network = _plan(config, source, corpus)
+        record, network = _plan(config, source, corpus, stored)
         trainer = Trainer(network.to(run.device), record, corpus.train)
         run.start(record, trainer, corpus.labelled)
         run.fit(trainer)
@@ -123,7 +127,9 @@ def train(
     return evaluation
 
 
-def _plan(config: Config, source: Source, corpus: Corpus) -> tuple[Record, Grounder | Detector]:
+def _plan(
+    config: Config, source: Source, corpus: Corpus, stored: Record | None
+) -> tuple[Record, Grounder | Detector]:
     said = [str(truth.label) for video in corpus.train for truth in video.truths]
     classes, vocabulary, vectors, encoder = list[str](), list[str](), None, None
     if config.model == DETECTOR:
@@ -131,6 +137,9 @@ def _plan(config: Config, source: Source, corpus: Corpus) -> tuple[Record, Groun
     elif config.text_encoder:
         encoder = SentenceEncoder(config.text_encoder, config.width)
         config = replace(config, text_encoder=encoder.pinned.name)
+    elif stored and config.glove and config.glove == stored.config.glove:
+        # The run keeps only the file's name. Its checkpoint has the vectors.
+        vocabulary = stored.vocabulary
     elif config.glove:
         # The vectors are frozen, so the test sentences' words teach nothing.
         said += [str(truth.label) for video in corpus.test for truth in video.truths]

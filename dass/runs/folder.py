@@ -66,7 +66,7 @@ class BaseRecord:
 
     def fixed_settings(self) -> dict[str, Any]:
         """The settings that a resumed run must keep."""
-        return {name: value for name, value in vars(self.config).items() if name != self.LENGTH}
+        return {name: value for name, value in self.config.as_dict().items() if name != self.LENGTH}
 
     def changed_data(self, stored: Self) -> list[str]:
         """The fields that differ from the stored run's. `source` has paths, which may change."""
@@ -105,13 +105,20 @@ class RunFolder(Generic[R]):
         return [self.results]
 
     def start(self, record: R, *, keep_checkpoint: bool) -> None:
-        """Writes the record, and removes earlier results. The user's own files stay."""
-        progress = [] if keep_checkpoint else [self.checkpoint, self.logs / LOG_FILE]
-        for path in (*self.outputs(), *progress):
-            path.unlink(missing_ok=True)
+        """Writes the record. A resumed run keeps its results until it has a newer checkpoint."""
+        stale = [] if keep_checkpoint else [*self.outputs(), self.checkpoint, self.logs / LOG_FILE]
         header = {"format_version": record.FORMAT_VERSION, "task": record.TASK}
         content = _adapter(self.kind).dump_python(record)
-        write_json(self.record, {key: value for key, value in header.items() if value} | content)
+        write_json(
+            self.record, {key: value for key, value in header.items() if value} | content, stale
+        )
+
+    def finish(self, results: dict[str, Any]) -> None:
+        """Writes results.json, which marks the run as finished."""
+        earlier = set(self.outputs())
+        write_json(self.results, results)
+        for path in earlier - set(self.outputs()):
+            path.unlink(missing_ok=True)
 
     def read_record(self) -> R:
         if not self.record.is_file():
@@ -152,7 +159,7 @@ class RunFolder(Generic[R]):
             "losses": json.dumps(checkpoint.losses),
             "scores": json.dumps(checkpoint.scores),
         }
-        write_atomically(self.checkpoint, safetensors.torch.save(tensors, metadata))
+        write_atomically(self.checkpoint, safetensors.torch.save(tensors, metadata), self.outputs())
 
     def epochs_trained(self) -> int:
         return len(self.read_checkpoint(with_tensors=False).losses)

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from dass.data.dataset import DataSet
-from dass.devices import choose_device, forked_generators
-from dass.files import locked, write_json
+from dass.devices import choose_device, explaining_memory, forked_generators
+from dass.files import locked
 from dass.progress import BaseMonitor, Monitor
 from dass.runs.folder import R, RunFolder
 from dass.runs.logs import Logs
@@ -56,6 +56,10 @@ class TrainingRun(ExitStack, Generic[R]):
     def resumes(self) -> bool:
         return self.resume and self.folder.checkpoint.exists()
 
+    def stored(self) -> R | None:
+        """The record of the run that is resumed, if one is."""
+        return self.folder.read_record() if self.resumes else None
+
     def check(self, record: R) -> None:
         """Refuses to resume a different run. `start` does too, so call this before slow work."""
         if self.resumes:
@@ -79,8 +83,7 @@ class TrainingRun(ExitStack, Generic[R]):
             self.folder.start(record, keep_checkpoint=checkpoint is not None)
 
     def finish(self, trainer: BaseTrainer, results: dict[str, Any]) -> None:
-        """Writes results.json, which marks the run as finished."""
-        write_json(self.folder.results, results | {"losses": trainer.losses})
+        self.folder.finish(results | {"losses": trainer.losses})
 
 
 class TaskRun(TrainingRun[R]):
@@ -115,7 +118,8 @@ class TaskRun(TrainingRun[R]):
     def fit(self, trainer: BaseTrainer, interval: float | None = None) -> None:
         steps = trainer.steps_in(trainer.epochs) - trainer.steps_in(len(trainer.losses))
         self.monitor.started("training", steps)
-        run_epochs(trainer, self.folder, lambda: self.monitor.advanced(1), interval=interval)
+        with explaining_memory(lambda: f"{self.folder.path}: training", "lower --batch-size"):
+            run_epochs(trainer, self.folder, lambda: self.monitor.advanced(1), interval=interval)
 
 
 def run_epochs(

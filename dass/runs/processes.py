@@ -36,7 +36,9 @@ class ProcessGroup:
 
     def summing_gradients(self, module: nn.Module) -> DistributedDataParallel:
         gpus = [self.device] if self.device.type == "cuda" else None
-        wrapped = DistributedDataParallel(module, gpus, broadcast_buffers=False)
+        wrapped = DistributedDataParallel(module, gpus)
+        # Buffers never change in training. The constructor's name for this differs between torches.
+        wrapped.broadcast_buffers = False
         wrapped.register_comm_hook(self.size, _sum_in_order)
         return wrapped
 

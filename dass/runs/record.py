@@ -84,7 +84,7 @@ class RunRecord(BaseRecord):
 
     def fixed_settings(self) -> dict[str, Any]:
         command = "import" if self.imported_from else "federate" if self.federation else "train"
-        settings = dict(vars(resolve_config(self.config)))
+        settings = resolve_config(self.config).as_dict()
         if self.config.fps is None:
             # The files may now give a rate, which changes nothing that the run has learned.
             del settings["fps"]

@@ -73,9 +73,10 @@ def train(
             split = Split(data, videos.train, videos.test)
             monitor.started(split, _describe(group), len(trainer.losses), trainer.steps_in(1))
             start = time.perf_counter()
-            trainer.pretrain(monitor.finished_pretraining_epoch)
             written = folder if group.is_main else None
-            run_epochs(trainer, written, monitor.finished_step, monitor.finished_epoch)
+            with trainer.explaining_memory():
+                trainer.pretrain(monitor.finished_pretraining_epoch)
+                run_epochs(trainer, written, monitor.finished_step, monitor.finished_epoch)
             seconds = time.perf_counter() - start
 
             predictor = trainer.finished()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dass.data.partial_labels import open_sets
-from dass.devices import seeded
+from dass.devices import explaining_memory, seeded
 from dass.errors import DassError
 from dass.inference.evaluation import background_of, score_videos
 from dass.inference.inputs import Normalization, as_normalization, measure_channels
@@ -45,6 +45,7 @@ class Trainer(BaseTrainer):
         self.selection_videos = videos.selection_videos
         self.scores: list[dict[str, float]] = []
         self.chosen: dict[str, Tensor] = {}
+        self.running: list[int] = []  # the videos of the current step
         self._seed(epoch=0)
         self.model = checked_model(record, videos, self.device)
         self.graphs = graphs and self.model.capturable
@@ -81,12 +82,26 @@ class Trainer(BaseTrainer):
 
     def prepare(self) -> None:
         augments = bool(self.recipe.swap or self.recipe.warp or self.recipe.class_noise)
-        self.examples = Examples(
-            self.videos, self.record.channels, self.normalization, self.device, augments
-        )
         labels = len(self.record.classes) + len(self.sets)
-        self.augmenter = Augmenter(self.examples, labels, self.recipe) if augments else None
-        self._make_step()
+        with self.explaining_memory():
+            self.examples = Examples(
+                self.videos, self.record.channels, self.normalization, self.device, augments
+            )
+            self.augmenter = Augmenter(self.examples, labels, self.recipe) if augments else None
+            self._make_step()
+
+    def explaining_memory(self) -> AbstractContextManager[None]:
+        """Names the longest video of the step that is running, or else of all."""
+
+        def work() -> str:
+            indices = self.running or range(len(self.videos))
+            video = max((self.videos[index] for index in indices), key=lambda v: len(v.labels))
+            return f"{video.path}: training on its {len(video.labels):,} frames"
+
+        remedy = f"pass --subsample {2 * self.config.subsample} or more, or cut the recording up"
+        if self.config.batch_size > 1:
+            remedy = f"lower --batch-size and raise --accumulate, or {remedy}"
+        return explaining_memory(work, remedy)
 
     def _make_step(self) -> None:
         """A CUDA graph holds the learning rates, so this is called whenever they change."""
@@ -137,6 +152,7 @@ class Trainer(BaseTrainer):
         for number, videos in enumerate(steps):
             own, size = videos[self.group.rank :: self.group.size], self.config.batch_size
             parts = [own[first : first + size] for first in range(0, len(own), size)]
+            self.running = own
             batches += [(number, part) for part in parts]
             if isinstance(self.step, AccumulatedStep):
                 losses += self.step(examples, parts, len(videos))
@@ -145,6 +161,7 @@ class Trainer(BaseTrainer):
             if self.separate_average:
                 self.separate_average.add(self.steps_in(epoch - 1) + number + 1)
             after_step()
+        self.running = []
         # Read once an epoch, because reading waits for the GPU.
         values = torch.stack(losses).tolist() if losses else []
         own_results = [(*batch, value) for batch, value in zip(batches, values, strict=True)]

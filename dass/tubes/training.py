@@ -70,7 +70,8 @@ def train(
         source: A `Source`, or a data set's folder.
         out: The run folder to write. Bad input changes nothing on disk.
         config: The settings. By default `Config.preset()`.
-        resume: Whether to continue the run in `out` from its last checkpoint.
+        resume: Whether to continue the run in `out` from its last checkpoint. Settings that
+            you leave out keep the run's own values.
         overwrite: Whether to replace the run in `out`.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         monitor: Is told of the progress.
@@ -79,8 +80,11 @@ def train(
         The test videos' frame-mAP and video-mAP.
     """
     config, folder = config or Config.preset(), RunFolder(out, Record)
-    source = (source if isinstance(source, Source) else Source(str(source))).absolute()
+    source = source if isinstance(source, Source) else Source(str(source))
     with TaskRun(folder, resume, overwrite, device, monitor) as run:
+        if stored := run.stored():
+            config, source = config.inheriting(stored.config), source.inheriting(stored.source)
+        source = source.absolute()
         corpus = read_corpus(source)
         check_scorable(corpus)
         seed_torch(config.seed, run.device)
@@ -92,12 +96,19 @@ def train(
         run.start(record, trainer)
         run.fit(trainer)
         finder = Finder(network.eval(), record, None)
-        if tracks := _training_tracks(finder, corpus, run.monitor):
-            own = labeller_folder(folder.path)
+        # A run that had finished keeps its labeller, which training again could only lose.
+        own, count = (
+            labeller_folder(folder.path),
+            (folder.read_results() or {}).get("training_tracks"),
+        )
+        if count is None and (
+            count := len(tracks := _training_tracks(finder, corpus, run.monitor))
+        ):
             train_labeller(tracks, corpus.classes, config.seed, own, run.device)
+        if count:
             finder = replace(finder, labeller=training.load(own.path, run.device))
         evaluation = evaluate(finder, corpus, False, config.frames, run.monitor)
-        run.finish(trainer, evaluation.as_json() | {"training_tracks": len(tracks)})
+        run.finish(trainer, evaluation.as_json() | {"training_tracks": count})
     return evaluation
 
 

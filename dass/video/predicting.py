@@ -146,7 +146,8 @@ class VideoPredictor(VideoReader):
         outputs = Outputs(
             inputs,
             out,
-            self.predictor.classes,
+            self.predictor,
+            {"fps": fps},
             is_folder=is_folder,
             has_times=True,
             file_format=file_format,
@@ -156,7 +157,7 @@ class VideoPredictor(VideoReader):
         if is_folder:
             # Load the backbone now, or a failure to load would be reported once per video.
             _ = self.extractor
-        for name, path in inputs.items():
+        for name, path in outputs.pending.items():
             try:
                 features = self.features(path, fps=fps)
                 segments = self.predictor.segments(features)
@@ -169,5 +170,5 @@ class VideoPredictor(VideoReader):
                 outputs.write(
                     name, segments, features.origin.video_fps if features.origin else None
                 )
-        outputs.draw()
+        outputs.finish()
         return Predicted(outputs.written, failures)

@@ -268,3 +268,15 @@ def test_a_stored_run_predicts_and_resumes(data, tmp_path):
     config = Config(method="fedseg", rounds=3, options={"n_layers": 3, "n_features": 4})
     simulate(data, run, config, sites=2, resume=True)
     assert results(run)["losses"][:2] == expected["losses"] and len(results(run)["losses"]) == 3
+
+
+def test_a_resumed_run_inherits_what_the_command_leaves_out(dass, data, tmp_path):
+    flags = ["--method", "fedseg", "--server-momentum", 0, "--seed", 3, "--sites", 2]
+    flags += ["--option", "n_layers=3", "--option", "n_features=4", "--background", "take"]
+    simulated = ["federate", "simulate", data, "--out"]
+    assert dass(*simulated, tmp_path / "whole", *flags, "--rounds", 2).code == 0
+    assert dass(*simulated, tmp_path / "run", *flags, "--rounds", 1).code == 0
+    resumed = [*simulated, tmp_path / "run", "--resume"]
+    dass(*resumed, "--seed", 0).assert_error("cannot resume with seed 0; it was 3")
+    assert dass(*resumed, "--rounds", 2, "--option", "n_layers=3").code == 0
+    assert results(tmp_path / "run")["losses"] == results(tmp_path / "whole")["losses"]

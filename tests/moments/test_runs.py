@@ -152,7 +152,10 @@ def test_a_stopped_run_resumes_to_the_same_weights(data, tmp_path, model):
         moments.train(data, tmp_path / "b", replace(config, seed=1), resume=True)
     with pytest.raises(DassError, match="other training videos"):
         moments.train(write_data(tmp_path / "other", 9), tmp_path / "b", config, resume=True)
-    moments.train(data, tmp_path / "b", config, device="cpu", resume=True)
+    with pytest.raises(DassError, match="cannot resume with"):
+        moments.train(data, tmp_path / "b", Config.preset("charades"), resume=True)
+    # What is left out comes from the run, not from today's defaults.
+    moments.train(data, tmp_path / "b", Config.preset(epochs=3), device="cpu", resume=True)
     states = (moments.load(tmp_path / name).network.state_dict() for name in "ab")
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
@@ -181,6 +184,8 @@ def test_glove_vectors_stay_frozen_and_are_kept_in_the_run(dass, data, tmp_path)
     )
     assert dass("moments", "train", data, "--out", tmp_path / "run", *flags).code == 0
     glove.unlink()
+    resumed = dass("moments", "train", data, "--out", tmp_path / "run", "--resume", "--epochs", 3)
+    assert resumed.code == 0 and "Last epoch (3)" in resumed.out
     finder = moments.load(tmp_path / "run")
     assert finder.network.text.words.weight.tolist() == [[0, 0], [1, 2], [1, 3], [-1, 0]]
     assert len(finder.find(data / "features/v0.npy", "juice")) == 5

@@ -34,6 +34,7 @@ def test_two_processes_train_as_one_does_on_the_same_total_batch(
     result = subprocess.run([*torchrun, *local, *command], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("last epoch") == 1 and "in 2 processes" in result.stderr
+    assert "deprecated" not in result.stderr
     # One step moves a weight by about 5e-4.
     torch.testing.assert_close(
         weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=0, atol=5e-5

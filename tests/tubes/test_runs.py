@@ -91,7 +91,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(data, config, tmp_path):
         tubes.load(tmp_path / "run")
     with pytest.raises(DassError, match="cannot resume with seed 1"):
         tubes.train(data, tmp_path / "run", replace(config, seed=1), resume=True)
-    tubes.train(data, tmp_path / "run", config, resume=True)
+    tubes.train(data, tmp_path / "run", resume=True)
     weights = (tubes.load(tmp_path / name).network.state_dict() for name in ("whole", "run"))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 

@@ -84,7 +84,6 @@ class Config(Settings):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "published": {},
     "small": dict(
         short_side=88,
         crop=80,
@@ -97,4 +96,5 @@ PRESETS: dict[str, dict[str, Any]] = {
         steps=1500,
         learning_rate=0.03,
     ),
+    "published": {},
 }

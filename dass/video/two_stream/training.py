@@ -124,7 +124,8 @@ def train(
             together, and each gets its own output layers.
         out: The run folder to write. Bad input changes nothing on disk.
         config: The settings. By default `Config.preset()`.
-        resume: Whether to continue the run in `out` from its last checkpoint.
+        resume: Whether to continue the run in `out` from its last checkpoint. Settings that
+            you leave out keep the run's own values.
         overwrite: Whether to replace the run in `out`.
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         monitor: Is told of the progress.
@@ -134,6 +135,8 @@ def train(
     """
     config, folder = config or Config.preset(), RunFolder(out, Record)
     with TaskRun(folder, resume, overwrite, device, monitor) as run:
+        if stored := run.stored():
+            config = config.inheriting(stored.config)
         roots = [Path(root) for root in ([data] if isinstance(data, Path | str) else data)]
         sets = [find_clips(root) for root in roots]
         aside: set[Path] = set()
