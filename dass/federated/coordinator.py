@@ -1,6 +1,7 @@
 """Trains the global model, a round at a time."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ from dass.runs.optimizers import WeightAverage
 from dass.runs.trainer import BaseTrainer
 
 _EMBEDDER, _MOVE = "embedder.", "move."
+# A round that got no update is repeated, but a site may be too slow for it only this often.
+_MOST_MISSES = 3
 
 
 class Coordinator(BaseTrainer):
@@ -49,13 +52,14 @@ class Coordinator(BaseTrainer):
 
     def run_epoch(self, after_step: Callable[[], None]) -> None:
         number, updates, rejected = len(self.losses) + 1, dict[str, Message](), dict[str, str]()
+        misses = Counter[str]()
         while not updates:
             members = [member for member in self.roster.gather(1) if member.name not in rejected]
             if not members:
                 name, cause = next(iter(rejected.items()))
                 raise DassError(f"round {number} got no valid update; from site {name}, {cause}")
             start = time.perf_counter()
-            updates = self._collect(self._choose(members, number), number, rejected)
+            updates = self._collect(self._choose(members, number), number, rejected, misses)
         arrays, metrics = self.strategy.aggregate_train(number, list(updates.values()))
         assert arrays is not None and metrics is not None
         self._move_to(messages.unflattened(arrays, {k: v.shape for k, v in self.moves.items()}))
@@ -81,7 +85,7 @@ class Coordinator(BaseTrainer):
         return [members[index] for index in sorted(order[: config.sites_per_round])]
 
     def _collect(
-        self, members: list[Member], number: int, rejected: dict[str, str]
+        self, members: list[Member], number: int, rejected: dict[str, str], misses: Counter[str]
     ) -> dict[str, Message]:
         """The valid updates, by site name. The others' faults are added to `rejected`."""
         weights, updates = self.network.state_dict(), {}
@@ -99,6 +103,12 @@ class Coordinator(BaseTrainer):
             if reply is None or reply.has_error():
                 self.monitor.failed(f"round {number}: site {member.name} is gone, or too slow")
                 self.roster.drop(member)
+                misses[member.name] += reply is None
+                if misses[member.name] == _MOST_MISSES:
+                    rejected[member.name] = (
+                        f"none came within {self.round_seconds:g} seconds in {_MOST_MISSES} tries; "
+                        "raise --round-seconds, and pass --resume"
+                    )
                 continue
             try:
                 messages.check_update(reply, self.plan, weights, member.examples)

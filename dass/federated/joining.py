@@ -1,10 +1,8 @@
 """Connects a site to a federation's server, and trains until the last round."""
 
-import math
 import ssl
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,7 +18,7 @@ from dass.data.partial_labels import class_names
 from dass.devices import choose_device
 from dass.errors import DassError, one_line
 from dass.federated import messages
-from dass.federated.connection import LOST, Connection
+from dass.federated.connection import LOST, REQUEST_SECONDS, AwakeClock, Connection
 from dass.federated.frames import Videos
 from dass.federated.images.data import holds_images, read_images
 from dass.federated.keys import is_loopback, read_private_key
@@ -32,8 +30,8 @@ from dass.progress import Monitor
 _RETRY_SECONDS = 1.0
 # Retrying cannot fix these TLS errors.
 _WRONG_TLS = ("CERTIFICATE_VERIFY_FAILED", "WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
-# A refused site retries for this long, which outlasts the server's record of its killed process.
-_REFUSAL_SECONDS = 25.0
+# A refused site retries this often, which outlasts the server's record of its killed process.
+_MOST_REFUSALS = 25
 
 
 def join(
@@ -100,36 +98,43 @@ def join(
                 "classes were annotated here"
             )
 
-    connect = partial(Connection, address, tls, key)
-    _take_part(connect, site_app(site, monitor), check, address, patience, monitor)
+    with Connection(address, tls, key) as connection:
+        farewell = _take_part(
+            connection, site_app(site, monitor), check, address, patience, monitor
+        )
+    if farewell.refusal:
+        raise DassError(f"{address} refuses this site: {farewell.refusal}")
 
 
 def _take_part(
-    connect: Callable[[], Connection],
+    connection: Connection,
     app: ClientApp,
     check: Callable[[messages.Greeting], None],
     address: str,
     patience: float,
     monitor: Monitor,
-) -> None:
-    lost_at, said = math.inf, ""
+) -> messages.Farewell:
+    outage, refusals, said, reply = None, 0, "", None
     while True:
         try:
-            with connect() as connection:
-                lost_at, said = math.inf, ""
-                monitor.noted(f"Connected to {address}.")
-                while (message := connection.receive()).metadata.message_type != messages.FAREWELL:
-                    if message.metadata.message_type == messages.GREETING:
-                        check(messages.note_of(message, messages.Greeting))
-                    connection.send(answer(app, message))
-            if refusal := messages.note_of(message, messages.Farewell).refusal:
-                raise DassError(f"{address} refuses this site: {refusal}")
-            return
+            connection.connect()
+            outage, refusals, said = None, 0, ""
+            monitor.noted(f"Connected to {address}.")
+            while (message := connection.receive()).metadata.message_type != messages.FAREWELL:
+                if message.metadata.message_type == messages.GREETING:
+                    check(messages.note_of(message, messages.Greeting))
+                # A message comes again if its reply was lost. The site need not train again.
+                if not reply or reply.metadata.reply_to_message_id != message.metadata.message_id:
+                    reply = answer(app, message)
+                connection.send(reply)
+            return messages.note_of(message, messages.Farewell)
         except LOST as error:
-            lost_at = min(lost_at, time.monotonic())
-            cause, is_refusal = _describe(error), isinstance(error, httpx.HTTPStatusError)
-            limit = min(patience, _REFUSAL_SECONDS) if is_refusal else patience
-            if time.monotonic() - lost_at >= limit or any(sign in cause for sign in _WRONG_TLS):
+            connection.is_lost, cause = True, _describe(error)
+            outage = outage or AwakeClock(longest_step=REQUEST_SECONDS + _RETRY_SECONDS)
+            outage.tick()
+            refusals = refusals + 1 if isinstance(error, httpx.HTTPStatusError) else 0
+            is_final = any(sign in cause for sign in _WRONG_TLS)
+            if is_final or outage.seconds >= patience or refusals > _MOST_REFUSALS:
                 raise DassError(f"{address}: {cause}") from error
             if cause != said:
                 monitor.noted(f"{address}: {(said := cause)}. Trying again.")

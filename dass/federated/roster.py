@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from flwr.app import Message, RecordDict
-from flwr.serverapp import Grid
 
 from dass.data.classes import ClassNames, clean_name
 from dass.data.limits import MAX_CHANNELS
 from dass.data.partial_labels import class_names
 from dass.errors import DassError
 from dass.federated import messages
+from dass.federated.fleet import FOREVER, LinkGrid
 from dass.federated.messages import Greeting, pack
 from dass.federated.site_data import FeatureSchema
 from dass.inference.inputs import ChannelStats
@@ -33,7 +33,7 @@ class Member:
 class Roster:
     def __init__(
         self,
-        grid: Grid,
+        grid: LinkGrid,
         greeting: Greeting,
         schema: FeatureSchema | None,
         names: Mapping[int, str],
@@ -45,11 +45,14 @@ class Roster:
         self._greeted: dict[str, int] = {}  # nodes, by the ID of their unanswered greeting
         self._waiting: dict[int, Member] = {}  # sites whose name is still taken
         self._refused: set[int] = set()
+        self._refusal = ""  # why the last of those was refused
 
     def gather(self, count: int) -> list[Member]:
         """Waits until at least `count` sites have joined, and returns all, sorted by name."""
         self._refresh()
         if len(self.members) < count:
+            if not self.grid.takes_newcomers:
+                raise DassError(f"a simulated site is refused: {self._refusal}")
             self.monitor.noted(f"Waiting for sites: {len(self.members)} of {count} are here.")
         while len(self.members) < count:
             time.sleep(_POLL_SECONDS)
@@ -59,12 +62,17 @@ class Roster:
     def ask(
         self, kind: str, contents: Mapping[int, RecordDict], seconds: float
     ) -> dict[int, Message]:
-        """Returns each node's reply. A node that is gone or too slow gets an error reply."""
-        pending, replies = self._send(kind, contents, seconds), {}
+        """Returns the replies that come within `seconds`, not counting pauses of this process.
+
+        A node that is gone gets an error reply.
+        """
+        deadline = self.grid.clock.seconds + seconds
+        pending, replies = self._send(kind, contents), {}
         while True:
             for reply in self.grid.pull_messages(list(pending)):
                 replies[pending.pop(reply.metadata.reply_to_message_id)] = reply
-            if not pending:
+            if not pending or self.grid.clock.seconds > deadline:
+                self.grid.withdraw(pending)
                 return replies
             time.sleep(_POLL_SECONDS)
 
@@ -79,12 +87,10 @@ class Roster:
         contents = {node: pack(farewell) for node in self.members}
         self.ask(messages.FAREWELL, contents, _FAREWELL_SECONDS)
 
-    def _send(
-        self, kind: str, contents: Mapping[int, RecordDict], seconds: float | None = None
-    ) -> dict[str, int]:
+    def _send(self, kind: str, contents: Mapping[int, RecordDict]) -> dict[str, int]:
         sent = {}
         for node, content in contents.items():
-            for identifier in self.grid.push_messages([Message(content, node, kind, ttl=seconds)]):
+            for identifier in self.grid.push_messages([Message(content, node, kind, ttl=FOREVER)]):
                 sent[identifier] = node
         return sent
 
@@ -119,6 +125,7 @@ class Roster:
         except DassError as error:
             self.monitor.failed(f"site {name or node} is refused: {error}")
             self._refused.add(node)
+            self._refusal = str(error)
             self._send(messages.FAREWELL, {node: pack(messages.Farewell(str(error)))})
             return
         if _has_name([*self.members.values(), *self._waiting.values()], name):

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from flwr.serverapp import Grid
-
 from dass.federated.config import Config, Plan
 from dass.federated.coordinator import Coordinator
+from dass.federated.fleet import LinkGrid
 from dass.federated.frames import stored_settings
 from dass.federated.images.data import ImageScores
 from dass.federated.images.run import ImageRecord
@@ -51,7 +50,7 @@ class Run(Protocol):
 
 @dataclass(frozen=True)
 class Sites:
-    grid: Grid
+    grid: LinkGrid
     count: int  # how many sites to wait for before the first round
     names: Mapping[int, str]  # the site name of each node that has a key
     round_seconds: float
