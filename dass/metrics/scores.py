@@ -53,7 +53,7 @@ def evaluate(
     truths: Iterable[Any],
     predictions: Iterable[Any],
     *,
-    background: Collection[Hashable] = ("background",),
+    background: Collection[Hashable] | None = None,
     protocol: str = "mstcn",
 ) -> Scores:
     """Computes frame accuracy, edit score and F1 for the videos of one split.
@@ -64,6 +64,7 @@ def evaluate(
         predictions: The predicted labels, in the same form and order. A video's length may differ
             from its truth's by `FRAME_TOLERANCE` frames.
         background: Labels whose segments edit and F1 leave out. They still count for accuracy.
+            By default the class called "background", in any letter case.
         protocol: "mstcn" ends the last segment of a video of T frames at T, and "legacy" at T - 1.
             Only F1 depends on it.
 
@@ -75,8 +76,12 @@ def evaluate(
             in a video's length, or in using names or numbers.
     """
     check_protocol(protocol)
-    background = _plain([background] if isinstance(background, str) else background)
     pairs = _checked_pairs(truths, predictions)
+    if background is None:
+        labels = {label for pair in pairs for video in pair for label in set(video)}
+        spellings = sorted(str(x) for x in labels if str(x).casefold() == "background")
+        background = spellings or ["background"]
+    background = _plain([background] if isinstance(background, str) else background)
     correct, edits = 0, []
     counts = np.zeros((3, len(OVERLAPS)), dtype=np.int64)
     for truth, prediction in pairs:

@@ -91,3 +91,9 @@ def test_real_mstcn_predictions(name, accuracy):
     truth, splits = shared(f"data/labels_{name}/groundTruth"), shared(f"data/pred_mstcn/{name}")
     scores = [score_folders(truth, split).scores.acc for split in splits.iterdir()]
     assert np.mean(scores) == pytest.approx(accuracy, abs=0.05)
+
+
+@pytest.mark.parametrize("name", ["background", "Background", "BACKGROUND"])
+def test_the_default_background_is_found_in_any_letter_case(name):
+    scores = evaluate([[name, "pour", name]], [[name, "stir", name]])
+    assert (scores.edit, scores.f1, scores.background) == (0, [0, 0, 0], [name])
