@@ -48,13 +48,21 @@ class FeatureFile:
         if self.origin or self.has_names:
             layout = CHANNELS_FIRST if self.origin else FRAMES_FIRST
         sizes = {CHANNELS_FIRST: self.shape, FRAMES_FIRST: self.shape[::-1]}
-        times = self.timeline.times if self.timeline else None
+        times, rate = (self.timeline.times, self.timeline.rate) if self.timeline else (None, None)
         if times is not None and 2 * times[0] > times[-1]:
             # A clock that started long before the recording, such as Unix time.
             times = times - times[0]
         return [
             Features(
-                self.source, self.opener, each, *sizes[each], 1, self.picked, self.origin, times
+                self.source,
+                self.opener,
+                each,
+                *sizes[each],
+                1,
+                self.picked,
+                self.origin,
+                times,
+                rate,
             )
             for each in (LAYOUTS if layout is None else [layout])
         ]

@@ -69,6 +69,7 @@ class Features:
     origin: Origin | None = None
     # From a table's clock: the start of each frame and the end of the last, in seconds.
     times: NDArray[np.float64] | None = None
+    rate: float | None = None  # that clock's frames a second
 
     def read(
         self, start: int = 0, stop: int | None = None, *, frugal: bool = True

@@ -1,5 +1,6 @@
 """A trained run, ready to label new videos."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dass.data.features import Features, Scratch
+from dass.data.limits import MAX_FRAMES
 from dass.data.options import CHANNELS_FIRST, ReadOptions
 from dass.devices import explaining_memory
 from dass.errors import DassError
@@ -25,6 +27,8 @@ from dass.runs.record import RunRecord, SegmentationFolder, best_epoch
 
 # A video of up to this many chunks goes through the model whole.
 _WHOLE_CHUNKS = 2
+# Training accepts a clock that is up to 10% off the run's rate, and reads its rows as they are.
+_SAME_RATE = 0.11
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,8 @@ class Predictor:
     Each method takes one video's `features`: an array or tensor as (channels, frames) or
     (frames, channels), or the path of a feature file. `options` may be `layout`, `key`,
     `fill_gaps` and `drop_columns`, as for a data set.
-    Results cover every frame, also if the model subsamples.
+    Results cover every frame, also if the model subsamples. A table whose clock has another rate
+    than the run's is resampled for the model.
     """
 
     model: Segmenter
@@ -130,8 +135,28 @@ class Predictor:
     def check_length(self, frames: int, source: object) -> None:
         stages.check_length(self.model, -(-frames // self.record.config.subsample), source)
 
+    def _stretch(self, features: Features) -> float:
+        """The number of these frames that last as long as one of the training frames."""
+        own, trained = features.rate, self.record.config.fps
+        return own / trained if own and trained and abs(trained / own - 1) > _SAME_RATE else 1
+
+    def _sampled(self, features: Features) -> Features:
+        """The frames that the model reads."""
+        step, stretch = self.record.config.subsample, self._stretch(features)
+        if stretch == 1:
+            return features.every(step)
+        if (frames := math.ceil(features.frames / stretch)) > MAX_FRAMES:
+            raise DassError(
+                f"{features.source}: at the run's frame rate it passes the limit of "
+                f"{MAX_FRAMES:,} frames; check the unit of its clock, or cut it up"
+            )
+        self.check_length(frames, features.source)
+        rows = (np.arange(0, frames, step) * stretch).astype(np.int64).clip(max=features.frames - 1)
+        values = features.read()[:, rows]
+        return Features(features.source, lambda: values, CHANNELS_FIRST, *values.shape)
+
     def _input(self, features: Features) -> FrameSource:
-        sampled = features.every(self.record.config.subsample)
+        sampled = self._sampled(features)
         device = next(self.model.parameters()).device
         return FrameSource(
             sampled.frames,
@@ -157,7 +182,7 @@ class Predictor:
 
     def _decode(self, features: Features) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Each frame's class, and that class's probability."""
-        frames = features.every(self.record.config.subsample).frames
+        frames = self._sampled(features).frames
         labels, confidence = torch.empty(frames, dtype=torch.long), torch.empty(frames)
         for place, probabilities, own in self._run(features):
             labels[place], confidence[place] = own, probabilities.gather(0, own[None])[0]
@@ -165,6 +190,9 @@ class Predictor:
 
     def _on_every_frame(self, values: Tensor, features: Features) -> NDArray[Any]:
         step, array = self.record.config.subsample, values.numpy()
+        if (stretch := self._stretch(features)) != 1:
+            places = (np.arange(features.frames) + 0.5) / (stretch * step)
+            return array.take(places.astype(np.int64), -1, mode="clip")
         return array if step == 1 else array.repeat(step, -1)[..., : features.frames]
 
 

@@ -276,3 +276,18 @@ def test_a_huge_malformed_table_is_refused_in_little_memory(tmp_path, content):
     )
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "a.csv" in done.stdout and "memory" not in done.stdout.replace(tmp_path.name, "")
+
+
+def test_a_table_at_another_rate_is_predicted_at_the_runs(tmp_path):
+    def at(rate):
+        (root := tmp_path / str(rate)).mkdir()
+        return sensor(root, "time_s", np.arange(20 * rate) / rate)
+
+    config = TrainConfig(str(at(10)), epochs=1, subsample=2, options=SMALL)
+    train(config, tmp_path / "run")
+    predictor = load(tmp_path / "run")
+    own = predictor.probabilities(tmp_path / "10/features/a.csv")
+    faster, slower = (at(rate) / "features/a.csv" for rate in (30, 5))
+    np.testing.assert_allclose(predictor.probabilities(faster), own.repeat(3, 1), atol=1e-6)
+    np.testing.assert_allclose(predictor.probabilities(slower), own[:, ::2], atol=1e-6)
+    assert predictor.segments(faster)[-1].end_frame == 600
