@@ -1,6 +1,6 @@
 """Boxes, tubes and anchors. A box is (x1, y1, x2, y2) in pixels from 0; x2 and y2 are exclusive."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from scipy.optimize import linear_sum_assignment
 
 Floats = NDArray[np.float64]
 _MAX_ITERATIONS = 100
+# Fewer equal gaps between annotated frames could be chance.
+_FEWEST_STEPS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,12 +24,14 @@ class Tube:
         start: The first frame, counted from 0.
         boxes: The (frames, 4) boxes as x1, y1, x2, y2, in pixels from 0. x2 and y2 are exclusive.
         scores: The (frames,) scores of the boxes.
+        step: In a true tube, every `step`th box was annotated, and the others are interpolated.
     """
 
     label: str
     start: int
     boxes: Floats
     scores: Floats
+    step: int = 1
 
     @property
     def end(self) -> int:
@@ -97,11 +101,30 @@ def match_boxes(earlier: Floats, later: Floats, above: float) -> list[tuple[int,
     return [(int(row), int(column)) for row, column in pairs if overlaps[row, column]]
 
 
-def tubes_of(marks: Iterable[Mark]) -> list[Tube]:
-    """Joins annotated boxes into tubes.
+def annotation_step(videos: Iterable[Iterable[Mark]]) -> int:
+    """N if these videos were plainly annotated at every Nth frame, and otherwise 1."""
+    frames = (np.unique([mark.frame for mark in marks]) for marks in videos)
+    gaps = Counter(gap for own in frames for gap in np.diff(own).tolist())
+    step = min(gaps, default=1)
+    return step if gaps[step] >= max(_FEWEST_STEPS, gaps.total() / 2) else 1
 
-    A tube continues while the next frame has a box of its class and track. Boxes without a track
-    must also overlap.
+
+def as_annotated(tubes: Iterable[Tube]) -> list[Tube]:
+    """The tubes without their interpolated boxes, so that such a tube falls into single frames."""
+    parts = []
+    for tube in tubes:
+        size = len(tube.boxes) if tube.step == 1 else 1
+        for n in range(0, len(tube.boxes), max(size, tube.step)):
+            own = slice(n, n + size)
+            parts.append(Tube(tube.label, tube.start + n, tube.boxes[own], tube.scores[own]))
+    return parts
+
+
+def tubes_of(marks: Iterable[Mark], step: int = 1) -> list[Tube]:
+    """Joins boxes that were annotated at every `step`th frame into tubes.
+
+    A tube continues while the next such frame has a box of its class and track. Boxes without a
+    track must also overlap, unless `step` is above 1 and there is only one.
     """
     groups: dict[tuple[str, Hashable], dict[int, list[tuple[float, ...]]]]
     groups = defaultdict(lambda: defaultdict(list))
@@ -112,8 +135,8 @@ def tubes_of(marks: Iterable[Mark]) -> list[Tube]:
         runs: list[tuple[int, list[Sequence[float]]]] = []
         active: list[list[Sequence[float]]] = []
         for frame in sorted(frames):
-            boxes, active = frames[frame], active if frame - 1 in frames else []
-            if track is not None and len(active) == len(boxes) == 1:
+            boxes, active = frames[frame], active if frame - step in frames else []
+            if (track is not None or step > 1) and len(active) == len(boxes) == 1:
                 pairs = [(0, 0)]
             else:
                 pairs = match_boxes(np.array([run[-1] for run in active]), np.array(boxes), 0)
@@ -122,9 +145,10 @@ def tubes_of(marks: Iterable[Mark]) -> list[Tube]:
             runs += [(frame, run) for run in active if not run]
             for run, box in zip(active, boxes, strict=True):
                 run.append(box)
-        tubes += [
-            Tube(label, start, np.array(run, float), np.ones(len(run))) for start, run in runs
-        ]
+        for start, run in runs:
+            places = np.arange((len(run) - 1) * step + 1) / step
+            sides = [np.interp(places, range(len(run)), own) for own in np.transpose(run)]
+            tubes.append(Tube(label, start, np.stack(sides, 1), np.ones(len(places)), step))
     return sorted(tubes, key=lambda tube: tube.start)
 
 

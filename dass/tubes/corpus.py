@@ -16,7 +16,7 @@ from dass.errors import DassError
 from dass.files import TABLE_SUFFIXES, visible_files
 from dass.tubes import ucf_layout
 from dass.tubes.box_tables import read_box_table
-from dass.tubes.boxes import Mark, Tube, tubes_of
+from dass.tubes.boxes import Mark, Tube, annotation_step, as_annotated, tubes_of
 from dass.tubes.config import Source
 from dass.video.decoding import Picture, open_clip, read_pictures
 
@@ -33,7 +33,7 @@ class Annotated:
         return read_pictures(self.path)
 
     def digest(self) -> str:
-        text = repr(sorted((t.start, t.label, t.boxes.tolist()) for t in self.tubes))
+        text = repr(sorted((t.start, t.label, t.boxes.tolist()) for t in as_annotated(self.tubes)))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
@@ -72,6 +72,7 @@ def _read_tables(root: Path, source: Source, test_only: bool) -> Corpus:
         (file, [Span(m.label, 0, 1, f"frame {m.frame + 1}") for m in own])
         for file, own in boxes.values()
     ]
+    step = annotation_step(marks for _, marks in boxes.values())
     mapping = root / "mapping.txt"
     classes = read_mapping(mapping) if mapping.exists() else classes_of(spans, str(root))
 
@@ -81,11 +82,13 @@ def _read_tables(root: Path, source: Source, test_only: bool) -> Corpus:
         if unknown := [label for label, index in spelled.items() if index is None]:
             raise DassError(f"{file}: the class {min(unknown)[:60]!r} is not in {classes.source}")
         own = (mark._replace(label=classes.names[spelled[mark.label] or 0]) for mark in marks)
-        return _checked(name, paths[name], tubes_of(own), file)
+        return _checked(name, paths[name], tubes_of(own, step), file)
 
     fold = _fold(root, source, list(boxes))
     left_out = [name for name in paths if name not in boxes]
     notes = [f"Skipped videos that have no boxes: {', '.join(left_out[:12])}."] if left_out else []
+    if step > 1:
+        notes.append(f"Boxes are annotated every {step} frames; those between are interpolated.")
     train = [] if test_only else list(map(annotated, fold.train))
     return Corpus(classes.names, train, list(map(annotated, fold.test)), notes)
 

@@ -14,7 +14,7 @@ from dass.data.classes import ClassNames
 from dass.errors import DassError, check_choice
 from dass.metrics.spans import average_precision
 from dass.progress import Monitor
-from dass.tubes.boxes import Detections, Floats, Tube, box_iou, tube_iou
+from dass.tubes.boxes import Detections, Floats, Tube, as_annotated, box_iou, tube_iou
 from dass.tubes.config import ANNOTATED, FRAMES, Source
 from dass.tubes.corpus import Corpus, read_corpus
 from dass.tubes.detection import MIN_SCORE
@@ -64,6 +64,7 @@ class MeanAP:
         self, found: dict[str, Boxes], truths: Sequence[Tube], annotated_only: bool
     ) -> None:
         """Matches each box to the true box that it overlaps most, unless a better box took it."""
+        truths = as_annotated(truths) if annotated_only else truths
         true = boxes_of_tubes(truths)
         annotated = [frame for tube in truths for frame in range(tube.start, tube.end)]
         for label, own in true.items():

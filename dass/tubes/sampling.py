@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dass.errors import DassError
+from dass.tubes.boxes import as_annotated
 from dass.tubes.config import ANNOTATED, Config
 from dass.tubes.corpus import Annotated
 from dass.tubes.network import Truth
@@ -26,8 +27,8 @@ class StoredVideo:
         # Frames are stored larger than the input, so that crops keep their resolution.
         side = round(config.size * (1 + _JITTER))
         self.frames = [store.put(resized(picture, side, side)) for picture in video.pictures()]
-        rows = [np.zeros((0, 6))]
-        for tube in video.tubes:
+        rows, is_sparse = [np.zeros((0, 6))], config.frames == ANNOTATED
+        for tube in as_annotated(video.tubes) if is_sparse else video.tubes:
             if tube.end > len(self.frames):
                 raise DassError(f"{video.path}: has a box in frame {tube.end}, but ends before it")
             frames, boxes = np.arange(tube.start, tube.end), tube.boxes / (video.shape[::-1] * 2)
@@ -36,7 +37,6 @@ class StoredVideo:
         table = table[table[:, 0].argsort(kind="stable")]
         self.box_frames, self.classes = table[:, :2].astype(np.int64).T
         self.boxes = table[:, 2:]
-        is_sparse = config.frames == ANNOTATED
         self.key_frames = np.unique(self.box_frames) if is_sparse else np.arange(len(self.frames))
 
     def sample(self, key: int, random: np.random.Generator) -> tuple[NDArray[np.uint8], Truth]:

@@ -9,8 +9,9 @@ from dass import DassError
 from dass.files import write_atomically
 from dass.tubes import Source
 from dass.tubes.box_tables import read_box_table
-from dass.tubes.boxes import Mark, tubes_of
+from dass.tubes.boxes import Mark, annotation_step, as_annotated, tubes_of
 from dass.tubes.corpus import read_corpus
+from dass.tubes.evaluation import MeanAP, boxes_of_tubes
 from testing.shared import shared
 
 
@@ -123,3 +124,25 @@ def test_a_bad_file_of_the_layout_is_named(layout, file, text, words):
     (layout / file).write_text(text)
     with pytest.raises(DassError, match=f"{file}.*{words}"):
         read_corpus(Source(str(layout)))
+
+
+def test_boxes_at_every_third_frame_make_whole_tubes(data):
+    (dense,) = read_corpus(Source(str(data))).test
+    for path in data.glob("boxes/*"):
+        header, *rows = path.read_text().splitlines(keepends=True)
+        path.write_text("".join([header, *rows[::3]]))
+    corpus = read_corpus(Source(str(data)))
+    (sparse,) = corpus.test
+    assert "annotated every 3 frames" in corpus.notes[0]
+    for own, whole in zip(sparse.tubes, dense.tubes, strict=True):
+        np.testing.assert_allclose(own.boxes, whole.boxes[:10])
+    assert [(t.start, t.end) for t in as_annotated(sparse.tubes)] == [
+        (n, n + 1) for n in range(0, 24, 3)
+    ]
+    # A faultless detector.
+    tubes, frames = MeanAP(), MeanAP()
+    tubes.add_tubes(dense.tubes, sparse.tubes, 0.75)
+    frames.add_frames(boxes_of_tubes(dense.tubes), sparse.tubes, annotated_only=True)
+    assert tubes.mean() == frames.mean() == 100 and sum(frames.truths.values()) == 8
+    events = [Mark(frame, "hit", (0, 0, 9, 9)) for frame in (3, 10, 30, 41, 77, 90, 130)]
+    assert annotation_step([events]) == annotation_step([[]]) == 1
