@@ -19,7 +19,7 @@ from dass.errors import DassError
 from dass.federated.config import Config
 from dass.federated.fleet import LinkGrid
 from dass.federated.frames import FrameRun, Videos
-from dass.federated.images.data import holds_images, read_images
+from dass.federated.images.data import check_apart, holds_images, read_images
 from dass.federated.images.run import ImageRecord, ImageRun
 from dass.federated.network import check_buildable
 from dass.federated.rounds import PARTITION, Run, Scored, Sites, as_resumed, run_rounds
@@ -124,6 +124,7 @@ def simulate(
         site_data = [Videos(videos.data, [videos.train[n] for n in share]) for share in shares]
     else:
         train, test = read_images(root, "train"), read_images(root, "test")
+        check_apart(train, test)
         run = ImageRun(folder, train.names, where, test, train.digest(), partition)
         shares = deal_examples(len(train), sites, config.seed)
         site_data = [replace(train, pixels=train.pixels[s], labels=train.labels[s]) for s in shares]

@@ -75,3 +75,11 @@ def test_a_stored_run_predicts_as_it_did(tmp_path):
     pixels = torch.arange(3 * 9 * 10).remainder(251).byte().view(1, 3, 9, 10)
     logits = ImageModel(tmp_path / "run", "cpu").network(pixels).logits
     np.testing.assert_allclose(logits.detach()[0, :, 4], expected["logits"], atol=1e-4)
+
+
+def test_a_test_image_that_is_a_training_image_is_refused(dass, images, tmp_path):
+    train, test = (dict(np.load(images / f"{part}.npz")) for part in ("train", "test"))
+    test["images"][5] = train["images"][2]
+    np.savez(images / "test.npz", **test)
+    result = dass("federate", "simulate", images, "--out", tmp_path / "run")
+    result.assert_error("image 5 is in train.npz too")

@@ -144,6 +144,16 @@ def read_images(root: Path, part: str) -> Images:
     return Images(path, classes.names, pixels, labels.astype(np.uint8))
 
 
+def check_apart(train: Images, test: Images) -> None:
+    """Refuses a test image that is also a training image."""
+    seen = {hashlib.sha256(image.tobytes()).digest() for image in train.pixels}
+    for number, image in enumerate(test.pixels):
+        if hashlib.sha256(image.tobytes()).digest() in seen:
+            raise DassError(
+                f"{test.source}: image {number} is in {train.source.name} too; remove it from one"
+            )
+
+
 @dataclass(frozen=True)
 class ImageScores:
     """Scores in percent, from one confusion matrix over all pixels that are not void."""
