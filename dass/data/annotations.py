@@ -54,6 +54,8 @@ class Annotation:
     media: str = ""
     # Shared by the parts of a recording in several files, and by the whole.
     part_of: str = ""
+    # The rows as they come, if their numbers or times may not be on the features' scale.
+    unplaced: "Annotation | None" = None
 
     @property
     def has_length(self) -> bool:
@@ -66,14 +68,30 @@ class Annotation:
         # to check it against.
         return options.fps or (self.fps if self.seconds else None)
 
+    def per_second(self, units: str | None, options: ReadOptions) -> float | None:
+        """Returns how many of the labels' units make a second, or None for the features' frames."""
+        if units == SECONDS:
+            return 1.0
+        rate = self.fps or options.label_fps
+        return None if rate == (options.fps or self.fps) else rate
+
+    def missing_rate(self, options: ReadOptions) -> DassError:
+        cause = "it has a rate of its own" if options.label_fps else "its times are in seconds"
+        return DassError(f"{self.path}: {cause}; {ASK_FOR_FPS}")
+
     def at_own_rate(self, options: ReadOptions) -> "Annotation":
         """Returns a label for each frame as spans in seconds, if the features have another rate."""
-        rate = self.fps or options.label_fps
-        if not self.count or not rate or rate == (options.fps or self.fps):
+        if not (self.count and (rate := self.per_second(FRAMES, options))):
             return self
-        spans = [span._replace(start=span.start / rate, end=span.end / rate) for span in self.spans]
-        sampling = Sampling(0, self.count / rate, 1 / rate)
-        return replace(self, spans=spans, units=SECONDS, count=None, sampling=sampling)
+        rows = replace(self, count=None, sampling=Sampling(0, self.count, 1))
+        return replace(rows.in_seconds(1 / rate), fps=self.fps, seconds=self.seconds)
+
+    def in_seconds(self, unit: float) -> "Annotation":
+        """Returns the labels in seconds, given the length of the unit that they count."""
+        spans = [span._replace(start=span.start * unit, end=span.end * unit) for span in self.spans]
+        if rows := self.sampling:
+            rows = Sampling(rows.start * unit, rows.end * unit, rows.step * unit, rows.has_gaps)
+        return replace(self, spans=spans, units=SECONDS, sampling=rows, fps=None, seconds=None)
 
 
 class Placement(NamedTuple):
@@ -230,8 +248,7 @@ def _choose_scale(
     times: NDArray[np.float64] | None,
 ) -> _Scale:
     sampling = annotation.sampling
-    per_second = 1.0 if units == SECONDS else annotation.fps or options.label_fps
-    if per_second is None or (units != SECONDS and per_second == (options.fps or annotation.fps)):
+    if (per_second := annotation.per_second(units, options)) is None:
         step = 1.0
         # Rows for every n-th frame, and just as many features, can only be for the same frames.
         if sampling and abs(sampling.end / sampling.step - frames) <= FRAME_TOLERANCE:
@@ -239,8 +256,7 @@ def _choose_scale(
         return _Scale(lambda number: number / step, 1 / step, FRAME_TOLERANCE)
     rate = annotation.rate(options) if times is None else frames / float(times[-1])
     if rate is None:
-        cause = "it has a rate of its own" if options.label_fps else "its times are in seconds"
-        raise DassError(f"{annotation.path}: {cause}; {ASK_FOR_FPS}")
+        raise annotation.missing_rate(options)
     if annotation.seconds is not None and not sampling:
         slack = _SLACK_SECONDS + FRAME_TOLERANCE / rate + _SLACK_SHARE * annotation.seconds
         if abs(frames / rate - annotation.seconds) > slack:

@@ -120,6 +120,12 @@ class FeatureFile:
         features.check_finite()
         return features
 
+    def unlabelled(self, fill_gaps: bool) -> "FeatureFile":
+        """The table to predict on. Rows that an index skips are gaps only if they are filled."""
+        counter = self.timeline and self.timeline.counter
+        is_filtered = counter and not (counter.of_frames or fill_gaps)
+        return self.unplaced if self.unplaced and is_filtered else self
+
     def for_width(self, channels: int, layout: str | None) -> Features:
         """Chooses the layout that gives a model's number of channels, for unlabelled features."""
         fitting = [each for each in self.orientations(layout) if each.channels == channels]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,14 @@ from dass.data.annotations import Annotation, Placement, on_frames
 from dass.data.feature_files import FeatureFile
 from dass.data.features import Features
 from dass.data.options import FRAMES_FIRST, SECONDS, ReadOptions
+from dass.data.readers.clocks import DAY, unix_unit
 from dass.data.readers.timeline import Timeline
 from dass.data.spans import Span
 from dass.errors import DassError
 from dass.metrics.scores import FRAME_TOLERANCE
+
+# A clock that starts after this many seconds may give the time of day.
+_LATE = 3600
 
 
 class Alignment(NamedTuple):
@@ -37,8 +42,9 @@ class Recording(NamedTuple):
 
 def align(file: FeatureFile, annotation: Annotation, options: ReadOptions) -> Recording:
     """Places the labels on the features in each layout, and keeps the layouts that fit."""
-    alignments, errors, count = [], [], annotation.count
     rows, frames = (file.unplaced or file).shape[0], file.shape[0]
+    annotation = _by_row(annotation, file, rows, options.fill_gaps)
+    alignments, errors, count = [], [], annotation.count
     if file.unplaced and count is not None and abs(count - rows) < abs(count - frames):
         # There is a label for each row that the table has, and none for its gaps.
         file = file.unplaced if abs(count - rows) <= FRAME_TOLERANCE else file
@@ -60,6 +66,17 @@ def align(file: FeatureFile, annotation: Annotation, options: ReadOptions) -> Re
     if not alignments:
         raise errors[0]
     return Recording(file, annotation, alignments)
+
+
+def _by_row(annotation: Annotation, file: FeatureFile, rows: int, fill_gaps: bool) -> Annotation:
+    """Pairs labels with as many rows of features, if their own index or clock cannot place them."""
+    own, sampling, line = annotation.unplaced, annotation.sampling, file.timeline
+    if not (own and sampling and own.count in (rows, rows if file.has_names else file.shape[1])):
+        return annotation
+    fits_clock = (
+        annotation.units == SECONDS and line and line.rate and sampling.step * line.rate < 100
+    )
+    return annotation if fits_clock or (file.unplaced and fill_gaps) else own
 
 
 def _align_one(
@@ -110,10 +127,11 @@ def _align_table(
     last = annotation.count or max((span.end for span in annotation.spans), default=0)
     if timeline.rate:
         options = replace(options, fps=timeline.rate)
+    if times is not None and timeline.unit < 1 and annotation.count is None:
+        annotation = _in_clock_units(annotation, timeline.unit, times, frames)
     if annotation.count is None and (annotation.units or options.units) == SECONDS:
-        start = 0.0 if times is None else float(times[0])
-        if start and last > start:
-            annotation, notes = _from_time(annotation, start)
+        if times is not None and times[0]:
+            annotation, notes = _on_clock(annotation, float(times[0]), float(times[-1]), source)
     elif not options.label_fps and (timeline.first or timeline.step > 1):
         picked = timeline.first + timeline.step * np.arange(frames)
         fits_rows = last <= frames + FRAME_TOLERANCE and (
@@ -130,16 +148,50 @@ def _align_table(
     return Alignment(features, spans, frames, [*notes, *more])
 
 
-def _from_time(annotation: Annotation, start: float) -> tuple[Annotation, list[str]]:
-    """Counts the labels' times from `start`, where the table's first row is."""
-    spans = [
-        span._replace(start=max(0, span.start - start), end=span.end - start)
-        for span in annotation.spans
-        if span.end > start
-    ]
+def _in_clock_units(
+    annotation: Annotation, unit: float, times: NDArray[np.float64], frames: int
+) -> Annotation:
+    """Gives labels the unit of the table's clock, if they are far too late for any other."""
+    last = max((span.end for span in annotation.spans), default=0)
+    limit = {SECONDS: times[-1], None: frames}.get(annotation.units, np.inf)
+    if last <= 50 * limit or not times[0] < last * unit <= times[-1] + 1:
+        return annotation
+    return annotation.in_seconds(unit)
+
+
+def _on_clock(
+    annotation: Annotation, start: float, end: float, source: str
+) -> tuple[Annotation, list[str]]:
+    """Counts the labels' times from the first row of a table that lasts from `start` to `end`."""
+    first = min((span.start for span in annotation.spans), default=0)
+    last, length = max((span.end for span in annotation.spans), default=0), end - start
+    if last <= start and (last <= length + min(length + 1, _LATE) or start < _LATE):
+        return annotation, []
     notes = []
+    # A time of day meets a date, or another time of day after midnight, on the table's own day.
+    has_one_day = length < DAY and min(last, start) <= DAY + 1
+    has_date = unix_unit(max(last, start)) == 1
+    has_one_day &= has_date or start < DAY < end
+    lead = (DAY - length) / 2
+
+    def shifted(time: float) -> float:
+        return (time - start + lead) % DAY - lead if has_one_day else time - start
+
+    spans = [
+        span._replace(start=max(0, shifted(span.start)), end=shifted(span.end))
+        for span in annotation.spans
+        if shifted(span.end) > 0
+    ]
+    if start > _LATE and not any(span.start < length for span in spans):
+        raise DassError(
+            f"{annotation.path}: its times, {_shown(first)} to {_shown(last)}, are not on the "
+            f"clock of {source.partition(' has shape')[0]}, which runs from {_shown(start)} to "
+            f"{_shown(end)}; give both the same date and time zone, or count from the first row"
+        )
     if lost := len(annotation.spans) - len(spans):
         notes.append(f"{annotation.path}: {lost} segments end before the features' clock starts.")
+    if has_one_day and has_date:
+        notes.append("Times of day that are matched with Unix times or dates are taken for UTC.")
     if abs(start) >= 1:
         notes.append(
             "Some tables' clocks do not start at 0, and the labels' times are read on those "
@@ -147,8 +199,15 @@ def _from_time(annotation: Annotation, start: float) -> tuple[Annotation, list[s
         )
     seconds = annotation.seconds and annotation.seconds - start
     if sampling := annotation.sampling:
-        sampling = sampling._replace(start=max(0, sampling.start - start), end=sampling.end - start)
+        ends = max(shifted(sampling.end), *(span.end for span in spans), 0)
+        sampling = sampling._replace(start=max(0, shifted(sampling.start)), end=ends)
     return replace(annotation, spans=spans, seconds=seconds, sampling=sampling), notes
+
+
+def _shown(seconds: float) -> str:
+    if unix_unit(seconds) == 1:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return f"{seconds:.12g} s"
 
 
 class LayoutVote:

@@ -38,6 +38,7 @@ def open_input(
         file = open_features(Path(source), options.for_run(columns), scratch).for_run(
             channels, columns
         )
+        file = file.unlabelled(options.fill_gaps)
         if extraction:
             extraction.check(file.origin, file.source)
     elif isinstance(source, Tensor):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dass.data import limits
-from dass.data.annotations import ASK_FOR_FPS, on_frames
+from dass.data.annotations import on_frames
 from dass.data.classes import ClassNames, class_of, read_mapping, resolve_labels
 from dass.data.feature_files import FeatureFile, open_features
 from dass.data.features import Scratch
@@ -247,13 +247,10 @@ def _lengths(truth: Labels, predicted: Labels, remarks: list[str]) -> tuple[int,
 def _in_frames(labels: Labels, time: float) -> int:
     """Converts a time in the annotation's units."""
     annotation, options = labels
-    is_seconds = (annotation.units or options.units) == SECONDS
-    per_second = 1.0 if is_seconds else annotation.fps or options.label_fps
-    if per_second is None or (not is_seconds and per_second == (options.fps or annotation.fps)):
+    if (per_second := annotation.per_second(annotation.units or options.units, options)) is None:
         return int(time + 0.5)
     if options.fps is None:
-        cause = "it has a rate of its own" if options.label_fps else "its times are in seconds"
-        raise DassError(f"{annotation.path}: {cause}; {ASK_FOR_FPS}")
+        raise annotation.missing_rate(options)
     return int(time * options.fps / per_second + 0.5)
 
 

@@ -82,6 +82,12 @@ def test_a_name_like_a_labels_counts_only_with_values_like_a_labels(tmp_path):
     assert DataSet(write(tmp_path, extra), ReadOptions()).columns == ["x", "y", "activity"]
 
 
+def test_counts_of_activity_are_kept_though_mostly_zero(tmp_path):
+    counts = (100 * NOISE[2] ** 2).astype(int) * (FRAMES % 60 < 8)
+    root = write(tmp_path, lambda *_: {"activity": counts})
+    assert DataSet(root, ReadOptions()).columns == ["x", "y", "activity"]
+
+
 def leaky(labels, video):
     return {"acc [g]": NOISE[2], "groom": 1 * (labels == 1), "junk": ["?", 1] * 60}
 

@@ -101,6 +101,17 @@ TABLES = {
         ("frame", "time", "label"),
         *numbered(numbered(np.repeat(ROWS, 2, 0), step=0.05)),
     ],
+    "ranges of frames at another rate": [
+        ("start_frame", "end_frame", "start_time", "end_time", "label"),
+        *((s * 2, e * 2, s, e, n) for n, s, e in TIMED),
+    ],
+    "times under Frame": [("Frame", "Phase"), *((clock(n / FPS), x) for n, x in enumerate(LABELS))],
+    "images": [("frame", "label"), *((f"v2_{n:04}.jpg", x) for n, x in enumerate(LABELS))],
+    "a pandas series": [("", 0), *enumerate(LABELS)],
+    "elan with a column for its tier": [
+        ("Begin Time - ss.msec", "End Time - ss.msec", "Duration - ss.msec", "steps"),
+        *((s, e, e - s, n) for n, s, e in TIMED),
+    ],
     "numbered ranges": numbered([(s, e, n) for n, s, e in TIMED], 1),
     "ranges with scores": [(s, e, n, 0.75) for n, s, e in TIMED],
     "one-hot": [CLASSES, *one_hot()],
@@ -195,6 +206,11 @@ def test_a_clock_gives_the_rate_if_the_lengths_agree(lab):
     assert_refused(lab, "a.csv", "--fps")
 
 
+def test_a_slow_clock_with_a_unit_gives_its_rate(lab):
+    write(lab, table([("time (s)", "label"), *numbered(ROWS, step=20)]))
+    assert assert_reads_right(lab).fps == 0.05
+
+
 @pytest.mark.parametrize("header", [[], [("Frame", "Phase")]])
 def test_labels_at_another_rate(read, header):
     dense = [name for name in LABELS for _ in range(25)][:-24]
@@ -245,6 +261,7 @@ def test_other_rates_of_frames(read):
         ([("NA", LABELS[0]), *list(enumerate(LABELS))[1:]], "line 1: expected a time"),
         ([("#REF!", LABELS[0]), *list(enumerate(LABELS))[1:]], "line 1: expected a time"),
         ([[n] for n in range(100)], "has no header"),
+        ([[f"<{n}> ({s}-{e}) [0]"] for n, s, e in SEGMENTS], "has no header"),
     ],
 )
 def test_an_ambiguous_or_faulty_table_is_refused(read, rows, cause):

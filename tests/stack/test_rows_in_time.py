@@ -3,13 +3,14 @@
 import resource
 import subprocess
 import sys
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
 
 from dass import load
 from dass.data import DataSet, ReadOptions, check
+from dass.inference.inputs import open_input
 from dass.training import TrainConfig, evaluate_run, train
 from testing.models import SMALL
 from testing.shared import ROOT
@@ -68,6 +69,11 @@ CLOCKS = {
     "clock": lambda t: f"{START + timedelta(seconds=t):%H:%M:%S.%f}",
     "date": lambda t: f"{START + timedelta(seconds=t):%m/%d/%Y %I:%M:%S.%f %p}",
     "": lambda t: f"{t:.2f}",
+    "Arrival_Time": lambda t: 1_767_000_000_000 + round(1000 * t),
+    "sensor timestamp [ns]": lambda t: 6 * 10**17 + round(1e9 * t),
+    "MATLAB": lambda t: f"{START + timedelta(seconds=t):%d-%b-%Y %H:%M:%S.%f}",
+    "unheard of": lambda t: f"{t:.2f}",
+    "logged": lambda t: f"{START + timedelta(seconds=t):%d.%m.%Y %H:%M:%S:%f}"[:-3],
 }
 
 
@@ -86,10 +92,11 @@ def test_labels_follow_the_clock_across_a_dropout(tmp_path, heading, options):
     [
         (np.arange(1040) / 52, "{:.4f}".format),
         (EVEN + np.random.default_rng(0).uniform(0, 0.015, 1000), "{:.4f}".format),
+        (EVEN, lambda t: t - 0.03 * (t == 6)),
         (DROPOUT, "{:.1f}".format),
         (np.arange(3, 1000) / 50, lambda t: int(t)),
     ],
-    ids=["fast", "jittery", "tenths", "whole seconds"],
+    ids=["fast", "jittery", "out of turn", "tenths", "whole seconds"],
 )
 def test_an_imperfect_clock(tmp_path, times, show):
     data, times, names = read(sensor(tmp_path, "time (s)", times, show), fps=50)
@@ -132,6 +139,91 @@ def test_labels_are_on_a_clock_that_starts_late(tmp_path):
     labels = [(name, start + 5e4, end + 5e4) for name, start, end in ACTIONS]
     labels = table([("label", "start_seconds", "end_seconds"), *labels])
     assert_labels_lie_right(sensor(tmp_path, "time_s", EVEN, lambda t: t + 5e4, labels))
+
+
+UNIX = START.replace(tzinfo=UTC).timestamp()
+MOMENTS = {
+    "unix": lambda t: round(1000 * (UNIX + t)),
+    "iso": CLOCKS["when"],
+    "zoned": lambda t: f"{START + timedelta(hours=1, seconds=t):%Y-%m-%dT%H:%M:%S.%f}+01:00",
+    "american": CLOCKS["date"],
+    "time of day": CLOCKS["clock"],
+}
+
+
+def segments_at(show, late=0):
+    rows = ((name, show(start + late), show(end + late)) for name, start, end in ACTIONS)
+    return table([("label", "start", "end"), *rows])
+
+
+@pytest.mark.parametrize("of_labels", MOMENTS)
+@pytest.mark.parametrize("of_features", ["unix", "american", "time of day"])
+def test_labels_may_write_a_moment_in_another_way(tmp_path, of_features, of_labels):
+    labels = segments_at(MOMENTS[of_labels])
+    assert_labels_lie_right(sensor(tmp_path, "time", DROPOUT, MOMENTS[of_features], labels))
+
+
+@pytest.mark.parametrize("late", [-3600, 3600, 86_400])
+def test_labels_in_another_zone_or_on_another_day_are_refused(tmp_path, late):
+    root = sensor(tmp_path, "time", EVEN, MOMENTS["unix"], segments_at(MOMENTS["iso"], late))
+    assert_refused(root, "a.csv", "runs from 2026-01-02 23:59:50 UTC", "time zone")
+
+
+def test_labels_may_share_the_unit_of_a_clock_that_names_none(tmp_path):
+    def uptime(t):
+        return 49 * 10**12 + round(1e9 * t)
+
+    root = sensor(tmp_path, "timestamp", DROPOUT, uptime, segments_at(uptime))
+    assert_labels_lie_right(root, fps=50)
+
+
+@pytest.mark.parametrize(
+    ("heading", "show"),
+    [
+        ("", lambda n: n + 77 * (n > 300)),
+        ("", lambda n: n % 400),
+        ("time", lambda n: 5000 + 20 * n),
+        ("time", lambda n: 2 * 10**12 + 2 * 10**7 * n),
+        ("time", lambda n: 1_767_000_000 + n // 50),
+    ],
+    ids=["filtered", "joined", "milliseconds", "uptime", "whole seconds"],
+)
+def test_a_table_that_holds_its_own_labels_keeps_each_with_its_row(tmp_path, heading, show):
+    names, header = truth(EVEN), (heading, "x", "y", "activity")
+    rows = [(show(n), t + 100.001, np.cos(t), names[n]) for n, t in enumerate(EVEN)]
+    assert list(read(write(tmp_path, header, rows, table([header, *rows])))[2]) == list(names)
+    assert open_input(tmp_path / "features/a.csv", ReadOptions(), 2, None, None).frames == 1000
+
+
+def test_a_packet_counter_that_wraps_shows_lost_packets(tmp_path):
+    root = sensor(tmp_path, "PacketCounter", DROPOUT, lambda t: round(65_500 + 50 * t) % 2**16)
+    assert_refused(root, "no row for 150 frames", "--drop-column 'PacketCounter'", fps=50)
+    _, times = assert_labels_lie_right(root, fps=50, fill_gaps=True)
+    np.testing.assert_allclose(times, EVEN, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("header", "line"),
+    [("", "{:.2f},{},{}"), ("# time x y\n", "{:.2f} {} {}"), ("time,x,y\n", "{:.2f},{},{};")],
+    ids=["no header", "numpy", "wisdm"],
+)
+def test_other_ways_to_save_a_clock(tmp_path, header, line):
+    root = sensor(tmp_path, "time", DROPOUT)
+    lines = (line.format(t, t + 100.001, np.cos(t)) + "\n" for t in DROPOUT)
+    text = header + "".join(lines)
+    for video in "ab":
+        (root / f"features/{video}.csv").write_text(text)
+    data, times, names = read(root, fps=50)
+    assert data.channels == 2 and list(names) == list(truth(DROPOUT))
+    np.testing.assert_allclose(times, DROPOUT, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("heading", "show"),
+    [("distance", lambda t: t + np.sin(t) / 3), ("time_since_step", lambda t: t % 8)],
+)
+def test_a_rising_measurement_is_not_a_clock(tmp_path, heading, show):
+    assert read(sensor(tmp_path, heading, EVEN, show), fps=50)[0].columns == [heading, "x", "y"]
 
 
 @pytest.mark.parametrize(

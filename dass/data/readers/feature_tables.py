@@ -5,6 +5,7 @@ import itertools
 import re
 import statistics
 from array import array
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ from dass.data.readers.roles import (
     TIME,
     Parser,
     as_clock,
+    may_place_rows,
     parse_numbers,
+    place_by_values,
     role_of,
     shared_texts,
     shows_time,
@@ -35,7 +38,7 @@ from dass.data.readers.timeline import FrameColumn
 from dass.errors import DassError
 
 _POSE_ROWS = ("scorer", "individuals", "bodyparts", "coords")
-_ROWS_AT_ONCE, _CELLS_AT_ONCE = 512, 2**17
+_ROWS_AT_ONCE, _CELLS_AT_ONCE, _MAX_CLOCKS = 512, 2**17, 16
 
 
 def read_feature_table(path: Path, options: ReadOptions) -> StoredArray:
@@ -64,7 +67,7 @@ def read_feature_table(path: Path, options: ReadOptions) -> StoredArray:
         raise DassError(f"{path}: has no feature columns, only {', '.join(left_out)}")
     commas = tables.has_decimal_commas([row[c] for row in body for c in kept[:64]], delimiter)
 
-    usable = [c for c in roles if not matches_any(names[c], options.drop_columns)]
+    usable = dict.fromkeys(c for c in roles if not matches_any(names[c], options.drop_columns))
     counters = [c for role in (FRAME, INDEX) for c in usable if roles[c] == role][:1]
     clocks = [c for c in usable if roles[c] == TIME and shows_time(samples[c])]
     clocks = sorted(clocks, key=lambda column: -len(set(samples[column])))[:1]
@@ -74,6 +77,16 @@ def read_feature_table(path: Path, options: ReadOptions) -> StoredArray:
     parsers = {column: time_parser(samples[column], delimiter) for column in clocks}
     parsers |= {column: functools.partial(parse_numbers, commas=commas) for column in counters}
     parsers |= dict.fromkeys(identities if parsers else (), shared_texts)
+    # A run's columns and those that --column names are features, and place nothing.
+    unnamed = [
+        c
+        for c in kept
+        if c in usable
+        and may_place_rows(headings[c], samples[c][0], c == 0)
+        and names[c] not in (options.keep_columns or ())
+        and c not in parsers
+    ][:_MAX_CLOCKS]
+    parsers |= dict.fromkeys(unnamed, functools.partial(parse_numbers, commas=commas))
     after = head[start - 1].line if start else 0
     table, parsed = _read_body(path, delimiter, after, width, kept, commas, parsers)
     table.names, table.left_out = [names[column] for column in kept], left_out
@@ -87,6 +100,11 @@ def read_feature_table(path: Path, options: ReadOptions) -> StoredArray:
         )
     for column in clocks:
         table.clock = as_clock(names[column], samples[column], parsed[column])
+    for column in unnamed:
+        if found := place_by_values(
+            names[column], bool(headings[column]), parsed[column], options.fps
+        ):
+            table.guesses[kept.index(column)] = found
     return place_rows(table, options)
 
 
@@ -115,11 +133,9 @@ def _is_data(row: Row, numeric: list[int]) -> bool:
     """Whether the row is data. One with a bad cell is, so it is reported and not skipped."""
     numbers = sum(is_number(row[column]) for column in numeric)
     marked = sum(row[column].casefold() in MISSING - {""} for column in numeric)
-    # A spreadsheet's error values, such as #DIV/0!, start with # but are not comments.
-    is_comment = re.match(r"#(?!N/A$|[A-Z/0]+[!?]$)", row[0])
     # DeepLabCut's body parts may be called 1, 2 and 3.
     is_whole = (
-        len(row.cells) > numeric[-1] and not is_comment and row[0].casefold() not in _POSE_ROWS
+        len(row.cells) > numeric[-1] and not row.is_comment and row[0].casefold() not in _POSE_ROWS
     )
     only_gaps = numbers > 0 and all(is_number(cell) or not cell.strip() for cell in row.cells)
     return is_whole and (2 * (numbers + marked) > len(numeric) or only_gaps)
@@ -148,6 +164,10 @@ def _headings(above: list[Row], numeric: list[int], width: int) -> tuple[list[st
             "",
             *(" ".join(row[c] for row in poses[1:]).strip() for c in range(1, width)),
         ], FRAME
+    # NumPy puts "# " before the header, which is a cell of its own between spaces.
+    above = [
+        replace(r, cells=r.cells[1:]) if r[0] == "#" and len(r.cells) > width else r for r in above
+    ]
     headers = [row for row in above if all(row[c] for c in numeric if c > 0)]
     # Prefer a row without repeats: a row of units below the names usually has some.
     distinct = [row for row in headers if len({row[c] for c in numeric}) == len(numeric)]

@@ -43,14 +43,9 @@ def spaced_rows(path: Path, split: Callable[[str], list[str]]) -> Iterator[Row]:
                 yield Row(path, number, split(text))
 
 
-def is_comment(row: Row) -> bool:
-    """Whether a row starts with #, other than with a spreadsheet's error such as #REF!."""
-    return row[0].startswith("#") and not re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", row[0])
-
-
 def _without_remarks(rows: Iterable[Row]) -> Iterator[Row]:
     """Skips comments, and the lines on which Audacity gives a label's frequencies."""
-    return (row for row in rows if not is_comment(row) and not row[0].startswith("\\"))
+    return (row for row in rows if not row.is_comment and not row[0].startswith("\\"))
 
 
 def are_varied(rows: Sequence[Row]) -> bool:

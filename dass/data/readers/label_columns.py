@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from dass.data.classes import clean_name
 from dass.data.options import FRAMES, SECONDS, ReadOptions
+from dass.data.readers import clocks, tables
 from dass.data.readers import label_values as values
-from dass.data.readers import tables
 from dass.data.readers.label_values import Times
 from dass.data.readers.tables import LABEL_HEADINGS, Header, Row
 from dass.errors import DassError
@@ -25,15 +25,12 @@ _STARTS, _ENDS = ("start", "begin", "onset", "from"), ("end", "stop", "offset", 
 _LENGTHS = ("duration", "dur", "length", "len")
 _NOT_LENGTHS = {"confidence", "score", "probability", "id", "index", "class", "number"}
 _EDGES = {*_STARTS, *_ENDS, "on", "off"}
-_FRAME_WORDS = {"frame", "frames", "sample", "samples", "index", "idx"}
-_FILLERS = {"time", "timestamp", "t", "in", "no", "nr", "num", "number", "id", "ss"}
+_FILLERS = {*clocks.TIME_WORDS, *clocks.FILLER_WORDS, "ss"}
 # The words that may accompany "start" in a heading, the units they mean, and the values' divisor.
 _UNITS: list[tuple[set[str], str | None, float]] = [
-    (_FRAME_WORDS, FRAMES, 1),
-    ({"s", "sec", "secs", "second", "seconds"}, SECONDS, 1),
-    ({"ms", "msec", "millis", "milliseconds"}, SECONDS, 1000),
-    ({"min", "mins", "minutes"}, SECONDS, 1 / 60),
-    ({"time", "timestamp"}, SECONDS, 1),
+    (clocks.FRAME_WORDS | clocks.INDEX_WORDS, FRAMES, 1),
+    *((words, SECONDS, count) for count, words in clocks.UNIT_WORDS.items()),
+    (clocks.TIME_WORDS - {"t"}, SECONDS, 1),
     (set(), None, 1),
 ]
 
@@ -93,11 +90,18 @@ def named_times(headings: Sequence[str]) -> list[Times]:
         elif start is not None:
             starts.append(Times(start, None, False, units, divisor, are_starts=True))
         elif instant is not None:
-            instants.append(Times(instant, None, False, units, divisor))
+            instants.append(
+                Times(instant, None, False, units, divisor, is_vague="time" in unit_words)
+            )
     # An index, which pandas writes with no name, may count rows and not frames, so it comes last.
     names = ("", "index", "idx", "unnamed 0")
     index = [c for c, heading in enumerate(headings) if heading in names and (heading or c == 0)]
-    return [*ranges, *starts, *instants, *(Times(c, units=FRAMES) for c in index[:1])]
+    return [
+        *ranges,
+        *starts,
+        *instants,
+        *(Times(c, units=FRAMES, is_vague=True) for c in index[:1]),
+    ]
 
 
 def find_video(
@@ -134,10 +138,17 @@ def named_roles(
     hidden = {c for c in flags if " " not in headings[c]} if len(flags) > 1 else set()
     found = named_times(["?" if c in hidden else heading for c, heading in enumerate(headings)])
     found = [t for t in found if headings[t.start] or values.times_in(head, t.start) is not None]
+    # Cholec80 also has files whose column of frames holds times.
+    found = [
+        t._replace(units=SECONDS, is_vague=False) if head and ":" in head[0][t.start] else t
+        for t in found
+    ]
     times = found[0] if found else None
     track = header.find(*_TRACK_HEADINGS)
     used = {video, *(column for each in found for column in each[:2])}
     rest = [c for c, cell in enumerate(header.row.cells) if c not in used and cell.strip()]
+    if times and times.end is not None:
+        rest = [c for c in rest if c == label or "duration" not in headings[c].split()]
     if track == label or track in used:
         track = None
     if times is None:
@@ -166,8 +177,8 @@ def named_roles(
         )
         if times and options.units and headings[times.start] in ("time", "timestamp", "t"):
             times = times._replace(units=None)
-    clocks = [t for t in found if t.units == SECONDS and t.end is None]
-    clock = clocks[0] if clocks and times and times.units == FRAMES and times.end is None else None
+    timed = (t for t in found if t.units == SECONDS and (t.end is None) == (found[0].end is None))
+    clock = next(timed, None) if times and times.units == FRAMES and not is_prediction else None
     kind = "tier" if track is None else headings[track].split()[0]
     return Roles(times, label, classes, video, track, kind, clock, is_prediction)
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.data.annotations import Annotation, Sampling
+from dass.data.annotations import Annotation, Sampling, from_frame_labels
 from dass.data.options import FRAMES, FROM_ONE, SECONDS, ReadOptions
 from dass.data.readers.label_values import Times
+from dass.data.readers.timeline import restarts
 from dass.data.spans import MAX_FAULTS, Span, refuse_all
 from dass.errors import DassError
 
@@ -34,9 +35,28 @@ class Entry(NamedTuple):
 def read_instants(
     path: Path, entries: list[Entry], times: Times, options: ReadOptions
 ) -> Annotation:
-    """Reads rows that are sorted by time."""
-    steps = np.diff([entry.start for entry in entries])
+    """Reads rows in the file's order."""
+    starts = np.array([entry.start for entry in entries])
     is_clock = (times.units or options.units) == SECONDS
+    in_order = bool((np.diff(starts) >= 0).all())
+    rows = from_frame_labels(path, ((entry.line, entry.label) for entry in entries))
+    # A clock may be coarser than its rows, which then share times and mostly their labels.
+    is_coarse = is_clock and in_order and (np.diff(starts) == 0).any()
+    is_joined = times.is_vague and not is_clock and restarts(starts)
+    if is_joined or (is_coarse and 5 * len(rows.spans) < len(entries)):
+        return rows
+    found = _placed(path, sorted(entries), is_clock, times, options)
+    # A clock whose rows would last over 100 frames probably counts something finer than seconds.
+    if times.is_vague and in_order and (own := found.sampling):
+        is_too_slow = own.step * (options.fps or 50) > 100
+        found = replace(found, unplaced=rows if is_too_slow or not is_clock else None)
+    return found
+
+
+def _placed(
+    path: Path, entries: list[Entry], is_clock: bool, times: Times, options: ReadOptions
+) -> Annotation:
+    steps = np.diff([entry.start for entry in entries])
     unit = "time" if is_clock else "frame"
     faults = [
         f"{path}, line {entries[i + 1].line}: has the same {unit}, {entries[i].start:.12g}, as "

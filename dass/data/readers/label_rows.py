@@ -5,13 +5,12 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from datetime import UTC, datetime
 from pathlib import Path
 
 from dass.data.annotations import Annotation, choose_tracks, from_frame_labels
 from dass.data.classes import clean_name
 from dass.data.options import FRAMES, INCLUSIVE, SECONDS, ReadOptions
-from dass.data.readers import tables
+from dass.data.readers import clocks, tables
 from dass.data.readers.headerless import Body
 from dass.data.readers.label_columns import Roles
 from dass.data.readers.label_instants import Entry, read_instants
@@ -22,7 +21,7 @@ from dass.data.spans import MAX_FAULTS, Span, refuse_all
 from dass.errors import DassError
 
 POINTS_NOTE = "Labels of a single instant have no duration, and are left out."
-_DATED = re.compile(r"(\d{1,4}[./ -]\w{1,9}[./ -]\d{1,4}),? (\d\d?:\d\d:\d\d(?:[.,]\d+)?)")
+_IMAGE = re.compile(r"(?:.*\D)?(\d{1,9})\.(?:jpe?g|png|bmp|tiff?)", re.IGNORECASE)
 
 
 def read_body(path: Path, body: Body, roles: Roles, options: ReadOptions) -> dict[str, Annotation]:
@@ -79,7 +78,7 @@ def read_body(path: Path, body: Body, roles: Roles, options: ReadOptions) -> dic
         # A fraction or a clock time means seconds. 12.0 does not: it may be a frame as a float.
         entries = itertools.chain.from_iterable(videos.values())
         is_clock = any(":" in row[times.start] for row in body.head)
-        if is_clock or any(entry.start % 1 or entry.end % 1 for entry in entries):
+        if is_clock or any(e.start % 1 or e.end % 1 or clocks.unix_unit(e.start) for e in entries):
             times = times._replace(units=SECONDS)
     return {
         video: _annotation(path, entries, times, roles, options)
@@ -89,17 +88,22 @@ def read_body(path: Path, body: Body, roles: Roles, options: ReadOptions) -> dic
 
 def _choose_times(body: Body, roles: Roles, options: ReadOptions) -> Times | None:
     """Prefers a clock to frame numbers if it shows that they are not the features' frames."""
-    if roles.clock and roles.times and options.fps and len(body.head) > 1:
-        parsers = [_time_parser(body, each) for each in (roles.times, roles.clock)]
-        try:
-            frames, seconds = (
-                parse(body.head[-1])[0] - parse(body.head[0])[0] for parse in parsers
-            )
-        except DassError:
-            return roles.times
-        if seconds > 0 and abs(frames - seconds * options.fps) > 1 + 0.01 * frames:
-            return roles.clock
-    return roles.times
+    if not (roles.clock and roles.times and options.fps and body.head):
+        return roles.times
+    try:
+        frames, seconds = (_time_covered(body, each) for each in (roles.times, roles.clock))
+    except DassError:
+        return roles.times
+    # Segments may include their ends, and their times may be rounded to seconds.
+    slack = 1 if roles.times.end is None else len(body.head) + options.fps + 0.02 * frames
+    differs = seconds > 0 and abs(frames - seconds * options.fps) > slack + 0.01 * frames
+    return roles.clock if differs else roles.times
+
+
+def _time_covered(body: Body, times: Times) -> float:
+    """How long the first rows last together."""
+    rows = list(map(_time_parser(body, times), body.head))
+    return rows[-1][0] - rows[0][0] if times.end is None else sum(b - a for a, b in rows)
 
 
 def _time_parser(body: Body, times: Times | None) -> Callable[[Row], tuple[float, float]]:
@@ -108,19 +112,16 @@ def _time_parser(body: Body, times: Times | None) -> Callable[[Row], tuple[float
         return lambda row: (0, 0)
     cells = [row[column] for row in body.head for column in times[:2] if column is not None]
     commas = tables.has_decimal_commas(cells, body.delimiter)
-
-    days: dict[str, int] = {}
+    calendar = clocks.Calendar()
 
     def number(row: Row, column: int) -> float:
         cell = row[column]
         if cell.isascii() and cell.isdigit() and len(cell) < 20:
             value = float(cell)
-        elif times.end is None and times.units == SECONDS and (date := _as_date(cell)):
-            return date
-        elif times.end is None and times.units == SECONDS and (found := _DATED.fullmatch(cell)):
-            # 01/02 could be either of two days, but only the step from one to the next matters.
-            day = days.setdefault(found[1], len(days))
-            return 86_400 * day + tables.parse_time(found[2], True, row.location)
+        elif times.units != FRAMES and clocks.has_date(cell):
+            return calendar.seconds(cell[:400]) or 0
+        elif times.units == FRAMES and (image := _IMAGE.fullmatch(cell)):
+            return float(image[1])
         else:
             is_decimal = "," in cell and tables.has_decimal_commas(
                 [*cells[:9], cell], body.delimiter
@@ -128,11 +129,9 @@ def _time_parser(body: Body, times: Times | None) -> Callable[[Row], tuple[float
             value = tables.parse_time(cell[:400], commas or is_decimal, row.location)
         if times.units == FRAMES and value % 1:
             raise DassError(f"{row.location}: frame numbers must be whole numbers")
-        value /= times.divisor
-        # A date that counts from 1970 shows its own unit: 10¹¹ seconds are 3,000 years.
-        while value > 1e11 and times.end is None and times.units == SECONDS:
-            value /= 1000
-        return value
+        if times.units == FRAMES or times.divisor != 1:
+            return value / times.divisor
+        return value / (clocks.unix_unit(value) or 1)
 
     def parse(row: Row) -> tuple[float, float]:
         start = number(row, times.start)
@@ -141,14 +140,6 @@ def _time_parser(body: Body, times: Times | None) -> Callable[[Row], tuple[float
         return start, number(row, times.end) + start * times.end_is_duration
 
     return parse
-
-
-def _as_date(cell: str) -> float | None:
-    try:
-        date = datetime.fromisoformat(cell) if cell[4:5] == "-" else None
-    except ValueError:
-        return None
-    return date.replace(tzinfo=date.tzinfo or UTC).timestamp() if date else None
 
 
 def _labels(row: Row, roles: Roles) -> list[str] | None:
@@ -185,7 +176,7 @@ def _annotation(
     if times is None or (not entries and times.end is None):
         return from_frame_labels(path, ((entry.line, entry.label) for entry in entries))
     if times.end is None:
-        return read_instants(path, ordered, times, options)
+        return read_instants(path, entries, times, options)
     lasting = [e for e in entries if e.start != e.end or times.units != SECONDS]
     if entries and not lasting:
         raise DassError(

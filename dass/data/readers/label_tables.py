@@ -13,7 +13,7 @@ from dass.data.annotations import Annotation, from_frame_labels
 from dass.data.limits import MAX_FRAMES
 from dass.data.options import ReadOptions
 from dass.data.readers import boris, label_columns, tables, via
-from dass.data.readers.headerless import Body, are_varied, find_headerless, is_comment, spaced_rows
+from dass.data.readers.headerless import Body, are_varied, find_headerless, spaced_rows
 from dass.data.readers.label_columns import label_column, named_times
 from dass.data.readers.label_rows import read_body
 from dass.data.readers.label_values import FLAGS, flag, flag_columns, is_time
@@ -34,7 +34,7 @@ def read_text_labels(path: Path, options: ReadOptions) -> dict[str, Annotation]:
     is_table = len(distinct) == len(lines) > 2 and path.suffix.lower() in TABLE_SUFFIXES
     if 2 * len(distinct) > len(lines):
         # Lines that all differ, and that hold numbers, are not class names.
-        cells = [re.split(r"[\s,;|-]+", name) for name in itertools.islice(distinct, 200)]
+        cells = [re.split(r"[\s,;|()-]+", name) for name in itertools.islice(distinct, 200)]
         least = 1 if len(lines) > 50 else 2
         timed = [own for own in cells if sum(map(is_time, own)) >= least]
         is_table = is_table or 2 * len(timed) > len(cells)
@@ -86,6 +86,11 @@ def _may_be_table(path: Path) -> bool:
         chunk = file.read(_CHUNK)
         # MS-TCN writes all its labels on one line.
         is_one_line = RECOGNITION_HEADER in chunk[:_MAX_LINE].lower()
+        # Most files have one label a line, and need not be split in each way to show it.
+        head = chunk[: 2 * _MAX_LINE]
+        has_columns = any(each in head for each in tables.DELIMITERS) or (
+            " " in head and re.search(r"\d|true|false", head.lower()) is not None
+        )
         while chunk:
             if "\0" in chunk:
                 raise DassError(f"{path}: not UTF-8 text; save it as UTF-8")
@@ -97,7 +102,7 @@ def _may_be_table(path: Path) -> bool:
             if lines > MAX_FRAMES + tables.MAX_HEAD_ROWS:
                 raise DassError(f"{path}: is longer than the limit of {MAX_FRAMES:,} frames")
             tail, chunk = text[-_MAX_LINE:], file.read(_CHUNK)
-    return not is_one_line
+    return has_columns and not is_one_line
 
 
 def _find_header(path: Path, options: ReadOptions) -> Table | None:
@@ -139,7 +144,7 @@ def _rows(table: Table, label: int | None) -> Iterator[Row]:
     spaced = itertools.islice(spaced_rows(table.path, split), len(table.above) + 1, None)
     for row in spaced if table.delimiter == " " else table.rows():
         # Files that were joined repeat their header. A class that starts with # is refused later.
-        is_remark = is_comment(row) and not any(map(is_time, row.cells[1:]))
+        is_remark = row.is_comment and not any(map(is_time, row.cells[1:]))
         if row.cells != table.header.row.cells and not is_remark:
             yield row
 
@@ -160,6 +165,8 @@ def _is_known(header: Header, below: Sequence[Row], options: ReadOptions, delimi
     """Whether the headings name both the labels and their times."""
     if delimiter != " " and (boris.is_header(header) or via.is_header(header)):
         return True
+    if header.row.cells == ["", "0"] and below and below[0][0].isdigit():
+        return True  # as pandas heads a column without a name
     if label_column(header, options) is None or not (times := named_times(header.headings)):
         return False
     if delimiter == " ":
@@ -193,11 +200,11 @@ def _is_header(header: Header, below: Sequence[Row], options: ReadOptions, delim
     ):
         return False
     if label_column(header, options) is not None:
-        return not is_comment(row)
+        return not row.is_comment
     if len(flag_columns(range(width), below)) >= max(width - 1, 1) and any(
         flag(cell.strip()) in FLAGS for cell in below[0].cells
     ):
         return delimiter != " " or width > 2 or header.headings[0] in ("frame", "time")
-    is_remark = is_comment(row) and not named_times(header.headings)
+    is_remark = row.is_comment and not named_times(header.headings)
     has_times = any(is_time(cell.strip()) for cell in below[0].cells)
     return delimiter != " " and not is_remark and has_times and are_varied(below)

@@ -30,6 +30,8 @@ class Times(NamedTuple):
     are_starts: bool = False
     # Whether the columns were found by their values.
     is_guess: bool = False
+    # Whether its scale is in doubt: an index may count only rows, and "time" names no unit.
+    is_vague: bool = False
 
 
 def is_time(cell: str) -> bool:

@@ -1,6 +1,7 @@
 """A table of numbers from any kind of file, turned into a row for each frame."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,8 +12,10 @@ from dass.data import limits
 from dass.data.options import ReadOptions
 from dass.data.readers import tables, timeline
 from dass.data.readers.arrays import Column, StoredArray
+from dass.data.readers.roles import MIN_COUNTED_ROWS
 from dass.data.readers.tables import LABEL_HEADINGS
 from dass.data.readers.timeline import FrameColumn, TimeColumn, Timeline
+from dass.errors import DassError
 
 COUNTS_FRAMES, LOOKS_LIKE_A_CODE = (
     "count frames",
@@ -21,12 +24,11 @@ COUNTS_FRAMES, LOOKS_LIKE_A_CODE = (
 ANIMAL_NAMES = {
     *("track", "track id", "id", "animal", "animal id", "individual", "individuals", "identity"),
     *("instance", "object", "object id", "person", "person id", "subject", "subject id", "tag"),
+    *("face id", "tracker id", "landmark", "landmark id", "keypoint"),
 }
 _CODE_NAMES = {*LABEL_HEADINGS, *ANIMAL_NAMES, "participant", "user", "video", "target"}
 _CODE_NAMES -= {"phase", "step"}
 _CERTAINTIES = ("likelihood", "score", "confidence", "p")
-# A real sensor may rise evenly over fewer rows than this.
-_MIN_COUNTED_ROWS = 16
 
 
 @dataclass
@@ -40,6 +42,8 @@ class NumberTable:
     left_out: list[str] = field(default_factory=list)
     counter: FrameColumn | None = None
     clock: TimeColumn | None = None
+    # Clocks and counters that were found by their values, by their place among the columns.
+    guesses: dict[int, FrameColumn | TimeColumn] = field(default_factory=dict)
     # The cells of columns that may say which animal a row is for.
     identities: dict[str, list[str]] = field(default_factory=dict)
     # For a text file: each row's line, and each column's number, both from 1.
@@ -57,11 +61,29 @@ class NumberTable:
 
 def place_rows(table: NumberTable, options: ReadOptions) -> StoredArray:
     _mark_undetected(table)
-    counter, clock, rows = table.counter, table.clock, np.arange(len(table.values))
+    if not table.clock and not (table.counter and table.counter.of_frames):
+        # A clock says more than a counter, and one that starts at 0 needs no other origin.
+        for guess in sorted(
+            table.guesses.values(), key=lambda g: (isinstance(g, FrameColumn), g.values[0] != 0)
+        ):
+            with suppress(DassError):
+                if isinstance(guess, TimeColumn):
+                    return _placed(table, None, guess, options)
+                return _placed(table, table.counter or guess, None, options)
+    return _placed(table, table.counter, table.clock, options)
+
+
+def _placed(
+    table: NumberTable, counter: FrameColumn | None, clock: TimeColumn | None, options: ReadOptions
+) -> StoredArray:
+    rows = np.arange(len(table.values))
     if counter and clock and not counter.of_frames:
         counter = None
     key = counter or clock
     found, animals = timeline.find_animals(key.values, table.identities) if key else ([], [])
+    if counter and not (counter.of_frames or animals) and timeline.restarts(counter.values):
+        # pandas keeps the row numbers of each of the tables that it joins.
+        counter = key = None
     if counter:
         placed = timeline.by_counter(counter, clock, bool(animals), table.where, options.fps)
     elif clock:
@@ -135,6 +157,8 @@ def _on_frames(
             else f"{table.path}: has no row {who and f'of {who} '}for {count:,} frames, from frame "
             f"{placed.first + frame * placed.step}; --fill-gaps interpolates them"
         )
+        if placed.counter and not (who or placed.counter.from_zero):
+            skipped += f"; {timeline.advice_to_drop(placed.counter.name)}"
         placed = placed._replace(notes=[*placed.notes, "Frames without a row were interpolated"])
 
     missing, doubts, columns = np.isnan(table.values), _doubts(table, frames), []
@@ -158,15 +182,20 @@ def _on_frames(
 
 def _doubts(table: NumberTable, frames: NDArray[np.int64]) -> dict[int, str]:
     """The columns of this file that count its frames, or hold codes, with the reason."""
-    order, doubts = np.argsort(frames), {}
+    order, doubts = np.argsort(frames), dict.fromkeys(table.guesses, COUNTS_FRAMES)
     values, frames = table.values, frames[order]
     for column, name in enumerate(table.names):
         if " ".join(tables.words(name)) in _CODE_NAMES:
             own = values[order, column]
             own = own[np.isfinite(own)]
-            if (own == np.rint(own)).all() and 5 * np.count_nonzero(np.diff(own)) <= len(own):
+            # A code holds for a while. Counts of activity come in bursts between stretches of 0.
+            lengths = np.diff(np.flatnonzero(np.diff(own, prepend=np.nan, append=np.nan)))
+            is_steady = 5 * (len(lengths) - 1) <= len(own) and 2 * (lengths == 1).sum() <= len(
+                lengths
+            )
+            if (own == np.rint(own)).all() and is_steady:
                 doubts[column] = LOOKS_LIKE_A_CODE
-    if len(frames) < _MIN_COUNTED_ROWS:
+    if len(frames) < MIN_COUNTED_ROWS:
         return doubts
     for column in np.flatnonzero(
         (values[order[-1]] > values[order[0]]) & (values[order[1]] >= values[order[0]])

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TextIO, TypeVar
 
+from dass.data.readers.clocks import TIME_OF_DAY, seconds_of_day
 from dass.errors import DassError
 from dass.files import opened_text
 
@@ -21,7 +22,6 @@ LABEL_HEADINGS = (
     *("gesture", "step", "annotation", "event", "trial type", "class name", "action label", "name"),
 )
 MISSING = {"", "na", "n/a", "nan", "null", "none", "#n/a"}
-_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d+)?)")
 # No line may be longer, so a file without line ends cannot fill the memory.
 MAX_LINE_LENGTH = 2**24
 # With a wrong delimiter a whole row is one cell, which can exceed csv's default limit.
@@ -44,6 +44,11 @@ class Row:
     @property
     def location(self) -> str:
         return f"{self.path}, line {self.line}"
+
+    @property
+    def is_comment(self) -> bool:
+        """Whether the row starts with #, other than with a spreadsheet's error such as #REF!."""
+        return self[0].startswith("#") and not re.fullmatch(r"#(N/A|[A-Z/0]+[!?])", self[0])
 
 
 def read_rows(
@@ -71,7 +76,8 @@ def read_rows(
                 if strict:
                     raise DassError(f"{path}, line {line}: is longer than the limit of 16 MB")
                 return
-            yield text
+            # WISDM ends each row of its comma-separated files with a semicolon.
+            yield text[:-2] + "\n" if delimiter == "," and text.endswith(";\n") else text
 
     with opened_text(path, largest) as file:
         reader = csv.reader(lines(file), delimiter=delimiter, skipinitialspace=True, strict=strict)
@@ -172,8 +178,8 @@ def has_decimal_commas(cells: Sequence[str], delimiter: str) -> bool:
 def parse_time(cell: str, decimal_commas: bool, where: str) -> float:
     """Parses a non-negative number, or a clock time of the form [hours:]minutes:seconds."""
     text = cell.replace(",", ".") if decimal_commas else cell
-    if clock := _CLOCK.fullmatch(text):
-        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
+    if "," not in text and (clock := TIME_OF_DAY.fullmatch(text)):
+        return seconds_of_day(clock)
     if "," in text or "−" in text or not is_number(text) or not 0 <= float(text) < math.inf:
         raise DassError(f"{where}: expected a time or a frame of 0 or more, not {cell[:40]!r}")
     return float(text)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dass.data import limits
+from dass.data.readers.clocks import DAY, unix_unit
 from dass.errors import DassError
 
 Floats = NDArray[np.float64]
@@ -16,7 +17,7 @@ Integers = NDArray[np.int64]
 # A clock that differs from --fps by more than this share is not just running fast or slow.
 _RATE_TOLERANCE = 0.1
 # Seconds, milliseconds, microseconds, nanoseconds, and the days in which spreadsheets count dates.
-_USUAL_UNITS = (1.0, 1e-3, 1e-6, 1e-9, 86_400.0)
+_USUAL_UNITS = (1.0, 1e-3, 1e-6, 1e-9, DAY)
 _MAX_ANIMALS = 256
 
 
@@ -51,6 +52,13 @@ class Timeline(NamedTuple):
     times: Floats | None = None
     rate: float | None = None  # frames a second, not counting any dropouts
     notes: Sequence[str] = ()
+    counter: FrameColumn | None = None  # the column that placed the rows, without its values
+    unit: float = 1.0  # of the clock as it is written, in seconds
+
+
+def restarts(index: Floats) -> bool:
+    """Whether row numbers start again, as those of joined tables do."""
+    return bool((index[1:] < index[:-1]).any()) and len(np.unique(index)) < len(index)
 
 
 def find_animals(key: Floats, columns: Mapping[str, list[str]]) -> tuple[list[str], list[str]]:
@@ -58,7 +66,7 @@ def find_animals(key: Floats, columns: Mapping[str, list[str]]) -> tuple[list[st
 
     Returns those columns' names and each row's animal, or two empty lists.
     """
-    if (np.diff(key) > 0).all() or len(np.unique(key)) == len(key):
+    if (key[1:] > key[:-1]).all() or len(np.unique(key)) == len(key):
         return [], []
     for names in [*([name] for name in columns), list(columns)]:
         animals = [" ".join(cells) for cells in zip(*(columns[n] for n in names), strict=True)]
@@ -76,7 +84,7 @@ def by_counter(
     fps: float | None,
 ) -> Timeline:
     """`where` gives a row's file and line."""
-    numbers, advice = counter.values, _advice(counter.name)
+    numbers, advice = counter.values, advice_to_drop(counter.name)
     if (bad := ~((numbers >= 0) & (numbers < 2**53) & (numbers == np.floor(numbers)))).any():
         raise DassError(f"{where(int(bad.argmax()))}: has no whole frame number; {advice}")
     distinct, firsts = np.unique(numbers.astype(np.int64), return_index=True)
@@ -100,6 +108,7 @@ def by_counter(
             f"{limits.MAX_FRAMES:,} frames; {advice}"
         )
     timeline = Timeline(frames, (numbers.astype(np.int64) - first) // step, first, step)
+    timeline = timeline._replace(counter=counter._replace(values=np.empty(0)))
     if clock is None or len(distinct) < 2:
         return timeline
     known = timeline.row_frames[firsts]
@@ -135,7 +144,8 @@ def by_clock(
         if known[-1] >= limits.MAX_FRAMES:
             raise DassError(
                 f"{where(int(steps.argmax()) + 1)}: the clock jumps so far that filling the gap "
-                f"would pass the limit of {limits.MAX_FRAMES:,} frames; {_advice(clock.name)}"
+                f"would pass the limit of {limits.MAX_FRAMES:,} frames; "
+                f"{advice_to_drop(clock.name)}"
             )
     elif is_dropout.any():
         notes.append("The clock shows dropouts, which --fill-gaps would interpolate")
@@ -144,7 +154,7 @@ def by_clock(
     return _timed(Timeline(frames, known[rows], notes=notes), clock, ticks, period, where, fps)
 
 
-def _advice(column: str) -> str:
+def advice_to_drop(column: str) -> str:
     return f"to ignore that column, pass --drop-column {column!r}"
 
 
@@ -164,16 +174,18 @@ def _extended(wanted: Integers, known: Integers, ticks: Floats) -> Floats:
 
 def _rising(clock: TimeColumn, where: Callable[[int], str]) -> Floats:
     """A time for each row that is later than the one before."""
-    rows, advice = np.arange(len(clock.values)), _advice(clock.name)
+    rows, advice = np.arange(len(clock.values)), advice_to_drop(clock.name)
     if (bad := np.isinf(clock.values)).any() or (bad := np.isnan(clock.values)).all():
         raise DassError(f"{where(int(bad.argmax()))}: its time cannot be read; {advice}")
     ticks = _extended(rows, rows[~bad], clock.values[~bad])
-    if (backward := np.diff(ticks) < 0).any():
+    # A phone or a radio link may stamp a row a little out of turn.
+    latest, usual = np.maximum.accumulate(ticks), np.median(np.diff(ticks)) if len(ticks) > 1 else 0
+    if (backward := (latest - ticks)[1:] > 3 * max(usual, 0)).any():
         raise DassError(
             f"{where(int(backward.argmax()) + 1)}: its time is earlier than the row's before it; "
             f"sort the rows by time or, {advice}"
         )
-    if (np.diff(ticks) > 0).all():
+    if (np.diff(ticks := latest) > 0).all():
         return ticks
     distinct, firsts, sizes = np.unique(ticks, return_index=True, return_counts=True)
     # A clock that is rounded, say to whole seconds, gives several rows the same time.
@@ -204,19 +216,22 @@ def _timed(
     units = [clock.unit] if clock.unit else _USUAL_UNITS
     if fps is None:
         # A Unix time of this century shows its unit. So does a step of a fraction of a second.
-        likely = [u for u in units if clock.unit or (u <= 1 and 9e8 < ticks[0] * u < 4e9)]
+        unit = clock.unit or ((count := unix_unit(ticks[0])) and 1 / count)
+        # The time since a device started may be as large, but its steps would then be hours.
+        likely = [unit] if unit and (clock.unit or period * unit <= 3600) else []
         could_be_days = 30_000 < ticks[0] < 70_000 and period < 1e-3
         units = likely or [1.0] * (period < 0.999 and not could_be_days)
     elif not (units := [u for u in units if abs(period * u * fps - 1) <= _RATE_TOLERANCE]):
         if clock.unit or not math.isclose(period, 1):
-            rate = f"{1 / (period * (clock.unit or 1)):.4g} rows a second"
-            shown = rate if clock.unit or period < 1 else f"a step of {period:.4g} for each row"
+            rows = f"{1 / (period * (clock.unit or 1)):.4g} rows a second"
+            shown = rows if clock.unit or period < 1 else f"a step of {period:.4g} for each row"
             raise DassError(
                 f"{where(0)}: the column {clock.name!r} shows {shown}, but --fps is {fps:g}; give "
-                f"the table's own rate or, {_advice(clock.name)}"
+                f"the table's own rate or, {advice_to_drop(clock.name)}"
             )
         # It only counts the rows.
         units = [1 / fps]
     if not units:
         return timeline
-    return timeline._replace(times=ticks * units[0], rate=float(f"{1 / (period * units[0]):.4g}"))
+    rate = float(f"{1 / (period * units[0]):.4g}")
+    return timeline._replace(times=ticks * units[0], rate=rate, unit=units[0])
