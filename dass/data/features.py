@@ -30,7 +30,7 @@ def video_name(path: Path) -> str:
     """Returns the file's stem, without what DeepLabCut or SLEAP add to the video's name."""
     if sleap := re.fullmatch(r"(?:.*?\.\d{3}_)?(.+?)(\.predictions)?(\.slp)?\.analysis", path.stem):
         return bare_name(sleap[1])
-    return re.sub(r"(?<=.)((DLC|DeepCut)_.*shuffle\d|_superanimal_).*", "", path.stem)
+    return re.sub(r"(?<=.)((DLC|DeepCut)_.*shuffle\d|_superanimal_|_DLC_3D).*", "", path.stem)
 
 
 class Scratch:

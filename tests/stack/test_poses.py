@@ -135,6 +135,7 @@ def test_sleaps_h5_has_the_columns_of_its_csv(tmp_path, animals, axes):
         "day.1_m2DLC_Resnet50_reachJun1shuffle1_snapshot_200.h5",
         "day.1_m2DeepCut_resnet50_reachMay9shuffle1_1030000.csv",
         "day.1_m2_superanimal_topviewmouse_hrnet_w32.h5",
+        "day.1_m2_DLC_3D.csv",
     ],
 )
 def test_what_the_trackers_add_to_a_name_is_not_the_videos(name):

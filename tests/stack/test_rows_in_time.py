@@ -169,6 +169,14 @@ def test_labels_in_another_zone_or_on_another_day_are_refused(tmp_path, late):
     assert_refused(root, "a.csv", "runs from 2026-01-02 23:59:50 UTC", "time zone")
 
 
+@pytest.mark.parametrize("form", ["%m/%d/%Y %I:%M %p", "%d.%m.%Y %H:%M", "%Y-%m-%d %H:%M"])
+def test_a_time_after_a_date_has_hours_and_minutes(tmp_path, form):
+    def show(t):
+        return f"{START + timedelta(minutes=round(50 * t)):{form}}"
+
+    assert_labels_lie_right(sensor(tmp_path, "time", DROPOUT, show, segments_at(show)))
+
+
 def test_labels_may_share_the_unit_of_a_clock_that_names_none(tmp_path):
     def uptime(t):
         return 49 * 10**12 + round(1e9 * t)

@@ -32,12 +32,16 @@ def unix_unit(time: float) -> float | None:
     return next((unit for unit in units if FIRST_UNIX_TIME < time / unit < _LAST_UNIX_TIME), None)
 
 
-def seconds_of_day(found: re.Match[str]) -> float:
-    """Converts a match of `TIME_OF_DAY`."""
-    hours = float(found[1] or 0)
+def seconds_of_day(found: re.Match[str], after_date: bool = False) -> float:
+    """Converts a match of `TIME_OF_DAY`. 10:30 has hours only after a date or before AM or PM."""
+    parts = [
+        float((part or "0").replace(",", ".").replace(":", ".")) for part in found.groups()[:3]
+    ]
+    has_no_seconds = not found[1] and found[3].isdigit() and (after_date or found[4])
+    hours, minutes, seconds = [*parts[1:], 0] if has_no_seconds else parts
     if found[4]:
         hours = hours % 12 + 12 * (found[4] in "Pp")
-    return 3600 * hours + 60 * float(found[2]) + float(found[3].replace(",", ".").replace(":", "."))
+    return 3600 * hours + 60 * minutes + seconds
 
 
 class Calendar:
@@ -56,7 +60,7 @@ class Calendar:
         if (found := TIME_OF_DAY.search(cell)) is None:
             return None
         date = _DATE.search(cell, 0, found.start())
-        return seconds_of_day(found) + (self._midnight(date[0]) if date else 0)
+        return seconds_of_day(found, bool(date)) + (self._midnight(date[0]) if date else 0)
 
     def _midnight(self, date: str) -> float:
         """01/02 could be either of two days. Takes the order that is nearest the first date."""

@@ -107,7 +107,8 @@ def _is_word(cell: str) -> bool:
 def shows_time(cells: list[str]) -> bool:
     """False for a date alone, or for a time such as 10:30, which could be in hours or minutes."""
     if found := _time_of_day(cells):
-        return bool(found[1]) or not found[3].isdigit()
+        by_minute = clocks.has_date(found.string) and len(set(cells)) == len(cells)
+        return bool(found[1]) or not found[3].isdigit() or by_minute
     return 2 * sum(map(is_number, cells)) > len(cells) and len(set(cells)) > 1
 
 
