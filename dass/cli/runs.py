@@ -102,7 +102,9 @@ def evaluate(flags: Flags, run: Run, as_json: AsJson = False) -> None:
         else:
             result = dass.training.evaluate_run(run, **flags)
             if timeline:
-                write_timeline(timeline, result.predictions, result.truths, result.title)
+                write_timeline(
+                    timeline, result.predictions, result.truths, result.title, result.classes
+                )
     if as_json:
         print_json(result.as_json())
     else:
@@ -120,7 +122,9 @@ def score(
     check_picture(timeline := flags.pop("timeline", None), flags.pop("overwrite", False))
     result = score_folders(truth, predictions, **flags)
     if timeline:
-        write_timeline(timeline, result.predictions, result.truths, str(predictions))
+        write_timeline(
+            timeline, result.predictions, result.truths, str(predictions), result.classes()
+        )
     if as_json:
         print_json(scores_as_json(result.scores) | {"notes": result.notes})
     else:

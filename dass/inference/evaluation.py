@@ -35,6 +35,7 @@ class Evaluation:
     epoch: int | None
     notes: list[str]
     epoch_choice: str = LAST
+    classes: Sequence[str] = ()  # the run's
 
     @property
     def title(self) -> str:
@@ -149,11 +150,13 @@ def evaluate_split(
     notes = [*videos.notes, *predictor.notes]
     if record.imported_from is not None:
         notes.append(f"Which videos {record.imported_from} was trained on is not known.")
-        return Evaluation(*scored, config.model, number, None, None, notes)
+        return Evaluation(*scored, config.model, number, None, None, notes, classes=record.classes)
     if not record.training_videos:
         notes.append("Which videos the sites trained on is not known.")
     seed, epoch = config.seed, predictor.epoch
-    return Evaluation(*scored, config.model, number, seed, epoch, notes, config.choose_epoch)
+    return Evaluation(
+        *scored, config.model, number, seed, epoch, notes, config.choose_epoch, record.classes
+    )
 
 
 class Scored(NamedTuple):
@@ -200,4 +203,10 @@ def _has_merged_class(record: RunRecord) -> bool:
 def write_predictions(folder: SegmentationFolder, evaluation: Evaluation) -> None:
     for video, labels in evaluation.predictions.items():
         write_labels(folder.prediction(video), labels)
-    write_timeline(folder.timeline, evaluation.predictions, evaluation.truths, evaluation.title)
+    write_timeline(
+        folder.timeline,
+        evaluation.predictions,
+        evaluation.truths,
+        evaluation.title,
+        evaluation.classes,
+    )

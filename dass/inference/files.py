@@ -17,14 +17,40 @@ from dass.report import predictions
 from dass.report.predictions import TimedSegment
 from dass.report.timeline import MAX_VIDEOS, check_picture, write_timeline
 
-_JOURNAL = ".dass-unfinished"
+
+class _Journal:
+    """Lists an unfinished folder's outputs, each with the job and the input that it came from."""
+
+    def __init__(self, folder: Path, predictor: Predictor, details: object) -> None:
+        digest = hashlib.sha256(repr((predictor.record, details)).encode())
+        for tensor in (*predictor.model.state_dict().values(), *predictor.normalization.values()):
+            digest.update(tensor.numpy(force=True).tobytes())
+        self.path, self._job = folder / ".dass-unfinished", digest.hexdigest()[:16]
+        lines = read_text(self.path).split("\n") if self.path.is_file() else []
+        self._stamps = dict(line.rpartition(" ")[::2] for line in lines)
+
+    def lists(self, name: str, source: Path | None = None) -> bool:
+        """Whether this job has written the output and, if given, from `source` as it is now."""
+        stamp = self._stamps.get(f"{self._job} {json.dumps(name)}")
+        return stamp is not None and (source is None or stamp == _stamp(source))
+
+    def add(self, name: str, stamp: str) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(f"\n{self._job} {json.dumps(name)} {stamp}")
+
+
+def _stamp(path: Path) -> str:
+    """Changes whenever the file, or any file of the folder, is written."""
+    states = [own.stat() for own in (visible_files(path) if path.is_dir() else [path])]
+    latest = max(max(state.st_mtime_ns, state.st_ctime_ns) for state in states)
+    return f"{sum(state.st_size for state in states)}-{latest}"
 
 
 class Outputs:
     """The output file of each input. The constructor refuses any that cannot be written.
 
-    Until a folder is finished, a journal in it lists the outputs so far, and what each was made
-    from. Repeating the command then leaves only the others `pending`.
+    If the same job was stopped before, only the inputs that it had not done are `pending`.
     """
 
     def __init__(
@@ -49,42 +75,35 @@ class Outputs:
         predictions.check_format(out, self.format, predictor.classes, has_times)
         ending = "" if self.format == "mstcn" else f".{self.format}"
         self.targets = {name: out / f"{name}{ending}" if is_folder else out for name in inputs}
-        self._journal = out / _JOURNAL if is_folder else None
-        job = _digest_of(predictor, sorted(options.items()), self.format) if is_folder else ""
-        self._entries = {
-            name: f"{job} {json.dumps(name)} {_stamp(path)}"
-            for name, path in inputs.items()
-            if is_folder
-        }
-        is_unfinished = self._journal and self._journal.is_file()
-        noted = set(read_text(out / _JOURNAL).splitlines() if is_unfinished else ()) - {""}
-        self._ours = {entry.rpartition(" ")[0] for entry in noted}
+        details = sorted(options.items()), self.format
+        self._journal = journal = _Journal(out, predictor, details) if is_folder else None
+        self.classes, self._overwrite = predictor.classes, overwrite
         self.pending: dict[str, Path] = {}
         self.written: list[Path] = []
         for number, (name, target) in enumerate(self.targets.items()):
-            entry, is_drawn = self._entries.get(name, ""), timeline and number < MAX_VIDEOS
-            refuse_existing(
-                target, overwrite or entry.rpartition(" ")[0] in self._ours, inputs[name]
-            )
-            if entry in noted and target.exists() and not is_drawn:
+            refuse_existing(target, self._may_replace(name), inputs[name])
+            is_drawn = timeline and number < MAX_VIDEOS
+            if journal and journal.lists(name, inputs[name]) and target.exists() and not is_drawn:
                 self.written.append(target)
             else:
                 self.pending[name] = inputs[name]
         check_picture(timeline, overwrite)
-        self._overwrite = overwrite
+        self._stamps = {name: _stamp(path) for name, path in self.pending.items() if journal}
         self._shown: dict[str, list[str]] = {}
 
+    def _may_replace(self, name: str) -> bool:
+        return self._overwrite or bool(self._journal and self._journal.lists(name))
+
     def write(self, name: str, segments: list[TimedSegment], fps: float | None) -> None:
+        target = self.targets[name]
         if self._journal:
             # The entry comes first, so that a kill cannot leave an output that is not listed. An
             # older output must then not pass for this one.
-            if self._overwrite or self._entries[name].rpartition(" ")[0] in self._ours:
-                self.targets[name].unlink(missing_ok=True)
-            self._journal.parent.mkdir(parents=True, exist_ok=True)
-            with self._journal.open("a", encoding="utf-8") as file:
-                file.write(f"\n{self._entries[name]}")
-        predictions.write_segments(self.targets[name], self.format, segments, name, fps)
-        self.written.append(self.targets[name])
+            if self._may_replace(name):
+                target.unlink(missing_ok=True)
+            self._journal.add(name, self._stamps[name])
+        predictions.write_segments(target, self.format, segments, name, fps, self.classes)
+        self.written.append(target)
         if self.timeline and len(self._shown) < MAX_VIDEOS:
             self._shown[name] = predictions.by_frame(segments)
 
@@ -92,24 +111,9 @@ class Outputs:
         if self.timeline and self._shown:
             shown, found = len(self._shown), len(self.written)
             title = f"The first {shown} of {found} videos" if shown < found else ""
-            write_timeline(self.timeline, self._shown, title=title)
+            write_timeline(self.timeline, self._shown, title=title, classes=self.classes)
         if self._journal and len(self.written) == len(self.targets):
-            self._journal.unlink(missing_ok=True)
-
-
-def _digest_of(predictor: Predictor, *details: object) -> str:
-    digest = hashlib.sha256(repr((predictor.record, details)).encode())
-    for tensor in (*predictor.model.state_dict().values(), *predictor.normalization.values()):
-        digest.update(tensor.numpy(force=True).tobytes())
-    return digest.hexdigest()[:16]
-
-
-def _stamp(path: Path) -> str:
-    """Changes whenever the file, or any file of the folder, is written."""
-    states = [own.stat() for own in (visible_files(path) if path.is_dir() else [path])]
-    return (
-        f"{sum(s.st_size for s in states)}-{max(max(s.st_mtime_ns, s.st_ctime_ns) for s in states)}"
-    )
+            self._journal.path.unlink(missing_ok=True)
 
 
 def predict_files(

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dass.files import write_atomically
+from dass.report.fonts import DEFAULT_FAMILY, in_fonts
 
 
 def import_in_background() -> None:
@@ -23,11 +24,21 @@ def write_figure(path: Path, draw: Callable[[], Any]) -> None:
     """Writes the matplotlib figure that `draw` makes as a PNG."""
     # Imported here because it takes half a second.
     import matplotlib
+    from matplotlib.text import Text
 
     # Without this, a name between dollar signs is read as a formula.
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 9}):
-        picture = io.BytesIO()
-        draw().savefig(picture, format="png", dpi=120)
+        picture, figure = io.BytesIO(), draw()
+        for text in figure.findobj(Text):
+            if not text.get_text().isascii():
+                parts = in_fonts(text.get_text())
+                text.set_text("".join(part for part, _ in parts))
+                if others := sorted({font.family for _, font in parts} - {DEFAULT_FAMILY}):
+                    # matplotlib takes each character from the first family that has it.
+                    text.set_fontfamily([DEFAULT_FAMILY, *others])
+                    # The system's font may have no bold face.
+                    text.set_fontweight("normal")
+        figure.savefig(picture, format="png", dpi=120)
     write_atomically(path, picture.getvalue())
 
 

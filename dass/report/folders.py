@@ -2,9 +2,9 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +42,8 @@ class FolderScores:
     truths: dict[str, list[str]]
     predictions: dict[str, list[str]]
     notes: list[str]
+    # Lists the classes of the whole data set, which may mean reading all its label files.
+    classes: Callable[[], list[str]] = field(compare=False)
 
 
 class _Video(NamedTuple):
@@ -104,7 +106,7 @@ def score_folders(
     found = {name: labels(own.predicted, predicted_files.path) for name, own in placed.items()}
     background = classes.background(given.background)
     scores = evaluate(true.values(), found.values(), background=background, protocol=protocol)
-    return FolderScores(scores, true, found, notes)
+    return FolderScores(scores, true, found, notes, true_files.classes)
 
 
 def _pair_up(truth: LabelFiles, predictions: LabelFiles) -> tuple[dict[Entry, Entry], list[str]]:

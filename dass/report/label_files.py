@@ -3,15 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from dass.data import features
 from dass.data.annotations import Annotation, from_frame_labels
-from dass.data.classes import NameIndex
+from dass.data.classes import NameIndex, read_mapping
 from dass.data.folder import LABEL_FOLDERS, feature_files
 from dass.data.options import FRAMES, ReadOptions
+from dass.data.readers.lines import loosen
 from dass.data.readers.registry import LABEL_READERS, read_annotations, read_shared_annotations
 from dass.data.splits import bare_name
 from dass.errors import DassError
@@ -149,6 +151,27 @@ class LabelFiles:
                         )
                     return first
         return None
+
+    def classes(self) -> list[str]:
+        """Returns the classes of the data set's mapping or, without one, of all its label files.
+
+        For a file of `dass predict`, those are the like files beside it.
+        """
+        with suppress(DassError):
+            return read_mapping(self.root / "mapping.txt").names
+        paths, names = [self.path], dict[str, str]()
+        if self.is_file and self.root != self.path.resolve().parent:
+            paths = [self.path.parent]
+        elif self.is_file and is_ours(self.path):
+            beside = visible_files(self.path.parent)
+            paths = [path for path in beside if path.suffix == self.path.suffix and is_ours(path)]
+        for path in paths:
+            with suppress(DassError):
+                files = self if path == self.path else LabelFiles(path, self.options)
+                for entry in (e for e in files.entries if e.path not in files.doubts):
+                    spans = files.readings(entry, None, ())[0].annotation.spans
+                    names |= {loosen(span.label): span.label for span in spans}
+        return list(names.values())
 
     def doubt(self) -> str:
         """Returns the end of a message about a video that is missing."""

@@ -85,7 +85,12 @@ def read_written_labels(path: Path, classes: Iterable[str]) -> list[str] | None:
 
 
 def write_segments(
-    path: Path, file_format: str, segments: Sequence[TimedSegment], video: str, fps: float | None
+    path: Path,
+    file_format: str,
+    segments: Sequence[TimedSegment],
+    video: str,
+    fps: float | None,
+    classes: Sequence[str] = (),
 ) -> None:
     if file_format == "txt":
         write_labels(path, by_frame(segments))
@@ -94,7 +99,7 @@ def write_segments(
         labels = " ".join(map(quote, by_frame(segments)))
         write_atomically(path, f"### Frame level recognition: ###\n{labels}")
     elif file_format == "png":
-        write_timeline(path, {video: by_frame(segments)})
+        write_timeline(path, {video: by_frame(segments)}, classes=classes)
     elif file_format == "csv":
         rows = [_fields(segment) for segment in segments]
         write_atomically(path, as_csv([list(rows[0]), *(list(row.values()) for row in rows)]))

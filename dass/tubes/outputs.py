@@ -18,7 +18,7 @@ from dass.tubes.boxes import Tube
 from dass.tubes.finder import Finder
 from dass.video.clock import Timed
 from dass.video.decoding import Frame, Picture, open_video
-from dass.video.rendering import check_target, fit_for_drawing, label_font, write_video
+from dass.video.rendering import check_target, fit_for_drawing, lettering, write_video
 
 MIN_TUBE_SCORE = 0.25
 _Times = Sequence[tuple[float, float]]
@@ -111,20 +111,23 @@ def _as_csv(tubes: Sequence[Tube], times: _Times) -> str:
 def _drawn(
     frames: Iterator[Frame], tubes: Sequence[Tube], classes: list[str]
 ) -> Iterator[Timed[Picture]]:
-    colours, font, shown = class_levels(classes), None, defaultdict(list)
+    colours, shown = class_levels(classes), defaultdict(list)
     for tube in tubes:
-        caption = " ".join(f"{tube.label[:60]} {tube.score:.2f}".split())
+        caption = f"{tube.label[:60]} {tube.score:.2f}"
         for frame, box in enumerate(tube.boxes, start=tube.start):
             shown[frame].append((box, caption, colours[tube.label]))
     for number, (read, start, end) in enumerate(frames):
         image = Image.fromarray(fit_for_drawing(picture := read()))
-        draw, font = ImageDraw.Draw(image), font or label_font(image.width / 32)
+        draw = ImageDraw.Draw(image)
         scale = np.tile(np.divide(image.size, picture.shape[1::-1]), 2)
         for box, caption, colour in shown.pop(number, []):
             x1, y1, x2, y2 = (box * scale).tolist()
             draw.rectangle((x1, y1, x2, y2), outline=colour, width=max(2, image.width // 240))
-            left = max(0, min(x1, image.width - font.getlength(caption)))
-            corner = (left, max(y1, 1.2 * font.size))
-            draw.rectangle(draw.textbbox(corner, caption, font, "ld"), colour)
-            draw.text(corner, caption, "black" if sum(colour) > 390 else "white", font, "ld")
+            text = lettering(caption, image.width / 32)
+            left, top = (
+                int(max(0, min(x1, image.width - text.width))),
+                int(max(0, y1 - text.height)),
+            )
+            image.paste(colour, (left, top, left + text.width, top + text.height))
+            image.paste("black" if sum(colour) > 390 else "white", (left, top), text)
         yield Timed(np.asarray(image), start, end)

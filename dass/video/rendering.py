@@ -20,9 +20,11 @@ from dass.data.readers.lines import loosen
 from dass.errors import DassError
 from dass.files import refuse_existing, replacing
 from dass.progress import Monitor
+from dass.report.fonts import in_fonts
 from dass.report.label_files import LabelFiles, Labels, first_success, spellings
 from dass.report.predictions import by_frame
 from dass.report.timeline import class_levels
+from dass.runs.record import SegmentationFolder
 from dass.video.clock import Timed
 from dass.video.decoding import Picture, open_video
 from dass.video.pipeline import prefetch, resized
@@ -64,6 +66,7 @@ def render(
     place = functools.partial(_on_video, video, times)
     true = [] if truth is None else _readings(Path(truth), video, given, [])
     true_row = {"truth: ": first_success(place, true)} if true else {}
+    classes = _classes(labels, truth, _name(video), given)
     if isinstance(labels, VideoPredictor):
         labels = by_frame(labels.segments(video, fps=given.fps))
     elif isinstance(labels, Path | str):
@@ -75,16 +78,35 @@ def render(
         panel = None
         for index, (read, start, end) in enumerate(source.frames()):
             picture = fit_for_drawing(read())
-            panel = panel or _Panel(rows, times, picture.shape[1])
+            panel = panel or _Panel(rows, times, picture.shape[1], classes)
             yield Timed(np.concatenate([picture, panel.at(index)]), start, end)
 
     monitor.started(out.name, len(spans))
     write_video(out, frames({"": labels} | true_row), source.extent.fps, monitor)
 
 
+def _name(video: Path) -> str:
+    return video.resolve().name if video.is_dir() else video.stem
+
+
+def _classes(
+    labels: object, truth: Path | str | None, name: str, options: ReadOptions
+) -> list[str]:
+    """Returns the classes of the labels' run or else their data set, which decide the colours."""
+    if isinstance(labels, VideoPredictor):
+        return labels.predictor.classes
+    if isinstance(labels, Path | str):
+        # A run keeps its predictions in a folder of its own.
+        for folder in map(SegmentationFolder, Path(labels).resolve().parents[:2]):
+            if Path(labels).resolve().is_relative_to(folder.predictions) and folder.record.exists():
+                return folder.read_record().classes
+        truth = truth or labels
+    return [] if truth is None else LabelFiles(Path(truth), options, [name]).classes()
+
+
 def _readings(path: Path, video: Path, options: ReadOptions, truth: list[Labels]) -> list[Labels]:
     """Returns the ways to read the video's labels. Beside a truth, they are a prediction."""
-    name = video.resolve().name if video.is_dir() else video.stem
+    name = _name(video)
     files = LabelFiles(path, options, [name], predicted=bool(truth))
     if (entry := files.entries[0] if files.is_one_video else files.find(spellings(name))) is None:
         raise DassError(f"{path}: has labels for no video called {name}{files.doubt()}")
@@ -103,10 +125,18 @@ def _on_video(video: Path, times: NDArray[np.float64], labels: Labels) -> list[s
     return names + names[-1:] * (frames - len(names))
 
 
-def label_font(size: float) -> ImageFont.FreeTypeFont:
-    from matplotlib import font_manager
+@functools.lru_cache(256)
+def lettering(text: str, size: float) -> Image.Image:
+    """Draws a line of text as a mask, each part in a font that has its characters."""
+    parts = [(part, _font(font.path, size)) for part, font in in_fonts(" ".join(text.split()))]
+    edges = np.cumsum([0, *(font.getlength(part) for part, font in parts)])
+    mask = Image.new("L", (int(edges[-1]) + 1, round(1.25 * size)))
+    for (part, font), left in zip(parts, edges, strict=False):
+        ImageDraw.Draw(mask).text((left, size), part, 255, font, "ls")
+    return mask
 
-    return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
+
+_font = functools.lru_cache(16)(ImageFont.truetype)
 
 
 def fit_for_drawing(picture: Picture) -> Picture:
@@ -120,11 +150,14 @@ class _Panel:
     """Draws, for each row of labels, a caption with the current label and a timeline bar."""
 
     def __init__(
-        self, rows: Mapping[str, Sequence[str]], times: NDArray[np.float64], width: int
+        self,
+        rows: Mapping[str, Sequence[str]],
+        times: NDArray[np.float64],
+        width: int,
+        classes: Sequence[str],
     ) -> None:
         self.rows, self.times, self.width, self.line = rows, times, width, 2 * round(width / 40)
-        self.font = label_font(0.7 * self.line)
-        self.colours = class_levels(sorted({name for row in rows.values() for name in row}))
+        self.colours = class_levels(classes, {name for row in rows.values() for name in row})
         columns = times.searchsorted((np.arange(width) + 0.5) / width * times[-1], "right") - 1
         self.bars = [
             np.array([[self.colours[row[n]] for n in columns.clip(0)]] * self.line, np.uint8)
@@ -145,8 +178,8 @@ class _Panel:
         image, edge = Image.new("RGB", (self.width, self.line), _PAPER), self.line // 5
         draw = ImageDraw.Draw(image)
         draw.rectangle((edge, edge, self.line - edge, self.line - edge), self.colours[name])
-        text = " ".join(f"{title}{name[:200]}".split())
-        draw.text((self.line + edge, self.line / 2), text, _INK, self.font, "lm")
+        text = lettering(f"{title}{name[:200]}", 0.7 * self.line)
+        image.paste(_INK, (self.line + edge, (self.line - text.height) // 2), text)
         return np.asarray(image)
 
 
