@@ -4,8 +4,9 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,6 +55,44 @@ def load_model(name: str, revision: str | None) -> tuple[Any, str, str | None]:
         # The pooler is unused, and its random initial values would change the digest.
         model.state_dict()[key].zero_()
     return model.eval(), name, revision
+
+
+class Scaling(NamedTuple):
+    """A model's input is (picture[channels] - mean) / deviation, for RGB levels from 0 to 255."""
+
+    channels: list[int]
+    mean: list[float]
+    deviation: list[float]
+
+
+def measure_processor(name: str, revision: str | None, side: int) -> tuple[Scaling, int]:
+    """Runs the model's own image processor on plain squares, to learn what it does to colours.
+
+    Returns:
+        Its scaling, and the side of the pictures that it gives.
+    """
+    from PIL import Image
+
+    # Black, the three primaries, and a colour that checks the result.
+    colours = [(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255), (200, 30, 110)]
+    with loading(name) as transformers:
+        # The processors that use Pillow need no torchvision.
+        processor = transformers.AutoImageProcessor.from_pretrained(
+            name, revision=revision, use_fast=False, trust_remote_code=False
+        )
+        squares = (Image.new("RGB", (side, side), colour) for colour in colours)
+        outputs = [processor(square, return_tensors="pt")["pixel_values"] for square in squares]
+        height, width = outputs[0].shape[-2:]
+        centres = [x.reshape(-1, 3, height, width)[0, :, height // 2, width // 2] for x in outputs]
+    black, *primaries, mixed = (centre.double().numpy() for centre in centres)
+    gains = (np.array(primaries) - black) / 255
+    channels = np.abs(gains).argmax(0)
+    gain = gains[channels, range(3)]
+    expected = black + gain * np.array(colours[-1])[channels]
+    if sorted(channels) != [0, 1, 2] or not (np.abs(mixed - expected) < 0.1 * np.abs(gain)).all():
+        raise DassError(f"{name}: its image processor does more than scale each channel")
+    mean, deviation = ([float(f"{v:.6g}") for v in row] for row in (0 - black / gain, 1 / gain))
+    return Scaling(channels.tolist(), mean, deviation), int(height)
 
 
 def digest_of(state: Mapping[str, Tensor]) -> str:

@@ -56,6 +56,16 @@ def write_film(path, pictures, fps=25, times=None, codec="libx264", prepare=None
     return path
 
 
+def write_cut(path, source, first):
+    """Copies the packets from number `first` on without decoding them, as `-c copy` does."""
+    with av.open(source) as whole, av.open(path, "w") as out:
+        stream = out.add_stream_from_template(whole.streams.video[0])
+        for packet in [p for p in whole.demux(video=0) if p.size][first:]:
+            packet.stream = stream
+            out.mux(packet)
+    return path
+
+
 def bare_h264(greys):
     """An H.264 stream with no timing, as a Raspberry Pi camera saves. x264 always writes timing."""
 

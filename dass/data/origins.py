@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,11 @@ from dass.errors import DassError
 from dass.files import read_text, write_atomically
 
 ENDING = ".dass.json"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+# The versions of the colour conversion. They differ only for HDR video, which the old one clips,
+# and for HD video without colour tags, which it reads as BT.601.
+OLD_COLOURS, COLOURS = 1, 2
+_UPGRADE = "to upgrade, extract every video again with --overwrite, and train a new run"
 # Frame rates within 2% count as equal: 29.97 and 30 do, 24 and 25 do not.
 _RATE_TOLERANCE = 1.02
 # These keys only locate the weights, so they are not compared. The digest identifies the weights.
@@ -33,6 +37,8 @@ class Origin:
     # The video's frame that each feature vector was computed from.
     picked: NDArray[np.int64]
     resampled_to: float | None
+    # The version of the colour conversion. None if every version gives this video the same colours.
+    colours: int | None = None
 
     @property
     def video_frames(self) -> int:
@@ -71,7 +77,10 @@ def read_origin(features: Path) -> Origin | None:
     text = read_text(path)
     try:
         content = json.loads(text)
-        if (version := content.pop("format_version")) == _FORMAT_VERSION:
+        if (version := content.pop("format_version")) in (1, _FORMAT_VERSION):
+            # Format 1 does not say whether the conversion mattered for its video.
+            if content.setdefault("colours", OLD_COLOURS) not in (None, OLD_COLOURS, COLOURS):
+                raise ValueError("its colours are unknown")
             times, picked = np.array(content.pop("times"), np.float64), content.pop("picked")
             if not (times[-1] > times[0] and (np.diff(times) >= 0).all()):
                 raise ValueError("its times do not increase")
@@ -87,10 +96,22 @@ def difference(extractor: Mapping[str, Any], wanted: Mapping[str, Any]) -> str |
     if extractor.get("digest") != wanted.get("digest"):
         own, other = (each.get("backbone") or "a model in a folder" for each in (extractor, wanted))
         return f"other weights of {own}" if own == other else f"{own}, not {other}"
+    if ("scaling" in extractor) != ("scaling" in wanted):
+        own, other = "the model's own preprocessing", "the guessed preprocessing of dass 0.5.0"
+        own, other = (own, other) if "scaling" in extractor else (other, own)
+        return f"{own}, not {other} ({_UPGRADE})"
     for key in sorted({*extractor, *wanted} - {*_LOCATIONS}):
         if extractor.get(key) != wanted.get(key):
             return f"{key} {extractor.get(key)}, not {wanted.get(key)}"
     return None
+
+
+def mismatch(own: "Origin | Extraction", wanted: "Origin | Extraction") -> str | None:
+    """Describes why two kinds of features cannot be mixed. None if they can."""
+    cause = difference(own.extractor, wanted.extractor)
+    if not cause and {own.colours, wanted.colours} == {OLD_COLOURS, COLOURS}:
+        return f"other colours, since dass 0.5.0 misread HDR and untagged HD video ({_UPGRADE})"
+    return cause
 
 
 @dataclass(frozen=True)
@@ -101,6 +122,9 @@ class Extraction:
     lowest_fps: float
     highest_fps: float
     resampled_to: float | None
+    # As in `Origin`. The default is for a run of 0.5.0, which does not store it.
+    # `mismatch` compares it, since None fits any version.
+    colours: int | None = field(default=OLD_COLOURS, compare=False)
 
     @staticmethod
     def shared_by(origins: Mapping[str, Origin | None]) -> "Extraction | None":
@@ -108,20 +132,21 @@ class Extraction:
         known = {source: origin for source, origin in origins.items() if origin}
         if not known:
             return None
-        name, first = next(iter(known.items()))
+        # Compare with a file whose colours depend on the conversion, if there is one.
+        name, first = max(known.items(), key=lambda item: item[1].colours is not None)
         for source, origin in origins.items():
-            _check_made_by(first.extractor, origin, source, f"those of {Path(name).name}")
+            _check_made_like(first, origin, source, f"those of {Path(name).name}")
         rates, asked = [o.fps for o in known.values()], {o.resampled_to for o in known.values()}
-        return Extraction(
-            first.extractor, min(rates), max(rates), asked.pop() if len(asked) == 1 else None
-        )
+        resampled_to = asked.pop() if len(asked) == 1 else None
+        return Extraction(first.extractor, min(rates), max(rates), resampled_to, first.colours)
 
-    def with_rates_of(self, other: "Extraction") -> "Extraction":
+    def merged_with(self, other: "Extraction") -> "Extraction":
         return Extraction(
             self.extractor,
             min(self.lowest_fps, other.lowest_fps),
             max(self.highest_fps, other.highest_fps),
             self.resampled_to if self.resampled_to == other.resampled_to else None,
+            self.colours or other.colours,
         )
 
     def without_paths(self) -> "Extraction":
@@ -145,7 +170,7 @@ class Extraction:
 
     def check(self, origin: Origin | None, source: str) -> None:
         """Refuses features from another extractor or at another frame rate than the run's."""
-        _check_made_by(self.extractor, origin, source, "the run's")
+        _check_made_like(self, origin, source, "the run's")
         if origin and (fps := self.resampling(origin.fps)):
             raise DassError(
                 f"{source}: has {origin.fps:g} frames a second, unlike the run's features; "
@@ -153,11 +178,13 @@ class Extraction:
             )
 
 
-def _check_made_by(extractor: dict[str, Any], own: Origin | None, source: str, whose: str) -> None:
+def _check_made_like(
+    wanted: Origin | Extraction, own: Origin | None, source: str, whose: str
+) -> None:
     if own is None:
         raise DassError(
             f"{source}: has no {origin_path(Path(source)).name} beside it, so its features cannot "
             f"be compared with {whose}; keep that file, which dass extract wrote, beside them"
         )
-    if cause := difference(own.extractor, extractor):
+    if cause := mismatch(own, wanted):
         raise DassError(f"{source}: its features were extracted differently from {whose}: {cause}")

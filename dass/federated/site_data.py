@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dass.data.features import column_order
-from dass.data.origins import Extraction, difference
+from dass.data.origins import Extraction, mismatch
 from dass.errors import DassError
 from dass.federated.config import Config, Plan
 from dass.inference.inputs import ChannelStats, Normalization
@@ -43,13 +43,11 @@ class FeatureSchema(NamedTuple):
                 raise DassError(f"only {whose} have the records of dass extract beside them")
             return self
         # The site sees this error, so omit server paths.
-        if cause := difference(
-            site.extraction.extractor, self.extraction.without_paths().extractor
-        ):
+        if cause := mismatch(site.extraction, self.extraction.without_paths()):
             raise DassError(
                 f"its features differ from the other sites': they were made with {cause}"
             )
-        return self._replace(extraction=self.extraction.with_rates_of(site.extraction))
+        return self._replace(extraction=self.extraction.merged_with(site.extraction))
 
 
 class SiteLoader(Protocol):

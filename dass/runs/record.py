@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from dass.data.dataset import Video
-from dass.data.origins import Extraction, difference
+from dass.data.origins import Extraction, mismatch
 from dass.errors import DassError
 from dass.metrics.segments import segments
 from dass.models.registry import build, resolve_options, spec_of
@@ -108,8 +108,9 @@ class RunRecord(BaseRecord):
             }
 
         changed = [name for name, value in facts(stored).items() if facts(self)[name] != value]
-        extractors = [r.extraction.extractor if r.extraction else {} for r in (self, stored)]
-        return changed + (["extraction settings"] if difference(*extractors) else [])
+        own, other = self.extraction, stored.extraction
+        differs = mismatch(own, other) if own and other else own != other
+        return changed + (["extraction settings"] if differs else [])
 
 
 class SegmentationFolder(RunFolder[RunRecord]):

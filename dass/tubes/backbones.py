@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dass.errors import DassError
-from dass.pretrained import load_model
+from dass.pretrained import load_model, loading, measure_processor
 
 # The width and the number of blocks of each of the three stages.
 Stages = Sequence[tuple[int, int]]
 RESNET_18 = ((64, 2), (128, 2), (256, 2))
-# ImageNet's channel statistics.
+# ImageNet's channel statistics, for a ResNet that comes without an image processor.
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _POOL = "pool"
 # Darknet-19 before and after YOLOv2's passthrough tap. A negative width means 1×1, others 3×3.
@@ -78,7 +78,7 @@ class ResNet(nn.Module):
 
 def load_resnet(name: str) -> tuple[ResNet, Stages]:
     """Copies a pretrained ResNet from the Hugging Face hub or from a local folder."""
-    model, _, _ = load_model(name, None)
+    model, found, revision = load_model(name, None)
     config, unfit = model.config, f"{name}: must be a ResNet of basic blocks, such as 18 or 34"
     if config.model_type != "resnet" or config.layer_type != "basic" or len(config.depths) < 3:
         raise DassError(unfit)
@@ -97,6 +97,20 @@ def load_resnet(name: str) -> tuple[ResNet, Stages]:
             torch.testing.assert_close(ours(probe), output.hidden_states[3], rtol=1e-3, atol=1e-3)
     except (RuntimeError, AssertionError) as error:
         raise DassError(unfit) from error
+    with loading(name) as transformers:
+        has_processor = transformers.utils.cached_file(
+            found,
+            "preprocessor_config.json",
+            revision=revision,
+            _raise_exceptions_for_missing_entries=False,
+        )
+    if has_processor:
+        (channels, mean, deviation), _ = measure_processor(found, revision, 224)
+        # The first convolution takes over the order of the channels, so a run needs no processor.
+        order, first = torch.tensor(channels).argsort(), layers(ours)[0].get_parameter("weight")
+        first.data = first.data[:, order]
+        for buffer, levels in ((ours.mean, mean), (ours.deviation, deviation)):
+            buffer.copy_(torch.tensor(levels)[order].view(3, 1, 1) / 255)
     return ours, stages
 
 

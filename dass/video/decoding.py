@@ -7,31 +7,31 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import av
-import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
-from numpy.typing import NDArray
 from PIL import Image, ImageSequence
 
 from dass.data import limits, video_files
-from dass.data.video_files import MAX_PIXELS, read_picture
+from dass.data.origins import COLOURS
+from dass.data.video_files import read_picture
 from dass.errors import DassError
 from dass.video.clock import Item, Timed, timed
+from dass.video.colours import Converter, check_size, depends_on_version
+from dass.video.colours import Picture as Picture
+from dass.video.packets import DamageError, is_repeat, shown_frames, stamp_of
 
-# (height, width, RGB)
-Picture = NDArray[np.uint8]
 # The item is a function that converts the frame to RGB, so that skipping a frame is cheap.
 Frame = Timed[Callable[[], Picture]]
+_Part = TypeVar("_Part", av.VideoFrame, "av.Packet[av.VideoStream]")
 
 # Only containers that cannot refer to another file or a URL. FFmpeg goes by content, not by suffix.
-_CONTAINERS = "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts,mxf,dv,gif,yuv4mpegpipe,h264,hevc,nut,ivf"
+_CONTAINERS = (
+    "mov,matroska,avi,asf,flv,ogg,mpeg,mpegts,mxf,dv,gif,yuv4mpegpipe,nut,ivf,"
+    "h264,hevc,mpegvideo,m4v"
+)
 _OPTIONS = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
-# With FFmpeg's default flags, a scaled frame comes out one grey level darker.
-_SCALING = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _SLACK_SECONDS = 0.5
 _DAMAGED = "is damaged or cut short; re-encode it with ffmpeg to keep the readable part"
 
@@ -45,11 +45,14 @@ class Extent(NamedTuple):
         return self.frames / self.seconds
 
 
-def open_video(path: Path, fps: float | None = None) -> "VideoSource":
-    """`fps` is the frame rate of a folder of images, or of a file that states none."""
+def open_video(path: Path, fps: float | None = None, colours: int = COLOURS) -> "VideoSource":
+    """`fps` is the frame rate of a folder of images, or of a file that states none.
+
+    `colours` is the version of the colour conversion.
+    """
     video_files.check_local(path)
     if not path.is_dir():
-        return VideoFile(path, fps)
+        return VideoFile(path, fps, colours)
     if fps is None:
         raise DassError(f"{path}: a folder of images has no timestamps; pass --fps, its frame rate")
     return ImageFolder(path, fps)
@@ -65,8 +68,10 @@ def read_pictures(path: Path) -> Iterator[Picture]:
 
 
 class VideoFile:
-    def __init__(self, path: Path, fps: float | None = None) -> None:
-        self.path, self.fps = path, fps
+    def __init__(self, path: Path, fps: float | None = None, colours: int = COLOURS) -> None:
+        self.path, self.fps, self._version = path, fps, colours
+        # The version of the colour conversion, once a decoded frame has depended on it.
+        self.colours: int | None = None
         if fps is None:
             # Refuse now, also if the frames will not be read because their features exist.
             _ = self._even_step
@@ -105,11 +110,8 @@ class VideoFile:
     def extent(self) -> Extent:
         """Counts the packets without decoding them. The decoder may give a few frames fewer."""
         with self._opened() as (container, stream):
-            stamps = (
-                (None, None if packet.pts is None else float(packet.pts * packet.time_base))
-                for packet in container.demux(stream)
-                if packet.size and not packet.is_discard
-            )
+            packets = (p for p in container.demux(stream) if p.size or is_repeat(p))
+            stamps = _restamped(container, ((p, stamp_of(p)) for p in packets if not p.is_discard))
             frames, seconds = 0, 0.0
             for each in self._timed(stamps, _frame_seconds(stream)):
                 frames, seconds = frames + 1, each.end
@@ -121,11 +123,14 @@ class VideoFile:
     def frames(self) -> Iterator[Frame]:
         """Decodes from the start every time, because a seek can only land on a key frame."""
         with self._opened() as (container, stream):
-            last = None
-            for last in self._timed(
-                self._decoded(container, stream), _frame_seconds(stream), _start_time(container)
-            ):
-                yield last
+            stamped = _restamped(container, shown_frames(self._opened))
+            step, zero = _frame_seconds(stream), _start_time(container)
+            last, convert, aspect = None, None, float(stream.sample_aspect_ratio or 1)
+            for last in self._timed(stamped, step, zero):
+                convert = convert or Converter(self.path, last.item, aspect, self._version)
+                if depends_on_version(last.item):
+                    self.colours = self._version
+                yield Timed(functools.partial(convert, last.item), last.start, last.end)
             if last is None:
                 raise DassError(f"{self.path}: has no frame that can be decoded")
             stated = 0.0 if self._even_step else _header_seconds(container, stream)
@@ -135,22 +140,6 @@ class VideoFile:
                     "header; it may be cut short",
                     stacklevel=1,
                 )
-
-    def _decoded(
-        self, container: InputContainer, stream: av.VideoStream
-    ) -> Iterator[tuple[Callable[[], Picture], float | None]]:
-        # Without "explode", the decoder conceals damage silently.
-        stream.codec_context.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
-        stream.codec_context.thread_type = "AUTO"
-        # Joined transport streams have a packet marked as damaged at each seam.
-        convert, has_seams = None, container.format.name == "mpegts"
-        for packet in container.demux(stream):
-            frames = packet.decode()
-            if (packet.is_corrupt and not has_seams) or any(f.is_corrupt for f in frames):
-                raise DassError(f"{self.path}: {_DAMAGED}")
-            for frame in frames:
-                convert = convert or _Converter(self.path, frame, stream)
-                yield functools.partial(convert, frame), frame.time
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
@@ -167,18 +156,24 @@ class VideoFile:
                 streams = [s for s in opened.streams.video if not s.disposition & cover]
                 if not streams or streams[0].codec_context is None:
                     raise DassError(f"{self.path}: has no video stream that can be decoded")
-                _check_size(self.path, streams[0].width, streams[0].height)
+                check_size(self.path, streams[0].width, streams[0].height)
                 problem = _DAMAGED
                 yield opened, streams[0]
-        except av.FFmpegError as error:
+        except (av.FFmpegError, DamageError) as error:
             raise DassError(f"{self.path}: {problem}") from error
         except OSError as error:
             raise DassError(f"{self.path}: {error.strerror}") from error
 
 
-def _check_size(path: Path, width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise DassError(f"{path}: has frames past the limit of 8192 × 8192")
+def _restamped(
+    container: InputContainer, stamped: Iterable[tuple[_Part, float | None]]
+) -> Iterator[tuple[_Part, float | None]]:
+    """Adds up the durations in bare MPEG-1 or MPEG-2, for which FFmpeg's timestamps have gaps."""
+    is_bare, time = container.format.name == "mpegvideo", 0.0
+    for part, stamp in stamped:
+        yield part, time if is_bare else stamp
+        if is_bare:
+            time += float((part.duration or 0) * (part.time_base or 0))
 
 
 def _has_placeholder_times(path: Path, container: str) -> bool:
@@ -209,6 +204,9 @@ def _frame_seconds(stream: av.VideoStream) -> float:
 def _header_seconds(container: InputContainer, stream: av.VideoStream) -> float:
     if container.format.name == "avi":
         return stream.frames * float(stream.time_base or 0)
+    if container.format.name in ("mpegvideo", "m4v"):
+        # FFmpeg only estimates the duration of a bare stream, from its bit rate.
+        return 0.0
     if stream.duration and stream.time_base and "matroska" not in container.format.name:
         return float(stream.duration * stream.time_base)
     # Matroska's duration covers the longest track, which may be sound. Use the video track's tag.
@@ -219,41 +217,9 @@ def _header_seconds(container: InputContainer, stream: av.VideoStream) -> float:
     return 0.0
 
 
-class _Converter:
-    """Converts frames to RGB, with the size and rotation of the first frame."""
-
-    def __init__(self, path: Path, first: av.VideoFrame, stream: av.VideoStream) -> None:
-        self.path, self.reformatter = path, VideoReformatter()
-        self.width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
-        self.height = first.height
-        _check_size(path, self.width, self.height)
-        matrix = first.side_data.get("DISPLAYMATRIX")
-        # The point (x, y) is shown at (ax + cy, bx + dy).
-        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5] if matrix else (1, 0, 0, 0, 1)
-        self.transposed = abs(b) > abs(a)
-        self.steps = [-1 if v < 0 else 1 for v in ((b, c) if self.transposed else (d, a))]
-
-    def __call__(self, frame: av.VideoFrame) -> Picture:
-        is_hdr = frame.color_trc in _HDR
-        scales = (frame.width, frame.height) != (self.width, self.height)
-        try:
-            picture = self.reformatter.reformat(
-                frame,
-                self.width,
-                self.height,
-                "rgb24",
-                interpolation=_SCALING if scales else None,
-                dst_color_trc=ColorTrc.BT709 if is_hdr else None,
-                dst_color_primaries=ColorPrimaries.BT709 if is_hdr else None,
-                threads=1,
-            ).to_ndarray()
-        except av.FFmpegError as error:
-            raise DassError(f"{self.path}: its pixel format cannot be converted to RGB") from error
-        picture = picture.swapaxes(0, 1) if self.transposed else picture
-        return np.ascontiguousarray(picture[:: self.steps[0], :: self.steps[1]], np.uint8)
-
-
 class ImageFolder:
+    colours = None
+
     def __init__(self, path: Path, fps: float) -> None:
         self.path, self.fps, self.images = path, fps, video_files.images_in(path)
         if not self.images:

@@ -1,5 +1,6 @@
 """Extracts the features of video files into a data set's folder."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from dass.data.options import ReadOptions
-from dass.data.origins import Origin, difference, read_origin, write_origin
+from dass.data.origins import COLOURS, OLD_COLOURS, Origin, difference, read_origin, write_origin
 from dass.data.video_files import find_videos
 from dass.errors import DassError
 from dass.files import locked, replacing, visible_files
@@ -56,12 +57,11 @@ def extract(
     found = find_videos(map(Path, [videos] if isinstance(videos, Path | str) else videos))
     extractor, folder = extractor or Extractor(), Path(out) / "features"
     with locked(folder, "extracting"):
-        if not overwrite:
-            _check_same_settings(folder, extractor, fps)
+        colours = COLOURS if overwrite else _check_folder(folder, extractor, fps)
         for name, path in found.items():
             target = folder / f"{name}.npy"
             try:
-                video = open_video(path, fps)
+                video = open_video(path, fps, colours)
                 if not overwrite and _is_done(video, target):
                     result.kept.append(target)
                     continue
@@ -72,11 +72,19 @@ def extract(
             else:
                 result.written.append(target)
                 monitor.noted(f"{target}: {origin.channels} × {len(origin.picked)}")
+                if origin.colours == OLD_COLOURS:
+                    warnings.warn(
+                        f"{path}: is HDR or untagged HD, and was read with the wrong colours of "
+                        "dass 0.5.0, like the folder's other videos; to correct them, extract "
+                        "every video again with --overwrite",
+                        stacklevel=1,
+                    )
     return result
 
 
-def _check_same_settings(folder: Path, extractor: Extractor, fps: float | None) -> None:
-    advice = "choose another --out, or pass --overwrite"
+def _check_folder(folder: Path, extractor: Extractor, fps: float | None) -> int:
+    """Refuses features with other settings. Returns the colour conversion that the folder has."""
+    advice, colours = "choose another --out, or pass --overwrite", set()
     for path in (path for path in visible_files(folder) if path.suffix == ".npy"):
         if (origin := read_origin(path)) is None:
             raise DassError(f"{path}: was not made by dass extract; {advice}")
@@ -85,6 +93,8 @@ def _check_same_settings(folder: Path, extractor: Extractor, fps: float | None) 
             cause = f"--fps {origin.resampled_to:g}" if origin.resampled_to else "no --fps"
         if cause:
             raise DassError(f"{path}: was made with {cause}; {advice}")
+        colours.add(origin.colours or 0)
+    return max(colours, default=0) or COLOURS
 
 
 def _is_done(video: VideoSource, target: Path) -> bool:

@@ -74,7 +74,7 @@ class Extractor:
         device: str | torch.device | None = None,
     ) -> "Extractor":
         """Rebuilds the extractor that had these `settings`. Pass `weights` if its files moved."""
-        given = {key: value for key, value in settings.items() if key != "digest"}
+        given = {key: value for key, value in settings.items() if key not in ("digest", "scaling")}
         if weights:
             given |= {"weights": weights} if "weights" in given else {"backbone": str(weights[0])}
         if not given.get("weights", given["backbone"]):
@@ -83,6 +83,8 @@ class Extractor:
             if Path(place).is_absolute() and not Path(place).exists():
                 raise DassError(f"{place}: the run's backbone is no longer there; pass --weights")
         extractor = Extractor(**given, device=device)
+        if isinstance(extractor.backbone, HubBackbone):
+            extractor.backbone.scale_by(settings.get("scaling"))
         if cause := difference(extractor.settings, settings):
             raise DassError(f"the run's features cannot be reproduced with {cause}")
         return extractor
@@ -131,4 +133,5 @@ class Extractor:
             np.array(times),
             np.array(picked),
             fps,
+            video.colours,
         )

@@ -1,7 +1,8 @@
 """Frame features from a pretrained model on the Hugging Face hub or in a local folder."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 import dass_kernels
 from dass.errors import DassError, one_line
-from dass.pretrained import digest_of, load_model, loading
+from dass.pretrained import digest_of, load_model, loading, measure_processor
 from dass.video.decoding import Picture
 from dass.video.flow import DIS, Field, with_flow
 from dass.video.pipeline import Batch, as_batch, batched, channels_first, resized
@@ -35,24 +36,31 @@ class HubBackbone:
         if device.type == "cpu" and dass_kernels.explain().backend == "cpu":
             for layer in (m for m in network.modules() if type(m) is nn.Linear):
                 layer.__class__ = _FusedLinear
-        self.size = size or _own_size(processing)
         # X-CLIP attends across the frames of a clip of this length. Image models have none.
         self.clip: int = getattr(network.config, "num_frames", 1)
-        mean, deviation = processing.get("image_mean", 0.5), processing.get("image_std", 0.5)
-        if not processing.get("do_normalize", True):
-            mean, deviation = 0.0, 1.0
-        self.mean, self.deviation = (
-            255 * torch.tensor(values, device=device).view(-1, 1, 1) for values in (mean, deviation)
-        )
-        self.channels = self._probe(name) * (1 + motion)
-        scaling = {"/mean": self.mean, "/deviation": self.deviation}
-        self.settings = {
+        self.stated = stated = _stated_scaling(processing, device)
+        scaling, own_size = _preprocessing(name, revision, _stated_size(processing), stated)
+        self.size = size or own_size
+        self.settings: dict[str, Any] = {
             "backbone": name,
             "revision": revision,
-            "digest": digest_of(dict(network.named_parameters()) | scaling),
+            "digest": digest_of(dict(network.named_parameters()) | stated._asdict()),
             "motion": motion,
             "size": self.size,
         }
+        self.scale_by(scaling)
+        self.channels = self._probe(name) * (1 + motion)
+
+    def scale_by(self, scaling: Mapping[str, Any] | None) -> None:
+        """Sets the input's `Scaling`. None means the stated mean and deviation, as in 0.5.0."""
+        self.settings.pop("scaling", None)
+        self.order, (self.mean, self.deviation) = [0, 1, 2], self.stated
+        if scaling:
+            self.settings["scaling"], self.order = scaling, scaling["channels"]
+            self.mean, self.deviation = (
+                torch.tensor(scaling[key], device=self.device).view(3, 1, 1)
+                for key in ("mean", "deviation")
+            )
 
     def prepare(self, pictures: Iterable[Picture]) -> Iterator[Batch]:
         # Squeeze the whole frame, because a crop would lose what happens at the sides.
@@ -70,6 +78,7 @@ class HubBackbone:
         frames = len(x)
         if missing := -frames % self.clip:
             x = torch.cat([x, x[-1:].expand(missing, -1, -1, -1)])
+        x = x if self.order == [0, 1, 2] else x[:, self.order]
         output = self.network(pixel_values=(x - self.mean) / self.deviation)
         states: Tensor = output.last_hidden_state[:frames]
         if states.ndim == 4:
@@ -109,7 +118,41 @@ def as_picture(field: Field) -> Picture:
     return np.asarray(np.rint(255 * levels), np.uint8)
 
 
-def _own_size(processing: dict[str, Any]) -> int:
+class _Stated(NamedTuple):
+    mean: Tensor
+    deviation: Tensor
+
+
+def _stated_scaling(processing: dict[str, Any], device: torch.device) -> _Stated:
+    """Reads the processor's settings file, which tells the whole of it for most models."""
+    stated = processing.get("image_mean", 0.5), processing.get("image_std", 0.5)
+    if not processing.get("do_normalize", True):
+        stated = 0.0, 1.0
+    return _Stated(*(255 * torch.tensor(values, device=device).view(-1, 1, 1) for values in stated))
+
+
+def _preprocessing(
+    name: str, revision: str | None, size: int, stated: _Stated
+) -> tuple[dict[str, Any] | None, int]:
+    """Returns the processor's scaling, or None if it equals the stated one, and its size."""
+    try:
+        scaling, size = measure_processor(name, revision, size)
+    except DassError as error:
+        cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+        warnings.warn(
+            f"{name}: its image processor cannot be followed, so only its stated mean and "
+            f"deviation are applied: {one_line(cause)}",
+            stacklevel=1,
+        )
+        return None, size
+    is_stated = scaling.channels == [0, 1, 2] and all(
+        np.allclose(own, values.flatten().tolist(), rtol=1e-4, atol=1e-4)
+        for own, values in zip(scaling[1:], stated, strict=True)
+    )
+    return None if is_stated else scaling._asdict(), size
+
+
+def _stated_size(processing: dict[str, Any]) -> int:
     cropped = processing.get("do_center_crop") and processing.get("crop_size")
     size = cropped or processing.get("size") or 224
     if isinstance(size, dict):

@@ -11,7 +11,7 @@ import torch
 
 from dass.data.features import Features
 from dass.data.options import FRAMES_FIRST, ReadOptions
-from dass.data.origins import Extraction
+from dass.data.origins import COLOURS, Extraction
 from dass.data.video_files import find_videos, is_one_video
 from dass.errors import DassError
 from dass.inference.files import Outputs
@@ -69,7 +69,7 @@ class VideoReader:
         Returns:
             The (channels, frames) features, held in an unnamed temporary file.
         """
-        video = open_video(Path(path), ReadOptions(fps=fps).fps)
+        video = open_video(Path(path), ReadOptions(fps=fps).fps, self.extraction.colours or COLOURS)
         rate = self.extraction.resampled_to or self.extraction.resampling(video.extent.fps)
         self._check_length(expected_vectors(video, rate), path)
         with tempfile.TemporaryFile() as file:

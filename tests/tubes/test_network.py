@@ -1,4 +1,5 @@
 import math
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -140,6 +141,21 @@ def test_boxes_move_with_their_pixels(data, config):
         extent = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
         np.testing.assert_allclose(64 * truth.boxes[0], extent, atol=1)
         assert ["dark", "bright"][truth.classes[0]] == video.tubes[key >= 12].label
+
+
+@pytest.mark.parametrize("kind", ["ConvNext", "MobileViT"])
+def test_a_pretrained_backbone_sees_what_its_own_processor_gives(resnet, tmp_path, kind):
+    import transformers
+
+    folder = shutil.copytree(resnet, tmp_path / "model")
+    settings = {"image_mean": [0.1, 0.2, 0.3], "do_resize": False, "do_center_crop": False}
+    processor = getattr(transformers, f"{kind}ImageProcessorPil")(**settings)
+    processor.save_pretrained(folder)
+    picture = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    model = transformers.AutoModel.from_pretrained(folder)
+    own = model(**processor(picture, return_tensors="pt"), output_hidden_states=True)
+    ours = load_resnet(str(folder))[0](torch.tensor(picture).permute(2, 0, 1)[None] / 255)
+    torch.testing.assert_close(ours, own.hidden_states[3], rtol=1e-4, atol=1e-4)
 
 
 def test_a_pretrained_backbone_keeps_its_early_layers(resnet, tmp_path):

@@ -15,7 +15,8 @@ def save_backbone(folder, seed=0):
     )
     transformers.Dinov2Model(config).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(
-        '{"size": 32, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.25, 0.3]}'
+        '{"size": 32, "crop_size": 32, "image_mean": [0.4, 0.5, 0.6], '
+        '"image_std": [0.2, 0.25, 0.3]}'
     )
     return folder
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from dass import DassError
 from dass.data.video_files import find_videos
-from dass.video import decoding
+from dass.video import colours, decoding
 from dass.video.clock import timed
 from dass.video.decoding import open_video
 from testing.films import HEIGHT, WIDTH, bare_h264, numbered, numbers, sliding, write_film
@@ -168,14 +168,14 @@ def test_frames_keep_the_first_size_when_the_stream_changes_its_own(tmp_path):
     assert numbers(shown) == list(range(6)) and {p.shape for p in shown} == {(HEIGHT, WIDTH, 3)}
 
 
-def flat_yuv(rgb, red, blue, full_range, bits=8):
+def flat_yuv(rgb, red, blue, full_range, bits=8, size=(WIDTH, HEIGHT)):
     """By the standards' formulas, from values in 0 to 1."""
     luma = red * rgb[0] + (1 - red - blue) * rgb[1] + blue * rgb[2]
     chroma = (rgb[2] - luma) / (2 - 2 * blue), (rgb[0] - luma) / (2 - 2 * red)
     levels = [255 * luma, *(128 + 255 * c for c in chroma)]
     if not full_range:
         levels = [16 + 219 * luma, *(128 + 224 * c for c in chroma)]
-    frame = av.VideoFrame(WIDTH, HEIGHT, "yuv444p" if bits == 8 else "yuv444p10le")
+    frame = av.VideoFrame(*size, "yuv444p" if bits == 8 else "yuv444p10le")
     for plane, level in zip(frame.planes, levels, strict=True):
         values = np.frombuffer(plane, np.uint8 if bits == 8 else np.uint16)
         values[:] = round(level * 2 ** (bits - 8))
@@ -209,6 +209,49 @@ def test_hdr_is_mapped_to_the_usual_range(tmp_path, curve, white):
     tags = {"colorspace": 9, "color_primaries": 9, "color_trc": curve, "color_range": 1}
     (shown,) = pictures(tagged(tmp_path / "a.mp4", frame, **tags))
     assert shown.min() > 210 and np.ptp(shown) <= 3
+
+
+def hdr(path, signal, curve, primaries=9):
+    frame = flat_yuv(np.broadcast_to(signal, 3), 0.2627, 0.0593, full_range=False, bits=10)
+    tags = {"colorspace": 9, "color_primaries": primaries, "color_trc": curve, "color_range": 1}
+    return pictures(tagged(path, frame, **tags))[0][10, 10]
+
+
+@pytest.mark.parametrize(
+    ("curve", "signals"), [(16, [0.58, 0.65, 0.75, 0.9]), (18, [0.75, 0.83, 0.92, 1])]
+)
+def test_hdr_keeps_highlights_apart(tmp_path, curve, signals):
+    assert (np.diff([int(hdr(tmp_path / "a.mp4", s, curve)[1]) for s in signals]) >= 3).all()
+
+
+@pytest.mark.parametrize("curve", [16, 18], ids=["pq", "hlg"])
+def test_hdr_gives_back_the_sdr_colour_that_it_holds(tmp_path, curve):
+    """The colour is put into HDR by the formulas of BT.2087 and BT.2100."""
+    colour = np.array([180, 70, 110])
+    to_2020 = [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]
+    nits = 203 * (to_2020 @ (colour / 255) ** 2.4)
+    power = (nits / 10_000) ** 0.1593017578125
+    signal = ((0.8359375 + 18.8515625 * power) / (1 + 18.6875 * power)) ** 78.84375
+    if curve == 18:
+        scene = nits / 1000 * (nits @ [0.2627, 0.678, 0.0593] / 1000) ** (-0.2 / 1.2)
+        upper = 0.17883277 * np.log((12 * scene - 0.28466892).clip(1e-9)) + 0.55991073
+        signal = np.where(scene <= 1 / 12, np.sqrt(3 * scene), upper)
+    np.testing.assert_allclose(hdr(tmp_path / "a.mp4", signal, curve), colour, atol=3)
+
+
+@pytest.mark.parametrize(
+    ("size", "tags", "matrix"),
+    [
+        ((1280, 16), {}, (0.2126, 0.0722)),
+        ((16, 720), {"color_range": 2}, (0.2126, 0.0722)),
+        ((720, 576), {}, (0.299, 0.114)),
+        ((1280, 16), {"colorspace": 6}, (0.299, 0.114)),
+    ],
+)
+def test_without_a_tag_the_size_decides_the_matrix(tmp_path, size, tags, matrix):
+    frame = flat_yuv(np.array([230, 40, 90]) / 255, *matrix, "color_range" in tags, size=size)
+    (shown,) = pictures(tagged(tmp_path / "a.mp4", frame, **tags))
+    np.testing.assert_allclose(shown[10, 10], [230, 40, 90], atol=3)
 
 
 def test_a_wrong_count_in_the_header_is_not_believed(tmp_path):
@@ -251,7 +294,7 @@ def test_sound_alone_is_refused(tmp_path):
 
 
 def test_frames_past_the_limit_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_PIXELS", HEIGHT * WIDTH - 1)
+    monkeypatch.setattr(colours, "MAX_PIXELS", HEIGHT * WIDTH - 1)
     with pytest.raises(DassError, match="past the limit"):
         pictures(write_film(tmp_path / "a.mp4", numbered(2)))
 

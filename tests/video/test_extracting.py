@@ -65,7 +65,7 @@ def test_other_kinds_of_model_give_the_same_features_each_time(videos, tmp_path,
         config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 32], depths=[1, 1])
         model = transformers.ResNetForImageClassification(config)
     model.save_pretrained(tmp_path / "model")
-    (tmp_path / "model/preprocessor_config.json").write_text('{"size": {"height": 32}}')
+    (tmp_path / "model/preprocessor_config.json").write_text('{"size": 32, "crop_size": 32}')
     first = Extractor(str(tmp_path / "model"))
     (one,) = extract(videos / "a.mp4", tmp_path / "1", first).written
     (two,) = extract(videos / "a.mp4", tmp_path / "2", Extractor.like(first.settings)).written

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.image import imread
 
 from dass import DassError, load
 from dass.data import DataSet, ReadOptions
@@ -193,6 +194,8 @@ def test_a_stored_record_of_features_opens():
     origin = read_origin(Path(__file__).with_name("stored") / "format_1.npy")
     assert (origin.fps, origin.video_fps, origin.extractor["size"]) == (12.5, 25, 32)
     assert origin.vector_of_each_frame().tolist() == [0, 0, 1, 1, 2]
+    newer = read_origin(Path(__file__).with_name("stored") / "format_2.npy")
+    assert (origin.colours, newer.colours, newer.fps) == (1, 2, 25)
 
 
 def test_render_keeps_frames_and_times_and_draws_the_labels_and_a_moving_mark(tmp_path):
@@ -300,3 +303,19 @@ def test_a_video_too_long_for_global_attention_is_refused_at_once(root, tmp_path
         predictor.segments(video)
     with pytest.raises(DassError, match="global attention takes 31"):
         predictor.predictor.segments(features)
+
+
+def test_a_run_gives_a_class_one_colour_everywhere(dass, root):
+    """Red comes second among the classes, and this video has nothing else."""
+    video = write_film(root / "red.mp4", coloured(["red"] * 20))
+    red, first = (class_colours(["blue", "red"])[name] for name in ("red", "blue"))
+    dass("predict", root / "run", video, "--out", root / "a.png", "--timeline", root / "b.png")
+    for name in "ab":
+        pixels = imread(root / f"{name}.png")
+        assert [(np.abs(pixels - c).max(2) < 0.01).any() for c in (red, first)] == [True, False]
+    shutil.rmtree(root / "run/predictions")
+    write_atomically(root / "run/predictions/red.txt", "red\n" * 20)
+    for labels in ("run", "run/predictions", "run/predictions/red.txt"):
+        dass("render", root / labels, video, "--out", root / "out.mp4", "--overwrite")
+        picture = next(open_video(root / "out.mp4").frames()).item()
+        np.testing.assert_allclose(picture[-12, 300], 255 * np.array(red[:3]), atol=8)
