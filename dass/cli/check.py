@@ -44,7 +44,8 @@ def _print_summary(checked: checking.Checked) -> None:
     results.print(
         f"{len(lengths)} videos, {checked.channels} channels, {len(checked.classes)} classes.\n"
         f"Frames: {sum(lengths):,} in all; {min(lengths):,} to {max(lengths):,} a video, median "
-        f"{statistics.median(lengths):,.0f}.\nTraining and test videos by split: {splits}."
+        f"{statistics.median(lengths):,.0f}.\nTraining and test videos by split: {splits}. "
+        f"Folds: {checked.folds}."
     )
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     table.add_column("Class", overflow="fold")

@@ -33,6 +33,7 @@ class Checked:
         lengths: The number of frames, by video name.
         classes: A summary of each class, in the mapping's order.
         splits: The numbers of training and test videos, by split number.
+        folds: How the splits were made: "supplied", "by video" or "by subject".
     """
 
     problems: list[str]
@@ -41,6 +42,7 @@ class Checked:
     lengths: dict[str, int]
     classes: list[ClassSummary]
     splits: dict[int, tuple[int, int]]
+    folds: str
 
 
 def check(root: Path | str, *, on_progress: OnProgress | None = None, **options: Any) -> Checked:
@@ -77,6 +79,7 @@ def check(root: Path | str, *, on_progress: OnProgress | None = None, **options:
         {name: len(video.labels) for name, video in data.videos.items()},
         classes,
         {number: (len(fold.train), len(fold.test)) for number, fold in data.folds.items()},
+        data.division.describe(),
     )
 
 
@@ -84,11 +87,12 @@ def _notes(data: DataSet, videos_by_class: list[set[str]]) -> list[str]:
     notes = []
     if data.makes_mapping:
         notes.append("There is no mapping.txt; training will write one with these classes.")
-    if data.makes_splits:
+    if data.division.is_new:
         notes.append(
-            "There are no splits; training will write the ones shown. Pass --group-by to keep "
-            "each subject's videos in one fold."
+            "There are no splits; training will write the ones shown. --group-by says which "
+            "videos belong to one subject."
         )
+    notes += data.division.describe_additions("Training will add")
     if not data.problems.found:
         for number, fold in data.folds.items():
             pairs = zip(data.classes.names, videos_by_class, strict=True)

@@ -85,9 +85,18 @@ def _check_class(name: str, count: int, where: str) -> None:
         raise DassError(f"{where}: there are more classes than the limit of {MAX_CLASSES:,}")
 
 
+def mapping_text(names: Sequence[str]) -> str:
+    return "".join(f"{index} {quote(name)}\n" for index, name in enumerate(names))
+
+
 def write_mapping(path: Path, names: Sequence[str]) -> None:
-    lines = (f"{index} {quote(name)}\n" for index, name in enumerate(names))
-    write_atomically(path, "".join(lines))
+    write_atomically(path, mapping_text(names))
+
+
+def class_order(name: str) -> tuple[bool, str]:
+    """Sorts background first, then the others by name."""
+    name = loosen(name)
+    return name != "background", name.zfill(9 * name.isdigit())
 
 
 def clean_name(cell: str) -> str:
@@ -106,9 +115,7 @@ def classes_of(files: Iterable[tuple[Path, Sequence[Span]]], source: str) -> Cla
         for span in spans:
             spellings[loosen(span.label)][span.label] += 1
             _check_class(span.label, len(spellings), f"{path}, {span.where}")
-    order = sorted(
-        spellings, key=lambda name: (name != "background", name.zfill(9 * name.isdigit()))
-    )
+    order = sorted(spellings, key=class_order)
     return ClassNames([spellings[name].most_common(1)[0][0] for name in order], source)
 
 

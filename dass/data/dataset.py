@@ -1,23 +1,16 @@
 """A data set's classes, splits and videos. Every file is checked as it is read."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dass.data import splits
-from dass.data.classes import (
-    ClassNames,
-    class_of,
-    classes_of,
-    read_mapping,
-    resolve_labels,
-    write_mapping,
-)
+from dass.data.classes import ClassNames, class_of, classes_of, read_mapping, resolve_labels
 from dass.data.columns import chosen_by_user, find_non_features
+from dass.data.division import Division
 from dass.data.feature_files import FeatureFile, open_features
 from dass.data.features import Features, Scratch
 from dass.data.folder import DataFolder, Problems
@@ -120,7 +113,8 @@ def read_split(
 class DataSet:
     """A folder of features and labels, read and checked.
 
-    A missing mapping or missing splits are made in memory, and written only by `save`.
+    A missing mapping or missing splits are made in memory, and written only by `save`. So are the
+    places of new videos in splits that DASS made.
 
     Args:
         root: The data set's folder.
@@ -131,14 +125,14 @@ class DataSet:
             `test_only`, for testing.
         channels, columns: Those of a trained run, which feature tables must then give. By default
             the columns are chosen from the tables.
+        additions: Those of an earlier run or study. Videos that were labelled since are left out.
         collect_problems: Whether to list problems in `problems.found` instead of raising the first.
         on_progress: Called with (steps done, steps in all) as the files are read.
 
     Attributes:
         videos: The videos that were read, by name.
         folds: The names of the training and test videos, by split number.
-        numbers: The numbers of all the splits, including those that were not read.
-        groups: Each video's subject, from `options.group_by`; without it, the video's own name.
+        division: How the videos are divided, and how that came about.
         classes: The classes; `classes.names` lists them in order.
         channels: The length of a frame's feature vector.
         fps: The features' frame rate, or None if it is unknown or differs between videos.
@@ -156,6 +150,7 @@ class DataSet:
         whole: bool = False,
         channels: int | None = None,
         columns: list[str] | None = None,
+        additions: Collection[str] | None = None,
         collect_problems: bool = False,
         on_progress: OnProgress | None = None,
     ) -> None:
@@ -164,39 +159,31 @@ class DataSet:
         self.folder = DataFolder(self.root, options, self.problems)
         self.notes: list[str] = []
         self.videos: dict[str, Video] = {}
-        self.folds: dict[int, Fold] = {}
-        self.groups: dict[str, str] = {}
         self.classes, self.channels, self.fps = ClassNames([], ""), 0, options.fps
         self.columns, self._run_channels = columns, channels or (columns and len(columns)) or None
         self._left_out: dict[str, str] = {}
         self.extraction: Extraction | None = None
-        self.mapping = self.root / "mapping.txt"
-        self.makes_mapping = not self.mapping.exists()
-        self.makes_splits = not any((self.root / "splits").glob("*"))
-        self.numbers = splits.listed_splits(self.root)
-
+        self.division = division = Division(
+            self.root, self.folder, self.problems, numbers, test_only, whole, additions
+        )
+        self.makes_mapping = not (self.root / "mapping.txt").exists()
         if not self.makes_mapping:
             with self.problems.catch():
-                self.classes = read_mapping(self.mapping)
-        with self.problems.catch():
-            self.groups = splits.read_groups(options.group_by, self.folder.videos)
-        for name in self.folder.without_features if self.makes_splits else ():
-            with self.problems.catch():
-                self.folder.features.find(name, str(self.folder.labels.paths[name][0]))
-        if self.makes_splits and whole:
-            fold = Fold([], self.folder.videos) if test_only else Fold(self.folder.videos, [])
-            self.folds = dict.fromkeys(numbers or [1], fold)
-        elif self.makes_splits:
-            with self.problems.catch():
-                self.folds = splits.make_folds(self.root, self.groups, options.folds, numbers or ())
-                self.numbers = list(self.folds)
-        else:
-            self._read_folds(numbers, test_only)
+                self.classes = division.classes_in_use(read_mapping(self.root / "mapping.txt"))
+        # New videos may add classes to a mapping that DASS made.
+        is_own = division.made and division.made.classes == self.classes.names
+        self._brought: dict[str, list[str]] = {v: [] for v in division.new if is_own}
         wanted = [n for k in numbers or self.folds for part in self.folds.get(k, ()) for n in part]
         # A mapping that is made must have the classes of every video.
-        if self.makes_mapping or self.makes_splits or collect_problems:
+        if self.makes_mapping or division.is_new or collect_problems:
             wanted += self.folder.videos
         self._read_videos(list(dict.fromkeys(wanted)), on_progress)
+        digests = {name: video.stored.digest for name, video in self.videos.items()}
+        self.notes += division.settle(digests, self._brought)
+
+    @property
+    def folds(self) -> dict[int, Fold]:
+        return self.division.folds
 
     def split(self, number: int) -> Split:
         """Returns the videos of a split that was read."""
@@ -208,50 +195,9 @@ class DataSet:
         Returns:
             A line for the user about each thing that was written.
         """
-        written = []
-        if self.makes_mapping:
-            write_mapping(self.mapping, self.classes.names)
-            written.append(f"Wrote {self.mapping}, with {len(self.classes.names)} classes.")
-        if self.makes_splits:
-            splits.write_folds(self.root, self.folds)
-            hint = "--group-by would keep each subject's videos in one fold"
-            by = "subject" if self.options.group_by else f"video; {hint}"
-            written.append(f"Wrote {self.root / 'splits'}: {len(self.folds)} folds by {by}.")
-        self.makes_mapping = self.makes_splits = False
+        written = self.division.save(self.classes.names, self.makes_mapping)
+        self.makes_mapping = False
         return written
-
-    def _read_folds(self, numbers: Sequence[int] | None, test_only: bool) -> None:
-        where = self.root / "splits"
-        if self.options.folds not in (None, len(self.numbers)):
-            self.problems.add(
-                f"{where}: has {len(self.numbers)} splits, not {self.options.folds} as "
-                "--folds asks; move the folder away to have new splits made"
-            )
-        for number in numbers or self.numbers or [1]:
-            train = {} if test_only else self._read_list("train", number)
-            test = self._read_list("test", number)
-            trained = {self.groups.get(name, name): name for name in train}
-            for name, at in test.items():
-                if name in train:
-                    self.problems.add(f"{at}: {name} is in the training list too")
-                elif other := trained.get(self.groups.get(name, name)):
-                    self.problems.add(
-                        f"{at}: {name} has the same subject as the training video {other}; "
-                        f"move {where} away to have folds made by subject"
-                    )
-            self.folds[number] = Fold(list(train), list(test))
-
-    def _read_list(self, part: str, number: int) -> dict[str, str]:
-        """Returns the videos of a split list, each with the file and line that names it."""
-        found: dict[str, str] = {}
-        with self.problems.catch():
-            for written, at in splits.read_list(self.root, part, number):
-                with self.problems.catch():
-                    name = self.folder.find_video(written, at)
-                    if found.setdefault(name, at) != at:
-                        line = found[name].rpartition(", ")[2]
-                        raise DassError(f"{at}: {written} is listed on {line} already")
-        return found
 
     def _read_videos(self, names: list[str], on_progress: OnProgress | None) -> None:
         scratch, recordings = Scratch(), {}
@@ -261,7 +207,7 @@ class DataSet:
                 file = self._open(self.folder.features.find(name), scratch)
             with self.problems.catch():
                 annotation = self.folder.annotation(name)
-            if annotation and self.classes.names:
+            if annotation and self.classes.names and name not in self._brought:
                 # Report each unknown label once, at its first occurrence.
                 for span in reversed({s.label: s for s in reversed(annotation.spans)}.values()):
                     with self.problems.catch():
@@ -324,15 +270,18 @@ class DataSet:
             with self.problems.catch():
                 spans = [(recordings[n].annotation.path, a.spans) for n, a in alignments.items()]
                 self.classes = classes_of(spans, str(self.root))
+        for name in filter(alignments.__contains__, self._brought):
+            with self.problems.catch():
+                self._add_classes(name, recordings[name], alignments[name])
         for done, (name, alignment) in enumerate(alignments.items(), start=1):
             self._add_video(name, recordings[name], alignment, scratch)
             if on_progress:
                 on_progress(len(alignments) + done, 2 * len(alignments))
+        division = self.division
+        has_all = division.is_new or division.made or self._test_only
         self.notes = [
             *describe_recordings(recordings, alignments, self._left_out, self.options),
-            *self.folder.describe_unused(
-                None if self.makes_splits or self._test_only else self.folds
-            ),
+            *self.folder.describe_unused(None if has_all else self.folds),
         ]
         self.fps = self.options.fps or common_rate(recordings.values(), self.options)
         if made := self.extraction:
@@ -343,18 +292,26 @@ class DataSet:
                     "second; pass --fps to dass extract to resample them to one rate."
                 )
 
+    def _add_classes(self, name: str, recording: Recording, alignment: Alignment) -> None:
+        """Appends a new video's unknown classes, so that the others keep their numbers."""
+        own = classes_of([(recording.annotation.path, alignment.spans)], "").names
+        self._brought[name] = [label for label in own if self.classes.find(label) is None]
+        self.classes = ClassNames([*self.classes.names, *self._brought[name]], self.classes.source)
+
     def _add_video(
         self, name: str, recording: Recording, alignment: Alignment, scratch: Scratch
     ) -> None:
         labels = stored = None
         with self.problems.catch():
-            if self.makes_mapping:
+            if self.makes_mapping or self._brought.get(name):
                 _refuse_title(recording, alignment)
             if self.classes.names:
                 labels = resolve_labels(alignment.spans, self.classes, recording.annotation.path)
         with self.problems.catch():
-            cut = replace(alignment.features, frames=int(alignment.spans[-1].end))
-            stored = recording.file.checked(cut, self.columns, self.options.fill_gaps, scratch)
+            frames, fills = int(alignment.spans[-1].end), self.options.fill_gaps
+            stored = recording.file.checked(
+                alignment.features, self.columns, fills, scratch, frames
+            )
         if labels is not None and stored is not None:
             self.videos[name] = Video(name, stored, labels)
 

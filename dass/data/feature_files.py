@@ -108,17 +108,30 @@ class FeatureFile:
         return self.narrowed(indices)
 
     def checked(
-        self, features: Features, columns: Sequence[str] | None, fill_gaps: bool, scratch: Scratch
+        self,
+        features: Features,
+        columns: Sequence[str] | None,
+        fill_gaps: bool,
+        scratch: Scratch,
+        used_frames: int | None = None,
     ) -> Features:
-        """Orders the channels like `columns`, fills gaps if asked, and refuses NaN and infinity."""
+        """Orders the channels like `columns`, fills gaps if asked, and refuses NaN and infinity.
+
+        With `used_frames`, the result is cut to that length and has a digest. The digest covers
+        the uncut features, so that it does not depend on the labels.
+        """
         table = self.table or []
         problems = [own.fault for own in table] + ([] if fill_gaps else [own.gap for own in table])
         if problem := next(filter(None, problems), None):
             raise DassError(problem)
-        features = features.reordered(column_order(self.columns, columns, self.source))
-        features = features.without_gaps(scratch) if fill_gaps else features
-        features.check_finite()
-        return features
+        whole = features.reordered(column_order(self.columns, columns, self.source))
+        cut = replace(whole, frames=used_frames or whole.frames)
+        features = cut.without_gaps(scratch) if fill_gaps else cut
+        if not used_frames or features is not cut:
+            features.check_finite()
+        if not used_frames:
+            return features
+        return replace(features, digest=whole.content_digest(used_frames if features is cut else 0))
 
     def unlabelled(self, fill_gaps: bool) -> "FeatureFile":
         """The table to predict on. Rows that an index skips are gaps only if they are filled."""

@@ -1,9 +1,10 @@
 """Feature arrays, which stay on disk as (channels, frames) or (frames, channels)."""
 
+import hashlib
 import re
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -70,6 +71,8 @@ class Features:
     # From a table's clock: the start of each frame and the end of the last, in seconds.
     times: NDArray[np.float64] | None = None
     rate: float | None = None  # that clock's frames a second
+    # Identifies the recording by its values. It is set for the videos of a data set.
+    digest: str = ""
 
     def read(
         self, start: int = 0, stop: int | None = None, *, frugal: bool = True
@@ -102,19 +105,35 @@ class Features:
         return replace(self, order=[self.order[n] for n in order] if self.order else order)
 
     def check_finite(self) -> None:
+        for start, part in self._parts():
+            self._check_part(start, part)
+
+    def content_digest(self, finite_frames: int) -> str:
+        """A digest of every value as float32, whatever the file's format and layout.
+
+        The same pass over the file checks that the first `finite_frames` frames are finite.
+        """
+        digest = hashlib.sha256(f"{self.channels} {self.frames}".encode())
+        for start, part in self._parts():
+            self._check_part(start, part[:, : max(0, finite_frames - start)])
+            # Adding zero turns -0 into 0.
+            digest.update(np.add(part, np.float32(0), order="C").data)
+        return digest.hexdigest()[:16]
+
+    def _parts(self) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        # Stored digests depend on this size.
         size = max(2**14, _VALUES_AT_ONCE // self.channels)
-        for start in range(0, self.frames, size):
-            part = self.read(start, start + size)
-            finite = np.isfinite(part)
-            if not finite.all():
-                frame = int(finite.all(axis=0).argmin())
-                channel = int(finite[:, frame].argmin())
-                where = f"at frame {start + frame}, channel {channel}"
-                if np.isnan(part[channel, frame]):
-                    raise DassError(
-                        f"{self.source}: holds NaN {where}; --fill-gaps interpolates it"
-                    )
-                raise DassError(f"{self.source}: holds a value that is infinite in float32 {where}")
+        return ((start, self.read(start, start + size)) for start in range(0, self.frames, size))
+
+    def _check_part(self, start: int, part: NDArray[np.float32]) -> None:
+        finite = np.isfinite(part)
+        if not finite.all():
+            frame = int(finite.all(axis=0).argmin())
+            channel = int(finite[:, frame].argmin())
+            where = f"at frame {start + frame}, channel {channel}"
+            if np.isnan(part[channel, frame]):
+                raise DassError(f"{self.source}: holds NaN {where}; --fill-gaps interpolates it")
+            raise DassError(f"{self.source}: holds a value that is infinite in float32 {where}")
 
     def without_gaps(self, scratch: Scratch) -> "Features":
         """Fills each NaN by linear interpolation between the nearest values of its channel."""

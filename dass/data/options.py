@@ -19,10 +19,12 @@ FRAMES, INCLUSIVE, FROM_ONE, SECONDS = UNITS = (
 )
 
 
+BY_VIDEO = "video"
 FEATURE_FLAGS, LABEL_FLAGS, FOLD_FLAGS = "Reading features", "Reading labels", "Making splits"
 GROUP_BY_HELP = (
     "Keeps each subject on one side of a split. Give a regular expression that finds the subject "
-    "in a video's name, or a .csv file of videos and subjects."
+    "in a video's name, a .csv file of videos and subjects, or 'video' for folds by video. By "
+    "default, subjects such as user01 or S1 are found in the names."
 )
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dass.data.classes import NameIndex, clean_name
+from dass.data.options import BY_VIDEO
 from dass.data.readers import tables
 from dass.data.readers.lines import loosen, quote, split_lines, unquote
 from dass.data.readers.registry import FEATURE_READERS, LABEL_READERS
@@ -59,9 +60,9 @@ def read_list(root: Path, part: str, split: int) -> list[tuple[str, str]]:
 def read_groups(group_by: str | None, videos: Sequence[str]) -> dict[str, str]:
     """Returns each video's subject, from --group-by: a table's path or a regular expression.
 
-    Without --group-by, each video is its own subject.
+    Without --group-by, or with "video", each video is its own subject.
     """
-    if group_by is None:
+    if group_by is None or group_by == BY_VIDEO:
         return {video: video for video in videos}
     if names_a_table(group_by):
         return _groups_from_table(Path(group_by), videos)
@@ -118,8 +119,13 @@ def make_folds(
     count = len(set(groups.values()))
     folds = folds or max(2, min(DEFAULT_FOLDS, count))
     if count < folds:
-        kind = "videos" if count == len(groups) else "subjects"
-        raise DassError(f"{root}: {folds} folds need at least {folds} {kind}, but it has {count}")
+        cause = f"{folds} folds need at least {folds} videos, but it has {count}"
+        if count < len(groups):
+            cause = (
+                f"{folds} folds need at least {folds} subjects or distinct recordings, but it has "
+                f"{count}; pass a lower --folds or another --group-by"
+            )
+        raise DassError(f"{root}: {cause}")
     if missing := [number for number in wanted if not 1 <= number <= folds]:
         raise DassError(f"{root}: is divided into {folds} folds, so there is no split {missing[0]}")
     return {
@@ -128,15 +134,26 @@ def make_folds(
     }
 
 
-def write_folds(root: Path, folds: Mapping[int, Fold]) -> None:
-    """Writes all the split lists at once, so that an interruption cannot leave only some."""
+def list_texts(folds: Mapping[int, Fold]) -> dict[str, str]:
+    """The text of each list, by its file's name."""
+    return {
+        list_path(Path(), part, number).name: "".join(f"{quote(f'{v}.txt')}\n" for v in videos)
+        for number, fold in folds.items()
+        for part, videos in zip(Fold._fields, fold, strict=True)
+    }
+
+
+def stored_lists(root: Path) -> dict[str, str]:
+    return {p.name: read_text(p) for p in (root / "splits").glob("*") if _LIST.fullmatch(p.name)}
+
+
+def write_folds(root: Path, folds: Mapping[int, Fold], more: dict[str, str] | None = None) -> None:
+    """Writes all the lists and `more` files at once, so an interruption cannot leave only some."""
     try:
         draft = Path(tempfile.mkdtemp(prefix=".splits", dir=root))
         try:
-            for number, fold in folds.items():
-                for part, videos in zip(Fold._fields, fold, strict=True):
-                    text = "".join(f"{quote(f'{video}.txt')}\n" for video in videos)
-                    write_atomically(list_path(draft, part, number), text)
+            for name, text in (list_texts(folds) | (more or {})).items():
+                write_atomically(draft / "splits" / name, text)
             (draft / "splits").replace(root / "splits")
         finally:
             shutil.rmtree(draft)

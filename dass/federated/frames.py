@@ -21,7 +21,7 @@ from dass.inference.inputs import ChannelStats, Normalization, measure_channels
 from dass.inference.predictor import load
 from dass.models.partial_loss import PartialLoss
 from dass.models.segmenter import Output
-from dass.runs.record import RunRecord, SegmentationFolder, label_digest
+from dass.runs.record import RunRecord, SegmentationFolder, feature_digests, label_digest
 from dass.training.augmentation import Augmenter
 from dass.training.batches import Batch, Example, Examples, group_by_length, make_batch
 from dass.training.planning import check_lengths
@@ -160,4 +160,6 @@ class FrameRun:
             record,
             config=training.absolute(),
             training_videos={v.name: label_digest(v, self.classes) for v in self.videos.train},
+            features=feature_digests([*self.videos.train, *self.videos.test]),
+            additions=data.division.additions,
         )

@@ -19,7 +19,7 @@ from dass.errors import DassError
 from dass.federated.config import Config
 from dass.federated.fleet import LinkGrid
 from dass.federated.frames import FrameRun, Videos
-from dass.federated.images.data import check_apart, holds_images, read_images
+from dass.federated.images.data import holds_images, read_images
 from dass.federated.images.run import ImageRecord, ImageRun
 from dass.federated.network import check_buildable
 from dass.federated.rounds import PARTITION, Run, Scored, Sites, as_resumed, run_rounds
@@ -28,6 +28,7 @@ from dass.federated.site_data import SiteData
 from dass.progress import Monitor
 from dass.runs.folder import RunFolder
 from dass.runs.record import SegmentationFolder
+from dass.runs.resume import stored_inputs
 
 
 class LocalGrid(LinkGrid):
@@ -117,15 +118,16 @@ def simulate(
     run: Run
     site_data: list[SiteData]
     if isinstance(folder, SegmentationFolder):
-        videos = DataSet(root, ReadOptions(**options), [split]).split(split)
+        additions = stored_inputs(folder).get("additions") if resume else None
+        videos = DataSet(root, ReadOptions(**options), [split], additions=additions).split(split)
         videos.classes.background(videos.data.options.background)
         run = FrameRun(folder, videos.classes.names, where, videos, split, partition)
         shares = deal_examples(len(videos.train), sites, config.seed)
         site_data = [Videos(videos.data, [videos.train[n] for n in share]) for share in shares]
     else:
         train, test = read_images(root, "train"), read_images(root, "test")
-        check_apart(train, test)
-        run = ImageRun(folder, train.names, where, test, train.digest(), partition)
+        test.refuse_seen(digest := train.digest())
+        run = ImageRun(folder, train.names, where, test, digest, partition)
         shares = deal_examples(len(train), sites, config.seed)
         site_data = [replace(train, pixels=train.pixels[s], labels=train.labels[s]) for s in shares]
     if not all(shares):

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from dass.data.classes import ClassNames
 from dass.data.dataset import DataSet, Split, Video
 from dass.data.partial_labels import UNLABELLED
-from dass.errors import DassError
+from dass.data.subjects import SUPPLIED
+from dass.errors import DassError, some
 from dass.inference.predictor import Predictor, load
 from dass.metrics import Scores, evaluate
 from dass.report.predictions import write_labels
@@ -35,22 +36,24 @@ class Evaluation:
     epoch: int | None
     notes: list[str]
     epoch_choice: str = LAST
+    folds: str = SUPPLIED  # how the splits were made
     classes: Sequence[str] = ()  # the run's
 
     @property
     def title(self) -> str:
         if self.epoch is None:
-            return f"{self.model}, split {self.split}, imported weights"
+            return f"{self.model}, split {self.split}, imported weights, folds {self.folds}"
         epoch = f"last epoch ({self.epoch})"
         if self.epoch_choice != LAST:
             epoch = f"epoch {self.epoch}, {CHOSEN_ON[self.epoch_choice]}"
-        return f"{self.model}, split {self.split}, seed {self.seed}, {epoch}"
+        return f"{self.model}, split {self.split}, seed {self.seed}, {epoch}, folds {self.folds}"
 
     def as_json(self) -> dict[str, Any]:
         return {
             **scores_as_json(self.scores),
             "model": self.model,
             "split": self.split,
+            "folds": self.folds,
             "seed": self.seed,
             "epoch": self.epoch,
             "epoch_choice": "unknown" if self.epoch is None else self.epoch_choice,
@@ -93,6 +96,7 @@ def evaluate_run(
     own = dataclasses.replace(config.reading(), folds=None, group_by=None)
     if background and any(background):
         own = dataclasses.replace(own, background=list(background))
+    is_own_data = data is None or Path(data).resolve() == Path(config.data)
     if data is not None:
         own = dataclasses.replace(own, layout=None)
     elif not Path(data := config.data).is_dir():
@@ -100,24 +104,45 @@ def evaluate_run(
     given = own.overridden(options)
     number = config.split if split is None else split
     videos = DataSet(
-        data, given, [number], test_only=True, channels=record.channels, columns=record.columns
+        data,
+        given,
+        [number],
+        test_only=True,
+        channels=record.channels,
+        columns=record.columns,
+        additions=record.additions if is_own_data else None,
     ).split(number)
-    for video in videos.test:
-        digest = label_digest(video, videos.classes.names)
-        for seen, how in (
-            (record.training_videos, "trained"),
-            (record.validation_videos, "validated"),
-        ):
-            if seen.get(video.name) == digest:
-                raise DassError(
-                    f"{video.path}: the run was {how} on this video, so cannot be tested on it"
-                )
-    if videos.data.makes_splits:
+    videos.notes.extend(_refuse_seen(record, videos, is_own_data))
+    if videos.data.division.is_new:
         count = len(videos.data.folds)
         videos.notes.append(
             f"{data} has no splits, so {count} were made, and this is fold {number}."
         )
     return evaluate_split(predictor, videos, number, background, protocol)
+
+
+def _refuse_seen(record: RunRecord, videos: Split, is_own_data: bool) -> list[str]:
+    """Refuses a test video that the run has learned from. Returns a note if that is unknown."""
+    doubtful = []
+    for seen, how in ((record.training_videos, "trained"), (record.validation_videos, "validated")):
+        names = {record.features[name]: name for name in seen if name in record.features}
+        for video in videos.test:
+            refusal = f"{video.path}: the run was {how} on this video"
+            if (name := names.get(video.stored.digest)) is not None:
+                alias = "" if name == video.name else f" under the name {name}"
+                raise DassError(f"{refusal}{alias}, so cannot be tested on it")
+            if video.name not in seen:
+                continue
+            # The features may have been made anew. Boundaries do not agree by chance.
+            has_labels = seen[video.name] == label_digest(video, videos.classes.names)
+            has_boundaries = video.labels.min() != video.labels.max()
+            if (has_labels and has_boundaries) or (not names and (has_labels or is_own_data)):
+                alike = "name and labels" if has_labels else "name"
+                raise DassError(f"{refusal}, by its {alike}; rename it if it is another recording")
+            if not names:
+                doubtful.append(video.name)
+    note = "The run is too old to tell whether these are its training videos of the same names"
+    return [f"{note}: {some(doubtful)}."] if doubtful else []
 
 
 def evaluate_split(
@@ -147,15 +172,25 @@ def evaluate_split(
         names[label] = record.classes[index]
 
     scored = score_videos(predictor, videos.test, names, background, protocol)
-    notes = [*videos.notes, *predictor.notes]
+    notes, folds = [*videos.notes, *predictor.notes], videos.data.division.describe()
     if record.imported_from is not None:
         notes.append(f"Which videos {record.imported_from} was trained on is not known.")
-        return Evaluation(*scored, config.model, number, None, None, notes, classes=record.classes)
+        return Evaluation(
+            *scored, config.model, number, None, None, notes, folds=folds, classes=record.classes
+        )
     if not record.training_videos:
         notes.append("Which videos the sites trained on is not known.")
     seed, epoch = config.seed, predictor.epoch
     return Evaluation(
-        *scored, config.model, number, seed, epoch, notes, config.choose_epoch, record.classes
+        *scored,
+        config.model,
+        number,
+        seed,
+        epoch,
+        notes,
+        config.choose_epoch,
+        folds,
+        record.classes,
     )
 
 

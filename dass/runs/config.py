@@ -31,8 +31,8 @@ from dass.settings import (
 LAST, VALIDATION, TEST = EPOCH_CHOICES = ("last", "validation", "test")
 OPTION_HELP = "A model option, such as n_layers=8. Repeatable."
 
-# Versions 2, 4 and 5 only add settings, whose defaults are what earlier runs did.
-FORMAT_VERSION = 5
+# Versions 2, 4, 5 and 6 only add fields, whose defaults are what earlier runs did.
+FORMAT_VERSION = 6
 _ABSENT_BEFORE_3 = {
     "swap": 0.0,
     "warp": 0.0,

@@ -1,7 +1,7 @@
 """What a segmentation run stores: its settings with every default filled in, and its data."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -12,11 +12,11 @@ from dass.errors import DassError
 from dass.metrics.segments import segments
 from dass.models.registry import build, resolve_options, spec_of
 from dass.models.segmenter import Recipe, Segmenter
-from dass.runs.config import FORMAT_VERSION, TrainConfig, migrated_config
+from dass.runs.config import FORMAT_VERSION, TEST, TrainConfig, migrated_config
 from dass.runs.folder import BaseRecord, RunFolder
 
 RECIPE_SETTINGS = [f.name for f in fields(Recipe) if f.name in TrainConfig.__dataclass_fields__]
-# Paths and folds may change on resume, since label digests are compared instead. A step may be
+# Paths and folds may change on resume, since digests are compared instead. A step may be
 # divided into batches differently, as long as it has the same number of videos.
 _FREE_ON_RESUME = ("data", "epochs", "folds", "group_by", "labelled", "batch_size", "accumulate")
 
@@ -44,6 +44,21 @@ def label_digest(video: Video, classes: Sequence[str]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def feature_digests(videos: Iterable[Video]) -> dict[str, str]:
+    return {video.name: video.stored.digest for video in videos}
+
+
+def same_videos(now: dict[str, str], stored: dict[str, str]) -> bool:
+    """Compares digests of the form "old:new". Runs of 0.5.0 store only the old part."""
+    return now.keys() == stored.keys() and all(now[n].startswith(own) for n, own in stored.items())
+
+
+def was_seen(name: str, digest: str, stored: dict[str, str]) -> bool:
+    """Whether a video is among `stored`, by its content after the colon, or else as in 0.5.0."""
+    old, content = digest.split(":")
+    return stored.get(name) == old or any(own.endswith(f":{content}") for own in stored.values())
+
+
 def best_epoch(scores: list[dict[str, float]]) -> int | None:
     """The first epoch with the highest sum of scores, counted from 1."""
     sums = [sum(epoch.values()) for epoch in scores]
@@ -57,7 +72,7 @@ class RunRecord(BaseRecord):
     config: TrainConfig
     classes: list[str]
     channels: int
-    # A digest of each video's labels, by name. It shows whether a video has changed or was seen.
+    # A digest of each video's labels, by name. It shows whether they have changed.
     training_videos: dict[str, str]
     imported_from: str | None = None  # the name of another code's checkpoint
     validation_videos: dict[str, str] = field(default_factory=dict)
@@ -67,6 +82,10 @@ class RunRecord(BaseRecord):
     # The classes that were annotated in each training video, for partly labelled data.
     labelled: dict[str, list[str]] | None = None
     federation: dict[str, Any] | None = None  # the settings of a run across sites
+    # A digest of the features of each training, validation and test video. Empty before version 6.
+    features: dict[str, str] = field(default_factory=dict)
+    # The videos in use that were placed in generated splits after those were made.
+    additions: list[str] = field(default_factory=list)
 
     @classmethod
     def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
@@ -75,6 +94,12 @@ class RunRecord(BaseRecord):
     @property
     def videos_per_step(self) -> int:
         return self.config.batch_size * self.config.accumulate * self.processes
+
+    def learned_features(self) -> dict[str, str]:
+        """The digests of the features that decided the weights or the epoch."""
+        seen = self.training_videos | self.validation_videos
+        takes_all = self.config.choose_epoch == TEST
+        return {n: own for n, own in self.features.items() if n in seen or takes_all}
 
     def build_model(self) -> Segmenter:
         return build(self.config.model, self.channels, len(self.classes), **self.config.options)
@@ -108,9 +133,12 @@ class RunRecord(BaseRecord):
             }
 
         changed = [name for name, value in facts(stored).items() if facts(self)[name] != value]
+        now, before = self.learned_features(), stored.learned_features()
+        if stored.features and (odd := dict(now.items() ^ before.items())):
+            changed.append(f"features, as in {min(odd)}")
         own, other = self.extraction, stored.extraction
         differs = mismatch(own, other) if own and other else own != other
-        return changed + (["extraction settings"] if differs else [])
+        return (["extraction settings"] if differs else []) + changed
 
 
 class SegmentationFolder(RunFolder[RunRecord]):

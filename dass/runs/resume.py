@@ -17,7 +17,7 @@ def check_resumable(folder: RunFolder[R], record: R) -> None:
         if (now := settings.get(name)) != before:
             raise DassError(f"{folder.record}: cannot resume with {name} {now}; it was {before}")
     if changed := record.changed_data(stored):
-        what = changed[0].replace("_", " ")
+        what = changed[0].replace("_", " ") if changed[0].isidentifier() else changed[0]
         raise DassError(f"{folder.record}: cannot resume, because the data has other {what}")
     if (planned := record.planned_epochs) and (done := folder.epochs_trained()) > planned:
         raise DassError(
@@ -38,8 +38,8 @@ def as_resumed(config: TrainConfig, folder: SegmentationFolder) -> TrainConfig:
 
 
 def stored_inputs(folder: RunFolder[Any]) -> dict[str, Any]:
-    """Keywords that make a data set give a resumed run the columns that it began with."""
+    """Keywords that make a data set give a resumed run its own columns and videos."""
     if not folder.checkpoint.exists():
         return {}
     record = folder.read_record()
-    return {"channels": record.channels, "columns": record.columns}
+    return {n: own for n, own in vars(record).items() if n in ("channels", "columns", "additions")}

@@ -70,6 +70,7 @@ class Protocol:
     last_segment_end: str
     epoch_choice: str
     validation_share: float | None
+    folds: str  # "supplied", "by video" or "by subject"
 
     def statements(self) -> dict[str, str]:
         covered = ", ".join(map(str, self.splits))
@@ -85,6 +86,7 @@ class Protocol:
         spread = "mean over splits, then mean and sample standard deviation over seeds"
         return {
             "Splits": f"{covered} ({share})",
+            "Folds": self.folds,
             "Seeds": ", ".join(map(str, self.seeds)),
             "Figures": spread if self.seeds[1:] else "mean over splits; one seed has no spread",
             "Background classes": ", ".join(self.background) or "none",
@@ -106,19 +108,21 @@ class Summary:
     truths: Labels
     notes: list[str]
     failures: list[str]
+    is_written: bool = False  # whether the folder's tables show this summary
 
 
 def summarise(jobs: Sequence[Job], data: DataSet, failures: Sequence[tuple[Job, str]]) -> Summary:
     config = jobs[0].config
     protocol = Protocol(
         sorted({job.config.split for job in jobs}),
-        data.numbers,
+        data.division.numbers,
         sorted({job.config.seed for job in jobs}),
         data.classes.background(config.background),
         config.protocol,
         PROTOCOLS[config.protocol],
         config.choose_epoch,
         config.validation_share if config.choose_epoch == VALIDATION else None,
+        data.division.describe(),
     )
     failed, models = dict.fromkeys(job.name for job, _ in failures), []
     for name in dict.fromkeys(job.name for job in jobs if job.name not in failed):

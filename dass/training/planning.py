@@ -1,7 +1,7 @@
 """Works out a run's record and videos from its settings and data set, and checks its model."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from dass.errors import DassError
 from dass.models import Segmenter
 from dass.models.stages import check_length
 from dass.runs.config import TEST, VALIDATION, TrainConfig
-from dass.runs.record import RunRecord, label_digest, resolve_config
+from dass.runs.record import RunRecord, feature_digests, label_digest, resolve_config
 
 
 class Videos(NamedTuple):
@@ -28,13 +28,17 @@ class Videos(NamedTuple):
     test: list[Video]
 
 
-def plan_run(config: TrainConfig, data: DataSet, processes: int = 1) -> tuple[RunRecord, Videos]:
+def plan_run(
+    config: TrainConfig, data: DataSet, processes: int = 1, validated: Collection[str] = ()
+) -> tuple[RunRecord, Videos]:
+    """A resumed run passes the videos that it `validated` on, and keeps them."""
     config = resolve_config(dataclasses.replace(config, fps=data.fps))
     data.classes.background(config.background)
     split, held_out = data.split(config.split), []
     train = split.train
     if config.choose_epoch == VALIDATION:
-        held_out = _validation_videos(train, data, config.validation_share)
+        held_out = [video for video in train if video.name in validated]
+        held_out = held_out or _validation_videos(train, data, config.validation_share)
         train = [video for video in train if not any(video is other for other in held_out)]
 
     def digests(videos: Sequence[Video]) -> dict[str, str]:
@@ -51,6 +55,8 @@ def plan_run(config: TrainConfig, data: DataSet, processes: int = 1) -> tuple[Ru
         processes=processes,
         extraction=data.extraction,
         labelled=labelled,
+        features=feature_digests([*split.train, *split.test]),
+        additions=data.division.additions,
     )
     selection_videos = split.test if config.choose_epoch == TEST else held_out
     if labelled:
@@ -64,10 +70,13 @@ def plan_run(config: TrainConfig, data: DataSet, processes: int = 1) -> tuple[Ru
 
 def _validation_videos(videos: list[Video], data: DataSet, share: float) -> list[Video]:
     """Holds out whole subjects, and the same ones for every seed and model."""
-    groups = {video.name: data.groups[video.name] for video in videos}
+    groups = {video.name: data.division.groups[video.name] for video in videos}
     count = len(set(groups.values()))
     if count < 2:
-        raise DassError(f"{data.root}: validation needs two or more training videos or subjects")
+        raise DassError(
+            f"{data.root}: validation needs two or more training videos or subjects; pass "
+            "--choose-epoch last"
+        )
     # Deal the subjects into enough parts to come near any share, and take evenly spaced parts.
     parts = deal(groups, min(count, 100))
     wanted = max(1, round(share * len(parts)))

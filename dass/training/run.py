@@ -31,6 +31,7 @@ def train(
     device: str | torch.device | None = None,
     graphs: bool = True,
     monitor: TrainingMonitor | None = None,
+    additions: list[str] | None = None,
 ) -> Evaluation:
     """Trains a model on one split, and scores it on the test videos.
 
@@ -44,6 +45,8 @@ def train(
         device: "cpu", "cuda" or "cuda:N". By default a GPU if there is one.
         graphs: Whether a GPU replays each step as a CUDA graph.
         monitor: Is told of the progress, in the main process only.
+        additions: Which of the videos that were added to generated splits to use. By default all,
+            or those that a resumed run began with.
 
     Returns:
         The `scores`, and each video's `truths` and `predictions` as a class name for each frame.
@@ -56,6 +59,7 @@ def train(
                 as_resumed(config, folder) if resume and group.is_main else config, group
             )
             inputs = group.gather(stored_inputs(folder) if group.is_main and resume else {})[0]
+            inputs |= {} if additions is None else {"additions": additions}
             data = DataSet(
                 config.data,
                 config.reading(),
@@ -63,7 +67,9 @@ def train(
                 on_progress=monitor.checked_file,
                 **inputs,
             )
-            record, videos = plan_run(config, data, group.size)
+            resumes = group.is_main and run.resumes
+            validated = group.gather(folder.read_record().validation_videos if resumes else {})[0]
+            record, videos = plan_run(config, data, group.size, validated)
             trainer = Trainer(record, videos, group, graphs)
             _check_same_data(record, group)
             if group.is_main:
@@ -104,7 +110,9 @@ def _agreed(config: TrainConfig, group: ProcessGroup) -> TrainConfig:
 
 
 def _check_same_data(record: RunRecord, group: ProcessGroup) -> None:
-    first, *others = group.gather((record.classes, list(record.training_videos.items())))
+    first, *others = group.gather(
+        (record.classes, list(record.training_videos.items()), record.features)
+    )
     if any(other != first for other in others):
         raise DassError(f"{record.config.data}: this data set differs between the machines")
 

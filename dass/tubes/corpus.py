@@ -18,7 +18,8 @@ from dass.tubes import ucf_layout
 from dass.tubes.box_tables import read_box_table
 from dass.tubes.boxes import Mark, Tube, annotation_step, as_annotated, tubes_of
 from dass.tubes.config import Source
-from dass.video.decoding import Picture, open_clip, read_pictures
+from dass.video.colours import Picture
+from dass.video.decoding import open_clip, read_pictures
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 from dass.tubes.boxes import Detections, suppress_boxes
 from dass.tubes.config import Config
 from dass.tubes.network import GridOutput, Yowo, decode_boxes
-from dass.video.decoding import Picture
+from dass.video.colours import Picture
 from dass.video.pipeline import batched, prefetch, resized, windows
 
 MIN_SCORE = 0.005

@@ -14,7 +14,8 @@ from dass.tubes.detection import detect
 from dass.tubes.labelling import label_tracks
 from dass.tubes.network import Record, Yowo, build_network, labeller_folder
 from dass.tubes.tracking import find_tracks, link
-from dass.video.decoding import Picture, read_pictures
+from dass.video.colours import Picture
+from dass.video.decoding import read_pictures
 
 
 @dataclass(frozen=True)

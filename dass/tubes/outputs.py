@@ -17,7 +17,8 @@ from dass.report.timeline import class_levels
 from dass.tubes.boxes import Tube
 from dass.tubes.finder import Finder
 from dass.video.clock import Timed
-from dass.video.decoding import Frame, Picture, open_video
+from dass.video.colours import Picture
+from dass.video.decoding import Frame, open_video
 from dass.video.rendering import check_target, fit_for_drawing, lettering, write_video
 
 MIN_TUBE_SCORE = 0.25

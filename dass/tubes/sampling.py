@@ -12,7 +12,7 @@ from dass.tubes.boxes import as_annotated
 from dass.tubes.config import ANNOTATED, Config
 from dass.tubes.corpus import Annotated
 from dass.tubes.network import Truth
-from dass.video.decoding import Picture
+from dass.video.colours import Picture
 from dass.video.pipeline import resized
 from dass.video.store import Store
 

@@ -17,7 +17,8 @@ from dass.devices import choose_device
 from dass.errors import DassError
 from dass.progress import Monitor
 from dass.video.clock import ticks_before
-from dass.video.decoding import ImageFolder, Picture, VideoFile
+from dass.video.colours import Picture
+from dass.video.decoding import ImageFolder, VideoFile
 from dass.video.hub import HubBackbone
 from dass.video.pipeline import Backbone, prefetch
 

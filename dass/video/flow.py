@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dass.errors import MissingExtraError
-from dass.video.decoding import Picture
+from dass.video.colours import Picture
 from dass.video.pipeline import windows
 
 # (height, width, 2): how far each pixel moves to the right and down.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import dass_kernels
 from dass.errors import DassError, one_line
 from dass.pretrained import digest_of, load_model, loading, measure_processor
-from dass.video.decoding import Picture
+from dass.video.colours import Picture
 from dass.video.flow import DIS, Field, with_flow
 from dass.video.pipeline import Batch, as_batch, batched, channels_first, resized
 

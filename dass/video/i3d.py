@@ -15,7 +15,7 @@ from torch.nn import functional
 from dass.errors import DassError
 from dass.models.importing import read_state_dict
 from dass.pretrained import digest_of
-from dass.video.decoding import Picture
+from dass.video.colours import Picture
 from dass.video.flow import TV_L1, with_flow
 from dass.video.pipeline import Batch, Number, batched, channels_first, windows, with_short_side
 

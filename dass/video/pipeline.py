@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dass.video.decoding import Picture
+from dass.video.colours import Picture
 
 Item = TypeVar("Item")
 Number = TypeVar("Number", np.uint8, np.float32)

@@ -26,7 +26,8 @@ from dass.report.predictions import by_frame
 from dass.report.timeline import class_levels
 from dass.runs.record import SegmentationFolder
 from dass.video.clock import Timed
-from dass.video.decoding import Picture, open_video
+from dass.video.colours import Picture
+from dass.video.decoding import open_video
 from dass.video.pipeline import prefetch, resized
 from dass.video.predicting import VideoPredictor
 

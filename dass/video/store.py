@@ -8,7 +8,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from dass.video.decoding import Picture
+from dass.video.colours import Picture
 from dass.video.flow import Field
 
 _JPEG = (cv2.IMWRITE_JPEG_QUALITY, 95)

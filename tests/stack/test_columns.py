@@ -20,13 +20,16 @@ def labels_of(video):
     return (FRAMES + 7 * video) // 20 % 3
 
 
-def write(root, extra, header=True):
-    """Three videos, with the columns x and y and then those that `extra` makes from the labels."""
+def write(root, extra, header=True, shift=0):
+    """Three videos, with the columns x and y and then those that `extra` makes from the labels.
+
+    `shift` is added to the training videos' x, so that the test video is another recording.
+    """
     for folder in ("features", "labels", "splits"):
         (root / folder).mkdir(exist_ok=True)
     for number, video in enumerate("abc"):
         labels = labels_of(number)
-        columns = {"x": NOISE[0], "y": NOISE[1]} | extra(labels, number)
+        columns = {"x": NOISE[0] + shift * (video != "c"), "y": NOISE[1]} | extra(labels, number)
         rows = zip(*(np.asarray(own).tolist() for own in columns.values()), strict=True)
         (root / f"features/{video}.csv").write_text(table([*[columns][:header], *rows]))
         (root / f"labels/{video}.txt").write_text("\n".join(f"class{n}" for n in labels))
@@ -115,7 +118,7 @@ def test_an_option_that_fits_no_column_is_refused(tmp_path):
 
 @pytest.mark.parametrize("header", [True, False])
 def test_a_run_reads_new_tables_with_or_without_the_answers(tmp_path, header):
-    root = write(tmp_path, lambda labels, _: {"groom": 1 * (labels == 1), "z": NOISE[2]}, header)
+    root = write(tmp_path, lambda labels, _: {"groom": 1 * (labels == 1), "z": NOISE[2]}, header, 1)
     trained = train(TrainConfig(str(root), options=SMALL, epochs=1), root / "run")
     assert evaluate_run(root / "run").scores == trained.scores
     (root / "new.csv").write_text(table([*[("x", "y", "z")][:header], *NOISE.T.tolist()]))
@@ -127,7 +130,9 @@ def test_a_run_reads_new_tables_with_or_without_the_answers(tmp_path, header):
 
 
 def test_a_stored_run_keeps_columns_that_a_new_one_would_not_choose(tmp_path):
-    root = write(tmp_path, lambda labels, _: {"ms": 20 * FRAMES, "groom": 1 * (labels == 1)})
+    root = write(
+        tmp_path, lambda labels, _: {"ms": 20 * FRAMES, "groom": 1 * (labels == 1)}, shift=1
+    )
     config = TrainConfig(str(root), options=SMALL, epochs=1)
     train(replace(config, keep_columns=["x", "y", "ms", "groom"]), root / "run")
     # As 0.5.0 stored such a run.

@@ -85,8 +85,8 @@ def test_features_of_any_type_either_way_round(root, dtype, arrange):
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_square_file_follows_the_others(root, transposed):
-    for video, frames in zip("abc", (8, 100, 100), strict=True):
-        features = FEATURES[:, :frames]
+    for number, (video, frames) in enumerate(zip("abc", (8, 100, 100), strict=True)):
+        features = FEATURES[:, :frames] + number
         np.save(root / f"features/{video}.npy", features.T if transposed else features)
     (root / "groundTruth/a.txt").write_text("stir\n" * 8)
     np.testing.assert_array_equal(read_split(root, 1).train[0].features(), FEATURES[:, :8])
@@ -104,6 +104,7 @@ def test_square_files_alone_need_a_layout(root):
 @pytest.mark.parametrize("frames", [98, 99, 101, 102])
 def test_a_frame_or_two_off_is_accepted_and_said(root, frames):
     np.save(root / "features/b.npy", np.zeros((8, frames)))
+    np.save(root / "features/c.npy", -FEATURES)
     split = read_split(root, 1)
     assert split.train[1].features().shape[1] == len(split.train[1].labels) == min(frames, 100)
     assert f"b has {frames} frames and 100 labels" in split.notes[0]

@@ -20,7 +20,7 @@ def subjects(lab):
         path.unlink()
     for subject in range(7):
         for take in range(subject % 3 + 1):
-            np.save(lab / f"features/take{take}_P{subject}.npy", FEATURES)
+            np.save(lab / f"features/take{take}_P{subject}.npy", FEATURES + 3 * subject + take)
             (lab / f"groundTruth/take{take}_P{subject}.txt").write_text("\n".join(LABELS))
     return lab
 
@@ -42,7 +42,7 @@ def test_folds_test_each_video_once_and_keep_subjects_apart(subjects, tmp_path, 
 
 
 def test_splits_that_are_there_must_meet_what_is_asked(subjects):
-    DataSet(subjects, ReadOptions()).save()
+    DataSet(subjects, ReadOptions(group_by="video")).save()
     with pytest.raises(DassError, match="has the same subject as the training video"):
         DataSet(subjects, ReadOptions(group_by=r"P\d"))
     with pytest.raises(DassError, match="has 5 splits, not 3"):

@@ -328,6 +328,8 @@ def test_rows_that_share_a_frame_are_animals_side_by_side(tmp_path, key, animals
 
 def test_a_run_takes_its_rate_and_its_segments_times_from_the_clock(tmp_path):
     root = sensor(tmp_path, "time_s", DROPOUT)
+    other = root / "features/b.csv"
+    other.write_text(other.read_text().replace(",100.", ",99."))
     trained = train(TrainConfig(str(root), options=SMALL, epochs=1), root / "run")
     assert evaluate_run(root / "run").scores == trained.scores
     predictor = load(root / "run")

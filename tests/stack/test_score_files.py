@@ -206,7 +206,7 @@ def test_score_equals_eval_on_tables_that_start_late(dass, lab, tmp_path, column
         return round(zero + frame * scale, 1)
 
     for video in "ab":
-        rows = [(at(n), *own) for n, own in enumerate(FEATURES.T)][10:]
+        rows = [(at(n), *own) for n, own in enumerate(FEATURES.T + (video == "b"))][10:]
         write_atomically(lab / f"features/{video}.csv", table([(column, *"xyz"), *rows]))
         rows = [(name, at(a), at(b)) for name, a, b in SEGMENTS]
         header = ("label", f"start_{unit}", f"end_{unit}")

@@ -95,6 +95,7 @@ def test_every_table_states_its_protocol(finished, name):
         "input",
         "ends at T (protocol mstcn)",
         "the last",
+        "by video",
     ):
         assert statement in text
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from dass.data.video_files import videos_in
 from dass.errors import DassError
-from dass.video.decoding import Picture, read_pictures
+from dass.video.colours import Picture
+from dass.video.decoding import read_pictures
 from dass.video.flow import Field, with_flow
 from dass.video.pipeline import with_short_side
 from dass.video.store import Store, Stored

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dass.errors import DassError
 from dass.pretrained import digest_of
-from dass.video.decoding import Picture
+from dass.video.colours import Picture
 from dass.video.flow import FlowFrame, with_flow
 from dass.video.pipeline import Batch, as_batch, batched, channels_first, windows, with_short_side
 from dass.video.two_stream.classifier import load
