@@ -171,7 +171,8 @@ def _print_scores(evaluation: "Evaluation") -> None:
     for key in evaluation.scores:
         table.add_row(key, *(f"{scores[key]:.1f}" for scores in shown.values()))
     counts = (
-        f"Last epoch ({evaluation.epoch}), {evaluation.videos} videos, {evaluation.spans} spans"
+        f"Last epoch ({evaluation.epoch}), {evaluation.videos} videos, {evaluation.spans} spans, "
+        f"folds {evaluation.folds}"
     )
     results.print(
         Text(counts, "bold"), table, *(Text(n, "dim") for n in evaluation.notes), sep="\n"

@@ -97,5 +97,6 @@ def _print_scores(evaluation: "Evaluation") -> None:
         table.add_row(title, *(f"{value:.1f}" for value in evaluation.video_map[way].values()))
     heading = f"Frame-mAP at IoU 0.5, on {evaluation.frames} frames: {evaluation.frame_map:.1f}"
     bank = "With" if evaluation.bank else "Without"
-    notes = [f"Videos: {len(evaluation.test_videos)}. {bank} the bank.", *evaluation.notes]
+    protocol = f"Videos: {len(evaluation.test_videos)}. Folds: {evaluation.folds}. {bank} the bank."
+    notes = [protocol, *evaluation.notes]
     results.print(Text(heading, "bold"), table, *(Text(note, "dim") for note in notes), sep="\n")

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,9 @@ from dass.data.features import ASK_FOR_LAYOUT, Features, Scratch
 from dass.data.folder import Files, feature_files
 from dass.data.options import ReadOptions
 from dass.data.origins import Extraction
-from dass.errors import DassError
+from dass.data.splits import Fold
+from dass.data.subjects import SUPPLIED, check_copies
+from dass.errors import DassError, some
 from dass.metrics.segments import segments
 from dass.metrics.spans import Instance
 from dass.moments.config import BINS, DETECTOR, Source
@@ -76,8 +78,9 @@ class Annotated:
     truths: list[Instance]
 
     def digest(self) -> str:
-        """Identifies the video by its features, whatever its annotations are."""
-        return hashlib.sha256(self.features.read(0, 64).tobytes()).hexdigest()[:16]
+        """Identifies the video by its first features, as 0.5.0 did, and then by all of them."""
+        start = hashlib.sha256(self.features.read(0, 64).tobytes()).hexdigest()[:16]
+        return f"{start}:{self.features.digest}"
 
 
 @dataclass(frozen=True)
@@ -90,10 +93,21 @@ class Corpus:
     extraction: Extraction | None = None
     # The segmentation data set behind the spans, if any. It may have a mapping and splits to save.
     labelled: DataSet | None = None
+    folds: str = SUPPLIED  # how the splits were made
 
     @property
     def channels(self) -> int:
         return (self.train or self.test)[0].features.channels
+
+    def as_begun(self, trained: Collection[str]) -> "Corpus":
+        """Without the training videos that were labelled after a resumed run began."""
+        added = self.labelled.division.additions if self.labelled else []
+        late = [v.name for v in self.train if v.name in added and v.name not in trained]
+        note = (
+            f"These videos were labelled later, and the run does not train on them: {some(late)}."
+        )
+        train = [video for video in self.train if video.name not in late]
+        return replace(self, train=train, notes=[*self.notes, note]) if late else self
 
 
 def read_corpus(
@@ -141,7 +155,8 @@ def _from_labels(
         if not any(video.truths for video in part):
             raise DassError(f"{source.data}: its {name} videos have only background")
     notes = data.notes + ([] if model == DETECTOR else [TEMPLATES_NOTE])
-    return Corpus(train, test, notes, data.fps, data.columns, data.extraction, data)
+    folds = data.division.describe()
+    return Corpus(train, test, notes, data.fps, data.columns, data.extraction, data, folds)
 
 
 def templates(actions: Sequence[Instance]) -> list[Instance]:
@@ -186,10 +201,12 @@ def _from_sentences(
     channels = channels or _common_width(list(files.values()), options)
     columns = columns or next(iter(files.values())).columns
     opened = {
-        name: file.checked(each, columns, options.fill_gaps, scratch)
+        name: file.checked(each, columns, options.fill_gaps, scratch, each.frames)
         for name, file in files.items()
         for each in [_oriented(file, channels, options, list(files.values()))]
     }
+    digests = {name: own.digest for name, own in opened.items()}
+    check_copies(Fold(list(train_names), list(test_names)), digests, paths[1])
     durations, videos = read_durations(source.durations), []
     for path, part in zip(paths, parts, strict=True):
         timed = [

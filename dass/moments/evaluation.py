@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dass.data.classes import ClassNames
+from dass.data.subjects import SUPPLIED
 from dass.errors import DassError
 from dass.metrics.spans import Instance, Spans, detection_scores, grounding_scores, iou, suppress
 from dass.moments.config import DETECTOR, Config
@@ -18,6 +19,7 @@ from dass.moments.corpus import Corpus, read_corpus
 from dass.moments.finder import MAX_DETECTIONS, Finder, load
 from dass.moments.text import words_of
 from dass.progress import Monitor
+from dass.runs.record import was_seen
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Evaluation:
         scores: Percentages by name: R@n and mIoU for 2D-TAN; mAP, AR@n and AUC for S-2D-TAN.
         notes: Remarks on the data and the run.
         baseline: The same scores for a baseline that ignores the videos. Only `train` sets it.
+        folds: How the splits were made: "supplied", "by video" or "by subject".
     """
 
     model: str
@@ -41,6 +44,7 @@ class Evaluation:
     scores: dict[str, float]
     notes: list[str]
     baseline: dict[str, float] | None = None
+    folds: str = SUPPLIED
 
     def as_json(self) -> dict[str, Any]:
         """Returns the fields as a dictionary that `json.dump` accepts."""
@@ -101,7 +105,7 @@ def evaluate_run(
             raise DassError(
                 f"{path}: has {video.features.channels} channels, not {record.channels}"
             )
-        if record.training_videos.get(video.name) == video.digest():
+        if was_seen(video.name, video.digest(), record.training_videos):
             raise DassError(f"{path}: the run was trained on this video; test on other videos")
     return evaluate(finder, corpus, monitor or Monitor())
 
@@ -134,7 +138,15 @@ def evaluate(finder: Finder, corpus: Corpus, monitor: Monitor) -> Evaluation:
             monitor.advanced(1)
         scores = grounding_scores(ranked, spans, config.thresholds)
     count = sum(len(video.truths) for video in corpus.test)
-    return Evaluation(config.model, finder.epochs_trained, len(corpus.test), count, scores, notes)
+    return Evaluation(
+        config.model,
+        finder.epochs_trained,
+        len(corpus.test),
+        count,
+        scores,
+        notes,
+        folds=corpus.folds,
+    )
 
 
 def baseline_scores(corpus: Corpus, config: Config, shares: Spans) -> dict[str, float]:

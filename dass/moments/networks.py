@@ -5,7 +5,7 @@ Outside the convolutions, maps stay packed as (batch, candidates, width).
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from dass.moments.config import BINS, DETECTOR, Config, Source
 from dass.moments.masked import MapPlan, MaskedConvolutions
 from dass.moments.text import Pinned, SentenceEncoder, WordEncoder
 from dass.runs.folder import BaseRecord
+from dass.runs.record import same_videos
 
 # The classifier trains on the candidates that have at least this IoU with a true span.
 _CLASSIFIED_IOU = 0.5
@@ -154,6 +155,10 @@ class Record(BaseRecord):
     fps: float | None
     columns: list[str] | None
     extraction: Extraction | None
+
+    def changed_data(self, stored: Self) -> list[str]:
+        is_same = same_videos(self.training_videos, stored.training_videos)
+        return [n for n in super().changed_data(stored) if n != "training_videos" or not is_same]
 
 
 def build_network(record: Record, encoder: SentenceEncoder | None = None) -> Grounder | Detector:

@@ -115,6 +115,8 @@ def train(
             config, source = config.inheriting(stored.config), source.inheriting(stored.source)
         source = source.absolute()
         corpus = read_corpus(source, config.model, **stored_inputs(folder) if resume else {})
+        if run.resumes:
+            corpus = corpus.as_begun(folder.read_record().training_videos)
         seed_torch(config.seed, run.device)
         record, network = _plan(config, source, corpus, stored)
         trainer = Trainer(network.to(run.device), record, corpus.train)

@@ -14,6 +14,7 @@ from dass.data.classes import ClassNames
 from dass.errors import DassError, check_choice
 from dass.metrics.spans import average_precision
 from dass.progress import Monitor
+from dass.runs.record import was_seen
 from dass.tubes.boxes import Detections, Floats, Tube, as_annotated, box_iou, tube_iou
 from dass.tubes.config import ANNOTATED, FRAMES, Source
 from dass.tubes.corpus import Corpus, read_corpus
@@ -131,6 +132,7 @@ class Evaluation:
         bank: Whether the long-term feature bank was used.
         test_videos: The names of the videos.
         notes: Remarks on the data and the run.
+        folds: How the splits were made: "supplied", "by video" or "by subject".
     """
 
     frame_map: float
@@ -140,6 +142,7 @@ class Evaluation:
     bank: bool
     test_videos: list[str]
     notes: list[str]
+    folds: str
 
     def as_json(self) -> dict[str, Any]:
         """Returns the fields as a dictionary that `json.dump` accepts."""
@@ -171,11 +174,14 @@ def evaluate_run(
     finder = load(run, device)
     check_choice("frames", frames := frames or finder.record.config.frames, FRAMES)
     given = {name: value for name, value in source.items() if value is not None}
-    own = Source(**given) if "data" in given else replace(finder.record.source, **given)
-    corpus = read_corpus(own, test_only=True)
+    own = replace(finder.record.grouped_as_begun(finder.record.source), **given)
+    trained = finder.record.videos_of(own)
+    if "data" in given:
+        own, trained = Source(**given), []
+    corpus = read_corpus(own, test_only=True, trained=trained)
     known, test = ClassNames(finder.record.classes, ""), []
     for video in corpus.test:
-        if finder.record.training_videos.get(video.name) == video.digest():
+        if was_seen(video.name, video.digest(), finder.record.training_videos):
             raise DassError(f"{video.path}: the run was trained on this video; test on others")
         tubes = []
         for tube in video.tubes:
@@ -208,4 +214,6 @@ def evaluate(
                 tally.add_tubes(joined, video.tubes, threshold)
     video_map = {method: {f"{t:g}": own[t].mean() for t in own} for method, own in tubes.items()}
     names, notes = [video.name for video in corpus.test], corpus.notes + finder.notes
-    return Evaluation(boxes.mean(), boxes.precisions(), video_map, frames, bank, names, notes)
+    return Evaluation(
+        boxes.mean(), boxes.precisions(), video_map, frames, bank, names, notes, corpus.folds
+    )

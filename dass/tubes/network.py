@@ -4,9 +4,9 @@ It follows Köpüklü, Wei and Rigoll, arXiv 1911.06644.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from dass.data.options import BY_VIDEO
 from dass.runs.folder import BaseRecord
-from dass.runs.record import SegmentationFolder
+from dass.runs.record import SegmentationFolder, same_videos
 from dass.tubes.backbones import Darknet19, Motion, ResNet, ResNeXt101, conv_norm
 from dass.tubes.boxes import Floats, box_iou, shape_iou
 from dass.tubes.config import LIGHT, Config, Source
@@ -155,8 +156,23 @@ class Record(BaseRecord):
     config: Config
     source: Source
     classes: list[str]
-    training_videos: dict[str, str]  # a digest of each video's tubes, by name
+    training_videos: dict[str, str]  # a digest of each video's tubes and file, by name
     stages: list[tuple[int, int]]  # the shape of the light network's ResNet
+
+    def changed_data(self, stored: Self) -> list[str]:
+        is_same = same_videos(self.training_videos, stored.training_videos)
+        return [n for n in super().changed_data(stored) if n != "training_videos" or not is_same]
+
+    def grouped_as_begun(self, source: Source) -> Source:
+        """Gives `source` the run's grouping if it has none. Release 0.5.0 made folds by video."""
+        is_old = not any(":" in digest for digest in self.training_videos.values())
+        own = self.source.group_by or (BY_VIDEO if is_old else None)
+        return replace(source, group_by=source.group_by or own)
+
+    def videos_of(self, source: Source) -> list[str]:
+        """The training videos, if `source` asks for the run's own fold. Its folder may move."""
+        own = replace(self.grouped_as_begun(self.source), data=source.data)
+        return list(self.training_videos) if source == own else []
 
 
 def labeller_folder(run: Path) -> SegmentationFolder:

@@ -82,10 +82,13 @@ def train(
     config, folder = config or Config.preset(), RunFolder(out, Record)
     source = source if isinstance(source, Source) else Source(str(source))
     with TaskRun(folder, resume, overwrite, device, monitor) as run:
+        trained: list[str] = []
         if stored := run.stored():
-            config, source = config.inheriting(stored.config), source.inheriting(stored.source)
+            config = config.inheriting(stored.config)
+            source = stored.grouped_as_begun(source.inheriting(stored.source).absolute())
+            trained = stored.videos_of(source)
         source = source.absolute()
-        corpus = read_corpus(source)
+        corpus = read_corpus(source, trained=trained)
         check_scorable(corpus)
         seed_torch(config.seed, run.device)
         record, network = _plan(config, source, corpus)

@@ -39,6 +39,9 @@ def test_sites_with_one_class_each_learn_them_all(dass, images, tmp_path):
     again.assert_error("already exists")
     shutil.copy(images / "train.npz", images / "test.npz")
     dass("eval", run).assert_error("trained on these images")
+    np.savez(images / "test.npz", **{k: v[3:5] for k, v in np.load(images / "train.npz").items()})
+    dass("eval", run).assert_error("index 0 is a training image too")
+    dass("federate", "simulate", images, *flags, "--overwrite").assert_error("a training image too")
 
 
 def test_labels_and_guesses_move_with_their_pixels(images):

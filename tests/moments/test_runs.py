@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from dass.progress import Monitor
 from dass.video import Extractor, extract
 from testing.films import write_film
 from tests.stack.conftest import snapshot
+from tests.stack.test_identity import change_last_value
 from tests.video.conftest import save_backbone
 
 NAMES = ["background", "cut_tomato", "pour_milk", "$stir$"]
@@ -158,6 +160,32 @@ def test_a_stopped_run_resumes_to_the_same_weights(data, tmp_path, model):
     moments.train(data, tmp_path / "b", Config.preset(epochs=3), device="cpu", resume=True)
     states = (moments.load(tmp_path / name).network.state_dict() for name in "ab")
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_a_run_knows_its_videos_by_all_their_features(tmp_path):
+    data, run = write_data(tmp_path / "data", 5), tmp_path / "run"
+    shutil.rmtree(data / "splits")
+    for number in range(5):
+        np.save(path := data / f"features/v{number}.npy", np.load(path).repeat(2, 0))
+        labels = data / f"groundTruth/v{number}.txt"
+        labels.write_text("\n".join(np.repeat(labels.read_text().split(), 2)))
+    config = Config.preset(epochs=1, **TINY)
+    assert moments.train(data, run, config).folds == "by video"
+    # As 0.5.0 stored it.
+    (run / "run.json").write_text(re.sub(r':\w{16}"', '"', (run / "run.json").read_text()))
+    trained = min(moments.load(run).record.training_videos)
+    for folder, ending in (("features", "npy"), ("groundTruth", "txt")):
+        shutil.copy(data / f"{folder}/{trained}.{ending}", data / f"{folder}/copy.{ending}")
+    assert "labelled later" in moments.train(data, run, config, resume=True).notes[-1]
+    (data / "splits/test.split9.bundle").write_text("copy")
+    with pytest.raises(DassError, match="the run was trained on this video"):
+        moments.evaluate_run(run, split=9)
+    change_last_value(data / f"features/{trained}.npy")
+    (data / "splits/train.split1.bundle").write_text(
+        "\n".join(moments.load(run).record.training_videos)
+    )
+    with pytest.raises(DassError, match="other training videos"):
+        moments.train(data, run, config, resume=True)
 
 
 def sentence_files(root):

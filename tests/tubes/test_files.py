@@ -90,10 +90,11 @@ def test_weizmanns_tubes_are_its_clips():
 
 @pytest.fixture
 def layout(tmp_path):
-    for video in ("Run/v_1", "Dive/v_2"):
+    for video, colour in (("Run/v_1", "black"), ("Dive/v_2", "blue")):
         (tmp_path / "rgb-images" / video).mkdir(parents=True)
         for frame in (1, 2, 3):
-            Image.new("RGB", (320, 240)).save(tmp_path / f"rgb-images/{video}/{frame:05}.jpg")
+            picture = Image.new("RGB", (320, 240), colour)
+            picture.save(tmp_path / f"rgb-images/{video}/{frame:05}.jpg")
         write_atomically(tmp_path / f"labels/{video}/00002.txt", "1 1 1 10 20\n")
         write_atomically(tmp_path / f"labels/{video}/00003.txt", "1 201 1 300 240\n")
     (tmp_path / "trainlist.txt").write_text("labels/Run/v_1/00002.txt\nRun/v_1/00003.txt\n")
@@ -146,3 +147,11 @@ def test_boxes_at_every_third_frame_make_whole_tubes(data):
     assert tubes.mean() == frames.mean() == 100 and sum(frames.truths.values()) == 8
     events = [Mark(frame, "hit", (0, 0, 9, 9)) for frame in (3, 10, 30, 41, 77, 90, 130)]
     assert annotation_step([events]) == annotation_step([[]]) == 1
+
+
+def test_folds_keep_the_subjects_in_the_names_whole(data):
+    for number, name in enumerate(("user1_a", "user1_b", "user2_a")):
+        for path in list(data.rglob(f"v{number}.*")):
+            path.rename(path.with_stem(name))
+    corpus = read_corpus(Source(str(data)))
+    assert corpus.folds == "by subject" and [v.name for v in corpus.train] == ["user2_a"]

@@ -96,6 +96,27 @@ def test_a_stopped_run_resumes_to_the_same_weights(data, config, tmp_path):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+def test_a_run_knows_its_videos_by_content_and_keeps_its_fold(data, config, tmp_path):
+    run, config = tmp_path / "run", replace(config, steps=1)
+    (tested,) = tubes.train(data, run, config).test_videos
+    trained = min({"v0", "v1", "v2"} - {tested})
+    shutil.copy(data / f"videos/{trained}.mp4", data / "videos/a.mp4")
+    (data / "boxes/a.csv").write_text((data / f"boxes/{tested}.csv").read_text())
+    resumed = tubes.train(data, run, config, resume=True)
+    assert resumed.test_videos == tubes.evaluate_run(run).test_videos == [tested]
+    assert resumed.folds == "by video"
+    for split in (1, 2, 3):
+        names = {video.name for video in read_corpus(Source(str(data), split)).test}
+        assert ("a" in names) == (trained in names)
+    (data / "splits").mkdir()
+    (data / "splits/train.split1.bundle").write_text(trained)
+    (data / "splits/test.split1.bundle").write_text("a")
+    with pytest.raises(DassError, match="the run was trained on this video"):
+        tubes.evaluate_run(run)
+    with pytest.raises(DassError, match="is the same recording"):
+        read_corpus(Source(str(data)))
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

@@ -45,7 +45,21 @@ class Images:
         return len(self.pixels)
 
     def digest(self) -> str:
-        return hashlib.sha256(self.pixels.tobytes() + self.labels.tobytes()).hexdigest()[:16]
+        """A digest of all pixels and labels, as 0.5.0 stored it, and then one of each image."""
+        whole = hashlib.sha256(self.pixels.tobytes() + self.labels.tobytes())
+        each = [hashlib.sha256(image.tobytes()) for image in self.pixels]
+        return ":".join(own.hexdigest()[:16] for own in [whole, *each])
+
+    def refuse_seen(self, training: str | None) -> None:
+        """Refuses an image that the `training` digest has. Blank images are alike by chance."""
+        (whole, *each), seen = self.digest().split(":"), set((training or "").split(":"))
+        if whole in seen:
+            raise DassError(f"{self.source}: the run was trained on these images")
+        for index, own in enumerate(each):
+            if own in seen and np.ptp(self.pixels[index], axis=(1, 2)).any():
+                raise DassError(
+                    f"{self.source}: the image at index {index} is a training image too; remove it"
+                )
 
     def occurring(self) -> list[str]:
         return [self.names[label] for label in np.unique(self.labels) if label != VOID]
@@ -142,16 +156,6 @@ def read_images(root: Path, part: str) -> Images:
     if (labels == VOID).all():
         raise DassError(f"{path}: all its labels are void")
     return Images(path, classes.names, pixels, labels.astype(np.uint8))
-
-
-def check_apart(train: Images, test: Images) -> None:
-    """Refuses a test image that is also a training image."""
-    seen = {hashlib.sha256(image.tobytes()).digest() for image in train.pixels}
-    for number, image in enumerate(test.pixels):
-        if hashlib.sha256(image.tobytes()).digest() in seen:
-            raise DassError(
-                f"{test.source}: image {number} is in {train.source.name} too; remove it from one"
-            )
 
 
 @dataclass(frozen=True)

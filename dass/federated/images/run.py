@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -42,6 +42,10 @@ class ImageRecord(BaseRecord):
     training_images: str | None  # their digest, in a simulation
     partition: dict[str, Any]
 
+    def changed_data(self, stored: Self) -> list[str]:
+        now, before = ((own.training_images or "").partition(":")[0] for own in (self, stored))
+        return [n for n in super().changed_data(stored) if n != "training_images" or now != before]
+
 
 class ImageModel:
     """A trained run on images. By default it uses a GPU if there is one."""
@@ -67,8 +71,7 @@ class ImageModel:
         return torch.cat(labels).cpu().numpy()
 
     def score(self, images: Images) -> ImageScores:
-        if images.digest() == self.record.training_images:
-            raise DassError(f"{images.source}: the run was trained on these images")
+        images.refuse_seen(self.record.training_images)
         known, table = ClassNames(self.classes, "the run's classes"), np.full(VOID + 1, VOID)
         for label, name in enumerate(images.names):
             (own,) = class_names([name], known, str(images.source))
