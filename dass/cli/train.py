@@ -131,7 +131,7 @@ def _train_and_report(config: TrainConfig, out: Path, heading: str, **options: A
     threads=flag(int, "CPU threads of each run. By default 1.", min=1),
     streams=flag(int, "Runs at a time in each process, to fill a GPU. By default 1.", min=1),
     device=DEVICE["device"],
-    overwrite=flag(bool, "Train every run anew.", name="--overwrite"),
+    overwrite=flag(bool, "Train every run of these models anew.", name="--overwrite"),
 )
 def study(
     flags: Flags,
@@ -161,6 +161,7 @@ def study(
         raise
     if summary.models:
         results.print(for_terminal(summary))
+    if summary.is_written:
         say(f"Took {time.perf_counter() - start:.0f} s. The tables and report.html are in {out}")
     if summary.failures:
         raise DassError(

@@ -30,7 +30,7 @@ class _Worker:
     """A new interpreter, since multiprocessing would run the user's script again."""
 
     def __init__(self, device: str, options: dict[str, Any], events: queue.Queue[Any]) -> None:
-        self.device, self.graphs = device, options["graphs"]
+        self.device, self.shared = device, {key: options[key] for key in ("graphs", "additions")}
         self.jobs: dict[int, Job] = {}
         # A failure may leave its GPU context unusable, so it then gets no more jobs.
         self.has_failed = False
@@ -64,7 +64,7 @@ class _Worker:
         # If it has died, the listener says so.
         with suppress(OSError):
             print(
-                json.dumps(request | {"lane": lane, "graphs": self.graphs}),
+                json.dumps(request | {"lane": lane} | self.shared),
                 file=self.process.stdin,
                 flush=True,
             )

@@ -35,6 +35,7 @@ class _Runner(Monitor):
 
     def _train(self, request: dict[str, Any]) -> str | None:
         options = {"device": self.device, "graphs": request["graphs"], "monitor": self}
+        options["additions"] = request["additions"]
         try:
             train(TrainConfig(**request["config"]), request["out"], resume=True, **options)
         except (DassError, OSError, dass_kernels.BackendError) as error:
