@@ -22,9 +22,9 @@ def untrained(name: str, channels: int = INPUTS, **options: Any) -> Predictor:
 
 
 def inference(form: str, frames: int, name: str) -> Work:
-    """From features in memory to probabilities."""
+    """From features in memory to probabilities. Neither form decodes labels."""
     predictor, x = untrained(name), torch.rand(1, INPUTS, frames)
-    document = b"" if form == FUSED else convert(predictor).SerializeToString()
+    document = b"" if form == FUSED else convert(predictor, labels=False).SerializeToString()
 
     @functools.cache
     def session(threads: int) -> Any:

@@ -40,8 +40,8 @@ _OUT_HELP = (
 )
 _FORMAT_HELP = "One of those endings, by default txt in a folder; or mstcn, for MS-TCN's files."
 _IMPORT_HELP = (
-    "What the weights do not show: first_stage and first_dilation for dass; dataset, num_soft_lbp "
-    "and use_lbp for bcn; window for asformer. Repeatable."
+    "What the weights do not show: first_stage, first_dilation, window and scale for dass; "
+    "dataset, num_soft_lbp and use_lbp for bcn; window for asformer. Repeatable."
 )
 _TIMELINE = {"timeline": flag(Path, "Also draw a timeline in this .png file.")} | OVERWRITE
 
@@ -133,10 +133,13 @@ def score(
 
 @with_flags(OVERWRITE)
 def export(
-    flags: Flags, run: Run, out: Annotated[Path, typer.Option(help="The .onnx file to write.")]
+    flags: Flags,
+    run: Run,
+    out: Annotated[Path, typer.Option(help="The .onnx file to write.")],
+    labels: Annotated[bool, typer.Option(help="Also give the labels of dass predict.")] = True,
 ) -> None:
     """Write a run as ONNX, for videos of any length."""
-    say_notes(dass.training.export_run(run, out, **flags))
+    say_notes(dass.training.export_run(run, out, labels=labels, **flags))
     say(f"Wrote {out}, and checked it in ONNX Runtime.")
 
 

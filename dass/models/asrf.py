@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dass.models import loss as terms
+from dass.models.barriers import is_peak
 from dass.models.chunks import FrameSource, convolve
 from dass.models.segmenter import Output, Segmenter
 from dass.models.spec import SIZES, ModelSpec, PeerFormat, count_modules, has_key, read_sizes
@@ -72,10 +73,6 @@ class ASRF(Segmenter):
         boundaries = terms.mean_over_labelled(errors.mean(1), labels, output)
         return classes / len(output.stages) + 0.1 * boundaries
 
-    @property
-    def post_processes(self) -> bool:
-        return True
-
     def _decode_video(self, output: Output) -> Tensor:
         return refine_with_boundaries(output.logits[0], output.boundaries[-1][0, 0])
 
@@ -98,16 +95,19 @@ def refine_with_boundaries(logits: Tensor | Iterable[Tensor], boundary_logits: T
     `logits` is (classes, frames), whole or in consecutive parts. A tie goes to the class with the
     largest sum of logits.
     """
-    likelihood = boundary_logits.float().sigmoid()
-    inner, cuts = likelihood[1:-1], torch.zeros_like(likelihood, dtype=torch.long)
-    cuts[1:-1] = (inner >= 0.5) & (inner > likelihood[:-2]) & (inner > likelihood[2:])
-    pieces, done, totals = cuts.cumsum(0), 0, None
+    x, is_exporting = boundary_logits.float(), torch.compiler.is_exporting()
+    # ONNX Runtime's own sigmoid wavers near 1, which would make false peaks.
+    likelihood = 1 / (1 + (-x).exp()) if is_exporting else x.sigmoid()
+    cuts = (likelihood >= 0.5) & is_peak(likelihood)
+    pieces, done, totals = cuts.long().cumsum(0), 0, None
     for part in [logits] if isinstance(logits, Tensor) else logits:
-        rows = torch.cat([F.one_hot(part.argmax(0), len(part)), part.T], 1).double()
+        chosen = part.argmax(0)[:, None] == torch.arange(len(part), device=part.device)
+        rows = torch.cat([chosen.double(), part.T.double()], 1)
         if totals is None:
-            totals = rows.new_zeros(int(pieces[-1]) + 1, rows.shape[1])
-        totals.index_add_(0, pieces[done : done + len(rows)], rows)
-        done += len(rows)
+            count = x.shape[0] if is_exporting else int(pieces[-1]) + 1
+            totals = rows.new_zeros(count, rows.shape[1])
+        totals.scatter_add_(0, pieces[done : done + rows.shape[0], None].expand_as(rows), rows)
+        done += rows.shape[0]
     assert totals is not None
     votes, sums = totals.chunk(2, 1)
     return torch.where(votes == votes.amax(1, keepdim=True), sums, -torch.inf).argmax(1)[pieces]

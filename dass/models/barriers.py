@@ -1,6 +1,5 @@
 """BCN's two barrier networks, which score each frame as a boundary, and their pretraining."""
 
-import math
 from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 import dass_kernels as dk
 from dass.metrics.segments import segments
+from dass.models.edtcn import nearest_frames
 from dass.models.segmenter import Recipe, TrainingVideos
 from dass_kernels.nn import DilatedConv1d, Projection, SingleStageTCN
 
@@ -36,15 +36,17 @@ class PostProcessor(nn.Module):
     ) -> None:
         super().__init__()
         self.cells, self.window, self.upsample = cells, window, upsample
+        self.barrier_pool = dk.barrier_pool
         self.conv1 = DilatedConv1d(in_channels, n_features)
         self.conv2 = DilatedConv1d(n_features, n_features)
         self.conv3 = Projection(n_features, 1)
 
     def resize(self, x: Tensor) -> Tensor:
         if self.upsample:
-            x = F.interpolate(x, scale_factor=math.ceil(self.cells / x.shape[2]), mode="linear")
-        resized: Tensor = F.interpolate(x, self.cells)
-        return resized
+            x = _stretched(x, x.shape[2] * ((self.cells - 1) // x.shape[2] + 1))
+        # ONNX's own resizing rounds to other frames than torch's.
+        sizes = (torch.full((1,), size) for size in (x.shape[2], self.cells))
+        return x.index_select(2, nearest_frames(torch.arange(self.cells), *sizes)[0].to(x.device))
 
     def forward(self, resized: Tensor) -> Tensor:
         logits: Tensor = self.conv3(self.conv2(self.conv1(resized).relu()).relu())
@@ -53,33 +55,40 @@ class PostProcessor(nn.Module):
     def pool(self, probabilities: Tensor, scores: Tensor) -> Tensor:
         """Smooths one video's (1, classes, frames) between the barriers that `scores` give."""
         frames = probabilities.shape[2]
-        if self.cells <= frames:
-            return self.smooth(probabilities, self.barriers_on(frames, scores))
-        resized = F.interpolate(probabilities, self.cells, mode="linear")
-        pooled: Tensor = F.interpolate(
-            self.smooth(resized, select_barriers(scores)), frames, mode="linear"
-        )
-        return pooled
+        size = torch.sym_max(frames, self.cells)
+        pooled = self.smooth(_stretched(probabilities, size), self.barriers_on(size, scores))
+        return _stretched(pooled, frames)
 
     def barriers_on(self, frames: int, scores: Tensor) -> Tensor:
         """Places each selected barrier at the frame of its cell's centre."""
-        if frames == self.cells:
-            return select_barriers(scores)
-        centres = torch.arange(self.cells, dtype=torch.float64) + 0.5
-        places = (centres * frames / self.cells).round().long().to(scores.device)
-        return scores.new_zeros(1, 1, frames).index_copy(2, places, select_barriers(scores))
+        cells = torch.arange(self.cells, dtype=torch.float64)
+        length = torch.scalar_tensor(frames, dtype=torch.float64)
+        centres = ((cells + 0.5) * length / self.cells).round()
+        places = torch.where(length > self.cells, centres, cells).long().to(scores.device)
+        return scores.new_zeros(1, 1, frames).scatter(
+            2, places[None, None], select_barriers(scores)
+        )
 
     def smooth(self, probabilities: Tensor, barriers: Tensor) -> Tensor:
         for _ in range(self.POOLINGS):
-            probabilities = dk.barrier_pool(probabilities, barriers, self.window, 2.0)
+            probabilities = self.barrier_pool(probabilities, barriers, self.window, 2.0)
         return probabilities
+
+
+def _stretched(x: Tensor, frames: int) -> Tensor:
+    stretched: Tensor = F.interpolate(x, [frames], mode="linear")
+    return stretched
+
+
+def is_peak(scores: Tensor) -> Tensor:
+    """Whether each score exceeds both its neighbours. The first and the last never do."""
+    padded = F.pad(scores, (1, 1), value=torch.inf)
+    return (scores > padded[..., :-2]) & (scores > padded[..., 2:])
 
 
 def select_barriers(scores: Tensor) -> Tensor:
     """Keeps scores above 0.8 and peaks above 0.3, and zeroes the rest."""
-    inner = scores[..., 1:-1]
-    peaks = F.pad((inner > scores[..., :-2]) & (inner > scores[..., 2:]), (1, 1))
-    return torch.where((scores > 0.8) | (peaks & (scores > 0.3)), scores, 0)
+    return torch.where((scores > 0.8) | (is_peak(scores) & (scores > 0.3)), scores, 0)
 
 
 def barrier_targets(

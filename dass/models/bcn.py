@@ -107,6 +107,7 @@ class BCN(Segmenter):
         if not isinstance(use_lbp, bool) or not isinstance(num_soft_lbp, int) or num_soft_lbp < 0:
             raise ValueError("use_lbp must be true or false, and num_soft_lbp a whole number")
         self.use_lbp, self.num_soft_lbp = use_lbp, num_soft_lbp
+        self.barrier_pool = dk.barrier_pool
         n_layers = n_layers or preset.n_layers
         sizes = (n_features, n_classes, n_layers)
         self.stage1 = FirstStage(in_channels, *sizes, dropout=dropout, **first_stage)
@@ -162,10 +163,10 @@ class BCN(Segmenter):
             return self.fusion(mixed, lengths=lengths), weights
         scores = barriers.sigmoid()
         logits = self.fusion(
-            dk.barrier_pool(mixed, scores, 7, 1.0, lengths=lengths), lengths=lengths
+            self.barrier_pool(mixed, scores, 7, 1.0, lengths=lengths), lengths=lengths
         )
         for _ in range(self.num_soft_lbp):
-            logits = dk.barrier_pool(
+            logits = self.barrier_pool(
                 logits, scores, self.preset.window, self.preset.alpha, lengths=lengths
             )
         return logits, weights
@@ -198,9 +199,11 @@ class BCN(Segmenter):
         networks = self.barriers, self.post_processor
         return pretrain_barriers(*networks, videos, self.preset.box_share, recipe, random)
 
-    @property
-    def post_processes(self) -> bool:
-        return self.post_processor is not None
+    def use_onnx_forms(self) -> None:
+        from dass.models.onnx_forms import barrier_pool
+
+        for owner in (self, self.post_processor or self):
+            owner.barrier_pool = barrier_pool
 
     def _decode_video(self, output: Output) -> Tensor:
         if self.post_processor is None:
@@ -274,6 +277,15 @@ def _read_options(
     }
 
 
+def _guesses(options: Options) -> dict[str, str]:
+    guesses = {"use_lbp": "false, for no barrier pooling"}
+    if options["use_lbp"]:
+        guesses["num_soft_lbp"] = "another number of poolings, from 0"
+    if PRESETS[options["dataset"]].cells:
+        guesses["post_processor"] = "the resized barrier network's checkpoint (--post-processor)"
+    return guesses
+
+
 SPEC = ModelSpec(
     BCN,
     {
@@ -294,5 +306,6 @@ SPEC = ModelSpec(
         # The original has batch norms that it never uses.
         [(r".*\.bn\..*", ""), (r"^stageF\.", "fusion."), (r"^bgm\.", "barriers."), *PLAIN_RENAMES],
         _read_options,
+        _guesses,
     ),
 )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 import dass_kernels as dk
 from dass.models.chunks import FrameSource, likeliest_classes
 from dass.models.edtcn import MID_CHANNELS, EncoderDecoder
-from dass.models.priors import SegmentPriors
+from dass.models.priors import OnnxPriors, SegmentPriors
 from dass.models.segmenter import Output, Segmenter
 from dass.models.stages import FirstStage, refine, refine_in_chunks
 from dass_kernels.nn import SingleStageTCN
@@ -129,9 +129,9 @@ class MultiStageTCN(Segmenter):
         if self.priors is not None:
             self.priors.fit(videos)
 
-    @property
-    def post_processes(self) -> bool:
-        return self.priors is not None
+    def use_onnx_forms(self) -> None:
+        if self.priors is not None:
+            self.priors = OnnxPriors(self.priors) if self.priors.is_fitted else None
 
     def _with_priors(self, logits: Iterable[Tensor], likeliest: Tensor) -> Tensor:
         if self.priors is None or not self.priors.is_fitted:

@@ -85,21 +85,26 @@ class SegmentPriors(nn.Module):
         classes = self.best_classes(cuts, evidence.mul_(_OBSERVATIONS / typical).numpy())
         return torch.from_numpy(classes)[pieces].to(likeliest.device)
 
-    def best_classes(
-        self, cuts: NDArray[np.int64], evidence: NDArray[np.float32]
-    ) -> NDArray[np.int64]:
-        """The Viterbi path over the pieces between `cuts`. `evidence` is (pieces, classes)."""
+    def tables(self) -> tuple[NDArray[np.float64], ...]:
+        """The scores of each class coming first, last and after each other. Then its mean log
+        length, and the factor on a distance from that, both as (classes, 1)."""
         transitions, mean, spread = (
             buffer.cpu().double().numpy().copy()
             for buffer in (self.log_transitions, self.log_length, self.log_length_spread)
         )
         first, last, between = transitions[-1, :-1], transitions[:-1, -1], transitions[:-1, :-1]
         np.fill_diagonal(between, np.maximum(between.diagonal(), _LOG_REPEAT))
+        return first, last, between, mean[:, None], 0.5**0.5 / spread[:, None]
+
+    def best_classes(
+        self, cuts: NDArray[np.int64], evidence: NDArray[np.float32]
+    ) -> NDArray[np.int64]:
+        """The Viterbi path over the pieces between `cuts`. `evidence` is (pieces, classes)."""
+        first, last, between, mean, factor = self.tables()
         every, window = np.arange(len(mean)), _MAX_PIECES_IN_A_SEGMENT
         # The recent cuts, in a ring: each one's frame, and the best score of starting each class
         # there, less the evidence before it.
         frames, entries = np.zeros(window), np.zeros((len(mean), window))
-        mean, factor = mean[:, None], 0.5**0.5 / spread[:, None]
         spans = np.empty(evidence.shape, np.min_scalar_type(window))
         previous = np.empty(evidence.shape, np.min_scalar_type(len(mean)))
         total, entering = np.zeros(len(mean)), first
@@ -122,6 +127,30 @@ class SegmentPriors(nn.Module):
             classes[start:stop] = label
             stop, label = start, previous[start - 1, label]
         return classes
+
+
+class OnnxPriors(SegmentPriors):
+    """Fitted priors for an export, whose `decode` is the one in `onnx_forms`."""
+
+    def __init__(self, fitted: SegmentPriors) -> None:
+        super().__init__(len(fitted.log_length))
+        ring = np.full((len(fitted.log_length), _MAX_PIECES_IN_A_SEGMENT), -np.inf)
+        self.constants = [torch.tensor(own) for own in (*fitted.tables(), ring)]
+        self.typical_length = fitted.typical_length.double()
+
+    @property
+    def is_fitted(self) -> bool:
+        return True
+
+    def decode(self, logits: Iterable[Tensor], likeliest: Tensor) -> Tensor:
+        from dass.models.onnx_forms import call
+
+        (whole,), frames = logits, likeliest.shape[0]
+        longest = torch.scalar_tensor(frames, dtype=torch.float64) / _MIN_SEGMENTS
+        typical = self.typical_length.minimum(longest)
+        cell = (typical / _CELLS_IN_A_SEGMENT).long().clamp(min=1)
+        running = whole.log_softmax(0).T.double().cumsum(0) * (_OBSERVATIONS / typical)
+        return call("decode", (likeliest, cell, running, *self.constants), torch.long, frames)
 
 
 def _cuts(likeliest: NDArray[np.int64], cell: int) -> NDArray[np.int64]:

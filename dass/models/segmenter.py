@@ -141,15 +141,12 @@ class Segmenter(nn.Module):
         """Trains part of the model before the first epoch, and yields each epoch's loss."""
         yield from ()
 
-    @property
-    def post_processes(self) -> bool:
-        """Whether `decode` does more than take each frame's likeliest class."""
-        return False
-
     @torch.no_grad()
     def decode(self, output: Output) -> Tensor:
         """Class indices as (batch, frames), after any post-processing. The padding holds −100."""
         videos, _, frames = output.logits.shape
+        if videos == 1 and output.lengths is None and frames > 0:
+            return self._decode_video(output)[None]
         labels = output.logits.new_full((videos, frames), IGNORED_LABEL, dtype=torch.long)
         lengths = [frames] * videos if output.lengths is None else output.lengths.tolist()
         for video, length in enumerate(lengths):
@@ -158,7 +155,11 @@ class Segmenter(nn.Module):
         return labels
 
     def _decode_video(self, output: Output) -> Tensor:
+        """One video's classes. An export traces this, so it must not branch on the length."""
         return output.logits[0].argmax(0)
+
+    def use_onnx_forms(self) -> None:
+        """Replaces the steps that torch cannot trace. An export calls it on a copy of the model."""
 
     def run_whole(self, x: FrameSource) -> tuple[FrameSource, Tensor]:
         """One video's last logits and decoded classes. Call it without gradients."""

@@ -65,6 +65,8 @@ class PeerFormat:
     renames: Sequence[tuple[str, str]]
     # Gives the options from the renamed weights. Its other parameters are the user's to give.
     read_options: Callable[..., Options] = read_sizes
+    # From a model's options: the parameters whose defaults are guesses, with their other values.
+    guesses: Callable[[Options], Mapping[str, str]] = lambda options: {}
 
     def translate(self, key: str) -> str:
         for pattern, replacement in self.renames:

@@ -15,7 +15,7 @@ from dass_kernels import layout
 from dass_kernels.ops import checks
 from dass_kernels.reference.padding import real_frames, zero_padding
 
-_OUTSIDE_BARRIER, _EPSILON = 20.0, math.exp(-10)
+OUTSIDE_BARRIER, EPSILON = 20.0, math.exp(-10)
 
 
 def barrier_pool(
@@ -47,8 +47,8 @@ def barrier_pool(
 
     radius, dtype = window // 2, torch.promote_types(x.dtype, torch.float32)
     if lengths is not None:
-        barrier = torch.where(real_frames(lengths, frames), barrier, _OUTSIDE_BARRIER)
-    gates = (-alpha * F.pad(barrier.to(dtype), (radius, radius), value=_OUTSIDE_BARRIER)).exp()
+        barrier = torch.where(real_frames(lengths, frames), barrier, OUTSIDE_BARRIER)
+    gates = (-alpha * F.pad(barrier.to(dtype), (radius, radius), value=OUTSIDE_BARRIER)).exp()
     # An extra channel of ones yields the sum of the weights.
     values = F.pad(zero_padding(x, lengths).to(dtype), (radius, radius))
     values = F.pad(values, (0, 0, 0, 1), value=1.0)
@@ -58,7 +58,7 @@ def barrier_pool(
         behind = _sum_ahead(values.flip(2), gates.flip(2), radius, frames).flip(2)
         sums = torch.addcmul(sums, gates.narrow(2, radius, frames), ahead + behind)
     totals, weights = sums.split([channels, 1], 1)
-    return layout.arrange_like(zero_padding(totals / (weights + _EPSILON), lengths).to(x.dtype), x)
+    return layout.arrange_like(zero_padding(totals / (weights + EPSILON), lengths).to(x.dtype), x)
 
 
 def _sum_ahead(values: Tensor, gates: Tensor, radius: int, frames: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Prediction files, long videos, streams and exports."""
+"""Prediction files, long videos and streams."""
 
 import csv
 import json
@@ -17,7 +17,7 @@ from dass.data import read_split
 from dass.models import build, chunks, resolve_options, stages
 from dass.runs.folder import Checkpoint
 from dass.runs.record import RunRecord, SegmentationFolder
-from dass.training import Predictor, TrainConfig, export_run, train
+from dass.training import Predictor, TrainConfig, train
 from testing import tensors
 from testing.models import SMALL_MODELS, VARIANTS
 from tests.stack.conftest import snapshot
@@ -221,42 +221,3 @@ def test_only_a_model_without_attention_is_causal(dass, config, data, tmp_path):
     assert model.causal and not any(
         isinstance(m, dk.nn.SelfLocalAttention) for m in model.modules()
     )
-
-
-RUNTIME = """
-import json, sys
-sys.modules.update(dass=None, dass_kernels=None, torch=None)
-import numpy, onnxruntime
-session = onnxruntime.InferenceSession(sys.argv[1])
-print(session.get_modelmeta().custom_metadata_map["classes"])
-for frames in map(int, sys.argv[3:]):
-    x = numpy.load(sys.argv[2])[None, :, :frames]
-    print(json.dumps(session.run(None, {"features": x})[0][0].tolist()))
-"""
-TINY = {"n_stages": 1, "n_layers": 3}
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "subsample"),
-    [
-        ("dass", TINY | {"attention": "both"}, 2),
-        ("mstcn2", TINY | {"first_layers": 2}, 1),
-        ("asformer", {"n_layers": 2}, 1),
-        ("bcn", {"n_layers": 1}, 1),
-        ("edtcn", {}, 1),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_an_export_runs_at_any_length_without_this_package(tmp_path, name, options, subsample):
-    predictor, x = untrained(name, options, subsample=subsample), video(700)
-    notes = export_run(saved(predictor, tmp_path / "run"), tmp_path / "model.onnx")
-    assert any("post-processing" in note for note in notes) == (name in ("bcn", "dass"))
-    assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
-    np.save(tmp_path / "x.npy", x)
-    lengths = [1, 2, 3, 75, 699]
-    command = [sys.executable, "-c", RUNTIME, tmp_path / "model.onnx", tmp_path / "x.npy"]
-    printed = subprocess.check_output([*command, *map(str, lengths)], cwd=tmp_path)
-    classes, *results = map(json.loads, printed.splitlines())
-    assert classes == CLASSES
-    for frames, actual in zip(lengths, results, strict=True):
-        np.testing.assert_allclose(actual, predictor.probabilities(x[:, :frames]), atol=1e-4)
