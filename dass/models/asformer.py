@@ -214,6 +214,7 @@ SPEC = ModelSpec(
             *PLAIN_RENAMES,
         ],
         _read_options,
+        lambda options: {"window": "corrected, for code with the authors' later mask"},
     ),
     takes_partial_labels=True,
 )

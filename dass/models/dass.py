@@ -18,10 +18,15 @@ from dass.models.spec import (
     out_channels,
 )
 from dass.models.stages import PLAIN_FIRST_STAGE
+from dass_kernels.ops.ltam import Scale
 
 
 def _read_options(
-    state: StateDict, first_stage: str | None = None, first_dilation: int | None = None
+    state: StateDict,
+    first_stage: str | None = None,
+    first_dilation: int | None = None,
+    window: int = 151,
+    scale: Scale = None,
 ) -> Options:
     if first_stage is None and "stage1.enc1.weight" in state:
         first_stage = "ed"
@@ -43,7 +48,8 @@ def _read_options(
     options: Options = {
         "first_stage": first_stage,
         "first_dilation": first_dilation,
-        "scale": None,
+        "window": window,
+        "scale": scale,
         "priors": "priors.typical_length" in state,
         "n_stages": len(stages),
         "later_stages": ["ed" if f"{s}.enc1.weight" in state else "dilated" for s in stages[1:]],
@@ -59,6 +65,14 @@ def _read_options(
             options["n_features"] = out_channels(state, f"{stage}.conv_in")
             options["n_layers"] = count_modules(state, f"{stage}.layers")
     return options
+
+
+def _guesses(options: Options) -> dict[str, str]:
+    guesses = {} if options["first_stage"] == "ed" else {"first_dilation": "another power of two"}
+    if options["first_stage"] == "local":
+        guesses["window"] = "another odd number of frames for LTAM"
+        guesses["scale"] = "mean, as dass train has it, or a number"
+    return guesses
 
 
 DASS_SOURCE = ModelSpec(
@@ -97,6 +111,7 @@ DASS = ModelSpec(
         lambda keys: has_key(keys, r"(stage1\.)?(layers|conv_fusion)\.|stages\."),
         [(r"^pe1?\.pe$", ""), (r"^(conv_in|conv_out|layers)\.", r"stage1.\1."), *DUAL_RENAMES],
         _read_options,
+        _guesses,
     ),
     takes_partial_labels=True,
 )

@@ -1,6 +1,7 @@
 """Builds a model from the weights that its original code saved. Sizes come from their shapes."""
 
 import inspect
+import json
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +21,11 @@ class Imported(NamedTuple):
     options: Options  # for `build`
     channels: int
     classes: int
+    guesses: list[str]  # a line for each option that neither the weights nor the user gave
+
+    def warn(self) -> None:
+        for line in self.guesses:
+            warnings.warn(line, stacklevel=3)
 
 
 def import_state_dict(state: Mapping[str, Any], kind: str, **options: Any) -> Segmenter:
@@ -29,24 +35,27 @@ def import_state_dict(state: Mapping[str, Any], kind: str, **options: Any) -> Se
         state: The original model's state dict.
         kind: The model's name, such as "mstcn".
         **options: What the weights do not show, such as ASFormer's `window` or BCN's `dataset`.
+            Each one that is left to its default causes a warning.
 
     Returns:
         The model, which gives the original's outputs.
     """
-    return import_model(state, kind, **options).model
+    imported = import_model(state, kind, **options)
+    imported.warn()
+    return imported.model
 
 
-def import_model(state: Mapping[str, Any], kind: str, /, **options: Any) -> Imported:
+def import_model(state: Mapping[str, Any], kind: str, /, **given: Any) -> Imported:
     if kind not in MODELS or (peer := spec_of(kind).peer) is None:
         raise DassError(f"cannot import {kind!r}; choose from {importable_models()}")
     _, *known = inspect.signature(peer.read_options).parameters
-    if unknown := sorted(set(options) - set(known)):
+    if unknown := sorted(set(given) - set(known)):
         takes = f"only {', '.join(known)}" if known else "no options"
         raise DassError(f"importing {kind} takes {takes}, not {unknown[0]!r}")
     try:
         ours = {peer.translate(key): value for key, value in unwrapped(state).items()}
         ours.pop("", None)
-        options = resolve_options(kind, peer.read_options(ours, **options))
+        options = resolve_options(kind, peer.read_options(ours, **given))
         entrance = "stage1.enc1.weight" if "stage1.enc1.weight" in ours else "stage1.conv_in.weight"
         channels, classes = ours[entrance].shape[1], out_channels(ours, "stage1.conv_out")
         model = build(kind, channels, classes, **options)
@@ -57,7 +66,18 @@ def import_model(state: Mapping[str, Any], kind: str, /, **options: Any) -> Impo
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
         cause = one_line(error)
         raise DassError(f"these are not {kind} weights: {type(error).__name__}: {cause}") from error
-    return Imported(model, options, channels, classes)
+    guesses = [
+        f"the weights do not show {kind}'s option {name}, so {name}={_spelled(options.get(name))} "
+        f"is assumed; it may also be {others}"
+        for name, others in peer.guesses(options).items()
+        if name not in given
+    ]
+    return Imported(model, options, channels, classes, guesses)
+
+
+def _spelled(value: object) -> str:
+    """As --option takes it."""
+    return json.dumps(value).strip('"')
 
 
 def recognise(state: Mapping[str, Any]) -> str | None:

@@ -33,7 +33,8 @@ def import_run(
         mapping: The mapping.txt that it was trained with.
         out: The run folder to write. Bad input changes nothing on disk.
         model: The model's name. By default it is recognised from the keys.
-        options: What the weights do not show, as for `import_state_dict`.
+        options: What the weights do not show, as for `import_state_dict`. Each one that is left
+            to its default causes a warning.
         post_processor: For BCN, the checkpoint of its resized barrier network.
         fps: Feature frames per second, for times in predictions.
         subsample: N, if the model was trained on every Nth frame.
@@ -70,4 +71,5 @@ def import_run(
         folder.check_request(resume=False, overwrite=overwrite)
         folder.start(record, keep_checkpoint=False)
         folder.write_checkpoint(Checkpoint([], imported.model.state_dict(), {}))
+    imported.warn()
     return record

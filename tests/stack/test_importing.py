@@ -1,3 +1,4 @@
+import inspect
 import json
 import os
 
@@ -6,9 +7,10 @@ import pytest
 import torch
 
 from dass import load
-from dass.models import build
+from dass.models import MODELS, build
+from dass.models.registry import spec_of
 from testing.compare import GOLDEN_OUTPUT, assert_close
-from testing.models import SMALL
+from testing.models import SMALL, SMALL_MODELS
 from testing.shared import golden, golden_state, shared
 from tests.stack.conftest import snapshot
 
@@ -85,6 +87,35 @@ def test_an_imported_run_says_what_is_not_known(dass, opening, checkpoint, data,
     checkpoint.write_bytes(b"")
     opening(checkpoint, "--overwrite").assert_error(checkpoint)
     assert snapshot(run) == before
+
+
+# For each model: the options that import requires, and what it assumes of the others.
+UNSHOWN = {
+    "asformer": ({}, {"window": "released"}),
+    "bcn": (
+        {"dataset": "50salads"},
+        {"use_lbp": "true", "num_soft_lbp": "1", "post_processor": "null"},
+    ),
+    "dass": ({"first_stage": "local"}, {"first_dilation": "4", "window": "151", "scale": "null"}),
+}
+
+
+@pytest.mark.filterwarnings("always")
+@pytest.mark.parametrize("name", [name for name in MODELS if spec_of(name).peer])
+def test_every_option_that_import_assumes_is_said(opening, data, tmp_path, name):
+    required, assumed = UNSHOWN.get(name, ({}, {}))
+    _, *options = inspect.signature(spec_of(name).peer.read_options).parameters
+    assert set(options) == {*required, *assumed}
+    classes = len((data / "mapping.txt").read_text().splitlines())
+    state = build(name, 10, classes, **SMALL_MODELS[name]).state_dict()
+    torch.save({k: v for k, v in state.items() if "post_" not in k}, path := tmp_path / "a.pt")
+    flags = ["--model", name, "--overwrite", *(f"--option={k}={v}" for k, v in required.items())]
+    for option in [None, *(own for own in assumed if own != "post_processor")]:
+        flags += [f"--option={option}={assumed.pop(option)}"] if option else []
+        result = opening(path, *flags)
+        said = " ".join(result.err.split())
+        assert result.code == 0 and said.count("is assumed; it may also be") == len(assumed)
+        assert all(f"{own}={value} is assumed" in said for own, value in assumed.items())
 
 
 def changed(change):
