@@ -70,7 +70,7 @@ def export_run(
         document = convert(predictor, labels=labels)
     except torch.onnx.OnnxExporterError as error:
         remedy = "; if its decoding is the cause, pass --no-labels" if labels else ""
-        cause = one_line(error.__cause__ or error)
+        cause = one_line(error.__cause__ if isinstance(error.__cause__, Exception) else error)
         raise DassError(
             f"{run}: torch cannot export {record.config.model}: {cause}{remedy}"
         ) from error

@@ -6,7 +6,7 @@ pooling, but takes seconds for each. tests/stack/test_onnx.py ties both to their
 
 # onnxscript compiles these functions, whose values have no Python types. A plain number in
 # their arithmetic becomes a cast that ONNX Runtime warns about, so they use `Constant`.
-# mypy: allow-untyped-defs, disable-error-code="no-untyped-call, type-var, arg-type"
+# mypy: ignore-errors
 from collections.abc import Sequence
 
 import torch

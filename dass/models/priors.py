@@ -136,7 +136,7 @@ class OnnxPriors(SegmentPriors):
         super().__init__(len(fitted.log_length))
         ring = np.full((len(fitted.log_length), _MAX_PIECES_IN_A_SEGMENT), -np.inf)
         self.constants = [torch.tensor(own) for own in (*fitted.tables(), ring)]
-        self.typical_length = fitted.typical_length.double()
+        self.typical_length = nn.Buffer(fitted.typical_length.double())
 
     @property
     def is_fitted(self) -> bool:

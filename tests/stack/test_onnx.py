@@ -1,6 +1,7 @@
 """Exports, and the steps that have an ONNX form of their own."""
 
 import functools
+import gc
 import json
 import subprocess
 import sys
@@ -32,6 +33,14 @@ for frames in map(int, sys.argv[3:]):
     print(json.dumps([own[0].tolist() for own in session.run(None, {"features": x})]))
 """
 TINY = {"n_stages": 1, "n_layers": 3}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_collecting():
+    """Tracing makes millions of objects, and the garbage collector would visit them repeatedly."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def random_labels(classes=3, longest=50):
