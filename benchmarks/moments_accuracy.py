@@ -5,17 +5,17 @@ from pathlib import Path
 
 from benchmarks import docs
 from dass import moments
-from dass.moments.config import MODELS
 
 _SETS = {"GTEA": "gtea_spatialcnn_split1", "50 Salads": "50salads_mid_spatialcnn_split1"}
+_CLIPS = {"2d-tan": 64, "s-2d-tan": 128}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds the data sets")
     parser.add_argument("--out", type=Path, default=Path("build/moments"))
     arguments = parser.parse_args()
-    for model in MODELS:
-        rows, config = [], moments.Config.preset(model=model)
+    for model, clips in _CLIPS.items():
+        rows, config = [], moments.Config.preset(model=model, clips=clips)
         for title, name in _SETS.items():
             found = moments.train(
                 arguments.data / name, arguments.out / name / model, config, resume=True

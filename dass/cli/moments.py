@@ -170,6 +170,9 @@ def _print_scores(evaluation: "Evaluation") -> None:
     table = Table("", *shown, box=box.ROUNDED)
     for key in evaluation.scores:
         table.add_row(key, *(f"{scores[key]:.1f}" for scores in shown.values()))
+    table.add_section()
+    for key, share in evaluation.ceiling.items():
+        table.add_row(f"Ceiling {key}", f"{share:.1f}")
     counts = (
         f"Last epoch ({evaluation.epoch}), {evaluation.videos} videos, {evaluation.spans} spans, "
         f"folds {evaluation.folds}"

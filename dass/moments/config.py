@@ -60,7 +60,8 @@ class Config(Settings):
     model: str = setting(
         GROUNDER, "2d-tan finds sentences; s-2d-tan detects actions.", MODEL_FLAGS, choices=MODELS
     )
-    clips: Count = 128  # a video is divided into this many clips
+    # A video is divided into this many clips. With None, training chooses from the true spans.
+    clips: Count | None = 128
     dense: Annotated[int, Le(BINS)] = 16  # every span of up to this many clips is a candidate
     width: _Width = 512
     span_features: str = setting("pool", choices=("pool", "conv"))
@@ -90,7 +91,7 @@ class Config(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.clips < 2 or BINS % self.clips:
+        if self.clips is not None and (self.clips < 2 or BINS % self.clips):
             raise DassError(f"clips must be a power of two from 2 to {BINS}, not {self.clips}")
         if self.dense < 2 or not math.log2(self.dense).is_integer():
             raise DassError(f"dense must be a power of two from 2, not {self.dense}")
@@ -102,6 +103,15 @@ class Config(Settings):
             raise DassError("pass --glove or --text-encoder, not both")
         if self.model == DETECTOR and (self.glove or self.text_encoder):
             raise DassError(f"{DETECTOR} reads no text, so takes no --glove or --text-encoder")
+
+    @property
+    def chosen_clips(self) -> int:
+        """`clips`, which a run's settings always have."""
+        if self.clips is None:
+            raise DassError(
+                "clips is not chosen yet; set it, or take the settings of a trained run"
+            )
+        return self.clips
 
     @classmethod
     def preset(cls, name: str = "small", /, model: str | None = None, **changes: Any) -> Self:
@@ -119,6 +129,7 @@ class Config(Settings):
 
 
 _SMALL: dict[str, Any] = dict(
+    clips=None,
     width=48,
     kernel=3,
     layers=3,
@@ -131,7 +142,7 @@ _SMALL: dict[str, Any] = dict(
 )
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     GROUNDER: {
-        "small": dict(_SMALL, clips=64, epochs=15, batch_size=16, dropout=0.3),
+        "small": dict(_SMALL, epochs=15, batch_size=16, dropout=0.3),
         "charades": dict(clips=16, low=0.5, high=1, nms=0.45, thresholds=(0.5, 0.7)),
         "activitynet": dict(
             clips=64, kernel=9, layers=4, low=0.5, high=1, nms=0.5, thresholds=(0.3, 0.5, 0.7)
@@ -139,9 +150,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         "tacos": {},
     },
     DETECTOR: {
-        "small": dict(
-            _SMALL, clips=128, dense=32, low=0.4, high=0.9, epochs=40, batch_size=2, dropout=0.6
-        ),
+        "small": dict(_SMALL, dense=32, low=0.4, high=0.9, epochs=40, batch_size=2, dropout=0.6),
         "published": dict(clips=256, dense=64, kernel=9, layers=4, low=0.5, high=1),
     },
 }

@@ -17,6 +17,7 @@ from dass.metrics.spans import Instance, Spans, detection_scores, grounding_scor
 from dass.moments.config import DETECTOR, Config
 from dass.moments.corpus import Corpus, read_corpus
 from dass.moments.finder import MAX_DETECTIONS, Finder, load
+from dass.moments.resolution import ceiling, describe_ceiling
 from dass.moments.text import words_of
 from dass.progress import Monitor
 from dass.runs.record import was_seen
@@ -32,6 +33,7 @@ class Evaluation:
         videos: The number of test videos.
         spans: The number of true spans in them.
         scores: Percentages by name: R@n and mIoU for 2D-TAN; mAP, AR@n and AUC for S-2D-TAN.
+        ceiling: For each scored IoU, the percentage of true spans that some candidate matches.
         notes: Remarks on the data and the run.
         baseline: The same scores for a baseline that ignores the videos. Only `train` sets it.
         folds: How the splits were made: "supplied", "by video" or "by subject".
@@ -42,6 +44,7 @@ class Evaluation:
     videos: int
     spans: int
     scores: dict[str, float]
+    ceiling: dict[str, float]
     notes: list[str]
     baseline: dict[str, float] | None = None
     folds: str = SUPPLIED
@@ -138,12 +141,15 @@ def evaluate(finder: Finder, corpus: Corpus, monitor: Monitor) -> Evaluation:
             monitor.advanced(1)
         scores = grounding_scores(ranked, spans, config.thresholds)
     count = sum(len(video.truths) for video in corpus.test)
+    reached = ceiling(config, corpus.test)
+    notes.append(describe_ceiling(config, reached))
     return Evaluation(
         config.model,
         finder.epochs_trained,
         len(corpus.test),
         count,
         scores,
+        reached,
         notes,
         folds=corpus.folds,
     )

@@ -244,7 +244,7 @@ class Finder:
             duration: The video's length in seconds, as an alternative to `fps`.
         """
         features = self.open(source)
-        edges = np.linspace(0, features.frames, self.record.config.clips + 1)
+        edges = np.linspace(0, features.frames, self.record.config.chosen_clips + 1)
         unit, marks = "frames", [(float(m.start_frame), float(m.end_frame)) for m in marked]
         if clock := self._clock(features, fps, duration):
             unit, edges = "seconds", clock.seconds(edges)

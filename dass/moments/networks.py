@@ -30,9 +30,11 @@ class SpanFeatures(nn.Module):
     def __init__(self, config: Config, channels: int) -> None:
         super().__init__()
         self.config = config
-        self.spans = nn.Buffer(dk.candidate_spans(config.clips, config.dense), persistent=False)
+        self.spans = nn.Buffer(
+            dk.candidate_spans(config.chosen_clips, config.dense), persistent=False
+        )
         # Each candidate's start and end, as fractions of a video.
-        self.shares: Spans = self.spans.numpy() / config.clips
+        self.shares: Spans = self.spans.numpy() / config.chosen_clips
         self.entrance = nn.Linear(channels, config.width)
         self.mixing = nn.Linear(config.width, config.width)
         self.position = nn.Linear(4, config.width, bias=False) if config.positions else None
@@ -49,7 +51,9 @@ class SpanFeatures(nn.Module):
             bins = bins * math.sqrt(bins.shape[2])
         bins = functional.dropout(bins, self.config.dropout, self.training)
         x: Tensor = self.entrance(bins).relu()
-        return x.view(len(x), self.config.clips, BINS // self.config.clips, -1).mean(2)
+        return x.view(len(x), self.config.chosen_clips, BINS // self.config.chosen_clips, -1).mean(
+            2
+        )
 
     def pooled(self, clips: Tensor) -> Tensor:
         if not self.convolutions:
@@ -60,7 +64,7 @@ class SpanFeatures(nn.Module):
     def mixed(self, pooled: Tensor) -> Tensor:
         y: Tensor = self.mixing(pooled)
         if self.position is not None:
-            angles = math.pi * self.spans.to(y.dtype) / self.config.clips
+            angles = math.pi * self.spans.to(y.dtype) / self.config.chosen_clips
             y = y + self.position(torch.cat([angles.cos(), angles.sin()], 1))
         return y
 
@@ -76,7 +80,9 @@ class _Scorer(nn.Module):
 
     def _plan(self, spans: Tensor, stride: int = 1) -> MapPlan:
         cells = spans // stride - torch.tensor([0, 1])
-        return MapPlan(cells, self.config.clips // stride, self.config.kernel, self.config.layers)
+        return MapPlan(
+            cells, self.config.chosen_clips // stride, self.config.kernel, self.config.layers
+        )
 
     def _logits(self, fused: Tensor, plan: MapPlan) -> Tensor:
         x = functional.normalize(fused, dim=2)

@@ -18,6 +18,7 @@ from dass.moments.corpus import Annotated, Corpus, binned, read_corpus
 from dass.moments.evaluation import Evaluation, baseline_scores, evaluate
 from dass.moments.finder import Finder
 from dass.moments.networks import Detector, Grounder, Record, build_network
+from dass.moments.resolution import choose_clips
 from dass.moments.text import SentenceEncoder, read_glove, words_of
 from dass.progress import Monitor
 from dass.runs.folder import RunFolder
@@ -115,8 +116,11 @@ def train(
             config, source = config.inheriting(stored.config), source.inheriting(stored.source)
         source = source.absolute()
         corpus = read_corpus(source, config.model, **stored_inputs(folder) if resume else {})
-        if run.resumes:
-            corpus = corpus.as_begun(folder.read_record().training_videos)
+        if stored:
+            corpus = corpus.as_begun(stored.training_videos)
+        if config.clips is None:
+            clips = stored.config.clips if stored else None
+            config = replace(config, clips=clips or choose_clips(config, corpus.train, run.monitor))
         seed_torch(config.seed, run.device)
         record, network = _plan(config, source, corpus, stored)
         trainer = Trainer(network.to(run.device), record, corpus.train)
