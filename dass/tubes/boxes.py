@@ -12,7 +12,7 @@ from scipy.optimize import linear_sum_assignment
 Floats = NDArray[np.float64]
 _MAX_ITERATIONS = 100
 # Fewer equal gaps between annotated frames could be chance.
-_FEWEST_STEPS = 5
+_MIN_STEPS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +106,7 @@ def annotation_step(videos: Iterable[Iterable[Mark]]) -> int:
     frames = (np.unique([mark.frame for mark in marks]) for marks in videos)
     gaps = Counter(gap for own in frames for gap in np.diff(own).tolist())
     step = min(gaps, default=1)
-    return step if gaps[step] >= max(_FEWEST_STEPS, gaps.total() / 2) else 1
+    return step if gaps[step] >= max(_MIN_STEPS, gaps.total() / 2) else 1
 
 
 def as_annotated(tubes: Iterable[Tube]) -> list[Tube]:
