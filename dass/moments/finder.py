@@ -123,11 +123,10 @@ class Finder:
             duration: The video's length in seconds, as an alternative to `fps`.
 
         Returns:
-            Up to 200 spans with their classes, best first. `action` filters these 200.
+            Up to 200 spans with their classes, best first.
         """
         label, features = self.class_named(action), self.open(source)
-        found = [each for each in self.detections(features) if label in (None, each.label)]
-        return self._timed(found, features, fps, duration)
+        return self._timed(self.detections(features, label), features, fps, duration)
 
     def _check_sentence(self, sentence: str) -> None:
         self._grounder()
@@ -205,11 +204,12 @@ class Finder:
         kept = suppress(self.shares, scores, self.record.config.nms, top)
         return [Instance("", spans[n, 0], spans[n, 1], float(scores[n])) for n in kept]
 
-    def detections(self, features: Features) -> list[Instance]:
+    def detections(self, features: Features, label: str | None = None) -> list[Instance]:
         """Detects actions like `detect`, but without converting them to frames and seconds.
 
         Args:
             features: The result of `open`.
+            label: If given, only this class is returned. It is the result of `class_named`.
 
         Returns:
             Up to 200 spans with classes, best first, whose starts and ends count feature vectors.
@@ -217,7 +217,10 @@ class Finder:
         proposals, classes = self.action_scores(features)
         spans, scores = self.shares * features.frames, proposals * classes.max(1)
         names = [self.record.classes[n] for n in classes.argmax(1)]
-        kept = suppress(self.shares, proposals, self.record.config.nms, MAX_DETECTIONS)
+        # Other classes suppress spans, but must not use up the places of the wanted one.
+        limit = MAX_DETECTIONS if label is None else len(proposals)
+        survivors = suppress(self.shares, proposals, self.record.config.nms, limit)
+        kept = [n for n in survivors if label in (None, names[n])][:MAX_DETECTIONS]
         found = [Instance(names[n], spans[n, 0], spans[n, 1], float(scores[n])) for n in kept]
         return sorted(found, key=lambda each: -each.score)
 

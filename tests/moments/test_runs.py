@@ -98,6 +98,16 @@ def test_detect_lists_one_action_or_all(dass, runs, data, tmp_path):
     dass(*command, "--action", "juggle").assert_error("no class 'juggle'")
 
 
+def test_other_actions_do_not_use_up_the_places_of_the_wanted_one(runs, data, monkeypatch):
+    finder, path = moments.load(runs / "s-2d-tan"), data / "features/v0.npy"
+    best = {name: finder.detect(path, name)[:1] for name in NAMES[1:]}
+    assert all(best.values())
+    monkeypatch.setattr("dass.moments.finder.MAX_DETECTIONS", 1)
+    assert {name: [each.label for each in finder.detect(path, name)] for name in best} == {
+        name: [name] for name in best
+    }
+
+
 def test_many_sentences_share_one_pass_over_the_video(runs, data):
     finder, passes = moments.load(runs / "2d-tan"), []
     finder.network.video.entrance.register_forward_hook(lambda _, x, y: passes.append(len(y)))
