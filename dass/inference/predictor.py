@@ -137,7 +137,8 @@ class Predictor:
 
     def _stretch(self, features: Features) -> float:
         """The number of these frames that last as long as one of the training frames."""
-        own, trained = features.rate, self.record.config.fps
+        own = features.rate
+        trained = self.record.config.fps if self.record.fps_follows_clock else None
         return own / trained if own and trained and abs(trained / own - 1) > _SAME_RATE else 1
 
     def _sampled(self, features: Features) -> Features:

@@ -86,10 +86,13 @@ class RunRecord(BaseRecord):
     features: dict[str, str] = field(default_factory=dict)
     # The videos in use that were placed in generated splits after those were made.
     additions: list[str] = field(default_factory=list)
+    # Before version 5, a run's fps could contradict the clock of its own training tables.
+    fps_follows_clock: bool = True
 
     @classmethod
     def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
-        return content | {"config": migrated_config(content["config"], version)}
+        config = migrated_config(content["config"], version)
+        return {"fps_follows_clock": version >= 5} | content | {"config": config}
 
     @property
     def videos_per_step(self) -> int:

@@ -1,5 +1,6 @@
 """A table's frame or time column says where its rows lie."""
 
+import json
 import resource
 import subprocess
 import sys
@@ -393,3 +394,11 @@ def test_a_table_at_another_rate_is_predicted_at_the_runs(tmp_path):
     np.testing.assert_allclose(predictor.probabilities(faster), own.repeat(3, 1), atol=1e-6)
     np.testing.assert_allclose(predictor.probabilities(slower), own[:, ::2], atol=1e-6)
     assert predictor.segments(faster)[-1].end_frame == 600
+
+    # An earlier release stored any --fps, whatever the clock said.
+    stored = json.loads((record := tmp_path / "run/run.json").read_text())
+    del stored["fps_follows_clock"]
+    stored["config"]["fps"] = 30
+    record.write_text(json.dumps(stored | {"format_version": 4}))
+    unchanged = load(tmp_path / "run").probabilities(tmp_path / "10/features/a.csv")
+    np.testing.assert_array_equal(unchanged, own)
