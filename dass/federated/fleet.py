@@ -44,6 +44,7 @@ _RESUME = "repeat the command with --resume"
 class LinkGrid(InMemoryGrid):
     """Flower's store of nodes and messages, kept in this process for one run."""
 
+    state: InMemoryLinkState
     takes_newcomers = False
 
     def __init__(self, kind: type[InMemoryLinkState] = InMemoryLinkState) -> None:
@@ -67,6 +68,9 @@ class LinkGrid(InMemoryGrid):
 
     def add_node(self, public_key: bytes) -> int:
         return self.state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, public_key, 0)
+
+    def holds(self, message_id: str) -> bool:
+        return message_id in self.state.message_ins_store
 
     def withdraw(self, message_ids: Iterable[str]) -> None:
         """Forgets these messages, and any replies to them."""

@@ -44,7 +44,7 @@ class Roster:
         self.monitor, self.members = monitor, dict[int, Member]()
         self._greeted: dict[str, int] = {}  # nodes, by the ID of their unanswered greeting
         self._waiting: dict[int, Member] = {}  # sites whose name is still taken
-        self._refused: set[int] = set()
+        self._refused: dict[str, int] = {}  # nodes, by the ID of their refusal
         self._refusal = ""  # why the last of those was refused
 
     def gather(self, count: int) -> list[Member]:
@@ -96,11 +96,12 @@ class Roster:
 
     def _refresh(self) -> None:
         online = set(self.grid.get_node_ids())
-        self._refused &= online
+        # Leaving withdraws a refusal. A site may be back before this poll sees that it was gone.
+        self._refused = {m: node for m, node in self._refused.items() if self.grid.holds(m)}
         self._waiting = {node: m for node, m in self._waiting.items() if node in online}
         for node in self.members.keys() - online:
             self.monitor.noted(f"Site {self.members.pop(node).name} has left.")
-        known = {*self.members, *self._greeted.values(), *self._waiting, *self._refused}
+        known = {*self.members, *self._greeted.values(), *self._waiting, *self._refused.values()}
         greetings = {node: pack(self.greeting) for node in online - known}
         self._greeted |= self._send(messages.GREETING, greetings)
         for reply in self.grid.pull_messages(list(self._greeted)):
@@ -124,9 +125,9 @@ class Roster:
                 member = replace(member, stats=messages.channel_stats_of(reply, site, schema))
         except DassError as error:
             self.monitor.failed(f"site {name or node} is refused: {error}")
-            self._refused.add(node)
             self._refusal = str(error)
-            self._send(messages.FAREWELL, {node: pack(messages.Farewell(str(error)))})
+            farewell = pack(messages.Farewell(str(error)))
+            self._refused |= self._send(messages.FAREWELL, {node: farewell})
             return
         if _has_name([*self.members.values(), *self._waiting.values()], name):
             self.monitor.failed(f"a second site is called {name}; it waits until the first is gone")
