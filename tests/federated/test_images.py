@@ -85,4 +85,4 @@ def test_a_test_image_that_is_a_training_image_is_refused(dass, images, tmp_path
     test["images"][5] = train["images"][2]
     np.savez(images / "test.npz", **test)
     result = dass("federate", "simulate", images, "--out", tmp_path / "run")
-    result.assert_error("image 5 is in train.npz too")
+    result.assert_error("the image at index 5 is a training image too")

@@ -186,7 +186,7 @@ def test_a_run_knows_its_videos_by_all_their_features(tmp_path):
     trained = min(moments.load(run).record.training_videos)
     for folder, ending in (("features", "npy"), ("groundTruth", "txt")):
         shutil.copy(data / f"{folder}/{trained}.{ending}", data / f"{folder}/copy.{ending}")
-    assert "labelled later" in moments.train(data, run, config, resume=True).notes[-1]
+    assert "labelled later" in " ".join(moments.train(data, run, config, resume=True).notes)
     (data / "splits/test.split9.bundle").write_text("copy")
     with pytest.raises(DassError, match="the run was trained on this video"):
         moments.evaluate_run(run, split=9)

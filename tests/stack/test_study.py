@@ -31,9 +31,11 @@ class Interrupted(Monitor):
 class Counting(Monitor):
     """Keeps the numbers of pending and of finished runs, if any are pending."""
 
-    counts = None
+    counts, rescored = None, 0
 
     def noted(self, message):
+        if found := re.match(r"Scoring (\d+) trained runs", message):
+            self.rescored = int(found[1])
         if found := re.match(r"Training (\d+) runs.*?(?: (\d+) are finished already.)?$", message):
             self.counts = int(found[1]), int(found[2] or 0)
 
@@ -56,7 +58,8 @@ def finished(tmp_path_factory):
         run_study(models, root / "out", **options, monitor=Interrupted())
     assert not (root / "out/results.csv").exists()
     summary = run_study(models, root / "out", **options, monitor=(monitor := Counting()))
-    assert monitor.counts[1] >= 1 and sum(monitor.counts) == 8
+    # The other worker may have been stopped between its last epoch and its scores.
+    assert monitor.counts[1] >= 1 and sum(monitor.counts) + monitor.rescored == 8
     return root / "out", models, options, summary
 
 

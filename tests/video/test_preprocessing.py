@@ -100,8 +100,10 @@ def as_format_1(features):
 
 def test_old_colours_are_kept_for_old_features_and_runs_and_never_mixed(tmp_path, extractor):
     data, run = tmp_path / "data", tmp_path / "run"
-    for name, width in (("a", 64), ("b", 64), ("c", 64), ("d", 64), ("e", 64), ("hd", 1280)):
-        write_film(tmp_path / f"{name}.mp4", [np.full((16, width, 3), (220, 30, 90), np.uint8)] * 4)
+    for n, name in enumerate(["hd", *"abcde"]):
+        # Only "a" has the colour of "hd", since copies may not be on both sides of a split.
+        colour, width = (220, 30 * max(n, 1), 90), 1280 if name == "hd" else 64
+        write_film(tmp_path / f"{name}.mp4", [np.full((16, width, 3), colour, np.uint8)] * 4)
         write_atomically(data / f"groundTruth/{name}.txt", "x\nx\ny\ny\n")
     hd, small = tmp_path / "hd.mp4", sorted(tmp_path.glob("?.mp4"))
     for features in extract(small, data, extractor).written[1:]:

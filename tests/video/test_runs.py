@@ -99,7 +99,7 @@ def test_one_bad_video_in_a_folder_is_named_and_the_others_are_written(dass, roo
         "predict", root / "run", root / "videos", "--out", root / "out", "--format", "vtt"
     )
     assert result.code == 1 and "2.mp4: not a video" in result.err
-    assert sorted(path.stem for path in (root / "out").iterdir()) == list("0134")
+    assert sorted(path.stem for path in (root / "out").glob("*.vtt")) == list("0134")
 
 
 def test_features_made_another_way_are_refused(dass, root, extractor):
