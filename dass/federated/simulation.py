@@ -118,7 +118,7 @@ def simulate(
     run: Run
     site_data: list[SiteData]
     if isinstance(folder, SegmentationFolder):
-        additions = stored_inputs(folder).get("additions") if resume else None
+        additions = stored_inputs(folder.resumable_record()).get("additions") if resume else None
         videos = DataSet(root, ReadOptions(**options), [split], additions=additions).split(split)
         videos.classes.background(videos.data.options.background)
         run = FrameRun(folder, videos.classes.names, where, videos, split, partition)

@@ -115,7 +115,7 @@ def train(
         if stored := run.stored():
             config, source = config.inheriting(stored.config), source.inheriting(stored.source)
         source = source.absolute()
-        corpus = read_corpus(source, config.model, **stored_inputs(folder) if resume else {})
+        corpus = read_corpus(source, config.model, **stored_inputs(stored))
         if stored:
             corpus = corpus.as_begun(stored.training_videos)
         if config.clips is None:

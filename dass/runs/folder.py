@@ -120,6 +120,10 @@ class RunFolder(Generic[R]):
         for path in earlier - set(self.outputs()):
             path.unlink(missing_ok=True)
 
+    def resumable_record(self) -> R | None:
+        """The record, if the run has a checkpoint to go on from."""
+        return self.read_record() if self.checkpoint.exists() else None
+
     def read_record(self) -> R:
         if not self.record.is_file():
             raise DassError(f"{self.path}: not a run folder: it has no {self.record.name}")

@@ -58,7 +58,7 @@ class TrainingRun(ExitStack, Generic[R]):
 
     def stored(self) -> R | None:
         """The record of the run that is resumed, if one is."""
-        return self.folder.read_record() if self.resumes else None
+        return self.folder.resumable_record() if self.resume else None
 
     def check(self, record: R) -> None:
         """Refuses to resume a different run. `start` does too, so call this before slow work."""

@@ -6,8 +6,8 @@ from typing import Any
 from dass.errors import DassError
 from dass.models.registry import merge_options
 from dass.runs.config import TrainConfig
-from dass.runs.folder import R, RunFolder
-from dass.runs.record import RECIPE_SETTINGS, SegmentationFolder
+from dass.runs.folder import BaseRecord, R, RunFolder
+from dass.runs.record import RECIPE_SETTINGS, RunRecord
 
 
 def check_resumable(folder: RunFolder[R], record: R) -> None:
@@ -25,21 +25,18 @@ def check_resumable(folder: RunFolder[R], record: R) -> None:
         )
 
 
-def as_resumed(config: TrainConfig, folder: SegmentationFolder) -> TrainConfig:
+def as_resumed(config: TrainConfig, record: RunRecord | None) -> TrainConfig:
     """Takes whatever `config` leaves to the model's defaults from the stored run instead."""
-    if not folder.checkpoint.exists():
+    if record is None or record.config.model != config.model:
         return config
-    stored = folder.read_record().config
-    if stored.model != config.model:
-        return config
+    stored = record.config
     unset = [name for name in RECIPE_SETTINGS if name != "epochs" and getattr(config, name) is None]
     inherited = {name: getattr(stored, name) for name in unset}
     return replace(config, **inherited, options=merge_options(stored.options, config.options))
 
 
-def stored_inputs(folder: RunFolder[Any]) -> dict[str, Any]:
+def stored_inputs(record: BaseRecord | None) -> dict[str, Any]:
     """Keywords that make a data set give a resumed run its own columns and videos."""
-    if not folder.checkpoint.exists():
+    if record is None:
         return {}
-    record = folder.read_record()
     return {n: own for n, own in vars(record).items() if n in ("channels", "columns", "additions")}

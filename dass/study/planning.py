@@ -104,7 +104,8 @@ def _plan_row(name: str, config: TrainConfig, plan: Plan, out: Path, fresh: bool
             own = replace(record.config, seed=seed)
             if (
                 not fresh
-                and (pretraining := as_resumed(config, folder).pretrain_epochs) is not None
+                and (pretraining := as_resumed(config, folder.resumable_record()).pretrain_epochs)
+                is not None
             ):
                 own = replace(own, pretrain_epochs=pretraining)
             planned = replace(record, config=own)

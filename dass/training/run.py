@@ -55,10 +55,9 @@ def train(
     with process_group(device) as group:
         monitor = monitor if monitor and group.is_main else TrainingMonitor()
         with TrainingRun(folder, resume, overwrite, group, monitor) as run:
-            config = _agreed(
-                as_resumed(config, folder) if resume and group.is_main else config, group
-            )
-            inputs = group.gather(stored_inputs(folder) if group.is_main and resume else {})[0]
+            stored = run.stored() if group.is_main else None
+            config = _agreed(as_resumed(config, stored), group)
+            inputs = group.gather(stored_inputs(stored))[0]
             inputs |= {} if additions is None else {"additions": additions}
             data = DataSet(
                 config.data,
@@ -67,8 +66,7 @@ def train(
                 on_progress=monitor.checked_file,
                 **inputs,
             )
-            resumes = group.is_main and run.resumes
-            validated = group.gather(folder.read_record().validation_videos if resumes else {})[0]
+            validated = group.gather(stored.validation_videos if stored else {})[0]
             record, videos = plan_run(config, data, group.size, validated)
             trainer = Trainer(record, videos, group, graphs)
             _check_same_data(record, group)
