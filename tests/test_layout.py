@@ -19,6 +19,8 @@ ORDER = """
     dass_kernels.ops
     dass_kernels.nn
     dass_kernels.streaming
+    dass_kernels.guards
+    dass_kernels.replay
     dass_kernels.accelerate
     dass
     dass.metrics

@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from dass_kernels.accelerate import graphs, steps
-from dass_kernels.accelerate.errors import NeedsFrames, Refusal
+from dass_kernels.accelerate.errors import NeedsFrames
 from dass_kernels.accelerate.graphs import kind, label, shape, value
 from dass_kernels.accelerate.parts import Convolution, kernel_size
+from dass_kernels.guards.refusals import Refusal
 from dass_kernels.ops.ltam import Scale, ltam
 
 ATTENTION, LTAM = "block attention", "LTAM"

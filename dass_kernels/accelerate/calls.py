@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dass_kernels.accelerate.errors import Refusal
-from dass_kernels.accelerate.modules import host_class
+from dass_kernels.guards.modules import host_class
+from dass_kernels.guards.refusals import Refusal
 
 VIDEOS, FRAMES = "videos", "frames"
 PLAIN = (type(None), bool, int, float, str)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from dass_kernels import dispatch
 from dass_kernels.accelerate.calls import Signature
-from dass_kernels.accelerate.errors import Refusal, first_line
 from dass_kernels.accelerate.twin import OnCpu
+from dass_kernels.guards.refusals import Refusal, first_line
 from dass_kernels.torch_internals import tree_flatten
 
 _OUTPUT_TOLERANCE = 1e-4

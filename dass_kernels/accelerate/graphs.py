@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from dass_kernels.accelerate.errors import Refusal
+from dass_kernels.guards.refusals import Refusal
 
 # These only move or copy values.
 MOVES = {

@@ -6,9 +6,9 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from dass_kernels.accelerate import graphs, steps
-from dass_kernels.accelerate.errors import Refusal
 from dass_kernels.accelerate.graphs import kind, label, shape
 from dass_kernels.accelerate.parts import Convolution, kernel_size, rate_of
+from dass_kernels.guards.refusals import Refusal
 from dass_kernels.torch_internals import storage_id
 
 _COPIES = ("clone", "contiguous")

@@ -6,8 +6,8 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from dass_kernels.accelerate import graphs, steps
-from dass_kernels.accelerate.errors import Refusal
 from dass_kernels.accelerate.graphs import kind, shape
+from dass_kernels.guards.refusals import Refusal
 from dass_kernels.ops import checks
 
 

@@ -15,9 +15,9 @@ from torch import nn
 from dass_kernels import dispatch
 from dass_kernels.accelerate.calls import Signature
 from dass_kernels.accelerate.errors import AccelerateWarning
-from dass_kernels.accelerate.modules import host_class
 from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.survey import Outcome, Survey
+from dass_kernels.guards.modules import host_class
 from dass_kernels.torch_internals import are_func_transforms_active, has_global_hooks
 
 MIXES_VIDEOS = (

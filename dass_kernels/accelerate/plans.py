@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from dass_kernels.accelerate import calls
-from dass_kernels.accelerate.guards import State
 from dass_kernels.accelerate.rewriting import Program
 from dass_kernels.accelerate.sizes import SizeComparison
+from dass_kernels.guards.state import State
 
 
 @dataclass

@@ -12,14 +12,15 @@ from dass_kernels.accelerate import calls
 from dass_kernels.accelerate.attention import ATTENTION
 from dass_kernels.accelerate.calls import Call, Signature
 from dass_kernels.accelerate.confirming import HostFails, confirm
-from dass_kernels.accelerate.errors import NeedsFrames, Refusal, first_line
+from dass_kernels.accelerate.errors import NeedsFrames
 from dass_kernels.accelerate.graphs import kind, shape, value
-from dass_kernels.accelerate.guards import State, state_of
 from dass_kernels.accelerate.plans import Plan
-from dass_kernels.accelerate.reads import Reads
 from dass_kernels.accelerate.recording import Recorder, Recording
 from dass_kernels.accelerate.rewriting import rewrite
 from dass_kernels.accelerate.twin import twin_of
+from dass_kernels.guards.reads import Reads
+from dass_kernels.guards.refusals import Refusal, first_line
+from dass_kernels.guards.state import State, state_of
 
 _MIN_FRAMES, _MAX_FRAMES = 13, 2**15
 _FIRST_GUESSES = 8

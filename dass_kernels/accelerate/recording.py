@@ -17,10 +17,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from dass_kernels.accelerate import calls, graphs
-from dass_kernels.accelerate.errors import NeedsFrames, Refusal
-from dass_kernels.accelerate.modules import join
+from dass_kernels.accelerate.errors import NeedsFrames
 from dass_kernels.accelerate.sizes import Size, SizeComparison, plain
-from dass_kernels.accelerate.twin import OnCpu, python_generators
+from dass_kernels.accelerate.twin import OnCpu
+from dass_kernels.guards.modules import join
+from dass_kernels.guards.refusals import Refusal, python_generators
 from dass_kernels.torch_internals import (
     CALL,
     own_tensors,

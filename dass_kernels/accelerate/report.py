@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from dass_kernels import dispatch
-from dass_kernels.accelerate.modules import host_class, join
 from dass_kernels.accelerate.patching import MIXES_VIDEOS
 from dass_kernels.accelerate.survey import Survey
+from dass_kernels.guards.modules import host_class, join
 
 
 @dataclass(frozen=True)

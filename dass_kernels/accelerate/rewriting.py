@@ -8,10 +8,10 @@ from torch.fx import Node
 
 from dass_kernels.accelerate import graphs
 from dass_kernels.accelerate.attention import Region, fuse_regions
-from dass_kernels.accelerate.errors import Refusal
 from dass_kernels.accelerate.layers import Layer, find_layers, fuse_layers
 from dass_kernels.accelerate.parts import fuse_parts
 from dass_kernels.accelerate.recording import Recording
+from dass_kernels.guards.refusals import Refusal
 
 
 @dataclass

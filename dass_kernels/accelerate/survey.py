@@ -9,19 +9,19 @@ from torch import nn
 
 from dass_kernels.accelerate import calls
 from dass_kernels.accelerate.attention import ATTENTION
-from dass_kernels.accelerate.errors import Refusal, first_line
 from dass_kernels.accelerate.layers import Unfinished
-from dass_kernels.accelerate.modules import (
+from dass_kernels.accelerate.plans import Plan
+from dass_kernels.accelerate.probing import DoesNotRun, Prober
+from dass_kernels.accelerate.twin import probing
+from dass_kernels.guards.modules import (
     callees,
     describe,
     host_class,
     is_container,
     is_hosts_own,
 )
-from dass_kernels.accelerate.plans import Plan
-from dass_kernels.accelerate.probing import DoesNotRun, Prober
-from dass_kernels.accelerate.reads import Reads, reads_of
-from dass_kernels.accelerate.twin import probing
+from dass_kernels.guards.reads import Reads, reads_of
+from dass_kernels.guards.refusals import Refusal, first_line
 from dass_kernels.torch_internals import is_hooked, own_tensors
 
 # A recording traces into these torch modules, and keeps any other as a call.

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dass_kernels import cpu, dispatch
-from dass_kernels.accelerate.modules import host_class
+from dass_kernels.guards.modules import host_class
+from dass_kernels.guards.refusals import python_generators
 from dass_kernels.torch_internals import COMPILED_CALL, HOOKS, PARAMETERS
 
 
@@ -88,15 +89,6 @@ class OnCpu(TorchFunctionMode):
         if kwargs and "device" in kwargs:
             kwargs = kwargs | {"device": "cpu"}
         return func(*args, **(kwargs or {}))
-
-
-def python_generators() -> list[Any]:
-    """The states of Python's and NumPy's global generators."""
-    states: list[Any] = [random.getstate()]
-    if numpy_random := sys.modules.get("numpy.random"):
-        kind, keys, *rest = numpy_random.get_state()
-        states.append((kind, tuple(keys.tolist()), *rest))
-    return states
 
 
 @contextmanager

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dass_kernels.accelerate.errors import Refusal
-from dass_kernels.accelerate.modules import host_class, is_library, join
-from dass_kernels.accelerate.reads import Reads
+from dass_kernels.guards.modules import host_class, is_library, join
+from dass_kernels.guards.reads import Reads
+from dass_kernels.guards.refusals import Refusal
 from dass_kernels.torch_internals import (
     CHILDREN,
     assert_async,
@@ -184,10 +184,10 @@ def state_of(
     `called` has the children that the recording still calls. `by_value` names the tensors whose
     values are checked, and not only their shapes.
     """
-    return _Walk(root, called, reads, by_value).state
+    return Walk(root, called, reads, by_value).state
 
 
-class _Walk:
+class Walk:
     def __init__(
         self,
         root: nn.Module,

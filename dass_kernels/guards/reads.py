@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from dass_kernels.accelerate.modules import callees, host_class, is_library
+from dass_kernels.guards.modules import callees, host_class, is_library
 
 
 @dataclass
