@@ -63,7 +63,7 @@ def confirm(
     except Exception as error:
         raise HostFails(f"it fails on a test input ({first_line(error)})") from error
     try:
-        actual, own_structure = run(lambda inputs: program(twin, *inputs))
+        actual, own_structure = run(lambda inputs: program(*inputs))
     except Exception as error:
         raise Refusal(f"its fused form fails on a test input ({first_line(error)})") from error
     if own_structure != structure or not all(map(_same_output, actual, expected)):

@@ -1,5 +1,6 @@
 """Reading and editing a recorded graph."""
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -158,10 +159,21 @@ def prune(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def compiled(graph: Graph) -> Callable[..., Any]:
-    """The graph as a Python function of (module, *arguments)."""
-    code = graph.python_code("self")
+def compiled(graph: Graph) -> tuple[Callable[..., Any], list[str]]:
+    """The graph as a function of (module, attributes, *arguments), and the attributes' paths.
+
+    The guards fetch the attributes, since they have to walk to each of them anyway.
+    """
+    paths = list(dict.fromkeys(str(node.target) for node in graph.find_nodes(op="get_attr")))
+    copy, copies = Graph(), {}
+    attributes = copy.placeholder("attributes")
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            index = paths.index(node.target)
+            copies[node] = copy.call_function(operator.getitem, (attributes, index))
+        else:
+            copies[node] = copy.node_copy(node, copies.__getitem__)
+    code = copy.python_code("self")
     space = dict(code.globals)
     exec(compile(code.src, "<recorded by dass_kernels.accelerate>", "exec"), space)
-    function: Callable[..., Any] = space["forward"]
-    return function
+    return space["forward"], paths

@@ -43,9 +43,9 @@ def _patched_class(module: nn.Module, outcome: Outcome) -> type:
         values = signature.bind(args, kwargs)
         if values is not None and _has_kernels(values[0]) and not _is_observed():
             for plan in plans:
-                if plan.covers(self, values):
+                if plan.takes(values) and not isinstance(held := plan.checker.fetch(self), str):
                     if _should_fuse(plan, values[0], host.__name__):
-                        return plan.program.run(self, *values)  # type: ignore[misc]
+                        return plan.program.run(self, held, *values)  # type: ignore[misc]
                     break
         return host.forward(self, *args, **kwargs)
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dass_kernels.accelerate import calls
 from dass_kernels.accelerate.rewriting import Program
 from dass_kernels.accelerate.sizes import SizeComparison
-from dass_kernels.guards.state import State
+from dass_kernels.guards.state import Checker, State
 
 
 @dataclass
@@ -17,6 +17,7 @@ class Plan:
     call: calls.Call
     program: Program
     state: State
+    checker: Checker
     comparisons: list[SizeComparison] = field(default_factory=list)
     reads_dtype: bool = False
     any_width: bool = False
@@ -48,6 +49,3 @@ class Plan:
                     return False
             return not torch.is_autocast_enabled(values[0].device.type)
         return True
-
-    def covers(self, module: nn.Module, values: list[Any]) -> bool:
-        return self.takes(values) and self.state.holds(module)

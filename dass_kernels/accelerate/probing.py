@@ -1,6 +1,8 @@
 """Finds out what one module computes, and makes its plans."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -20,7 +22,7 @@ from dass_kernels.accelerate.rewriting import rewrite
 from dass_kernels.accelerate.twin import twin_of
 from dass_kernels.guards.reads import Reads
 from dass_kernels.guards.refusals import Refusal, first_line
-from dass_kernels.guards.state import State, state_of
+from dass_kernels.guards.state import Checker, State, state_of
 
 _MIN_FRAMES, _MAX_FRAMES = 13, 2**15
 _FIRST_GUESSES = 8
@@ -126,7 +128,8 @@ class Prober:
         self._recorded = recording
         if constants := [name for region in program.regions for name in region.constants]:
             state = self._state(constants)
-        plan = Plan(call, program, state, recording.comparisons, recording.reads_dtype)
+        checker = Checker(state, program.paths)
+        plan = Plan(call, program, state, checker, recording.comparisons, recording.reads_dtype)
         # If only single ops were replaced, an earlier check of the same structure covers this
         # module.
         only_parts = not (program.fused or recording.reads_sizes)
@@ -167,7 +170,9 @@ class Prober:
             if plan.takes(values) and program.run is not None:
                 self._set_mode(training)
                 drops = program.has_dropout and self.twin.training
-                confirm(self.twin, self.signature, program.run, values, drops)
+                held = [operator.attrgetter(path)(self.twin) for path in program.paths]
+                run = functools.partial(program.run, self.twin, held)
+                confirm(self.twin, self.signature, run, values, drops)
 
         check(1, self._distinct_length(max(frames, min(program.reach + 1, _MAX_FRAMES))), training)
         try:

@@ -18,8 +18,9 @@ from dass_kernels.guards.refusals import Refusal
 class Program:
     """A rewritten `forward`. Paths are relative to its module, whose own path is ""."""
 
-    # A function of (module, *arguments), or None if there is nothing to gain.
+    # A function of (module, its attributes at `paths`, *arguments), or None if nothing is gained.
     run: Callable[..., Any] | None = None
+    paths: list[str] = field(default_factory=list)
     # The kind of each layer, and the layers that share one op with others.
     fused: dict[str, str] = field(default_factory=dict)
     stacked: set[str] = field(default_factory=set)
@@ -71,7 +72,7 @@ def rewrite(
     parts = fuse_parts(graph, with_dilated=attends)
     program.is_only_layers = not (parts or called or program.regions)
     if parts or program.stacked or program.fused.keys() - set(fused_children):
-        program.run = graphs.compiled(graph)
+        program.run, program.paths = graphs.compiled(graph)
     return program
 
 

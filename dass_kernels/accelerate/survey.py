@@ -118,7 +118,9 @@ class Survey:
         """An outcome that still holds, from an earlier survey or from a similar module."""
         known = self._known.get(self._key(module), [])
         for outcome in (*filter(None, [getattr(module, "_dass_outcome", None)]), *known):
-            if "forward" not in vars(module) and any(p.state.holds(module) for p in outcome.plans):
+            if "forward" not in vars(module) and any(
+                p.checker.holds(module) for p in outcome.plans
+            ):
                 return outcome
         return None
 

@@ -1,14 +1,14 @@
-"""Guards, which check that a recording is still valid.
+"""The guards of a recording.
 
-A recording skips the host's Python code, so it is valid only while everything that code could read
-is unchanged. `holds` runs on every call, and torch.compile traces it.
+A recording skips the user's Python code, so it is valid only while everything that code could read
+is unchanged. `Walk` finds those values, and a `Checker` looks at them on every call.
 """
 
 import inspect
 import numbers
 import random
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from types import ModuleType
@@ -16,144 +16,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
+from dass_kernels.guards.checks import (
+    AliasGuard,
+    AttributesGuard,
+    EqualityGuard,
+    Guard,
+    IdentityGuard,
+    ItemsGuard,
+    ModuleGuard,
+    ShapeGuard,
+    ValueGuard,
+)
+from dass_kernels.guards.code import Code
 from dass_kernels.guards.modules import host_class, is_library, join
 from dass_kernels.guards.reads import Reads
 from dass_kernels.guards.refusals import Refusal
-from dass_kernels.torch_internals import (
-    CHILDREN,
-    assert_async,
-    constant_under_compile,
-    is_hooked,
-    own_tensors,
-    version_of,
-)
+from dass_kernels.torch_internals import BUFFERS, CHILDREN, PARAMETERS, own_tensors, version_of
 
 _PLAIN = (numbers.Number, str, type(None), Enum, torch.dtype, torch.device, range)
 _MAX_DEPTH, _MAX_ITEMS = 4, 64
-
-
-@dataclass
-class Guard:
-    """The base class, which always holds. It stands for a value with nothing to check."""
-
-    def holds(self, value: Any, root: nn.Module) -> bool:
-        return True
-
-
-@dataclass
-class EqualityGuard(Guard):
-    expected: Any
-
-    def holds(self, value: Any, root: nn.Module) -> bool:
-        return isinstance(value, type(self.expected)) and bool(value == self.expected)
-
-
-@dataclass
-class IdentityGuard(Guard):
-    expected: Any
-
-    def holds(self, value: Any, root: nn.Module) -> bool:
-        return value is self.expected
-
-
-@dataclass
-class ShapeGuard(Guard):
-    shape: tuple[int, ...]
-    # The tensor's id and version. `holds` ignores them, but comparing the guards from before and
-    # after a call shows whether the call replaced or changed the tensor.
-    identity: tuple[int, int]
-
-    def holds(self, value: Any, root: nn.Module) -> bool:
-        return isinstance(value, Tensor) and value.shape == self.shape
-
-
-@dataclass(eq=False)
-class ValueGuard(Guard):
-    """Checks a tensor whose values a kernel assumes, such as ASFormer's window mask."""
-
-    expected: Tensor
-
-    def holds(self, value: Any, root: nn.Module) -> bool:
-        if not isinstance(value, Tensor) or value.requires_grad or not _equal(value, self.expected):
-            return False
-        if torch.compiler.is_compiling():
-            same = (value == self.expected.to(value.device)).all()
-            assert_async(same, "an attention mask changed after torch.compile")
-        return True
-
-
-_equal_on_a_device = WeakIdKeyDictionary()
-
-
-@constant_under_compile
-def _equal(value: Tensor, expected: Tensor) -> bool:
-    if value.is_cpu or value.is_inference():
-        return torch.equal(value.to(expected), expected)
-    # Comparing waits for the device, so it is done once for each version of the tensor.
-    version, other, equal = _equal_on_a_device.get(value, (None, None, False))
-    if version != version_of(value) or other is not expected:
-        equal = torch.equal(value.to(expected), expected)
-        _equal_on_a_device[value] = (version_of(value), expected, equal)
-    return bool(equal)
-
-
-@dataclass
-class AliasGuard(Guard):
-    """Checks a reference to a module that is registered elsewhere, such as one in a plain list."""
-
-    path: tuple[str, ...]
-
-    def holds(self, value: Any, root: nn.Module) -> bool:
-        for name in self.path:
-            root = getattr(root, name, root)
-        return value is root
-
-
-@dataclass
-class ItemsGuard(Guard):
-    kind: type
-    length: int
-    items: list[tuple[Any, Guard]]
-
-    def holds(self, value: Any, root: nn.Module) -> bool:
-        if not isinstance(value, self.kind) or len(value) != self.length:  # type: ignore[arg-type]
-            return False
-        for key, guard in self.items:
-            if isinstance(value, Mapping) and key not in value:
-                return False
-            if not guard.holds(value[key], root):  # type: ignore[index]
-                return False
-        return True
-
-
-@dataclass
-class AttributesGuard(Guard):
-    attributes: list[tuple[str, Guard]]
-
-    def holds(self, value: Any, root: nn.Module) -> bool:
-        return all(guard.holds(getattr(value, name, None), root) for name, guard in self.attributes)
-
-
-@dataclass
-class ModuleGuard(AttributesGuard):
-    """Checks a module whose code the recording replaces."""
-
-    kind: type
-    methods: list[tuple[str, Any]]
-    children: int
-
-    def holds(self, value: Any, root: nn.Module) -> bool:
-        for name, method in self.methods:
-            if getattr(self.kind, name) is not method:
-                return False
-        return (
-            host_class(value) is self.kind
-            and len(getattr(value, CHILDREN)) == self.children
-            and (value is root or not is_hooked(value))
-            and AttributesGuard.holds(self, value, root)
-        )
 
 
 @dataclass
@@ -165,12 +47,39 @@ class State:
     outside: list[tuple[Any, str, Guard]] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
 
+
+class Checker:
+    """Checks a `State`. The same pass over the modules also fetches the attributes at `paths`."""
+
+    def __init__(self, state: State, paths: Sequence[str] = ()) -> None:
+        self._direct, self._general = (_written(state, paths, direct) for direct in (True, False))
+
+    def fetch(self, root: nn.Module) -> Any:
+        """A tuple of the attributes, or a string that says what has changed."""
+        if not torch.compiler.is_compiling():
+            try:
+                return self._direct(root)
+            except (KeyError, AttributeError):
+                pass  # DataParallel's replicas, for one, keep their weights elsewhere.
+        return self._general(root)
+
     def holds(self, root: nn.Module) -> bool:
-        for holder, name, guard in self.outside:
-            value = holder.get(name) if isinstance(holder, dict) else holder.cell_contents
-            if not guard.holds(value, root):
-                return False
-        return self.module.holds(root, root)
+        return not isinstance(self.fetch(root), str)
+
+
+def _written(state: State, paths: Sequence[str], is_direct: bool) -> Callable[[Any], Any]:
+    code = Code(is_direct)
+    for holder, name, guard in state.outside:
+        read = f"get({name!r})" if isinstance(holder, dict) else "cell_contents"
+        guard.write(code, code.let(f"{code.constant(holder)}.{read}"), name)
+    state.module.write(code, "root", "")
+    fetched = []
+    for path in paths:
+        value = "root"
+        for name in path.split("."):
+            value = code.attribute(value, name)
+        fetched.append(f"{value}, ")
+    return code.function(f"({''.join(fetched)})")
 
 
 def state_of(
@@ -236,13 +145,14 @@ class Walk:
                 if inspect.isfunction(member)
                 and (name == "forward" or not is_library(member.__module__))
             ]
-            return ModuleGuard(attributes, cls, methods, len(getattr(module, CHILDREN)))
+            children = len(getattr(module, CHILDREN))
+            return ModuleGuard(attributes, cls, methods, children, places=_places(module))
         return AttributesGuard(attributes)
 
     def value(
         self, value: Any, path: str | None, names: set[str], depth: int, skipped: bool = False
     ) -> Guard:
-        if isinstance(value, _PLAIN):
+        if isinstance(value, _PLAIN) or _is_tuple_of_ints(value):
             return EqualityGuard(value)
         if isinstance(value, Tensor):
             if path in self.by_value:
@@ -281,6 +191,19 @@ class Walk:
                 for name in sorted(found & names)
             ]
         )
+
+
+def _places(module: nn.Module) -> dict[str, str]:
+    """The dict that holds each attribute, unless the class has a property or the like for it."""
+    places = {
+        name: place for place in (CHILDREN, BUFFERS, PARAMETERS) for name in vars(module)[place]
+    }
+    places |= dict.fromkeys(vars(module), "__dict__")
+    return {name: place for name, place in places.items() if not hasattr(type(module), name)}
+
+
+def _is_tuple_of_ints(value: Any) -> bool:
+    return type(value) is tuple and all(type(item) is int for item in value)
 
 
 def _constants_of(space: Any) -> list[str]:
