@@ -32,7 +32,7 @@ export PYTHONPATH=$site
 workers=$(($(nproc) < 12 ? $(nproc) : 12))
 status=0
 OMP_NUM_THREADS=1 timeout --signal=INT --kill-after=5 $(($(left) * 6 / 10)) "$python" -m pytest -q -n "$workers" \
-  tests/kernels --ignore=tests/kernels/test_{compile,cpu}.py tests/stack/test_{adam,steps}.py \
+  tests/kernels --ignore=tests/kernels/test_{compile,cpu}.py tests/replay tests/stack/test_{adam,steps}.py \
   -m "not without_gpu" -k "$selection" > "$out/tests.log" 2>&1 || status=1
 tail -n 25 "$out/tests.log"
 

@@ -8,7 +8,7 @@ import torch
 
 import dass_kernels as dk
 from benchmarks.work import FUSED, GRAPH, Work
-from dass.training.steps import CudaRecorder
+from dass_kernels.replay.capture import CudaRecorder
 
 BACKENDS = ("cuda", "triton")
 _BURST_SECONDS = 0.01
@@ -32,13 +32,12 @@ def forms(
 
 
 def _replayed(work: Work) -> Work:
-    recorder, graph = CudaRecorder(), torch.cuda.CUDAGraph()
+    recorder = CudaRecorder()
     for _ in range(3):
         recorder.warm_up(work.run)
-    with torch.cuda.graph(graph, stream=recorder.stream):
-        work.run()
+    replay = recorder.record(work.run)
     # The graph holds the addresses of the work's tensors, so the work must live as long.
-    return dataclasses.replace(work, run=lambda alive=work: graph.replay())
+    return dataclasses.replace(work, run=lambda alive=work: replay())
 
 
 def _in_bursts(work: Work) -> Work:

@@ -20,12 +20,14 @@ from dass_kernels.ops.ltam import ltam
 from dass_kernels.ops.segmentation_loss import segmentation_loss
 from dass_kernels.ops.span_max_pool import candidate_spans, span_max_pool
 from dass_kernels.ops.window_attention import window_attention
+from dass_kernels.replay import ReplayWarning, replay
 from dass_kernels.streaming import CausalStream
 
 __all__ = [
     "AccelerateWarning",
     "BackendError",
     "CausalStream",
+    "ReplayWarning",
     "SlowBackendWarning",
     "accelerate",
     "attention_residual",
@@ -42,6 +44,7 @@ __all__ = [
     "ltam",
     "nn",
     "projection",
+    "replay",
     "segmentation_loss",
     "span_max_pool",
     "window_attention",

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -73,6 +73,38 @@ def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 def own_tensors(module: nn.Module) -> dict[str, Tensor | None]:
     """The parameters and buffers of `module` itself, including those registered as None."""
     return {**module._parameters, **module._buffers}
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A mode that sees every op. Unlike its base, it does not take a second to import Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+# In a backward pass: whether it has retain_graph=True.
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+copy_each = torch._foreach_copy_
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether a function or a module has been through torch.compile."""
+    own = getattr(function, "__dict__", {})
+    return "_torchdynamo_orig_callable" in own or own.get(COMPILED_CALL) is not None
+
+
+def composite_of(op: Any) -> Callable[..., Any] | None:
+    """The code of an op that only calls other ops. Inference mode hands such ops to modes whole."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    if op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name()) and has(op.name(), key):
+        return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+    return None
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -4,7 +4,6 @@ import bisect
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from dass.runs.optimizers import FlatAdam
 from dass.runs.processes import ProcessGroup
 from dass.training.augmentation import AugmentedEpoch
 from dass.training.batches import Batch, Example, Examples, empty_batch, fill_batch, make_batch
+from dass_kernels.replay.capture import Recorder
 
 Loss = Callable[[Output, Tensor], Tensor]
 
@@ -91,41 +91,6 @@ class AccumulatedStep:
         return losses[: len(batches)]
 
 
-class Recorder(Protocol):
-    def warm_up(self, work: Callable[[], Tensor]) -> None: ...
-
-    def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Returns a function that does `work` again on the same memory."""
-
-
-class CudaRecorder:
-    """Records graphs on the current device, all in one pool of memory."""
-
-    def __init__(self) -> None:
-        # Libraries keep a workspace for each stream, so runs that share a card stay on their own.
-        current = torch.cuda.current_stream()
-        self.stream = torch.cuda.Stream() if current == torch.cuda.default_stream() else current
-        self.pool = torch.cuda.graph_pool_handle()
-
-    def warm_up(self, work: Callable[[], Tensor]) -> None:
-        self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
-            work()
-        torch.cuda.current_stream().wait_stream(self.stream)
-
-    def record(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self.pool, self.stream):
-            result = work()
-
-        def replay() -> Tensor:
-            graph.replay()
-            # The graphs share memory, so the next replay may overwrite the result.
-            return result.clone()
-
-        return replay
-
-
 def choose_buckets(lengths: Iterable[int], most: int = MAX_BUCKETS) -> list[int]:
     """A CUDA graph has fixed shapes, so videos are padded to one of a few lengths.
 
@@ -173,4 +138,5 @@ class ReplayedStep:
     def __call__(self, examples: Sequence[Example]) -> Tensor:
         size = bucket_for(max(len(example.labels) for example in examples), self.buckets)
         fill_batch(self.batches[size], examples)
-        return self.replays[size]()
+        # The graphs share memory, so the next replay may overwrite the loss.
+        return self.replays[size]().clone()

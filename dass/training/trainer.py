@@ -26,12 +26,11 @@ from dass.training.batches import Examples, group_by_length
 from dass.training.planning import Videos, checked_model
 from dass.training.steps import (
     AccumulatedStep,
-    CudaRecorder,
-    Recorder,
     ReplayedStep,
     Step,
     choose_buckets,
 )
+from dass_kernels.replay.capture import recorder_for
 
 
 class Trainer(BaseTrainer):
@@ -242,7 +241,3 @@ class Trainer(BaseTrainer):
         self.optimizer.restore(checkpoint.optimizer, self.names)
         self.losses, self.normalization = checkpoint.losses, checkpoint.normalization
         self.scores, self.chosen = checkpoint.scores, checkpoint.chosen
-
-
-def recorder_for(device: torch.device) -> Recorder | None:
-    return CudaRecorder() if device.type == "cuda" else None

@@ -8,7 +8,8 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from dass_kernels.torch_internals import forward_pre_hooks, is_hooked
 
-_LIBRARIES = {"torch", "numpy", "einops", "dass_kernels", *sys.stdlib_module_names}
+# pytest rewrites each `assert` to call its own code.
+_LIBRARIES = {"torch", "numpy", "einops", "dass_kernels", "_pytest", *sys.stdlib_module_names}
 
 
 def host_class(module: Any) -> Any:

@@ -3,6 +3,7 @@
 These names only decide what the guards watch. They play no part in recognising a layer.
 """
 
+import dis
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,13 +21,20 @@ class Reads:
     strings: set[str] = field(default_factory=set)
     functions: list[FunctionType] = field(default_factory=list)
 
+    def add(self, function: FunctionType) -> None:
+        """Adds what the function's own code names."""
+        self.functions.append(function)
+        for code in _codes(function.__code__):
+            docstring = function.__doc__
+            self.strings |= {c for c in code.co_consts if isinstance(c, str) and c != docstring}
+            self.names.update(code.co_names)
+
     def outside(self) -> Iterator[tuple[Any, str]]:
         """Yields (its dict, name) for each global, and (cell, "cell_contents") for each cell."""
         for function in self.functions:
             if not is_library(function.__module__):
-                names = {name for code in _codes(function.__code__) for name in code.co_names}
                 space = function.__globals__
-                yield from ((space, name) for name in sorted(names) if name in space)
+                yield from ((space, name) for name in globals_of(function) if name in space)
                 yield from ((cell, "cell_contents") for cell in function.__closure__ or ())
 
 
@@ -36,27 +44,39 @@ def reads_of(module: nn.Module) -> Reads:
     # A child's `forward` is examined separately, but the parent may call its other methods.
     others = {host_class(child) for child in callees(module).values()}
     others = {cls for cls in others if not is_library(cls.__module__)}
-    pending = list(_methods(own, "forward"))
+    pending = list(methods_of(own, "forward"))
     while pending:
         function = pending.pop()
         if function in reads.functions:
             continue
-        reads.functions.append(function)
+        reads.add(function)
         named = [getattr(function, "__wrapped__", None)]
         named += [cell.cell_contents for cell in function.__closure__ or ()]
         for code in _codes(function.__code__):
-            docstring = function.__doc__
-            reads.strings |= {c for c in code.co_consts if isinstance(c, str) and c != docstring}
-            reads.names.update(code.co_names)
             for name in code.co_names:
                 named.append(function.__globals__.get(name))
                 for cls in (own,) if name == "forward" else (own, *others):
-                    pending += _methods(cls, name)
+                    pending += methods_of(cls, name)
         pending += (f for f in named if inspect.isfunction(f) and not is_library(f.__module__))
     return reads
 
 
-def _methods(cls: type, name: str) -> Iterator[FunctionType]:
+def globals_of(function: FunctionType) -> list[str]:
+    """The globals that it uses. An attribute that shares a global's name does not count."""
+    return _operands(function, {"LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"})
+
+
+def imports_of(function: FunctionType) -> list[str]:
+    """The Python modules that it imports in its body."""
+    return _operands(function, {"IMPORT_NAME"})
+
+
+def _operands(function: FunctionType, operations: set[str]) -> list[str]:
+    steps = (step for code in _codes(function.__code__) for step in dis.get_instructions(code))
+    return sorted({step.argval for step in steps if step.opname in operations})
+
+
+def methods_of(cls: type, name: str) -> Iterator[FunctionType]:
     """Every definition of the method in the class's MRO, since `super()` reaches the later ones."""
     for base in cls.__mro__:
         if base is not nn.Module and name in vars(base):

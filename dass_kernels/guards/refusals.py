@@ -19,7 +19,8 @@ def first_line(error: BaseException) -> str:
 def users_line() -> str | None:
     """The innermost running line of the user's own code, as "file:line"."""
     frame = inspect.currentframe()
-    while frame is not None and is_library(frame.f_globals.get("__name__")):
+    # Generated code, such as a fused program, has no module's name.
+    while frame is not None and is_library(frame.f_globals.get("__name__", "dass_kernels")):
         frame = frame.f_back
     return frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
 

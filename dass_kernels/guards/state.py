@@ -35,7 +35,6 @@ from dass_kernels.guards.refusals import Refusal
 from dass_kernels.torch_internals import BUFFERS, CHILDREN, PARAMETERS, own_tensors, version_of
 
 _PLAIN = (numbers.Number, str, type(None), Enum, torch.dtype, torch.device, range)
-_MAX_DEPTH, _MAX_ITEMS = 4, 64
 
 
 @dataclass
@@ -97,6 +96,12 @@ def state_of(
 
 
 class Walk:
+    """Finds the guards of a module and of all that its code reads."""
+
+    max_depth, max_items = 4, 64
+    # A fused program reads a Dropout's rate and mode on each call, so those need no guard.
+    reads_rates = True
+
     def __init__(
         self,
         root: nn.Module,
@@ -116,8 +121,7 @@ class Walk:
                 self.state.outside.append((holder, name, guard))
 
     def module(self, module: nn.Module, path: str, names: set[str], skipped: bool) -> Guard:
-        if skipped and host_class(module) is nn.Dropout:
-            # The program reads its rate and mode on each call, so those need no guard.
+        if skipped and self.reads_rates and host_class(module) is nn.Dropout:
             names = names | {"inplace"}
         elif skipped:
             reads = self.reads(module)
@@ -152,7 +156,7 @@ class Walk:
     def value(
         self, value: Any, path: str | None, names: set[str], depth: int, skipped: bool = False
     ) -> Guard:
-        if isinstance(value, _PLAIN) or _is_tuple_of_ints(value):
+        if is_plain_value(value):
             return EqualityGuard(value)
         if isinstance(value, Tensor):
             if path in self.by_value:
@@ -163,7 +167,7 @@ class Walk:
             if registered != path:
                 return AliasGuard(tuple(filter(None, registered.split("."))))
             return self.module(value, registered, names, skipped and path not in self.called)
-        if isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random"):
+        if is_generator(value):
             raise Refusal("its Python code draws random numbers")
         if inspect.ismethod(value):
             return AttributesGuard([("__func__", IdentityGuard(value.__func__))])
@@ -172,25 +176,30 @@ class Walk:
             return Guard() if path is None else IdentityGuard(value)
         if isinstance(value, set | frozenset):
             return EqualityGuard(value.copy())
-        if depth > _MAX_DEPTH:
+        if depth > self.max_depth:
             return Guard()
         if isinstance(value, list | tuple | deque | Mapping):
             keys = list(value) if isinstance(value, Mapping) else list(range(len(value)))
-            if len(keys) > _MAX_ITEMS:
+            if len(keys) > self.max_items:
                 keys = [key for key in keys if key in names]
-            items = [(key, self.value(value[key], "?", names, depth + 1)) for key in keys]
+            items = [(k, self.value(value[k], f"{path}[{k!r}]", names, depth + 1)) for k in keys]
             return ItemsGuard(type(value), len(value), items)
+        return self.parts(value, sorted(self.attributes(value, names)), path, names, depth)
+
+    def parts(
+        self, value: Any, parts: Sequence[str], path: str | None, names: set[str], depth: int
+    ) -> Guard:
+        inner = ((part, getattr(value, part, None)) for part in parts)
+        return AttributesGuard(
+            [(part, self.value(each, f"{path}.{part}", names, depth + 1)) for part, each in inner]
+        )
+
+    def attributes(self, value: Any, names: set[str]) -> set[str]:
+        """The attributes to guard of an object, a class or a Python module."""
         if isinstance(value, ModuleType | type):
             home = value.__name__ if isinstance(value, ModuleType) else value.__module__
-            found = set() if is_library(home) else set(_constants_of(value))
-        else:
-            found = {*getattr(value, "__dict__", ()), *_constants_of(type(value))}
-        return AttributesGuard(
-            [
-                (name, self.value(getattr(value, name), "?", names, depth + 1))
-                for name in sorted(found & names)
-            ]
-        )
+            return set() if is_library(home) else names.intersection(_constants_of(value))
+        return names & {*getattr(value, "__dict__", ()), *_constants_of(type(value))}
 
 
 def _places(module: nn.Module) -> dict[str, str]:
@@ -202,7 +211,15 @@ def _places(module: nn.Module) -> dict[str, str]:
     return {name: place for name, place in places.items() if not hasattr(type(module), name)}
 
 
-def _is_tuple_of_ints(value: Any) -> bool:
+def is_generator(value: Any) -> bool:
+    """Whether `value` is one of Python's or NumPy's random generators."""
+    return isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random")
+
+
+def is_plain_value(value: Any) -> bool:
+    """Whether `value` cannot change, and can be compared with `==`."""
+    if isinstance(value, _PLAIN):
+        return True
     return type(value) is tuple and all(type(item) is int for item in value)
 
 

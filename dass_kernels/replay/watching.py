@@ -1,0 +1,157 @@
+"""Watches a real call for what a graph cannot hold.
+
+A capture that fails leaves the card's random generator unusable, so refusals are found here first.
+"""
+
+import pickle
+import random
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dass_kernels.guards.refusals import python_generators, users_line
+from dass_kernels.replay.calls import is_ordinary
+from dass_kernels.torch_internals import (
+    DispatchMode,
+    composite_of,
+    is_in_backward,
+    saved_tensors_hooks,
+    storage_id,
+    tree_flatten,
+)
+
+WAITS = "it waits for the card"
+_DRAWS = "it draws random numbers on the host"
+_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+
+
+class Watch(DispatchMode):
+    """`reason` is the first obstacle that was seen, with the user's line.
+
+    `storages` are those that the call may read without having made them.
+    """
+
+    def __init__(self, device: torch.device, storages: Collection[int]) -> None:
+        super().__init__()
+        self.device, self.storages = device, set(storages)
+        self.reason: str | None = None
+        self.is_forward = True
+
+    def refuse(self, reason: str, line: str | None = None) -> None:
+        if self.reason is None:
+            line = line or users_line()
+            where = f" at {line}" if self.is_forward else " in its backward pass"
+            self.reason = reason + where
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.reason is not None:
+            return op(*args, **kwargs)
+        if composite := composite_of(op):
+            with self:
+                return composite(*args, **kwargs)
+        result = op(*args, **kwargs)
+        inputs, outputs = _tensors_in((args, kwargs)), _tensors_in(result)
+        if reason := self._obstacle(op, args, kwargs, inputs, outputs):
+            self.refuse(reason)
+        else:
+            self.storages.update(map(storage_id, outputs))
+        return result
+
+    def _obstacle(
+        self,
+        op: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+    ) -> str | None:
+        name = op.overloadpacket.__name__
+        if self.is_forward and is_in_backward():
+            return "it runs a backward pass of its own"
+        if self.is_forward and saved_tensors_hooks() is not None:
+            return "it uses checkpointing or other hooks on saved tensors"
+        if op.namespace.lstrip("_").startswith("c10d"):
+            return "it communicates with other processes"
+        if not all(map(is_ordinary, inputs + outputs)):
+            return "it uses a tensor that is not an ordinary dense one"
+        elsewhere = [x for x in inputs + outputs if x.device != self.device]
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            if any(x.is_cpu for x in outputs if x.device != self.device):
+                return _DRAWS
+            if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
+                return "it draws from a generator of its own"
+        if name == "lift_fresh":
+            # `x[0] = 1` makes its number a tensor on the host, which a kernel takes by value.
+            is_number = bool(elsewhere) and not outputs[0].dim()
+            return None if is_number else "it makes a tensor on the host"
+        if elsewhere:
+            if outputs and outputs[0].device != self.device and inputs:
+                if inputs[0].device == self.device:
+                    return WAITS
+            if any(x.dim() or not x.is_cpu for x in elsewhere):
+                return f"it uses a tensor on {elsewhere[0].device}"
+            if name in ("_to_copy", "copy_") and outputs[0].device == self.device:
+                return "it copies a tensor from the host"
+        if _waits(op, name, args, kwargs) and inputs[0].device == self.device:
+            return WAITS
+        if any(storage_id(x) not in self.storages for x in inputs):
+            return "it reads a tensor that the guards cannot reach"
+        return None
+
+    @contextmanager
+    def drawing(self, generators: Sequence[Any], files: Collection[str] = ()) -> Iterator[None]:
+        """Refuses if Python's or NumPy's global generator, or one of `generators`, is used.
+
+        The generators are compared after each line of `files`, which is too slow for all code.
+        """
+        if any(isinstance(generator, random.SystemRandom) for generator in generators):
+            self.refuse(_DRAWS)
+            generators = ()
+
+        def states() -> Any:
+            return python_generators(), pickle.dumps(generators)
+
+        before, line = states(), None
+
+        def trace(frame: FrameType, event: str, _: Any) -> Any:
+            nonlocal line
+            if self.reason is not None or frame.f_code.co_filename not in files:
+                return None
+            if states() != before:
+                self.refuse(_DRAWS, line)
+            running = frame.f_back if event == "return" else frame
+            if running is not None and running.f_code.co_filename in files:
+                line = f"{running.f_code.co_filename}:{running.f_lineno}"
+            return trace
+
+        # A debugger keeps its place, and the reason then names the caller's line.
+        other = sys.gettrace()
+        sys.settrace(other or trace)
+        try:
+            yield
+        finally:
+            if other is None:
+                sys.settrace(None)
+        if states() != before:
+            self.refuse(_DRAWS)
+
+
+def _waits(op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether the host needs a tensor's values, for a number or for the result's shape."""
+    if name in _INDEXING:
+        return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+    if kwargs.get("output_size") is not None:
+        return False
+    return torch.Tag.data_dependent_output in op.tags or torch.Tag.dynamic_output_shape in op.tags
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten(value)[0] if isinstance(leaf, Tensor)]
