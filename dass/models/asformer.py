@@ -25,8 +25,7 @@ from dass.models.spec import (
 from dass_kernels import dispatch
 from dass_kernels.layout import is_channels_last
 from dass_kernels.nn import DilatedConv1d, Projection
-from dass_kernels.ops.attention_residual import Convolution, composed, is_one_op
-from dass_kernels.ops.attention_stack import try_attention_stack
+from dass_kernels.ops.attention_residual import Convolution, attention_layers, composed, is_one_op
 from dass_kernels.ops.checks import dropout_rate
 from dass_kernels.ops.window_attention import Blocks
 from dass_kernels.reference.instance_norm import EPSILON
@@ -126,9 +125,11 @@ class AttentionStage(nn.Module):
             settings = [(u.alpha, u.window, dropout_rate(u.dropout, u.training)) for u in layers]
             if all(own == settings[0] for own in settings):
                 parts, sizes = [u.convolutions() for u in layers], [u.block for u in layers]
-                y = try_attention_stack(x, parts, sizes, memory, *settings[0], lengths)
-                if y is not None:
-                    return y
+                alpha, blocks, rate = settings[0]
+                return attention_layers(
+                    x, parts, sizes, memory=memory, alpha=alpha, blocks=blocks, dropout=rate,
+                    training=True, lengths=lengths,
+                )  # fmt: skip
         for layer in layers:
             x = layer(x, memory, lengths)
         return x

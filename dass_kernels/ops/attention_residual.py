@@ -19,6 +19,7 @@ from dass_kernels.ops.dropout_add import dropout_add
 from dass_kernels.ops.window_attention import Blocks, checked_window, window_attention
 from dass_kernels.reference.attention_residual import Convolution, convolution_shapes
 from dass_kernels.reference.instance_norm import instance_norm
+from dass_kernels.reference.padding import zero_padding
 
 _NAMES = ("dilated", "query", "key", "value", "out", "pointwise")
 _TENSOR_NAMES = (*(f"{name}'s {part}" for name in _NAMES for part in ("weight", "bias")), "memory")
@@ -35,12 +36,13 @@ def attention_residual(
     dropout: float = 0.0,
     training: bool = False,
     lengths: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """One encoder or decoder layer of ASFormer.
 
         g = relu(dilated(x))        n = instance_norm(g)
-        a = window_attention(query(n), key(n), value(memory or n), block, blocks=blocks)
-        y = x + dropout(pointwise(g + alpha · out(relu(a))))
+        a = window_attention(query(n), key(n), value(memory or n), block, blocks=blocks, mask=m)
+        y = (x + dropout(pointwise(g + alpha · out(relu(a)) · m))) · m
 
     Args:
         x: (batch, C, frames).
@@ -54,20 +56,66 @@ def attention_residual(
         dropout: The dropout probability.
         training: Whether dropout applies.
         lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
+        mask: (batch, rows, frames). Its first row is m, which may have holes and fractions. Unlike
+            padding, masked frames still count in the convolution and the norm.
 
     Returns:
         (batch, C, frames), in the memory layout of `x`.
     """
+    return attention_layers(
+        x, [convolutions], [block], memory=memory, alpha=alpha, blocks=blocks, dropout=dropout,
+        training=training, lengths=lengths, mask=mask,
+    )  # fmt: skip
+
+
+def attention_layers(
+    x: Tensor,
+    layers: Sequence[Sequence[Convolution]],
+    block_sizes: Sequence[int],
+    *,
+    memory: Tensor | None = None,
+    alpha: float = 1.0,
+    blocks: Blocks = "released",
+    dropout: float = 0.0,
+    training: bool = False,
+    lengths: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Applies `attention_residual` once per layer and block size, as one op where that can run."""
     checks.check_input(x)
-    lengths, rate = checks.checked_lengths(lengths, x), checks.dropout_rate(dropout, training)
+    if len(layers) != len(block_sizes):
+        raise ValueError(f"{len(layers)} layers need as many block sizes, not {len(block_sizes)}")
+    lengths, mask = checks.checked_lengths(lengths, x), checks.checked_mask(mask, x)
+    options = (memory, alpha, blocks, checks.dropout_rate(dropout, training), lengths, mask)
+    if len(layers) > 1 and (y := try_attention_stack(x, layers, block_sizes, *options)) is not None:
+        return y
+    dtype = checks.product_dtype(x)
+    for convolutions, block in zip(layers, block_sizes, strict=True):
+        # A mask may have promoted the last result beyond the weights' dtype.
+        x = x if checks.product_dtype(x) == dtype else x.to(dtype)
+        x = _one_layer(x, convolutions, block, *options)
+    return x
+
+
+def _one_layer(
+    x: Tensor,
+    convolutions: Sequence[Convolution],
+    block: int,
+    memory: Tensor | None,
+    alpha: float,
+    blocks: Blocks,
+    rate: float,
+    lengths: Tensor | None,
+    mask: Tensor | None,
+) -> Tensor:
     _check(x, memory, convolutions)
     checks.check_taps(3, block, causal=False)
     window = checked_window(block, False, blocks)
-    stack = ([convolutions], [block], memory, alpha, blocks, rate, lengths)
+    stack = ([convolutions], [block], memory, alpha, blocks, rate, lengths, mask)
     if (y := try_attention_stack(x, *stack)) is not None:
         return y
-    if not is_one_op(x):
-        y = composed(x, memory, convolutions, block, blocks, alpha, rate, lengths)
+    if mask is not None or not is_one_op(x):
+        y = composed(x, memory, convolutions, block, blocks, alpha, rate, lengths, mask=mask)
         return layout.arrange_like(y, x)
     result = _Layer.apply(
         (block, tuple(window), float(alpha), rate),
@@ -96,6 +144,7 @@ def composed(
     rate: float,
     lengths: Tensor | None,
     norm: Callable[[Tensor, Tensor | None], Tensor] = instance_norm,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """The layer, built from the other ops. The arguments must already be checked."""
     dilated, query, key, value, (out_weight, out_bias), pointwise = convolutions
@@ -105,10 +154,14 @@ def composed(
     else:
         q, k = _project(norm(gated, lengths), [query, key], lengths)
         v = projection(memory, *value, lengths=lengths)
-    attended = window_attention(q, k, v, block, blocks=blocks, lengths=lengths)
+    mask = None if mask is None else zero_padding(mask, lengths)
+    attended = window_attention(q, k, v, block, blocks=blocks, lengths=lengths, mask=mask)
     mixed = projection(attended.relu(), alpha * out_weight, alpha * out_bias, lengths=lengths)
+    if mask is not None:
+        mixed = mixed * mask.to(mixed.dtype)
     branch = projection(mixed.add_(gated), *pointwise, lengths=lengths)
-    return dropout_add(branch, x, dropout=rate, training=True, lengths=lengths)
+    y = dropout_add(branch, x, dropout=rate, training=True, lengths=lengths)
+    return y if mask is None else y * mask
 
 
 def _project(x: Tensor, parts: list[Convolution], lengths: Tensor | None) -> Sequence[Tensor]:

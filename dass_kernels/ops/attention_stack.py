@@ -30,16 +30,19 @@ def try_attention_stack(
     blocks: Blocks,
     rate: float,
     lengths: Tensor | None,
+    mask: Tensor | None,
 ) -> Tensor | None:
-    """Applies `attention_residual` once per layer and block size, or returns None."""
-    if not dispatch.is_for_gpu(x) or x.dim() != 3 or x.numel() == 0:
+    """`attention_layers` as one op, or None, which is also the answer to unsuitable parameters."""
+    if mask is not None or not dispatch.is_for_gpu(x) or x.numel() == 0:
         return None
-    lengths, dtype = checks.checked_lengths(lengths, x), checks.product_dtype(x)
     parameters = [parameter for layer in layers for pair in layer for parameter in pair]
+    if {len(layer) for layer in layers} != {6} or any(p is None for p in parameters):
+        return None
+    dtype = checks.product_dtype(x)
     keys, values = layers[0][1][0].shape[0], layers[0][3][0].shape[0]
     shapes = convolution_shapes(x.shape[1], keys, values) * len(block_sizes)
     tensors, sizes = [*parameters, memory], [*checks.with_biases(shapes), x.shape]
-    if any(p is None for p in parameters) or not checks.all_fit(tensors, sizes, x):
+    if not checks.all_fit(tensors, sizes, x):
         return None
     stored, save = torch.promote_types(x.dtype, dtype), library.wants_gradients(x, *tensors)
 

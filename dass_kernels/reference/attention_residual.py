@@ -6,7 +6,7 @@ from dass_kernels.reference.dilated_conv1d import convolve
 from dass_kernels.reference.dropout import Drop
 from dass_kernels.reference.instance_norm import instance_norm
 from dass_kernels.reference.padding import zero_padding
-from dass_kernels.reference.window_attention import Window, window_attention
+from dass_kernels.reference.window_attention import Window, key_biases, window_attention
 
 Convolution = tuple[Tensor, Tensor]
 
@@ -26,14 +26,20 @@ def attention_residual(
     alpha: float,
     drop: Drop,
     lengths: Tensor | None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     def apply(index: int, u: Tensor, dilation: int = 1) -> Tensor:
         return zero_padding(convolve(u, *convolutions[index], dilation, False), lengths)
 
+    def masked(u: Tensor) -> Tensor:
+        return u if mask is None else u * mask
+
     x = zero_padding(x, lengths)
+    mask = None if mask is None else zero_padding(mask, lengths)
     gated = apply(0, x, dilation).relu()
     normed = instance_norm(gated, lengths)
     q, k = apply(1, normed), apply(2, normed)
     v = apply(3, normed if memory is None else zero_padding(memory, lengths))
-    attended = window_attention(q, k, v, window, q.shape[1] ** -0.5, lengths)
-    return x + drop(apply(5, gated + alpha * apply(4, attended.relu())), 0)
+    biases = None if mask is None else key_biases(mask, x.dtype)
+    attended = window_attention(q, k, masked(v), window, q.shape[1] ** -0.5, lengths, biases)
+    return masked(x + drop(apply(5, gated + alpha * masked(apply(4, attended.relu()))), 0))

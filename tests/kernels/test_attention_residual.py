@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import dass_kernels as dk
 from dass.models import build
+from dass_kernels.ops.attention_residual import attention_layers
 from testing import tensors
 from testing.compare import (
     TF32_TOLERANCE,
@@ -14,6 +15,7 @@ from testing.compare import (
     assert_all_equal,
     assert_close,
 )
+from testing.hosts.attending import AttentionLayer
 from testing.targets import GPU_TARGETS, TARGETS, tf32
 
 
@@ -38,6 +40,13 @@ def layer(block=4, **options):
     return call
 
 
+def uneven_mask(videos, frames):
+    """Holes, fractions and a hole wider than a window. Only its first row may count."""
+    mask = torch.randint(5, (videos, 2, frames)).clamp(max=3) / 4
+    mask[mask == 0.75], mask[0, 0, 10:28] = 1, 0
+    return mask
+
+
 @pytest.fixture(params=[target for target in TARGETS if target.backend != "cuda"], ids=str)
 def target(request):
     with request.param.active():
@@ -57,6 +66,30 @@ def test_it_is_its_definition(target, block, blocks, memory):
     # A frame that sees only itself gives its query and key no gradient but rounding.
     kept = [i for i in range(len(actual)) if block > 1 or not 4 + memory <= i < 7 + memory]
     assert_all_close([actual[i] for i in kept], [expected[i] for i in kept])
+
+
+@pytest.mark.parametrize(("blocks", "decodes"), [("released", False), ("corrected", True)])
+def test_masked_layers_equal_asformer_as_users_write_it(target, blocks, decodes):
+    sizes, options = [1, 4], {"corrected": blocks == "corrected", "asserts": False, "cut": "unfold"}
+    hosts = [AttentionLayer(size, 12, 0.7, decodes, **options).double().eval() for size in sizes]
+    x, memory, grad_y = torch.randn(3, 2, 12, 38)
+    mask, parameters = uneven_mask(2, 38), [p for host in hosts for p in host.parameters()]
+    leaves = [x.double().requires_grad_(), memory.double().requires_grad_(), *parameters]
+    y = leaves[0]
+    for host in hosts:
+        y = host(y, leaves[1], mask.double())
+    expected = torch.autograd.grad(y, leaves, grad_y.double(), materialize_grads=True)
+
+    def call(x, memory, *parameters):
+        pairs = list(zip(parameters[::2], parameters[1::2], strict=True))
+        options = {"alpha": 0.7, "blocks": blocks, "mask": mask.to(x.device)}
+        return attention_layers(x, [pairs[:6], pairs[6:]], sizes, memory=memory, **options)
+
+    inputs = [x, memory if decodes else None, *(p.detach().float() for p in parameters)]
+    actual = target.run(call, inputs, grad_y)
+    assert_all_close(actual[: 2 + decodes], [y, *expected[: 1 + decodes]])
+    # Some gradients are only rounding, so the parameters' are compared as one.
+    assert_close(*(torch.cat([g.flatten() for g in own[-24:]]) for own in (actual, expected)))
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (64, 32, 32), (33, 150, 5), (20, 3, 140)])
