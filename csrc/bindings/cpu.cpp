@@ -256,11 +256,23 @@ void bind_attention_residual(py::module_& module) {
   py::class_<AttentionResidual>(module, "AttentionResidual")
       .def(py::init([](BatchArg videos, Index channels, Index key_channels, Index value_channels,
                        TapsArg reach, WindowArg blocks, float scale, float alpha, float epsilon,
-                       DropoutArg drop, Address saved, ViewArg x, ViewArg memory) {
-        return AttentionResidual{batch(videos), channels,       key_channels,   value_channels,
-                                 taps(reach),   window(blocks), scale,          alpha,
-                                 epsilon,       dropout(drop),  pointer(saved), view(x),
-                                 view(memory)};
+                       DropoutArg drop, Address saved, ViewArg x, ViewArg memory,
+                       Address frame_mask, Address key_biases) {
+        return AttentionResidual{batch(videos),
+                                 channels,
+                                 key_channels,
+                                 value_channels,
+                                 taps(reach),
+                                 window(blocks),
+                                 scale,
+                                 alpha,
+                                 epsilon,
+                                 dropout(drop),
+                                 pointer(saved),
+                                 view(x),
+                                 view(memory),
+                                 pointer(frame_mask),
+                                 pointer(key_biases)};
       }))
       .def("forward",
            [](const AttentionResidual& call, std::vector<Address> parameters, ViewArg y) {

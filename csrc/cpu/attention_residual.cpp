@@ -4,6 +4,8 @@
 //   attended = attention(query(n), key(n), value(memory or n))
 //   mixed = gated + alpha · out(relu(attended))   y = x + dropout(pointwise(mixed))
 //
+// A frame mask multiplies the values, the result of `out`, and y.
+//
 // The norm and the attention each need other tiles' results. Between those two points, a tile stays
 // in the cache. Backward reads x, memory and `saved`, and recomputes n and the dropout mask.
 
@@ -99,13 +101,28 @@ class LayerPass {
             DASS_INLINE { store(to[row] + column, relu(load(from[row] + column, lanes))); });
   }
 
+  // to = addend + frame_mask · from
+  void apply_mask(const Tile& tile, Index columns, const Matrix from, const Matrix addend,
+                  const Matrix to) const {
+    for_each_vector(tile.count, columns,
+                    [=, factors = layer_.frame_mask + tile.video * batch_.frames + tile.first](
+                        Index row, Index column, Index lanes) DASS_INLINE {
+                      const Vec value = factors[row] * load(from[row] + column, lanes);
+                      store(to[row] + column, load(addend[row] + column, lanes) + value, lanes);
+                    });
+  }
+  void mask_in_place(const Tile& tile, Index columns, const View& view) const {
+    if (layer_.frame_mask)
+      apply_mask(tile, columns, frames_of(view, tile), zeros(), frames_of(view, tile));
+  }
+
   Attention attention() const {
     return {batch_,
             layer_.key_channels,
             layer_.value_channels,
             layer_.window,
             layer_.scale,
-            nullptr,
+            layer_.key_biases,
             log_sums_,
             qkv_[0],
             qkv_[1],
@@ -176,6 +193,7 @@ class Forward : LayerPass {
     for (const Index which : {kQuery, kKey, kValue})
       project(which != kValue || values_are_own() ? n : frames_of(call_.memory, tile),
               packed(which), tile.count, zeros(), frames_of(qkv_[which - kQuery], tile), lookahead);
+    mask_in_place(tile, call_.value_channels, qkv_[2]);
   }
 
   void after_attention(Index part, Index index) const {
@@ -183,8 +201,10 @@ class Forward : LayerPass {
     Lookahead lookahead = look_ahead(index, {mixed_, call_.y, call_.x, gated_, attended_});
     const Matrix mixed = frames_of(mixed_, tile), branch = scratch(part, 1);
     rectify_attended(tile, scratch(part, 0));
-    project(scratch(part, 0), packed(kOut), tile.count, frames_of(gated_, tile), mixed, lookahead,
-            call_.alpha);
+    const Matrix gated = frames_of(gated_, tile);
+    project(scratch(part, 0), packed(kOut), tile.count, call_.frame_mask ? zeros() : gated, mixed,
+            lookahead, call_.alpha);
+    if (call_.frame_mask) apply_mask(tile, channels_, mixed, gated, mixed);
     project(mixed, packed(kPointwise), tile.count, zeros(), branch, lookahead);
     std::uint32_t frame_keys[kTileSlots];
     mask_.frame_keys(tile.video, tile.first, tile.count, frame_keys);
@@ -197,6 +217,7 @@ class Forward : LayerPass {
                         value = mask.apply(value, load(keys + column), frame_keys[row]);
                       store(y[row] + column, load(x[row] + column, lanes) + value, lanes);
                     });
+    mask_in_place(tile, channels_, call_.y);
   }
 
   const AttentionResidualForward& call_;
@@ -209,12 +230,14 @@ class Backward : LayerPass {
         call_(call),
         key_row_(padded_row(call.key_channels)),
         value_row_(padded_row(call.value_channels)),
-        memory_(1, batch_.videos * batch_.frames * 2 * (row_ + key_row_ + value_row_)),
+        memory_(1, batch_.videos * batch_.frames *
+                       (2 * (row_ + key_row_ + value_row_) + (call.frame_mask ? row_ : 0))),
         planes_{memory_[0], batch_},
         grad_gated_(planes_.take(row_)),
         grad_n_(planes_.take(row_)),
         grad_qkv_{planes_.take(key_row_), planes_.take(key_row_), planes_.take(value_row_)},
         grad_attended_(planes_.take(value_row_)),
+        upstream_(call.frame_mask ? planes_.take(row_) : call.grad_y),
         sums_(parts_.count(), offset(kParts)) {}
 
   void run() const {
@@ -231,7 +254,7 @@ class Backward : LayerPass {
                        [&](Index part, const SlotTile& tile) { through_gate(part, tile); });
     share_slot_tiles(parts_, call_.taps.mirrored(), [&](Index part, const SlotTile& tile) {
       convolver_.add_to(part, tile, Frames::of(grad_gated_), weights(kDilated),
-                        Frames::of(call_.grad_y), Frames::of(call_.grad_x));
+                        Frames::of(upstream_), Frames::of(call_.grad_x));
     });
     for_each_weight_vector([&](Index part, Index vector) {
       take_grads(shapes_[part], sums_[0] + offset(part), parts_.count(), sums_.stride(),
@@ -266,12 +289,17 @@ class Backward : LayerPass {
     const Matrix grad_mixed = frames_of(grad_gated_, tile), grad = frames_of(grad_attended_, tile);
     std::uint32_t frame_keys[kTileSlots];
     mask_.frame_keys(tile.video, tile.first, tile.count, frame_keys);
-    drop_rows(mask_, frames_of(call_.grad_y, tile), branch.data, row_, tile.count, channels_,
+    if (call_.frame_mask)
+      apply_mask(tile, channels_, frames_of(call_.grad_y, tile), zeros(),
+                 frames_of(upstream_, tile));
+    drop_rows(mask_, frames_of(upstream_, tile), branch.data, row_, tile.count, channels_,
               frame_keys, channel_keys_.as<std::uint32_t>());
     through(kPointwise, part, frames_of(mixed_, tile), branch, tile.count, zeros(), grad_mixed,
             lookahead);
     rectify_attended(tile, rectified);
-    through(kOut, part, rectified, grad_mixed, tile.count, zeros(), grad, lookahead);
+    if (call_.frame_mask) apply_mask(tile, channels_, grad_mixed, zeros(), branch);
+    through(kOut, part, rectified, call_.frame_mask ? branch : grad_mixed, tile.count, zeros(),
+            grad, lookahead);
     for_each_vector(tile.count, call_.value_channels,
                     [=](Index row, Index column, Index) DASS_INLINE {
                       store(grad[row] + column,
@@ -286,6 +314,7 @@ class Backward : LayerPass {
     const Matrix n = scratch(part, 0), grad_n = frames_of(grad_n_, tile);
     const auto grad = [&](Index which) { return frames_of(grad_qkv_[which - kQuery], tile); };
     norm_.apply(tile, frames_of(gated_, tile), n);
+    mask_in_place(tile, call_.value_channels, grad_qkv_[2]);
     through(kQuery, part, n, grad(kQuery), tile.count, zeros(), grad_n, lookahead);
     through(kKey, part, n, grad(kKey), tile.count, grad_n, grad_n, lookahead);
     if (values_are_own())
@@ -323,6 +352,7 @@ class Backward : LayerPass {
   const Buffers memory_;
   Planes planes_;
   const View grad_gated_, grad_n_, grad_qkv_[3], grad_attended_;
+  const View upstream_;  // grad_y, times the frame mask if there is one
   const Buffers sums_;
 };
 

@@ -149,7 +149,8 @@ struct AttentionResidual {
   float scale, alpha, epsilon;
   Dropout dropout;
   float* saved;
-  View x, memory;  // memory.data may be null
+  View x, memory;                        // memory.data may be null
+  const float *frame_mask, *key_biases;  // (videos, frames); both may be null
 };
 struct AttentionResidualForward : AttentionResidual {
   const Parameters* parameters;  // (6)

@@ -55,6 +55,8 @@ def _call(
     parameters: list[Tensor],
     saved: Tensor,
     lengths: Tensor | None,
+    mask: Tensor | None,
+    biases: Tensor | None,
     seed: Tensor | None,
     dilation: int,
     window: list[int],
@@ -76,4 +78,6 @@ def _call(
         address(saved),
         view(x),
         view(memory),
+        address(mask),
+        address(biases),
     )

@@ -20,6 +20,7 @@ from dass_kernels.ops.window_attention import Blocks, checked_window, window_att
 from dass_kernels.reference.attention_residual import Convolution, convolution_shapes
 from dass_kernels.reference.instance_norm import instance_norm
 from dass_kernels.reference.padding import zero_padding
+from dass_kernels.reference.window_attention import key_biases
 
 _NAMES = ("dilated", "query", "key", "value", "out", "pointwise")
 _TENSOR_NAMES = (*(f"{name}'s {part}" for name in _NAMES for part in ("weight", "bias")), "memory")
@@ -114,12 +115,15 @@ def _one_layer(
     stack = ([convolutions], [block], memory, alpha, blocks, rate, lengths, mask)
     if (y := try_attention_stack(x, *stack)) is not None:
         return y
-    if mask is not None or not is_one_op(x):
+    if not is_one_op(x):
         y = composed(x, memory, convolutions, block, blocks, alpha, rate, lengths, mask=mask)
         return layout.arrange_like(y, x)
+    mask = None if mask is None else mask.float().contiguous()
     result = _Layer.apply(
         (block, tuple(window), float(alpha), rate),
         lengths,
+        mask,
+        None if mask is None else key_biases(mask, mask.dtype),
         library.draw_seed("cpu", x, rate),
         layout.arrange(x, channels_last=True),
         # torch.compile refuses one tensor as two arguments of an autograd function.
@@ -205,8 +209,8 @@ def _fake_backward(
 
 # x and memory are dense and channels last.
 _INPUTS = (
-    "Tensor x, Tensor? memory, Tensor[] parameters, Tensor? lengths, Tensor? seed, int dilation,"
-    " int[] window, float alpha, float rate"
+    "Tensor x, Tensor? memory, Tensor[] parameters, Tensor? lengths, Tensor? mask,"
+    " Tensor? key_biases, Tensor? seed, int dilation, int[] window, float alpha, float rate"
 )
 _forward = library.register(
     "attention_residual", "forward", f"(str backend, {_INPUTS}) -> (Tensor, Tensor)", _fake_forward
@@ -226,20 +230,24 @@ class _Layer(torch.autograd.Function):
         ctx: Any,
         options: tuple[Any, ...],
         lengths: Tensor | None,
+        mask: Tensor | None,
+        biases: Tensor | None,
         seed: Tensor | None,
         x: Tensor,
         memory: Tensor | None,
         *parameters: Tensor,
     ) -> Any:
-        y, saved = _forward("cpu", x, memory, list(parameters), lengths, seed, *options)
-        ctx.save_for_backward(saved, lengths, seed, x, memory, *parameters)
+        extras = lengths, mask, biases, seed
+        y, saved = _forward("cpu", x, memory, list(parameters), *extras, *options)
+        ctx.save_for_backward(saved, *extras, x, memory, *parameters)
         ctx.options = options
         return y
 
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         library.refuse_second_derivative("attention layer")
-        saved, lengths, seed, x, memory, *parameters = ctx.saved_tensors
-        grads = _backward("cpu", grad_y, saved, x, memory, parameters, lengths, seed, *ctx.options)
+        saved, lengths, mask, biases, seed, x, memory, *parameters = ctx.saved_tensors
+        extras = lengths, mask, biases, seed
+        grads = _backward("cpu", grad_y, saved, x, memory, parameters, *extras, *ctx.options)
         pieces = library.split_gradients(grads[0], parameters)
-        return None, None, None, grads[1], None if memory is None else grads[2], *pieces
+        return *[None] * 5, grads[1], None if memory is None else grads[2], *pieces
