@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -21,7 +22,7 @@ import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
 import dass_kernels as dk
-from dass.models import build
+from dass.models import asformer, build
 from testing import emulation, tensors
 from testing.targets import tf32
 
@@ -41,11 +42,14 @@ def model_steps(stored, frames):
     """Every kernel in the layouts and at the widths of the standard models."""
     x = torch.zeros(1, 2048, frames, dtype=stored)
     lengths, labels = torch.tensor([frames]), torch.zeros(1, frames).long()
+    # The mask only adds code to ASFormer's layers, so half precision compiles that form instead.
+    layers = partial(asformer.attention_layers, mask=None if stored == torch.float32 else x)
     for model, own in (
         (build("dass", 2048, 19, n_stages=1, n_layers=2, first_dilation=1), x),
         (build("asformer", 64, 19, n_stages=1, n_layers=2), x[:, :64].mT.contiguous().mT),
     ):
-        model.loss(model.to(stored)(own, lengths), labels).backward()
+        with mock.patch.object(asformer, "attention_layers", layers):
+            model.loss(model.to(stored)(own, lengths), labels).backward()
     q = x[:, :32].clone().requires_grad_()
     options = {"blocks": "released", "lengths": lengths, "mask": x}
     dk.window_attention(q, q, q, frames // 2 * 2, **options).sum().backward()

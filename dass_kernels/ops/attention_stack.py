@@ -33,24 +33,24 @@ def try_attention_stack(
     mask: Tensor | None,
 ) -> Tensor | None:
     """`attention_layers` as one op, or None, which is also the answer to unsuitable parameters."""
-    if mask is not None or not dispatch.is_for_gpu(x) or x.numel() == 0:
+    if not dispatch.is_for_gpu(x) or x.numel() == 0:
         return None
     parameters = [parameter for layer in layers for pair in layer for parameter in pair]
     if {len(layer) for layer in layers} != {6} or any(p is None for p in parameters):
         return None
     dtype = checks.product_dtype(x)
     keys, values = layers[0][1][0].shape[0], layers[0][3][0].shape[0]
-    shapes = convolution_shapes(x.shape[1], keys, values) * len(block_sizes)
-    tensors, sizes = [*parameters, memory], [*checks.with_biases(shapes), x.shape]
-    if not checks.all_fit(tensors, sizes, x):
+    shapes = checks.with_biases(convolution_shapes(x.shape[1], keys, values)) * len(block_sizes)
+    tensors = [*parameters, memory]
+    if min(keys, values) == 0 or not checks.all_fit(tensors, [*shapes, x.shape], x):
         return None
-    stored, save = torch.promote_types(x.dtype, dtype), library.wants_gradients(x, *tensors)
+    stored, save = checks.residual_dtype(x.dtype, dtype, mask), library.wants_gradients(x, *tensors)
 
     def describe() -> Variant:
         return Variant.of(
             "attention_stack", x, dtype, [keys, values], depth=len(layers), stored=stored,
             memory=memory is not None, dropout=rate > 0, lengths=lengths is not None,
-            gradients=save,
+            mask=mask is not None, gradients=save,
         )  # fmt: skip
 
     if (backend := dispatch.select(x, "attention_stack", describe)) == dispatch.COMPOSED:
@@ -60,8 +60,9 @@ def try_attention_stack(
     seeds = library.draw_seed(backend, x, rate, len(layers))
     # torch.compile refuses one tensor as two arguments of an autograd function.
     memory = None if memory is None else memory.to(stored).view_as(x)
+    mask = None if mask is None else mask.float().contiguous()
     y: Tensor = _Stack.apply(
-        backend, options, save, lengths, seeds, x.to(stored), memory, *parameters
+        backend, options, save, lengths, mask, seeds, x.to(stored), memory, *parameters
     )
     return y if layout.is_channels_last(x) else y.contiguous()
 
@@ -89,15 +90,17 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
             weight, bias = weight / (4 if part == 5 else 1.5), bias / 4 * (part != 2)
         parameters += [sample.parameter(weight), sample.parameter(bias)]
     windows, seeds = [checked_window(n, False, "released") for n in sizes], sample.seeds(len(sizes))
+    if (mask := sample.mask()) is not None:
+        mask[:, :, ::3] /= 2
     if backend == "reference":
         pairs = list(zip(parameters[::2], parameters[1::2], strict=True))
         for n, (size, window) in enumerate(zip(sizes, windows, strict=True)):
             drop = dropout_of(sample.rate, None if seeds is None else seeds[n])
-            options: Any = (size, window, 0.5, drop, sample.lengths)
+            options: Any = (size, window, 0.5, drop, sample.lengths, mask)
             x = reference.attention_residual(x, memory, pairs[6 * n : 6 * n + 6], *options)
         return x
     options = (sizes, [*itertools.chain(*windows)], 0.5, sample.rate, sample.variant.products)
-    inputs = (sample.has("gradients"), sample.lengths, seeds, x, memory)
+    inputs = (sample.has("gradients"), sample.lengths, mask, seeds, x, memory)
     y: Tensor = _Stack.apply(backend, options, *inputs, *parameters)
     return y
 
@@ -105,14 +108,15 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
 def _fake_forward(
     backend: str, x: Tensor, memory: Tensor | None, parameters: list[Tensor], *rest: Any
 ) -> list[Tensor]:
-    dilations, dtype, save = rest[2], rest[-2], rest[-1]
+    _, mask, _, dilations, *_, dtype, save = rest
     keys, values, depth = (
         parameters[2].shape[0],
         parameters[6].shape[0],
         len(dilations) if save else 1,
     )
     flat = x.new_empty(sum(parameter.numel() for parameter in parameters), dtype=torch.float32)
-    return [layout.empty(x, True), flat, *empty_attention_stack(x, keys, values, depth, dtype)]
+    saved = empty_attention_stack(x, keys, values, depth, dtype, mask is not None)
+    return [layout.empty(x, True), flat, *saved]
 
 
 def _fake_backward(
@@ -123,8 +127,8 @@ def _fake_backward(
 
 
 _OPTIONS = (
-    "Tensor? lengths, Tensor? seeds, int[] dilations, int[] windows, float alpha, float rate,"
-    " ScalarType dtype"
+    "Tensor? lengths, Tensor? mask, Tensor? seeds, int[] dilations, int[] windows, float alpha,"
+    " float rate, ScalarType dtype"
 )
 # Returns the output, channels last, and then what backward needs.
 _forward = library.register(
@@ -152,13 +156,15 @@ class _Stack(torch.autograd.Function):
         options: tuple[Any, ...],
         save: bool,
         lengths: Tensor | None,
+        mask: Tensor | None,
         seeds: Tensor | None,
         x: Tensor,
         memory: Tensor | None,
         *parameters: Tensor,
     ) -> Any:
-        y, *saved = _forward(backend, x, memory, list(parameters), lengths, seeds, *options, save)
-        ctx.save_for_backward(*saved, memory, lengths, seeds, *parameters)
+        extras = lengths, mask, seeds
+        y, *saved = _forward(backend, x, memory, list(parameters), *extras, *options, save)
+        ctx.save_for_backward(*saved, memory, *extras, *parameters)
         ctx.backend, ctx.options = backend, options
         return y
 
@@ -166,8 +172,8 @@ class _Stack(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> Any:
         library.refuse_second_derivative("attention layer")
         tensors = ctx.saved_tensors
-        saved, (memory, lengths, seeds), parameters = list(tensors[:5]), tensors[5:8], tensors[8:]
+        saved, (memory, *extras), parameters = list(tensors[:6]), tensors[6:10], tensors[10:]
         widths = parameters[2].shape[0], parameters[6].shape[0]
-        grads = _backward(ctx.backend, grad_y, saved, memory, *widths, lengths, seeds, *ctx.options)
+        grads = _backward(ctx.backend, grad_y, saved, memory, *widths, *extras, *ctx.options)
         memory_grad = None if memory is None else grads[2]
-        return *[None] * 5, grads[1], memory_grad, *library.split_gradients(grads[0], parameters)
+        return *[None] * 6, grads[1], memory_grad, *library.split_gradients(grads[0], parameters)

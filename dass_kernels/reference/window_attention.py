@@ -11,7 +11,7 @@ from dass_kernels.reference.padding import real_frames, zero_padding
 HARD, RELEASED, CORRECTED = range(3)
 # Longer than any video, yet small enough to add to a frame index in 32 bits.
 UNBOUNDED = 2**30 - 64
-_SOFT_WEIGHT = 1e-6
+SOFT_WEIGHT = 1e-6
 _CHUNK = 64
 
 
@@ -34,8 +34,8 @@ class Window(NamedTuple):
 
 def key_biases(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """The term that a soft mask adds to each key's score. It is zero where the mask is one."""
-    weights = mask.to(torch.promote_types(dtype, torch.float32)) + _SOFT_WEIGHT
-    return (weights / (1 + _SOFT_WEIGHT)).log().contiguous()
+    weights = mask.to(torch.promote_types(dtype, torch.float32)) + SOFT_WEIGHT
+    return (weights / (1 + SOFT_WEIGHT)).log().contiguous()
 
 
 def window_attention(
@@ -108,7 +108,7 @@ def _in_chunks(
             seen = seen & (j < starts + window.after - 1)
         else:
             seen = seen & (j >= t - window.before) & (j < t + window.before)
-        bias = (seen.to(torch.promote_types(scores.dtype, torch.float32)) + _SOFT_WEIGHT).log()
+        bias = (seen.to(torch.promote_types(scores.dtype, torch.float32)) + SOFT_WEIGHT).log()
         if biases is not None:
             bias = bias + torch.where(seen, candidates(biases).mT, 0)
         weights = ((scores + bias).softmax(3) * seen).to(scores.dtype)

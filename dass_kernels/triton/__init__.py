@@ -55,16 +55,19 @@ def why_unsupported(variant: Variant, device: torch.device) -> str | None:
 
 
 def empty_attention_stack(
-    x: torch.Tensor, keys: int, values: int, depth: int, dtype: torch.dtype
+    x: torch.Tensor, keys: int, values: int, depth: int, dtype: torch.dtype, masked: bool
 ) -> list[torch.Tensor]:
     """Allocates what the attention stack saves for backward.
 
-    That is the layers' activations, the attention's activations, the softmaxes' log-sums and the
-    norms' statistics. It is here because tracing needs the shapes, and must not import Triton.
+    That is the layers' activations, the attention's activations, the softmaxes' log-sums, the
+    norms' statistics and the keys' biases. It is here because tracing needs the shapes, and must
+    not import Triton.
     """
+    rows = plane_size(x, 1)
     return [
-        x.new_empty((3, depth, plane_size(x)), dtype=torch.float32),
-        x.new_empty((4, depth, plane_size(x, max(keys, values))), dtype=dtype),
-        x.new_empty((depth, plane_size(x, 1)), dtype=torch.float32),
+        x.new_empty((3 * depth, rows * x.shape[1]), dtype=torch.float32),
+        x.new_empty((4 * depth, rows * max(keys, values)), dtype=dtype),
+        x.new_empty((depth, rows), dtype=torch.float32),
         x.new_empty((depth, x.shape[0] * 2 * TILE), dtype=torch.float32),
+        x.new_empty((rows if masked else 0,), dtype=torch.float32),
     ]

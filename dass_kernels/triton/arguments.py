@@ -69,12 +69,15 @@ def packed(weights: Tensor, dtype: torch.dtype, *, transposed: bool = False) -> 
     return taps.new_empty(taps.shape, dtype=dtype).copy_(taps)
 
 
-def packed_layers(weights: Tensor, dtype: torch.dtype, transposed: bool) -> list[Tensor]:
-    """`packed` for each layer of a (layers, out, in, taps) tensor, in one launch."""
+def packed_layers(weights: Tensor, dtype: torch.dtype, transposed: bool) -> Tensor:
+    """`packed` for each layer of a (layers, out, in, taps) tensor, in one launch.
+
+    The stride between layers is rounded up to a multiple of eight.
+    """
     taps = _by_tap(weights, transposed)
-    size = taps[0].numel()
+    size = taps.numel() // len(taps)
     buffer = taps.new_empty((len(taps), (size + 7) // 8 * 8), dtype=dtype)
-    return list(buffer[:, :size].unflatten(1, taps.shape[1:]).copy_(taps).unbind())
+    return buffer[:, :size].view(taps.shape).copy_(taps)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -1,24 +1,28 @@
-"""The kernels of ASFormer's layer other than its attention. attention_stack.py launches them.
+"""The forward kernels of ASFormer's layer other than its attention, for attention_stack.py.
 
     gated = relu(dilated(x))                      n = instance_norm(gated)
     attended = attention(query(n), key(n), value(memory or n))
     mixed = gated + alpha · out(relu(attended))   y = x + dropout(pointwise(mixed))
 
+A frame mask biases the keys, and multiplies the values, the result of `out`, and y.
+
 A program takes 32 frames of up to 64 channels. The norm needs the whole video, so in each
-pass one launch writes each tile's sums, and a small launch adds them up. Tensors are dense and
-channels last. The 1×1 weights are read directly from the layer's flat parameters.
+pass one launch writes each tile's sums, and a small launch adds them up. attention_planes.py
+describes the buffers. The 1×1 weights are read directly from the flat parameters.
 """
 
 import triton
 import triton.language as tl
 
-from dass_kernels.reference import instance_norm
+from dass_kernels.reference import instance_norm, window_attention
+from dass_kernels.triton.attention_planes import four_planes, plane, wide_planes
 from dass_kernels.triton.dropout import drop
 from dass_kernels.triton.tiles import (
     BLOCK_T,
     RUN_TIME,
     dot,
     inside,
+    load_frames,
     load_tile,
     load_weights,
     locate,
@@ -28,12 +32,14 @@ from dass_kernels.triton.tiles import (
 )
 
 EPSILON = tl.constexpr(instance_norm.EPSILON)
+SOFT_WEIGHT = tl.constexpr(window_attention.SOFT_WEIGHT)
+LAYER_RUN_TIME = (*RUN_TIME, "layer", "slot", "y_plane", "rows", "seeds")
 # A program of `add_tiles` sums this many channels, over this many tiles per step.
 SUMMED_CHANNELS, _SUMMED_TILES = tl.constexpr(16), tl.constexpr(64)
 
 
 @triton.jit
-def _times(
+def times(
     tile: tl.tensor,
     weight: tl.tensor,
     n: tl.tensor,
@@ -55,7 +61,32 @@ def _times(
 
 
 @triton.jit
-def _store_pair(
+def masked(
+    tile: tl.tensor,
+    frame_mask: tl.tensor,
+    video: tl.tensor,
+    t: tl.tensor,
+    length: tl.tensor,
+    frames: tl.tensor,
+) -> tl.tensor:
+    if frame_mask is not None:
+        tile *= load_frames(frame_mask, video, t, length, frames)[:, None]
+    return tile
+
+
+@triton.jit
+def dropped(
+    tile: tl.tensor, video: tl.tensor, t: tl.tensor, c: tl.tensor, seeds: tl.tensor,
+    layer: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    if seeds is not None:
+        offset = tl.full((), 0, tl.int32)
+        tile = drop(tile, video, t, c, seeds + layer, offset, threshold, keep_scale)
+    return tile
+
+
+@triton.jit
+def store_pair(
     to: tl.tensor, row: tl.tensor, c: tl.tensor, first: tl.tensor, second: tl.tensor
 ) -> None:
     to += row.to(tl.int64) * 2 * c.shape[0]
@@ -64,30 +95,43 @@ def _store_pair(
 
 
 @triton.jit
-def _load_pair(
+def load_pair(
     pairs: tl.tensor, video: tl.tensor, c: tl.tensor, BLOCK_C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     pairs += video.to(tl.int64) * 2 * BLOCK_C
     return tl.load(pairs + c)[None, :], tl.load(pairs + BLOCK_C + c)[None, :]
 
 
-@triton.jit(do_not_specialize=RUN_TIME)
+@triton.jit
+def norm_of(
+    norms: tl.tensor, slot: tl.tensor, frames: tl.tensor, BLOCK_C: tl.constexpr
+) -> tl.tensor:
+    videos = tl.num_programs(0) // tl.cdiv(frames, BLOCK_T)
+    return norms + slot.to(tl.int64) * videos * 2 * BLOCK_C
+
+
+@triton.jit(do_not_specialize=LAYER_RUN_TIME)
 def gate(
-    x: tl.tensor,
+    wide: tl.tensor,
     weights: tl.tensor,
-    bias: tl.tensor,
-    gated: tl.tensor,
+    parameters: tl.tensor,
     tile_sums: tl.tensor,
+    layer: int,
+    slot: int,
+    step: int,
     lengths: tl.tensor,
     frames: int,
-    step: int,
+    rows: tl.int64,
     C: tl.constexpr,
+    SIZE: tl.constexpr,
     BLOCK_C: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Writes relu(dilated(x)), and each tile's sum and sum of squared deviations for the norm."""
     video, t, length = locate(lengths, frames)
-    c = tl.arange(0, BLOCK_C)
+    c, bias = tl.arange(0, BLOCK_C), parameters + layer * SIZE + 3 * C * C
+    x, gated, _ = wide_planes(wide, slot, rows, C)
+    weights += layer * ((3 * C * C + 7) // 8 * 8)
     sums = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
     # The added zero hides the count from LLVM, which would unroll the loop until it spills.
     for tap in range(loop_bound(3 + tl.minimum(frames, 0))):
@@ -101,13 +145,14 @@ def gate(
     total = tl.sum(sums, 0)
     count = tl.minimum(tl.maximum(length - tl.min(t), 1), BLOCK_T)
     centred = tl.where(real, sums - total[None, :] / count, 0.0)
-    _store_pair(tile_sums, tl.program_id(0), c, total, tl.sum(centred * centred, 0))
+    store_pair(tile_sums, tl.program_id(0), c, total, tl.sum(centred * centred, 0))
 
 
-@triton.jit(do_not_specialize=RUN_TIME)
+@triton.jit(do_not_specialize=LAYER_RUN_TIME)
 def add_tiles(
     tile_sums: tl.tensor,
     result: tl.tensor,
+    slot: int,
     lengths: tl.tensor,
     frames: int,
     BACKWARD: tl.constexpr,
@@ -132,23 +177,25 @@ def add_tiles(
     mean, other = tl.sum(firsts, 0) / frame_count, tl.sum(seconds, 0) / frame_count
     if not BACKWARD:
         other = 1 / tl.sqrt(tl.abs(other - mean * mean) + EPSILON)
-    result += video.to(tl.int64) * 2 * BLOCK_C + c
+    result += (video.to(tl.int64) + slot * tl.num_programs(0)) * 2 * BLOCK_C + c
     tl.store(result, mean.to(tl.float32))
     tl.store(result + BLOCK_C, other.to(tl.float32))
 
 
-@triton.jit(do_not_specialize=(*RUN_TIME, "layer"))
+@triton.jit(do_not_specialize=LAYER_RUN_TIME)
 def project(
-    gated: tl.tensor,
-    norm: tl.tensor,
+    wide: tl.tensor,
+    narrow: tl.tensor,
+    norms: tl.tensor,
     memory: tl.tensor,
     parameters: tl.tensor,
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    lengths: tl.tensor,
-    frames: int,
+    biases: tl.tensor,
     layer: int,
+    slot: int,
+    lengths: tl.tensor,
+    frame_mask: tl.tensor,
+    frames: int,
+    rows: tl.int64,
     C: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -159,36 +206,45 @@ def project(
 ) -> None:
     video, t, length = locate(lengths, frames)
     c, d = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D)
-    OPERAND: tl.constexpr = q.dtype.element_ty
+    OPERAND: tl.constexpr = narrow.dtype.element_ty
+    gated = plane(wide, 3 * slot + 1, rows, C)
+    q, k, v, _ = four_planes(narrow, slot, rows, max(D, DV))
     query = parameters + layer * SIZE + C * (3 * C + 1)
-    mean, factor = _load_pair(norm, video, c, BLOCK_C)
+    mean, factor = load_pair(norm_of(norms, slot, frames, BLOCK_C), video, c, BLOCK_C)
     normed = (load_tile(gated, video, t, c, length, frames, C, True) - mean) * factor
-    result = _times(normed, query, d, C, D, False, OPERAND, PRECISION)
+    result = times(normed, query, d, C, D, False, OPERAND, PRECISION)
     store_tile(q, result, video, t, d, frames, D, True)
-    result = _times(normed, query + D * (C + 1), d, C, D, False, OPERAND, PRECISION)
+    result = times(normed, query + D * (C + 1), d, C, D, False, OPERAND, PRECISION)
     store_tile(k, result, video, t, d, frames, D, True)
     if memory is not None:
         normed = load_tile(memory, video, t, c, length, frames, C, True).to(tl.float32)
-    result = _times(normed, query + 2 * D * (C + 1), d, C, DV, False, OPERAND, PRECISION)
+    result = times(normed, query + 2 * D * (C + 1), d, C, DV, False, OPERAND, PRECISION)
+    if frame_mask is not None:
+        shown = load_frames(frame_mask, video, t, length, frames)
+        result *= shown[:, None]
+        bias = tl.log((shown + SOFT_WEIGHT) / (1 + SOFT_WEIGHT))
+        tl.store(biases + video.to(tl.int64) * frames + t, bias, t < frames)
     store_tile(v, result, video, t, d, frames, DV, True)
 
 
-@triton.jit(do_not_specialize=(*RUN_TIME, "layer"))
+@triton.jit(do_not_specialize=LAYER_RUN_TIME)
 def finish(
-    x: tl.tensor,
-    gated: tl.tensor,
-    attended: tl.tensor,
+    wide: tl.tensor,
+    narrow: tl.tensor,
     parameters: tl.tensor,
-    mixed: tl.tensor,
     y: tl.tensor,
-    lengths: tl.tensor,
-    frames: int,
+    y_plane: int,
     layer: int,
+    slot: int,
+    SAVE: tl.constexpr,
     alpha: float,
-    seed: tl.tensor,
-    offset: int,
+    seeds: tl.tensor,
     threshold: int,
     keep_scale: float,
+    lengths: tl.tensor,
+    frame_mask: tl.tensor,
+    frames: int,
+    rows: tl.int64,
     C: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -199,169 +255,19 @@ def finish(
 ) -> None:
     video, t, length = locate(lengths, frames)
     c, d = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D)
-    OPERAND: tl.constexpr = attended.dtype.element_ty
+    OPERAND: tl.constexpr = narrow.dtype.element_ty
+    x, gated, mixed = wide_planes(wide, slot, rows, C)
+    attended, y = plane(narrow, 4 * slot + 3, rows, max(D, DV)), plane(y, y_plane, rows, C)
     pointwise, real = parameters + (layer + 1) * SIZE - C * (C + 1), inside(t, c, length, C)
     values = load_tile(attended, video, t, d, length, frames, DV, True).to(tl.float32)
     values = tl.where(values < 0, 0.0, values)
-    sums = alpha * _times(values, pointwise - C * (DV + 1), c, DV, C, False, OPERAND, PRECISION)
+    sums = alpha * times(values, pointwise - C * (DV + 1), c, DV, C, False, OPERAND, PRECISION)
+    sums = masked(sums, frame_mask, video, t, length, frames)
     sums = tl.where(real, sums + load_tile(gated, video, t, c, length, frames, C, True), 0.0)
-    if mixed is not None:
+    if SAVE:
         store_tile(mixed, sums, video, t, c, frames, C, True)
-    sums = _times(sums, pointwise, c, C, C, False, OPERAND, PRECISION)
-    sums = drop(sums, video, t, c, seed, offset, threshold, keep_scale)
+    sums = times(sums, pointwise, c, C, C, False, OPERAND, PRECISION)
+    sums = dropped(sums, video, t, c, seeds, layer, threshold, keep_scale)
     sums += load_tile(x, video, t, c, length, frames, C, True).to(tl.float32)
+    sums = masked(sums, frame_mask, video, t, length, frames)
     store_tile(y, tl.where(real, sums, 0.0), video, t, c, frames, C, True)
-
-
-@triton.jit
-def _gate_backward(
-    upstream: tl.tensor,
-    gated: tl.tensor,
-    gated_grad: tl.tensor,
-    norm: tl.tensor,
-    norm_grad: tl.tensor,
-    weights: tl.tensor,
-    hidden_grad: tl.tensor,
-    dilation_slot: tl.tensor,
-    video: tl.tensor,
-    t: tl.tensor,
-    c: tl.tensor,
-    length: tl.tensor,
-    frames: tl.tensor,
-    step: tl.tensor,
-    C: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """The gradient of a layer's input. Each tap subtracts the norm's means from its own frames."""
-    sums = tl.zeros((t.shape[0], c.shape[0]), tl.float32)
-    if gated is not None:
-        # Take half the channels at a time, in a rolled loop, to avoid spilling registers.
-        HALVES: tl.constexpr = 2 if c.shape[0] > 32 else 1
-        for index in tl.range(loop_bound(3 * HALVES + tl.minimum(frames, 0)), num_stages=2):
-            tap = index // HALVES
-            k = index % HALVES * (c.shape[0] // HALVES) + tl.arange(0, c.shape[0] // HALVES)
-            source = t + (1 - tap) * step
-            own = load_tile(gated, video, source, k, length, frames, C, True)
-            grad = load_tile(gated_grad, video, source, k, length, frames, C, True)
-            mean, factor = _load_pair(norm, video, k, c.shape[0])
-            mean_grad, mean_product = _load_pair(norm_grad, video, k, c.shape[0])
-            grad -= factor * (mean_grad + (own - mean) * factor * mean_product)
-            grad = tl.where(own <= 0, 0.0, grad)
-            store_tile(hidden_grad, grad, video, tl.where(tap == 1, t, -1), k, frames, C, True)
-            right = load_weights(weights, tap, k, c, C, C)
-            sums = dot(grad.to(right.dtype), right, sums, PRECISION)
-        tl.store(dilation_slot, step, tl.program_id(0) == 0)
-    sums += load_tile(upstream, video, t, c, length, frames, C, True).to(tl.float32)
-    return tl.where(inside(t, c, length, C), sums, 0.0)
-
-
-@triton.jit(do_not_specialize=(*RUN_TIME, "layer"))
-def finish_backward(
-    upstream: tl.tensor,
-    gated_above: tl.tensor,
-    gated_grad_above: tl.tensor,
-    norm_above: tl.tensor,
-    norm_grad_above: tl.tensor,
-    weights_above: tl.tensor,
-    hidden_grad_above: tl.tensor,
-    dilation_slot: tl.tensor,
-    step: int,
-    grad: tl.tensor,
-    attended: tl.tensor,
-    parameters: tl.tensor,
-    branch_grad: tl.tensor,
-    mixed_grad: tl.tensor,
-    out_input: tl.tensor,
-    out_grad: tl.tensor,
-    attended_grad: tl.tensor,
-    means: tl.tensor,
-    lengths: tl.tensor,
-    frames: int,
-    layer: int,
-    alpha: float,
-    seed: tl.tensor,
-    offset: int,
-    threshold: int,
-    keep_scale: float,
-    C: tl.constexpr,
-    D: tl.constexpr,
-    DV: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK_C: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    """Finishes the backward pass of the layer above, if any, and starts this layer's, if any."""
-    video, t, length = locate(lengths, frames)
-    # If a chain of products ends in a narrow one, Triton picks a layout that idles half the warps.
-    c, d = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_C if BLOCK_C > BLOCK_D else BLOCK_D)
-    sums = _gate_backward(
-        upstream, gated_above, gated_grad_above, norm_above, norm_grad_above, weights_above,
-        hidden_grad_above, dilation_slot, video, t, c, length, frames, step, C, PRECISION,
-    )  # fmt: skip
-    store_tile(grad, sums, video, t, c, frames, C, True)
-    if attended is not None:
-        OPERAND: tl.constexpr = attended.dtype.element_ty
-        pointwise = parameters + (layer + 1) * SIZE - C * (C + 1)
-        sums = drop(sums, video, t, c, seed, offset, threshold, keep_scale)
-        store_tile(branch_grad, sums, video, t, c, frames, C, True)
-        sums = _times(sums, pointwise, c, C, C, True, OPERAND, PRECISION)
-        store_tile(mixed_grad, sums, video, t, c, frames, C, True)
-        sums = tl.where(inside(t, c, length, C), alpha * sums, 0.0)
-        store_tile(out_grad, sums, video, t, c, frames, C, True)
-        values = load_tile(attended, video, t, d, length, frames, DV, True).to(tl.float32)
-        store_tile(out_input, tl.where(values < 0, 0.0, values), video, t, d, frames, DV, True)
-        grads = _times(sums, pointwise - C * (DV + 1), d, C, DV, True, OPERAND, PRECISION)
-        # Round as the attention's kernels will, so that the softmax's gradient terms cancel.
-        grads = tl.where(values <= 0, 0.0, grads).to(OPERAND).to(tl.float32)
-        store_tile(attended_grad, grads, video, t, d, frames, DV, True)
-        tl.store(means + video.to(tl.int64) * frames + t, tl.sum(grads * values, 1), t < frames)
-
-
-@triton.jit(do_not_specialize=(*RUN_TIME, "layer"))
-def project_backward(
-    gated: tl.tensor,
-    norm: tl.tensor,
-    parameters: tl.tensor,
-    q_grad: tl.tensor,
-    k_grad: tl.tensor,
-    v_grad: tl.tensor,
-    mixed_grad: tl.tensor,
-    normed_copy: tl.tensor,
-    gated_grad: tl.tensor,
-    memory_grad: tl.tensor,
-    tile_sums: tl.tensor,
-    lengths: tl.tensor,
-    frames: int,
-    layer: int,
-    C: tl.constexpr,
-    D: tl.constexpr,
-    DV: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK_C: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    """`gated_grad` still lacks the norm's two mean terms. Their sums are written to `tile_sums`."""
-    video, t, length = locate(lengths, frames)
-    c, d = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_D)
-    OPERAND: tl.constexpr = q_grad.dtype.element_ty
-    query, real = parameters + layer * SIZE + C * (3 * C + 1), inside(t, c, length, C)
-    grad = load_tile(q_grad, video, t, d, length, frames, D, True)
-    sums = _times(grad, query, c, D, C, True, OPERAND, PRECISION)
-    grad = load_tile(k_grad, video, t, d, length, frames, D, True)
-    sums += _times(grad, query + D * (C + 1), c, D, C, True, OPERAND, PRECISION)
-    grad = load_tile(v_grad, video, t, d, length, frames, DV, True)
-    values = _times(grad, query + 2 * D * (C + 1), c, DV, C, True, OPERAND, PRECISION)
-    if memory_grad is None:
-        sums += values
-    else:
-        values += load_tile(memory_grad, video, t, c, length, frames, C, True)
-        store_tile(memory_grad, tl.where(real, values, 0.0), video, t, c, frames, C, True)
-    sums = tl.where(real, sums, 0.0)
-    mean, factor = _load_pair(norm, video, c, BLOCK_C)
-    normed = (load_tile(gated, video, t, c, length, frames, C, True) - mean) * factor
-    store_tile(normed_copy, normed, video, t, c, frames, C, True)
-    _store_pair(tile_sums, tl.program_id(0), c, tl.sum(sums, 0), tl.sum(sums * normed, 0))
-    sums = factor * sums + load_tile(mixed_grad, video, t, c, length, frames, C, True)
-    store_tile(gated_grad, sums, video, t, c, frames, C, True)

@@ -13,27 +13,28 @@ from torch import Tensor
 
 from dass_kernels import flat_parameters, layout
 from dass_kernels.arguments import Taps
-from dass_kernels.gpu.arguments import Dropout, Precision
-from dass_kernels.reference.window_attention import Window
-from dass_kernels.triton import attention_residual as kernels
-from dass_kernels.triton import empty_attention_stack
-from dass_kernels.triton import window_attention as attention
+from dass_kernels.gpu.arguments import Dropout, Precision, plane_size
+from dass_kernels.triton import empty_attention_stack, window_attention
 from dass_kernels.triton.arguments import (
     LAUNCH,
     arranged,
     block,
+    ceil_div,
     count_tiles,
     mask,
-    new_planes,
     on_tensor_cores,
     packed_layers,
-    planes,
 )
+from dass_kernels.triton.attention_planes import attend_layer, attend_layer_backward
+from dass_kernels.triton.attention_residual import SUMMED_CHANNELS, add_tiles, finish, gate, project
+from dass_kernels.triton.attention_residual_backward import finish_backward, project_backward
 from dass_kernels.triton.weight_grads import Sources, weight_grads
+
+_ATTENTION_LAUNCH = LAUNCH | {"num_stages": 2}
 
 
 class _Stack:
-    """What both passes share. Its lists have a tensor for each layer."""
+    """The grids and the runs of arguments that all layers share, in both passes."""
 
     def __init__(
         self,
@@ -42,65 +43,46 @@ class _Stack:
         keys: int,
         values: int,
         lengths: Tensor | None,
-        seeds: Tensor | None,
-        dilations: list[int],
-        windows: list[int],
-        rate: float,
+        frame_mask: Tensor | None,
+        depth: int,
         dtype: torch.dtype,
     ) -> None:
-        self.flat, wide, narrow, log_sums, norms = saved
-        self.x, self.lengths, self.depth = x, lengths, len(dilations)
-        self.width, self.frames, self.tiles = x.shape[1], x.shape[2], (count_tiles(x),)
-        self.precision = Precision.of(dtype, x.device)
+        flat, (videos, width, frames), rows = saved[0], x.shape, plane_size(x, 1)
+        self.shape, self.rows, self.layers = x.shape, rows, flat.view(depth, -1)
+        self.precision, self.columns = Precision.of(dtype, x.device), block(width)
+        self.biases = None if frame_mask is None else saved[-1]
+        self.tiles = (count_tiles(x),)
+        self.channel_groups = (videos, self.columns // SUMMED_CHANNELS.value)
+        self.attention_tiles = count_tiles(x, window_attention.BLOCK_T.value)
+        self.tile_sums = flat.new_empty((*self.tiles, 2, self.columns))
+        size, products = self.layers.shape[1], on_tensor_cores(self.precision)
+        self.for_gate = (lengths, frames, rows, width, size, self.columns, products)
+        self.for_layer = (
+            lengths, frame_mask, frames, rows, width, keys, values, size, self.columns,
+            block(max(keys, values)), products,
+        )  # fmt: skip
+        self.for_attention = (
+            lengths, self.biases, frames, rows, keys**-0.5, keys, values,
+            on_tensor_cores(Precision.of_matmul(dtype)),
+        )  # fmt: skip
 
-        def by_layer(tensors: Any) -> list[Tensor]:
-            """If nothing is saved for backward, all layers share one tensor."""
-            return [tensors[layer % len(tensors)] for layer in range(self.depth)]
+    def attention_grid(self, channels: int, roles: int = 1) -> tuple[int, int, int]:
+        return self.attention_tiles, ceil_div(channels, window_attention.BLOCK_N.value), roles
 
-        self.inputs, self.gated, self.mixed = (by_layer(planes(kind, x)) for kind in wide)
-        self.q, self.k, self.v, self.attended = (
-            by_layer(planes(kind, x, width))
-            for kind, width in zip(narrow, (keys, keys, values, values), strict=True)
-        )
-        self.log_sums, self.norms = by_layer(log_sums.unbind()), by_layer(norms.unbind())
-        self.rows = self.flat.view(self.depth, -1)
-        self.dropouts = [
-            mask(Dropout.of(rate, None if seeds is None else seeds[layer]))
-            for layer in range(self.depth)
-        ]
-        self.attention = [
-            (
-                lengths,
-                None,
-                Window(*windows[4 * layer : 4 * layer + 4]),
-                keys**-0.5,
-                Precision.of_matmul(dtype),
-            )
-            for layer in range(self.depth)
-        ]
-        self.narrow_sizes = {
-            "C": self.width,
-            "BLOCK_C": block(self.width),
-            "PRECISION": on_tensor_cores(self.precision),
-            **LAUNCH,
-        }
-        self.sizes = self.narrow_sizes | {
-            "D": keys,
-            "DV": values,
-            "SIZE": self.rows.shape[1],
-            "BLOCK_D": block(max(keys, values)),
-        }
-        self.tile_sums = self.flat.new_empty((*self.tiles, 2, block(self.width)))
-
-    def dilated_weights(self, transposed: bool) -> list[Tensor]:
-        weights = self.rows[:, : 3 * self.width**2].unflatten(1, (self.width, self.width, 3))
+    def dilated_weights(self, transposed: bool) -> Tensor:
+        width = self.shape[1]
+        weights = self.layers[:, : 3 * width**2].view(-1, width, width, 3)
         return packed_layers(weights, self.precision.dtype, transposed)
 
-    def add_tiles(self, result: Tensor, backward: bool) -> None:
-        columns = block(self.width)
-        kernels.add_tiles[len(self.x), columns // kernels.SUMMED_CHANNELS.value](
-            self.tile_sums, result, self.lengths, self.frames, backward, columns, **LAUNCH
-        )
+    def plane(self, buffer: Tensor, index: int, width: int) -> Tensor:
+        videos, _, frames = self.shape
+        start = buffer.storage_offset() + index * buffer.shape[1]
+        return buffer.as_strided((videos, width, frames), (frames * width, 1, width), start)
+
+
+def _dropout(rate: float, seeds: Tensor | None) -> tuple[Tensor | None, int, float]:
+    options = mask(Dropout.of(rate, seeds))
+    return seeds, options["threshold"], options["keep_scale"]
 
 
 def forward(
@@ -108,6 +90,7 @@ def forward(
     memory: Tensor | None,
     parameters: list[Tensor],
     lengths: Tensor | None,
+    frame_mask: Tensor | None,
     seeds: Tensor | None,
     dilations: list[int],
     windows: list[int],
@@ -116,33 +99,36 @@ def forward(
     dtype: torch.dtype,
     save: bool,
 ) -> list[Tensor]:
-    keys, values, depth = len(parameters[2]), len(parameters[6]), len(dilations)
+    keys, values, depth = parameters[2].shape[0], parameters[6].shape[0], len(dilations)
     saved = [
         flat_parameters.flatten(parameters).float(),
-        *empty_attention_stack(x, keys, values, depth if save else 1, dtype),
+        *empty_attention_stack(
+            x, keys, values, depth if save else 1, dtype, frame_mask is not None
+        ),
     ]
-    stack = _Stack(x, saved, keys, values, lengths, seeds, dilations, windows, rate, dtype)
+    flat, wide, narrow, log_sums, norms, _ = saved
+    stack = _Stack(x, saved, keys, values, lengths, frame_mask, depth, dtype)
     y, memory = layout.empty(x, True), None if memory is None else arranged(memory, True)
-    # A layer reads other programs' frames of its input only in its first launch. So if nothing is
-    # saved, its last launch may overwrite that input.
-    inputs, weights = stack.inputs, stack.dilated_weights(transposed=False)
-    inputs[0].copy_(x)
-    biases, common = stack.rows[:, 3 * stack.width**2 :].unbind(), (lengths, stack.frames)
-    for n, target in enumerate([*inputs[1:], y]):
-        gated, norm, qkv = stack.gated[n], stack.norms[n], (stack.q[n], stack.k[n], stack.v[n])
-        kernels.gate[stack.tiles](
-            inputs[n], weights[n], biases[n], gated, stack.tile_sums, *common, dilations[n],
-            **stack.narrow_sizes,
-        )  # fmt: skip
-        stack.add_tiles(norm, backward=False)
-        kernels.project[stack.tiles](
-            gated, norm, memory, stack.flat, *qkv, *common, n, **stack.sizes
+    weights, tile_sums = stack.dilated_weights(transposed=False), stack.tile_sums
+    for_sums = (lengths, x.shape[2], False, stack.columns)
+    for_finish = (save, alpha, *_dropout(rate, seeds), *stack.for_layer)
+    attention_grid = stack.attention_grid(values)
+    stack.plane(wide, 0, x.shape[1]).copy_(x)
+    for n, step in enumerate(dilations):
+        slot = n * save
+        gate[stack.tiles](wide, weights, flat, tile_sums, n, slot, step, *stack.for_gate, **LAUNCH)
+        add_tiles[stack.channel_groups](tile_sums, norms, slot, *for_sums, **LAUNCH)
+        project[stack.tiles](
+            wide, narrow, norms, memory, flat, stack.biases, n, slot, *stack.for_layer, **LAUNCH
         )
-        attention.attend(*qkv, stack.attended[n], stack.log_sums[n], *stack.attention[n])
-        kernels.finish[stack.tiles](
-            inputs[n], gated, stack.attended[n], stack.flat, stack.mixed[n] if save else None,
-            target, *common, n, alpha, **stack.dropouts[n], **stack.sizes,
+        attend_layer[attention_grid](
+            narrow, log_sums, slot, *windows[4 * n : 4 * n + 4], *stack.for_attention,
+            **_ATTENTION_LAUNCH,
         )  # fmt: skip
+        # A layer reads other programs' frames of its input only in its first launch. So if nothing
+        # is saved, its last launch may overwrite that input.
+        target = (y, 0) if n == depth - 1 else (wide, 3 * (n + 1) * save)
+        finish[stack.tiles](wide, narrow, flat, *target, n, slot, *for_finish, **LAUNCH)
     return [y, *saved]
 
 
@@ -153,6 +139,7 @@ def backward(
     keys: int,
     values: int,
     lengths: Tensor | None,
+    frame_mask: Tensor | None,
     seeds: Tensor | None,
     dilations: list[int],
     windows: list[int],
@@ -161,80 +148,68 @@ def backward(
     dtype: torch.dtype,
 ) -> list[Tensor]:
     saved, depth = [tensor.contiguous() for tensor in saved], len(dilations)
-    stack = _Stack(grad_y, saved, keys, values, lengths, seeds, dilations, windows, rate, dtype)
-    weights, common = stack.dilated_weights(transposed=True), (lengths, stack.frames)
-
-    def scratch(count: int, width: int | None = None, kind: torch.dtype = dtype) -> list[Tensor]:
-        return planes(new_planes(grad_y, count, kind, width), grad_y, width)
+    flat, wide, narrow, log_sums, norms, _ = saved
+    stack = _Stack(grad_y, saved, keys, values, lengths, frame_mask, depth, dtype)
+    weights, tile_sums = stack.dilated_weights(transposed=True), stack.tile_sums
+    _, width, frames = grad_y.shape
 
     # The convolutions' inputs and output gradients are kept until `weight_grads` runs.
-    hidden_grads, normed, out_grads, branch_grads = (scratch(depth) for _ in range(4))
-    q_grads, k_grads, v_grads, out_inputs = (
-        scratch(depth, n) for n in (keys, keys, values, values)
-    )
-    grad, mixed_grad, gated_grad = scratch(3, kind=torch.float32)
-    (attended_grad,), means = scratch(1, values), stack.flat.new_empty(stack.log_sums[0].shape)
-    norm_grad, table = (
-        stack.flat.new_empty(stack.norms[0].shape),
-        grad_y.new_empty(depth, dtype=torch.int32),
-    )
-    grad_x = layout.empty(grad_y, True)
+    wide_grads = narrow.new_empty((4 * depth, wide.shape[1]))
+    narrow_grads = narrow.new_empty(narrow.shape)
+    passing = narrow.new_empty((1 if frame_mask is None else 2, narrow.shape[1]))
+    grad, mixed_grad, gated_grad = wide.new_empty((3, wide.shape[1])).unbind()
+    means, norm_grad = flat.new_empty(stack.rows), flat.new_empty(norms.shape[1])
+    table, grad_x = flat.new_empty(depth, dtype=torch.int32), layout.empty(grad_y, True)
     memory_grad = (
         None if memory is None else layout.empty(grad_y, True, dtype=torch.float32).zero_()
     )
 
-    above: tuple[Any, ...] = (arranged(grad_y, True), *[None] * 7, 0)
+    of_gate = (wide, gated_grad, norms, norm_grad, weights, table)
+    of_finish = (narrow, narrow_grads, passing, flat, mixed_grad, means)
+    for_finish = (alpha, *_dropout(rate, seeds), *stack.for_layer)
+    attention_grid = stack.attention_grid(max(keys, values), roles=2)
+    upstream = arranged(grad_y, True)
+    above: tuple[Any, ...] = (*[None] * len(of_gate), 0)
     for n in reversed(range(depth)):
-        gated, norm, qkv_grads = (
-            stack.gated[n],
-            stack.norms[n],
-            (q_grads[n], k_grads[n], v_grads[n]),
+        finish_backward[stack.tiles](
+            upstream, grad, wide_grads, *above, *of_finish, n, *for_finish, **LAUNCH
         )
-        kernels.finish_backward[stack.tiles](
-            *above, grad, stack.attended[n], stack.flat, branch_grads[n], mixed_grad, out_inputs[n],
-            out_grads[n], attended_grad, means, *common, n, alpha, **stack.dropouts[n],
-            **stack.sizes,
+        attend_layer_backward[attention_grid](
+            narrow, narrow_grads, passing, log_sums, means, n, *windows[4 * n : 4 * n + 4],
+            *stack.for_attention, **_ATTENTION_LAUNCH,
         )  # fmt: skip
-        attention.grads_from_means(
-            stack.q[n], stack.k[n], stack.v[n], attended_grad, stack.log_sums[n], means, qkv_grads,
-            *stack.attention[n],
+        project_backward[stack.tiles](
+            wide, wide_grads, narrow_grads, passing, norms, flat, mixed_grad, gated_grad,
+            memory_grad, tile_sums, n, *stack.for_layer, **LAUNCH,
         )  # fmt: skip
-        kernels.project_backward[stack.tiles](
-            gated, norm, stack.flat, *qkv_grads, mixed_grad, normed[n], gated_grad, memory_grad,
-            stack.tile_sums, *common, n, **stack.sizes,
-        )  # fmt: skip
-        stack.add_tiles(norm_grad, backward=True)
-        above = (
-            grad,
-            gated,
-            gated_grad,
-            norm,
-            norm_grad,
-            weights[n],
-            hidden_grads[n],
-            table[n],
-            dilations[n],
+        add_tiles[stack.channel_groups](
+            tile_sums, norm_grad, 0, lengths, frames, True, stack.columns, **LAUNCH
         )
-    kernels.finish_backward[stack.tiles](
-        *above, grad_x, *[None] * 8, *common, 0, alpha, **mask(Dropout()), **stack.sizes
-    )
+        upstream, above = grad, (*of_gate, dilations[n])
+    finish_backward[stack.tiles](
+        grad, grad_x, wide_grads, *above, *[None] * len(of_finish), -1, alpha, *_dropout(0, None),
+        *stack.for_layer, **LAUNCH,
+    )  # fmt: skip
 
-    def sources(inputs: list[Tensor], grads: list[Tensor], size: int = 1) -> Sources:
-        strides = (
-            int(own[-1].storage_offset() - own[-2 % len(own)].storage_offset())
-            for own in (inputs, grads)
-        )
-        x_stride, grad_stride = strides
-        taps, dilated = Taps.of(size, 1, False), table if size > 1 else None
-        return Sources(inputs[0], grads[0], taps, x_stride, grad_stride, dilated)
+    def planes(buffer: Tensor, *widths: int) -> list[tuple[Tensor, int]]:
+        """The first layer's planes, each with the stride to the next layer's."""
+        stride = len(widths) * buffer.shape[1]
+        return [(stack.plane(buffer, index, own), stride) for index, own in enumerate(widths)]
 
+    def sources(x: tuple[Tensor, int], grad: tuple[Tensor, int], size: int = 1) -> Sources:
+        dilated = table if size > 1 else None
+        return Sources(x[0], grad[0], Taps.of(size, 1, False), x[1], grad[1], dilated)
+
+    inputs, _, mixed = planes(wide, *[width] * 3)
+    hidden_grads, normed, out_grads, branch_grads = planes(wide_grads, *[width] * 4)
+    q_grads, k_grads, v_grads, out_inputs = planes(narrow_grads, keys, keys, values, values)
     convolutions = [
-        sources(stack.inputs, hidden_grads, 3),
+        sources(inputs, hidden_grads, 3),
         sources(normed, q_grads),
         sources(normed, k_grads),
-        sources(normed if memory is None else [arranged(memory, True)], v_grads),
+        sources(normed if memory is None else (arranged(memory, True), 0), v_grads),
         sources(out_inputs, out_grads),
-        sources(stack.mixed, branch_grads),
+        sources(mixed, branch_grads),
     ]
     flat = weight_grads(convolutions, depth, lengths, stack.precision)
     return [flat, grad_x] if memory_grad is None else [flat, grad_x, memory_grad]

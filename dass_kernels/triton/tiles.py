@@ -6,7 +6,6 @@ import triton.language as tl
 from dass_kernels.triton.arguments import ROWS
 
 BLOCK_T = tl.constexpr(ROWS)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # The arguments that change from call to call, and must not be specialised. Otherwise Triton would
 # recompile whenever a number is 1, or a number or an address is a multiple of 16.
 RUN_TIME = (
@@ -24,17 +23,32 @@ RUN_TIME = (
 )
 
 
-if INTERPRETED:
+# Not a constant for the kernels to test, because Triton checks each such global at every launch.
+if triton.knobs.runtime.interpret:
 
     def loop_bound(count: tl.tensor) -> tl.tensor:
         """Triton 3.6's interpreter cannot itself turn a scalar into an int under NumPy 2.4."""
         return count.handle.data.item()
+
+    @triton.jit
+    def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+        # The interpreter would multiply the bits of a bfloat16 as integers.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+        if PRECISION == "tf32":
+            # The tensor cores ignore the last 13 bits in TF32, but the interpreter does not.
+            a = (a.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+            b = (b.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+        return tl.dot(a, b, sums)
 
 else:
 
     @triton.jit
     def loop_bound(count: tl.tensor) -> tl.tensor:
         return count
+
+    @triton.jit
+    def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+        return tl.dot(a, b, sums, input_precision=PRECISION)
 
 
 @triton.jit
@@ -129,21 +143,6 @@ def store_tile(
     """Stores the part of the tile that lies inside the tensor, padding included."""
     pointers = addresses(y, video, t, c, frames, CHANNELS, LAST)
     tl.store(pointers, tile.to(y.dtype.element_ty), inside(t, c, frames, CHANNELS))
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    if INTERPRETED:
-        # The interpreter would multiply the bits of a bfloat16 as integers.
-        a, b = a.to(tl.float32), b.to(tl.float32)
-        if PRECISION == "tf32":
-            # The tensor cores ignore the last 13 bits in TF32, but the interpreter does not.
-            a = (a.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
-            b = (b.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
-        sums = tl.dot(a, b, sums)
-    else:
-        sums = tl.dot(a, b, sums, input_precision=PRECISION)
-    return sums
 
 
 @triton.jit

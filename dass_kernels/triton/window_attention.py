@@ -96,7 +96,7 @@ def _keys_of(t: tl.tensor, length: tl.tensor, window: tl.tuple) -> tuple[tl.tens
 
 
 @triton.jit(do_not_specialize=RUN_TIME)
-def _attend(
+def attend(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -144,7 +144,7 @@ def _attend(
 
 
 @triton.jit(do_not_specialize=RUN_TIME)
-def _query_grads(
+def query_grads(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -201,7 +201,7 @@ def _query_grads(
 
 
 @triton.jit(do_not_specialize=RUN_TIME)
-def _key_grads(
+def key_grads(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -254,43 +254,6 @@ def _key_grads(
     store_tile(grad_v, value_sums, video, j, c, frames, DV, LAST)
 
 
-@triton.jit(do_not_specialize=RUN_TIME)
-def _all_grads(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    grad_y: tl.tensor,
-    grad_q: tl.tensor,
-    grad_k: tl.tensor,
-    grad_v: tl.tensor,
-    log_sums: tl.tensor,
-    means: tl.tensor,
-    lengths: tl.tensor,
-    biases: tl.tensor,
-    frames: int,
-    block: int,
-    before: int,
-    after: int,
-    kind: int,
-    scale: float,
-    D: tl.constexpr,
-    DV: tl.constexpr,
-    LAST: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    """All gradients in one launch, given the mean terms. The keys' programs take longer."""
-    if tl.program_id(2) == 0:
-        _key_grads(
-            q, k, v, grad_y, grad_k, grad_v, log_sums, means, lengths, biases,
-            frames, block, before, after, kind, scale, D, DV, LAST, PRECISION,
-        )  # fmt: skip
-    else:
-        _query_grads(
-            q, k, v, None, grad_y, grad_q, log_sums, means, lengths, biases,
-            frames, block, before, after, kind, scale, D, DV, LAST, PRECISION,
-        )  # fmt: skip
-
-
 def _launch(
     kernel: Any,
     tensors: list[Tensor],
@@ -305,29 +268,10 @@ def _launch(
     """`tensors` start with q, k and v, and are dense in one layout."""
     q, _, v = tensors[:3]
     tiles, columns = count_tiles(q, BLOCK_T.value), ceil_div(channels, BLOCK_N.value)
-    kernel[tiles, columns, 2 if kernel is _all_grads else 1](
+    kernel[tiles, columns](
         *tensors, lengths, biases, q.shape[2], *window, scale, D=q.shape[1], DV=v.shape[1],
         LAST=channels_last, PRECISION=on_tensor_cores(precision), num_stages=2, **LAUNCH,
     )  # fmt: skip
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, y: Tensor, log_sums: Tensor, *options: Any) -> None:
-    """The forward pass on channels-last tensors. `options` are `_launch`'s last five arguments."""
-    _launch(_attend, [q, k, v, y, log_sums], v.shape[1], True, *options)
-
-
-def grads_from_means(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    grad_y: Tensor,
-    log_sums: Tensor,
-    means: Tensor,
-    grads: tuple[Tensor, ...],
-    *options: Any,
-) -> None:
-    tensors = [q, k, v, grad_y, *grads, log_sums, means]
-    _launch(_all_grads, tensors, max(q.shape[1], v.shape[1]), True, *options)
 
 
 def forward(
@@ -344,7 +288,7 @@ def forward(
         last = layout.is_channels_last(y)
         options = (last, lengths, biases, Window(*window), scale, Precision.of_matmul(q.dtype))
         inputs = [arranged(tensor, last) for tensor in (q, k, v)]
-        _launch(_attend, [*inputs, y, log_sums], v.shape[1], *options)
+        _launch(attend, [*inputs, y, log_sums], v.shape[1], *options)
     return y, log_sums
 
 
@@ -366,9 +310,9 @@ def backward(
         options = (last, lengths, biases, Window(*window), scale, Precision.of_matmul(q.dtype))
         q, k, v, y, grad_y = (arranged(tensor, last) for tensor in (q, k, v, y, grad_y))
         sums = [log_sums.contiguous(), log_sums.new_empty(log_sums.shape)]
-        _launch(_query_grads, [q, k, v, y, grad_y, grad_q, *sums], q.shape[1], *options)
+        _launch(query_grads, [q, k, v, y, grad_y, grad_q, *sums], q.shape[1], *options)
         widest = max(q.shape[1], v.shape[1])
-        _launch(_key_grads, [q, k, v, grad_y, grad_k, grad_v, *sums], widest, *options)
+        _launch(key_grads, [q, k, v, grad_y, grad_k, grad_v, *sums], widest, *options)
     return tuple(
         grad if layout.is_channels_last(like) == last else layout.empty_like(like).copy_(grad)
         for grad, like in zip(grads, originals, strict=True)

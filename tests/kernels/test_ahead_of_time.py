@@ -70,7 +70,7 @@ def test_triton_kernels_fit(cards, precision):
     kernels = compiled(cards, precision)
     assert_tile_rule(kernels)
     # Strict float32 has no kernels for narrow layers.
-    assert len({kernel["kernel"] for kernel in kernels}) == (20 if precision == "float32" else 22)
+    assert len({kernel["kernel"] for kernel in kernels}) == (21 if precision == "float32" else 23)
     for kernel in kernels:
         assert kernel["spilled"] == 0 and kernel["shared"] <= MAX_SHARED_BYTES, kernel
         assert not kernel["atomics"], kernel

@@ -1,11 +1,14 @@
 """ASFormer's layer as one op, against its definition from the other ops."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import dass_kernels as dk
 from dass.models import build
+from dass_kernels.gpu import first_use
 from dass_kernels.ops.attention_residual import attention_layers
 from testing import tensors
 from testing.compare import (
@@ -98,6 +101,50 @@ def test_widths_with_dropout(target, sizes):
     target.check(layer(dropout=0.5, training=True), inputs, torch.randn_like(inputs[0]))
 
 
+# Triton's stack refuses the second, which is then built from the other ops.
+@pytest.mark.parametrize("sizes", [(21, 3, 35), (7, 66, 5)])
+def test_a_mask_with_dropout_and_padding(target, sizes):
+    torch.set_num_threads(3)
+    frames = 35 if target.emulated else 230
+    inputs, lengths = inputs_for(2, sizes[0], frames, *sizes[1:]), torch.tensor([frames, 14])
+    mask = tensors.nan_padded(uneven_mask(2, frames), lengths)
+    call = layer(dropout=0.5, training=True, alpha=0.3, lengths=lengths, mask=mask)
+    y, *_ = target.check(call, inputs, torch.randn_like(inputs[0]))
+    assert y.isfinite().all()
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bool])
+def test_under_autocast_the_mask_promotes_the_result(target, kind):
+    x, _, *parameters = inputs_for(1, frames=30)
+    x, *parameters = target.place(x.bfloat16(), *parameters)
+    layers = [list(zip(parameters[::2], parameters[1::2], strict=True))] * 2
+    mask = uneven_mask(1, 30).to(kind)
+    with torch.autocast(target.device, torch.bfloat16), torch.no_grad():
+        y = attention_layers(x, layers, [2, 4], mask=mask)
+    assert y.dtype == (x * mask[:, :1].to(x.device)).dtype
+    with dk.backend("reference"):
+        expected = attention_layers(x.float(), layers, [2, 4], mask=mask)
+    assert_close(y, expected, TOLERANCES[torch.bfloat16])
+
+
+def test_the_first_use_check_runs_the_masked_kernels():
+    target = GPU_TARGETS[1]
+    x, _, *parameters = target.place(*inputs_for(1, 8, 9, 4, 4))
+    with target.active(checked=True), mock.patch.object(first_use, "_verdicts", {}):
+        from dass_kernels.triton import attention_stack
+
+        def forward_with_rounded_mask(x, memory, parameters, lengths, mask, *rest):
+            return forward(x, memory, parameters, lengths, mask.ceil(), *rest)
+
+        forward, call = attention_stack.forward, layer(mask=x)
+        call(x, None, *parameters)
+        with (
+            mock.patch.object(attention_stack, "forward", forward_with_rounded_mask),
+            pytest.raises(dk.BackendError, match=r"memory, mask\) on \S+ the output is off"),
+        ):
+            call(x, x, *parameters)
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
 def test_the_output_keeps_the_layout(target, layout):
     x, _, *parameters = target.place(*inputs_for(frames=20))
@@ -165,10 +212,11 @@ def test_a_stage_on_triton_is_one_op_unless_a_layer_is_hooked(dtype):
 def test_a_stage_on_triton_compiles_in_one_graph():
     torch.compiler.reset()
     target = GPU_TARGETS[1]
-    compiled = torch.compile(layer(), fullgraph=True, dynamic=True, backend="aot_eager")
+    call = layer(mask=torch.rand(1, 1, 9))
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
     x, _, *parameters = inputs_for(1, frames=9)
     with target.active():
-        assert_all_equal(*(target.run(f, [x, x, *parameters], x) for f in (compiled, layer())))
+        assert_all_equal(*(target.run(f, [x, x, *parameters], x) for f in (compiled, call)))
 
 
 def test_it_compiles_in_one_graph_for_every_length():
@@ -191,3 +239,7 @@ def test_bad_arguments_are_refused():
         dk.attention_residual(x, convolutions, 4, memory=x[..., :9])
     with pytest.raises(ValueError, match="1 or even"):
         dk.attention_residual(x, convolutions, 3)
+    with pytest.raises(ValueError, match="mask must be"):
+        dk.attention_residual(x, convolutions, 4, mask=x[..., :9])
+    with pytest.raises(ValueError, match="2 layers need as many block sizes"):
+        attention_layers(x, [convolutions] * 2, [4])
