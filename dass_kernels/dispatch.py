@@ -1,6 +1,7 @@
 """Chooses the backend for each call of an op, and explains the choice."""
 
 import dataclasses
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -31,6 +32,9 @@ _FALLBACK_NAMES = {
     COMPOSED: "its general kernels",
 }
 
+# The open `backend` blocks of all threads, oldest first, and the backend of the newest.
+_blocks: dict[object, str] = {}
+_blocks_lock = threading.Lock()
 _requested: str | None = None
 _warned: set[str] = set()
 # The GPU choices so far, keyed by the requested backend, device, variant and TF32 switches.
@@ -67,6 +71,7 @@ def backend(name: str) -> Iterator[None]:
     """A context manager that runs every op on one backend, in all threads of the process.
 
     Inside it, an op that cannot run on that backend raises `BackendError` and does not fall back.
+    While several blocks are open, in any threads, the one that was entered last decides.
 
     Args:
         name: "cpu", "cuda", "triton" or "reference".
@@ -74,11 +79,28 @@ def backend(name: str) -> Iterator[None]:
     global _requested
     if name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
-    previous, _requested = _requested, name
+    if torch.compiler.is_dynamo_compiling():
+        # torch.compile cannot trace a lock, and the blocks that it traces nest.
+        previous, _requested = _requested, name
+        try:
+            yield
+        finally:
+            _requested = previous
+        return
+    block = object()
     try:
+        with _blocks_lock:
+            _blocks[block] = _requested = name
         yield
     finally:
-        _requested = previous
+        with _blocks_lock:
+            _blocks.pop(block, None)
+            _requested = next(reversed(_blocks.values()), None)
+
+
+def requested() -> str | None:
+    """The backend that a `backend` block forces, or None."""
+    return _requested
 
 
 def explain(device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Choice:

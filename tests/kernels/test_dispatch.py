@@ -1,4 +1,5 @@
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -58,3 +59,34 @@ def test_unknown_names_are_refused():
         pass
     with pytest.raises(ValueError, match="cannot run"), cpu.instruction_set("mmx"):
         pass
+
+
+def test_blocks_that_overlap_in_two_threads_each_end_on_their_own():
+    first, second = dk.backend("cpu"), dk.backend("reference")
+    with ThreadPoolExecutor(1) as other:
+        first.__enter__()
+        assert other.submit(dispatch.requested).result() == "cpu"
+        other.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        inside = dispatch.requested()
+        other.submit(second.__exit__, None, None, None).result()
+    assert (inside, dispatch.requested()) == ("reference", None)
+
+
+def test_compiled_code_follows_blocks_around_it_and_inside_it():
+    graphs, x = [], torch.randn(1, 2, 9)
+
+    def keep(graph, _):
+        graphs.append("ltam_forward" in graph.print_readable(print_output=False))
+        return graph
+
+    def inside(x):
+        with dk.backend("reference"):
+            return dk.ltam(x, 5)
+
+    around = torch.compile(lambda x: dk.ltam(x, 5), fullgraph=True, backend=keep)
+    around(x)
+    with dk.backend("reference"):
+        around(x)
+    torch.compile(inside, fullgraph=True, backend=keep)(x)
+    assert (graphs, dispatch.requested()) == ([True, False, False], None)
