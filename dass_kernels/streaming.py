@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dass_kernels import cpu, dispatch
-from dass_kernels.nn import SingleStageTCN
+from dass_kernels.nn import DilatedConv1d, DilatedResidualLayer, Projection, SingleStageTCN
+from dass_kernels.torch_internals import has_other_forward_hooks, weight_hooks
 
 # The number of floats in the widest SIMD vector.
 _LANES = 16
@@ -18,7 +19,9 @@ class CausalStream:
     """Runs a causal multi-stage TCN on one video, a few frames at a time.
 
     Each stage after the first reads the softmax of the stage before it. Dropout is off, as in
-    evaluation. The stream copies the weights, and runs in float32 on the CPU.
+    evaluation. The stream copies the weights, and runs in float32 on the CPU. It takes the
+    weights that `weight_norm`, `spectral_norm`, `prune` and parametrisations compute, and refuses
+    any other forward hook, which it could not run.
 
     Args:
         stages: One or more `SingleStageTCN`s, each built with `causal=True`.
@@ -27,6 +30,8 @@ class CausalStream:
     def __init__(self, stages: Sequence[SingleStageTCN]) -> None:
         if not stages:
             raise ValueError("a stream needs one or more stages")
+        for stage in stages:
+            _check(stage)
         self.channels = width = stages[0].conv_in.in_channels
         # For each stage: its input 1×1, its layers and its output 1×1. A layer is (taps, dilation,
         # w1, w2, past frames).
@@ -93,6 +98,44 @@ class CausalStream:
         return x
 
 
+def _check(stage: SingleStageTCN) -> None:
+    """Raises unless the stage's weights say all that it computes."""
+    for name, module in stage.named_modules():
+        if has_other_forward_hooks(module):
+            raise ValueError(
+                f"a stream cannot run the forward hook on {name or 'a stage'}; remove it first"
+            )
+    _require(stage.conv_in, Projection, nn.Conv1d)
+    _require(stage.conv_out, Projection, nn.Conv1d)
+    layer: Any
+    for layer in stage.layers:
+        _require(layer, DilatedResidualLayer)
+        _require(layer.conv_dilated, DilatedConv1d)
+        _require(layer.conv_in, Projection, nn.Conv1d)
+        _require(layer.dropout, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Identity)
+
+
+def _require(module: nn.Module, *kinds: type[nn.Module]) -> None:
+    keeps_frames = not isinstance(module, nn.Conv1d) or (
+        module.stride == (1,) and module.padding in ((0,), "same", "valid")
+    )
+    if not keeps_frames or all(type(module).forward is not kind.forward for kind in kinds):
+        raise ValueError(f"a stream cannot run {module} in place of a {kinds[0].__name__}")
+
+
+def _weights_in_evaluation(convolution: Any) -> tuple[Tensor, Tensor | None]:
+    """A hook only refreshes the weight on a call, so it is stale after a step or a load."""
+    modes = {module: module.training for module in convolution.modules()}
+    convolution.eval()
+    try:
+        for hook in weight_hooks(convolution):
+            hook(convolution, ())
+        return convolution.weight, convolution.bias
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 def _layer(layer: Any, channels: int) -> tuple[int, int, Tensor, Tensor, Tensor]:
     convolution = layer.conv_dilated
     if not convolution.causal:
@@ -106,7 +149,7 @@ def _layer(layer: Any, channels: int) -> tuple[int, int, Tensor, Tensor, Tensor]
 
 def _rows(convolution: Any, inputs: int, taps: int = 1) -> Tensor:
     """The weights as a matrix with one row per (tap, input channel), and the bias as a last row."""
-    weight, bias = convolution.weight, convolution.bias
+    weight, bias = _weights_in_evaluation(convolution)
     if weight.shape[1:] != (inputs, taps):
         raise ValueError(f"expected weights for {inputs} channels, not {tuple(weight.shape)}")
     bias = weight.new_zeros(len(weight)) if bias is None else bias

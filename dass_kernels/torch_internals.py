@@ -4,8 +4,8 @@ Functions that run on every call of an op are bound rather than wrapped, so they
 """
 
 import operator
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -88,3 +88,62 @@ def saved_tensors_hooks() -> Any:
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling `module` runs `kind.forward` alone: no override, and no hook."""
     return type(module).forward is kind.forward and not is_hooked(module) and not has_global_hooks()
+
+
+def bare_weights(
+    modules: Sequence[nn.Module], kinds: Sequence[type[nn.Module]]
+) -> list[Any] | None:
+    """The weight and bias of each convolution in turn, or None if a call would do more with them.
+
+    Each module must run the `forward` of its kind, without a hook or a parametrisation. The caller
+    asks about global hooks. This runs for every layer of every step, so it calls no helper.
+    """
+    tensors: list[Any] = []
+    for module, kind in zip(modules, kinds, strict=True):
+        state = module.__dict__
+        if (
+            type(module).forward is not kind.forward
+            or state["_forward_pre_hooks"]
+            or state["_forward_hooks"]
+            or state["_backward_pre_hooks"]
+            or state["_backward_hooks"]
+            or "forward" in state
+            or "parametrizations" in state["_modules"]
+        ):
+            return None
+        if "weight" in (own := state["_parameters"]) and "bias" in own:
+            tensors += own["weight"], own["bias"]
+        elif isinstance(module, nn.Conv1d):
+            # DataParallel's replicas hold their weights as plain attributes.
+            tensors += module.weight, module.bias
+    return tensors
+
+
+def weight_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks with which `weight_norm`, `spectral_norm` and `prune` compute a module's weight."""
+    hooks = forward_pre_hooks(module)
+    return [hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils.")]
+
+
+def has_other_forward_hooks(module: nn.Module) -> bool:
+    """Whether anything but `weight_hooks` may change what the class's `forward` gives."""
+    return bool(
+        "forward" in module.__dict__
+        or len(module._forward_pre_hooks) > len(weight_hooks(module))
+        or module._forward_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+    )
+
+
+def refuse_script(target: _Function) -> _Function:
+    """Makes `torch.jit.script` name the way round when it meets this op or class of modules."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise RuntimeError(
+            f"torch.jit.script cannot compile dass_kernels' {target.__name__}. Use torch.export, "
+            "which records its reference in torch's own ops, or torch.compile"
+        )
+
+    target.__prepare_scriptable__ = refuse  # type: ignore[attr-defined]
+    return target

@@ -1,8 +1,10 @@
 from torch import Tensor, nn
 
 from dass_kernels.ops.ltam import Scale, ltam
+from dass_kernels.torch_internals import refuse_script
 
 
+@refuse_script
 class SelfLocalAttention(nn.Module):
     """Local temporal attention (LTAM), as `dass_kernels.ltam` computes it. It has no parameters.
 

@@ -119,3 +119,52 @@ def test_a_joined_stack_gives_its_gradients_flat(target, kernel_size):
         grads = torch.autograd.grad(stack(x), leaves, x)
         results.append(torch.cat([grad.flatten() for grad in grads]))
     assert torch.equal(*results)
+
+
+def published_keys(inner, head):
+    """A two-layer stage's keys, in their order."""
+    layers = [f"layers.{i}.{name}" for i in range(2) for name in ("conv_dilated", inner)]
+    return [f"{name}.{part}" for name in (inner, *layers, head) for part in ("weight", "bias")]
+
+
+STAGES = [
+    ({}, "conv_1x1", "conv_out"),
+    ({"causal_conv": True}, "conv_1x1", "conv_out_classes"),
+    ({"causal_conv": False}, "conv_1x1", "conv_out_classes"),
+    ({"causal_conv": True, "names": "asrf"}, "conv_in", "conv_out"),
+]
+
+
+@pytest.mark.parametrize(("options", "inner", "head"), STAGES)
+def test_a_stage_saves_its_code_bases_keys_and_loads_those_of_all(options, inner, head):
+    model = nn.ModuleDict({"stage1": dk.nn.SingleStageModel(2, 8, 5, 3, **options)})
+    keys = [f"stage1.{key}" for key in published_keys(inner, head)]
+    for _, *theirs in STAGES:
+        values = [torch.randn_like(parameter) for parameter in model.parameters()]
+        pairs = zip(published_keys(*theirs), values, strict=True)
+        model.load_state_dict({f"stage1.{key}": value for key, value in pairs})
+        assert list(model.state_dict()) == list(dict(model.named_parameters())) == keys
+        assert all(map(torch.equal, model.parameters(), values))
+
+
+def test_a_child_is_read_and_replaced_under_any_of_its_names():
+    stage = dk.nn.SingleStageModel(2, 8, 5, 3, causal_conv=True)
+    assert stage.conv_in is stage.conv_1x1 is stage.get_submodule("conv_in")
+    stage.conv_out = nn.Conv1d(8, 7, 1)
+    assert list(stage.state_dict()) == published_keys("conv_1x1", "conv_out_classes")
+    assert stage(torch.randn(1, 5, 9)).shape == (1, 7, 9)
+    assert not hasattr(stage.layers[0], "conv_out")
+
+
+def test_a_layer_takes_ms_tcns_names_when_asked():
+    layer = dk.nn.DilatedResidualLayer(1, 4, 4, names="mstcn")
+    assert list(layer.state_dict())[2:] == ["conv_1x1.weight", "conv_1x1.bias"]
+    with pytest.raises(ValueError, match="asrf, mstcn, tecno"):
+        dk.nn.DilatedResidualLayer(1, 4, 4, names="ms-tcn")
+
+
+@pytest.mark.parametrize("name", ["DilatedResidualLayer", "DilatedStack", "SingleStageModel"])
+def test_a_pickle_from_version_0_5_finds_its_class(name):
+    assert pickle.loads(f"cdass_kernels.nn.dilated_stack\n{name}\n.".encode()) is getattr(
+        dk.nn, name
+    )
