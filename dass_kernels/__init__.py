@@ -21,6 +21,7 @@ from dass_kernels.ops.segmentation_loss import segmentation_loss
 from dass_kernels.ops.span_max_pool import candidate_spans, span_max_pool
 from dass_kernels.ops.window_attention import window_attention
 from dass_kernels.streaming import CausalStream
+from dass_kernels.torch_internals import refuse_script as _refuse_script
 
 __all__ = [
     "AccelerateWarning",
@@ -46,3 +47,7 @@ __all__ = [
     "span_max_pool",
     "window_attention",
 ]
+
+for _op in [globals()[name] for name in __all__]:
+    if getattr(_op, "__module__", "").startswith("dass_kernels.ops."):
+        _refuse_script(_op)

@@ -118,6 +118,7 @@ def test_models_that_reshape_their_frames_export_for_other_lengths(name, shortes
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch has no torch.jit.trace")
 def test_a_trace_holds_only_torchs_own_ops():
     model = Logits().eval()
     traced = torch.jit.trace(model, torch.randn(1, 6, 50))
