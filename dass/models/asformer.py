@@ -1,6 +1,7 @@
 """ASFormer: MS-TCN's stages, with attention over blocks of frames in each layer."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,11 +26,16 @@ from dass.models.spec import (
 from dass_kernels import dispatch
 from dass_kernels.layout import is_channels_last
 from dass_kernels.nn import DilatedConv1d, Projection
+from dass_kernels.nn.children import call
+from dass_kernels.nn.dilated_conv1d import bare_1x1
 from dass_kernels.ops.attention_residual import Convolution, attention_layers, composed, is_one_op
-from dass_kernels.ops.checks import dropout_rate
+from dass_kernels.ops.checks import checked_lengths, dropout_rate
 from dass_kernels.ops.window_attention import Blocks
-from dass_kernels.reference.instance_norm import EPSILON
-from dass_kernels.torch_internals import is_plain
+from dass_kernels.reference.instance_norm import EPSILON, instance_norm
+from dass_kernels.reference.padding import zero_padding
+from dass_kernels.torch_internals import CHILDREN, bare_weights, has_global_hooks, is_plain
+
+_KINDS = (DilatedConv1d, *[Projection] * 5)
 
 
 class AttentionLayer(nn.Module):
@@ -57,9 +63,11 @@ class AttentionLayer(nn.Module):
 
     def forward(self, x: Tensor, memory: Tensor | None, lengths: Tensor | None) -> Tensor:
         """A decoder takes its values from `memory`, the features of the stage before."""
+        if (convolutions := self.convolutions()) is None:
+            return self._call_children(x, memory, checked_lengths(lengths, x), instance_norm)
         return dk.attention_residual(
             x,
-            self.convolutions(),
+            convolutions,
             self.block,
             memory=memory,
             alpha=self.alpha,
@@ -69,9 +77,29 @@ class AttentionLayer(nn.Module):
             lengths=lengths,
         )
 
-    def convolutions(self) -> list[Convolution]:
-        parts: Any = self.children()
-        return [(part.weight, part.bias) for part in parts]
+    def convolutions(self) -> list[Convolution] | None:
+        """The weights and biases for one op, or None if the children must be called."""
+        parts: Any = list(self.__dict__[CHILDREN].values())[: len(_KINDS)]
+        weights = None if has_global_hooks() else bare_weights(parts, _KINDS)
+        if weights is None or any(part.dropout for part in parts[1:]):
+            return None
+        if parts[0].causal or parts[0].dilation[0] != self.block:
+            return None
+        return list(zip(weights[::2], weights[1::2], strict=True))
+
+    def _call_children(
+        self, x: Tensor, memory: Tensor | None, lengths: Tensor | None, norm: Callable[..., Tensor]
+    ) -> Tensor:
+        gated = zero_padding(call(self.conv_dilated, x, lengths).relu(), lengths)
+        normed = norm(gated, lengths)
+        q, k = call(self.query_conv, normed, lengths), call(self.key_conv, normed, lengths)
+        v = call(self.value_conv, normed if memory is None else memory, lengths)
+        attended = dk.window_attention(q, k, v, self.block, blocks=self.window, lengths=lengths)
+        mixed = gated + self.alpha * call(self.conv_out, attended.relu(), lengths)
+        branch = call(self.conv_in, mixed, lengths)
+        return dk.dropout_add(
+            branch, x, dropout=self.dropout, training=self.training, lengths=lengths
+        )
 
     def in_chunks(self, x: FrameSource, memory: list[FrameSource]) -> FrameSource:
         """One pass finds the norm's mean and variance over the video, and a second uses them."""
@@ -84,11 +112,15 @@ class AttentionLayer(nn.Module):
         mean, square = sums / x.frames
         mean, factor = mean.float(), (square - mean.square() + EPSILON).rsqrt().float()
 
+        def norm(gated: Tensor, _: Tensor | None) -> Tensor:
+            normed: Tensor = (gated - mean) * factor
+            return normed
+
         def finish(part: Tensor, values: Tensor | None = None) -> Tensor:
+            if (convolutions := self.convolutions()) is None:
+                return self._call_children(part, values, None, norm)
             options = (self.block, self.window, self.alpha, 0.0, None)
-            return composed(
-                part, values, self.convolutions(), *options, lambda g, _: (g - mean) * factor
-            )
+            return composed(part, values, convolutions, *options, norm)
 
         return on_disk(sweep(finish, [x, *memory], 2 * self.block))
 
@@ -108,23 +140,25 @@ class AttentionStage(nn.Module):
         self, x: Tensor, memory: Tensor | None, lengths: Tensor | None, channel_dropout: float = 0
     ) -> tuple[Tensor, Tensor]:
         """The logits, and the features that they come from."""
-        weight: Tensor = self.conv_in.weight
-        if self.training and channel_dropout and len(x) == 1:
+        inner = is_one_op(x) or dispatch.is_for_gpu(x) or None
+        drops_one = self.training and channel_dropout and len(x) == 1
+        if drops_one and (entry := bare_1x1(self.conv_in)) is not None:
             # Dropping one video's channels from the weights spares a pass over its frames.
+            weight, bias = entry
             weight = weight * F.dropout(torch.ones_like(weight[:1]), channel_dropout, self.training)
+            features = dk.projection(x, weight, bias, lengths=lengths, channels_last=inner)
         else:
             x = F.dropout1d(x, channel_dropout, self.training)
-        bias, inner = self.conv_in.bias, is_one_op(x) or dispatch.is_for_gpu(x) or None
-        features = dk.projection(x, weight, bias, lengths=lengths, channels_last=inner)
+            features = call(self.conv_in, x, lengths, channels_last=inner)
         features = self._through_layers(features, memory, lengths)
-        return self.conv_out(features, lengths=lengths, channels_last=is_channels_last(x)), features
+        return call(self.conv_out, features, lengths, channels_last=is_channels_last(x)), features
 
     def _through_layers(self, x: Tensor, memory: Tensor | None, lengths: Tensor | None) -> Tensor:
         layers: list[Any] = list(self.layers)
         if dispatch.is_for_gpu(x) and all(is_plain(layer, AttentionLayer) for layer in layers):
             settings = [(u.alpha, u.window, dropout_rate(u.dropout, u.training)) for u in layers]
-            if all(own == settings[0] for own in settings):
-                parts, sizes = [u.convolutions() for u in layers], [u.block for u in layers]
+            parts, sizes = [u.convolutions() for u in layers], [u.block for u in layers]
+            if all(own == settings[0] for own in settings) and all(p is not None for p in parts):
                 alpha, blocks, rate = settings[0]
                 return attention_layers(
                     x, parts, sizes, memory=memory, alpha=alpha, blocks=blocks, dropout=rate,

@@ -14,6 +14,7 @@ from dass.models.segmenter import Output, Segmenter
 from dass.models.spec import SIZES, ModelSpec, PeerFormat, count_modules, has_key, read_sizes
 from dass.models.stages import PLAIN_FIRST_STAGE, FirstStage, refine, refine_in_chunks
 from dass_kernels.nn import Projection, SingleStageTCN
+from dass_kernels.nn.children import call
 
 
 class ASRF(Segmenter):
@@ -49,7 +50,7 @@ class ASRF(Segmenter):
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Output:
         features = self.stage1.features(x, lengths)
         stages = refine(self.stages, self.stage1.classify(features, x, lengths), lengths)
-        boundaries = [self.conv_bound(features, lengths=lengths, channels_last=False)]
+        boundaries = [call(self.conv_bound, features, lengths, channels_last=False)]
         for stage in self.boundary_stages:
             boundaries.append(stage(boundaries[-1].sigmoid(), lengths=lengths))
         return Output(stages, lengths, tuple(boundaries), x)

@@ -32,6 +32,8 @@ from dass.models.spec import (
 )
 from dass.models.stages import PLAIN_FIRST_STAGE, FirstStage
 from dass_kernels.nn import SingleStageTCN
+from dass_kernels.nn.children import call
+from dass_kernels.nn.dilated_conv1d import bare_1x1
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 
@@ -75,12 +77,14 @@ class CascadeStage(SingleStageTCN):
     """Reads the earlier stages' features, and then the input."""
 
     def features(self, earlier: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
-        # Two projections, because concatenating would compute a needless gradient for the input.
-        first, second = self.conv_in.weight.split([earlier.shape[1], x.shape[1]], 1)
-        projected = dk.projection(earlier, first, self.conv_in.bias, lengths=lengths)
-        projected = projected + dk.projection(x, second, None, lengths=lengths)
-        features: Tensor = self.layers(projected, lengths=lengths)
-        return features
+        if (entry := bare_1x1(self.conv_in)) is None:
+            projected = call(self.conv_in, torch.cat([earlier, x], 1), lengths)
+        else:
+            # Two projections, because concatenating would compute a needless gradient for `x`.
+            first, second = entry[0].split([earlier.shape[1], x.shape[1]], 1)
+            projected = dk.projection(earlier, first, entry[1], lengths=lengths)
+            projected = projected + dk.projection(x, second, None, lengths=lengths)
+        return call(self.layers, projected, lengths)
 
 
 class BCN(Segmenter):
@@ -128,11 +132,11 @@ class BCN(Segmenter):
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Output:
         features = [self.stage1.features(x, lengths)]
-        cascade = [self.stage1.conv_out(features[0], lengths=lengths)]
+        cascade = [call(self.stage1.conv_out, features[0], lengths)]
         stage: Any
         for stage in self.stages:
             features.append(stage.features(torch.cat(features, 1), x, lengths))
-            cascade.append(stage.conv_out(features[-1], lengths=lengths))
+            cascade.append(call(stage.conv_out, features[-1], lengths))
         barriers = self.barriers(x, lengths=lengths)
         fused, _ = self.fuse(cascade, barriers, lengths)
         return Output([*cascade, fused], lengths, (barriers,), x)

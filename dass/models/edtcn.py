@@ -13,6 +13,7 @@ from dass.models.loss import median_frequency_weights, smoothing_over_time, weig
 from dass.models.segmenter import Output, Segmenter
 from dass.models.spec import ModelSpec, Options, PeerFormat, StateDict, has_key, out_channels
 from dass_kernels.nn import DilatedConv1d, Projection
+from dass_kernels.nn.children import call
 from dass_kernels.reference.padding import frame_counts
 
 KERNEL_SIZE, MID_CHANNELS = 25, (128, 160)
@@ -55,11 +56,10 @@ class EncoderDecoder(nn.Module):
         x, quarter = _pool(self.block(self.enc2, x, half), half)
         x = self.block(self.dec1, _resize(x, quarter, half, half_frames), half)
         x = self.block(self.dec2, _resize(x, half, whole, frames), whole)
-        logits: Tensor = self.conv_out(x, lengths=lengths)
-        return logits
+        return call(self.conv_out, x, lengths)
 
     def block(self, convolution: DilatedConv1d, x: Tensor, lengths: Tensor | None) -> Tensor:
-        x = convolution(x, lengths=lengths)
+        x = call(convolution, x, lengths)
         x = dk.dropout_add(x, dropout=self.dropout, training=self.training, relu=True)
         return x / (x.amax(1, keepdim=True) + 1e-5)
 

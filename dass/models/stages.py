@@ -12,12 +12,13 @@ import dass_kernels as dk
 from dass.errors import DassError
 from dass.models.chunks import FrameSource, convolve, on_disk, reach, sweep, with_halos
 from dass_kernels import dispatch, layout
-from dass_kernels.nn import DualDilatedLayer, SelfLocalAttention, SingleStageTCN
+from dass_kernels.nn import DualDilatedLayer, Projection, SelfLocalAttention, SingleStageTCN
+from dass_kernels.nn.children import call
 from dass_kernels.ops.dilated_conv1d import inner_layout
 from dass_kernels.ops.ltam import Scale, score_factor
 from dass_kernels.ops.stage import DUAL_TAPS, Layers, LocalAttention, try_stage
 from dass_kernels.reference.ltam import Spectrum
-from dass_kernels.torch_internals import is_plain
+from dass_kernels.torch_internals import are_func_transforms_active, is_plain
 
 ATTENTIONS = ("none", "local", "global", "both")
 # The published model uses this scale at any width.
@@ -39,13 +40,14 @@ class DualLayers(nn.ModuleList):
     def as_one_op(self) -> Layers | None:
         """The layers as one fused op takes them, or None if that would skip a hook or rate."""
         layers: list[Any] = list(self)
-        rates = [layer.dropout.p if layer.dropout.training else 0.0 for layer in layers]
-        is_hooked = not all(is_plain(layer, DualDilatedLayer) for layer in layers)
-        if is_hooked or not is_plain(self, DualLayers) or min(rates) != max(rates):
+        weights: Any = [u.weights() if is_plain(u, DualDilatedLayer) else None for u in layers]
+        if any(own is None for own in weights) or not is_plain(self, DualLayers):
             return None
-        parts = [p for u in layers for p in (u.conv_dilated_1, u.conv_dilated_2, u.conv_fusion)]
-        parameters = [parameter for part in parts for parameter in (part.weight, part.bias)]
-        dilations = [part.dilation[0] for index, part in enumerate(parts) if index % 3 < 2]
+        rates = [layer.dropout.p if layer.dropout.training else 0.0 for layer in layers]
+        if min(rates) != max(rates):
+            return None
+        parameters = [parameter for own in weights for parameter in own]
+        dilations = [p.dilation[0] for u in layers for p in (u.conv_dilated_1, u.conv_dilated_2)]
         return Layers(parameters, dilations, DUAL_TAPS, False, True, rates[0])
 
     def forward(self, x: Tensor, *, lengths: Tensor | None = None) -> Tensor:
@@ -53,7 +55,7 @@ class DualLayers(nn.ModuleList):
         if layers is not None and (y := try_stage(x, layers, lengths)) is not None:
             return y
         for layer in self:
-            x = layer(x, lengths=lengths)
+            x = call(layer, x, lengths)
         return x
 
 
@@ -98,7 +100,7 @@ class FirstStage(SingleStageTCN):
         is_hooked = self.attention is not None and not is_plain(self.attention, SelfLocalAttention)
         if self.attends_globally or is_hooked or not dispatch.is_for_gpu(x):
             return self.classify(self.features(x, lengths), x, lengths)
-        projected = self.conv_in(x, lengths=lengths, channels_last=inner_layout(x))
+        projected = call(self.conv_in, x, lengths, channels_last=inner_layout(x))
         attention = None
         if self.attention is not None:
             rate = self.position_dropout if self.training else 0.0
@@ -112,22 +114,22 @@ class FirstStage(SingleStageTCN):
     def features(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         options: Any = {"lengths": lengths, "channels_last": inner_layout(x)}
         if not self.attends_globally:
-            return self._after_projection(self.conv_in(x, **options), [], lengths)
+            return self._after_projection(call(self.conv_in, x, **options), [], lengths)
         # Both projections must see the same dropped input.
-        weight, bias, rate = self.conv_in.weight, self.conv_in.bias, self.conv_in.dropout
+        rate = self.conv_in.dropout if isinstance(self.conv_in, Projection) else 0.0
         x = dk.dropout_add(x, dropout=rate, training=self.training, lengths=lengths)
-        projected = dk.projection(x, weight, bias, **options)
-        q = dk.projection(self._add_positioned(x, x, lengths), weight, bias, **options)
+        projected = call(self.conv_in, x, drop=False, **options)
+        q = call(self.conv_in, self._add_positioned(x, x, lengths), drop=False, **options)
         attended = dk.window_attention(q, q, q, scale=_GLOBAL_SCALE, lengths=lengths)
         return self._after_projection(projected, [attended], lengths)
 
     def _after_projection(
         self, projected: Tensor, added: list[Tensor], lengths: Tensor | None
     ) -> Tensor:
-        features: Tensor = self.layers(projected, lengths=lengths)
+        features = call(self.layers, projected, lengths)
         if self.attention is not None:
             positioned = self._add_positioned(features, projected, lengths)
-            added = [*added, self.attention(positioned, lengths=lengths)]
+            added = [*added, call(self.attention, positioned, lengths)]
         return sum(added, features)
 
     def _add_positioned(self, base: Tensor, x: Tensor, lengths: Tensor | None) -> Tensor:
@@ -228,7 +230,8 @@ def position_table(like: Tensor, first: int = 0) -> Tensor:
     """Sines on the even channels and cosines on the odd ones, from the frame `first`."""
     channels, frames = like.shape[1:]
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(like) is not Tensor
-    if is_traced or first + frames > _MAX_KEPT_FRAMES:
+    # A table made under torch.func belongs to that transform, so it cannot be kept.
+    if is_traced or are_func_transforms_active() or first + frames > _MAX_KEPT_FRAMES:
         return _computed(channels, first, frames, like.dtype, like.device)
     size = 2 ** (first + frames - 1).bit_length()
     table = _kept(channels, size, like.dtype, like.device, layout.is_channels_last(like))
