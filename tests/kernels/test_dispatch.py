@@ -73,6 +73,30 @@ def test_blocks_that_overlap_in_two_threads_each_end_on_their_own():
     assert (inside, dispatch.requested()) == ("reference", None)
 
 
+@pytest.mark.parametrize("opens", [False, True])
+def test_a_compiled_block_keeps_what_another_thread_did_while_it_ran(opens):
+    other = dk.backend("reference")
+
+    def interrupted(graph, _):
+        def run(*inputs):
+            other.__enter__() if opens else other.__exit__(None, None, None)
+            return graph(*inputs)
+
+        return run
+
+    def inside(x):
+        with dk.backend("cpu"):
+            return dk.ltam(x, 5)
+
+    if not opens:
+        other.__enter__()
+    torch.compile(inside, fullgraph=True, backend=interrupted)(torch.randn(1, 2, 9))
+    after = dispatch.requested()
+    if opens:
+        other.__exit__(None, None, None)
+    assert after == ("reference" if opens else None)
+
+
 def test_compiled_code_follows_blocks_around_it_and_inside_it():
     graphs, x = [], torch.randn(1, 2, 9)
 
