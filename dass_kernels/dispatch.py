@@ -13,7 +13,7 @@ from dass_kernels import cpu, cuda, triton
 from dass_kernels.gpu import first_use
 from dass_kernels.gpu.arguments import TILE, Precision, tf32_switches
 from dass_kernels.gpu.variant import Variant
-from dass_kernels.torch_internals import are_func_transforms_active, constant_under_compile
+from dass_kernels.torch_internals import constant_under_compile, is_transformed
 
 # Each backend has `OPS` (the names of its ops), a module for each op, and `why_missing(device)`.
 # The GPU backends also have `why_unsupported(variant, device)`.
@@ -157,11 +157,11 @@ def _choose_and_warn(
     if requested is None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
         return COMPOSED if op in _MERGED_OPS else "reference"
     # A transform needs a rule for each op, and only torch's own ops have them.
-    if are_func_transforms_active():
+    if is_transformed():
         if requested not in (None, "reference") and op is not None:
             raise BackendError(
-                f"the {requested} backend cannot run under torch.func. If you do not force a "
-                "backend, the reference runs there"
+                f"the {requested} backend cannot run under torch.func or forward-mode AD. If you "
+                "do not force a backend, the reference runs there"
             )
         return COMPOSED if op in _MERGED_OPS else "reference"
     choose = _choose_merged if op in _MERGED_OPS else _choose

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree
 
@@ -40,6 +41,19 @@ def constant_under_compile(function: _Function) -> _Function:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func` or forward-mode AD, which `func.linearize` uses."""
+    return are_func_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_batched(value: object) -> bool:
+    """Whether `value` stands for a batch of tensors, under `vmap` or `is_grads_batched`."""
+    return isinstance(value, Tensor) and (
+        torch._C._functorch.is_batchedtensor(value)
+        or torch._C._functorch.is_legacy_batchedtensor(value)
+    )
 
 
 def has_global_hooks() -> bool:

@@ -18,7 +18,7 @@ from dass_kernels.ops.dilated_conv1d import inner_layout
 from dass_kernels.ops.ltam import Scale, score_factor
 from dass_kernels.ops.stage import DUAL_TAPS, Layers, LocalAttention, try_stage
 from dass_kernels.reference.ltam import Spectrum
-from dass_kernels.torch_internals import are_func_transforms_active, is_plain
+from dass_kernels.torch_internals import is_plain, is_transformed
 
 ATTENTIONS = ("none", "local", "global", "both")
 # The published model uses this scale at any width.
@@ -231,7 +231,7 @@ def position_table(like: Tensor, first: int = 0) -> Tensor:
     channels, frames = like.shape[1:]
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or type(like) is not Tensor
     # A table made under torch.func belongs to that transform, so it cannot be kept.
-    if is_traced or are_func_transforms_active() or first + frames > _MAX_KEPT_FRAMES:
+    if is_traced or is_transformed() or first + frames > _MAX_KEPT_FRAMES:
         return _computed(channels, first, frames, like.dtype, like.device)
     size = 2 ** (first + frames - 1).bit_length()
     table = _kept(channels, size, like.dtype, like.device, layout.is_channels_last(like))

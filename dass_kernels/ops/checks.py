@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dass_kernels.torch_internals import are_func_transforms_active, is_any_autocast_enabled
+from dass_kernels.torch_internals import is_any_autocast_enabled, is_transformed
 
 # Together these keep a tap's offset within 32 bits.
 MAX_DILATION, MAX_KERNEL_SIZE = 2**24, 63
@@ -60,7 +60,7 @@ def can_read_values(tensor: Tensor) -> bool:
     It may not if that would wait for a device, or turn them into constants of a traced graph.
     Under `torch.func`, the tensor may stand for a whole batch of tensors.
     """
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or are_func_transforms_active():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed():
         return False
     return tensor.is_cpu and type(tensor) is Tensor
 

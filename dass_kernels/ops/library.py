@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dass_kernels import flat_parameters
 from dass_kernels.gpu.arguments import MAX_FRAMES, on_device_of
-from dass_kernels.torch_internals import count_dispatch_modes
+from dass_kernels.torch_internals import count_dispatch_modes, is_batched
 
 _LIBRARY = torch.library.Library("dass_kernels", "DEF")
 
@@ -46,7 +46,16 @@ def register(op: str, direction: str, schema: str, fake: Callable[..., Any]) -> 
     def call(backend: str, x: Tensor, *args: Any) -> Any:
         # Eager GPU calls skip torch's dispatcher, which takes as long as five kernel launches.
         is_direct = backend != "cpu" and not _is_traced(x)
-        return run(backend, x, *args) if is_direct else overload(backend, x, *args)
+        try:
+            return run(backend, x, *args) if is_direct else overload(backend, x, *args)
+        except RuntimeError as error:
+            # Only a backward pass gets here under `vmap`, when its forward pass ran outside it.
+            if any(is_batched(argument) for argument in (x, *args)):
+                raise RuntimeError(
+                    f"the fused {op} cannot take a batch of gradients; use torch.func.jacrev, "
+                    'or run the forward pass under dass_kernels.backend("reference")'
+                ) from error
+            raise
 
     return call
 

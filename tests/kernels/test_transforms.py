@@ -53,6 +53,8 @@ def test_torch_func_gives_what_autograd_and_a_loop_give(op):
     assert_close(func.grad(lambda x: (run(x) * upstream).sum())(x), expected)
     forward = func.jacfwd(lambda x: (run(x) * upstream).sum())(x)
     assert_close(forward, expected)
+    _, linear = func.linearize(lambda x: (run(x) * upstream).sum(), x)
+    assert_close(linear(expected), expected.square().sum())
     videos = x[:, None], lengths[:, None]
     assert_close(
         func.vmap(run)(*videos), torch.stack([run(*own) for own in zip(*videos, strict=True)])
@@ -60,6 +62,34 @@ def test_torch_func_gives_what_autograd_and_a_loop_give(op):
     if op.name != "barrier_pool":
         with dk.backend("cpu"), pytest.raises(dk.BackendError, match=r"torch\.func.*reference"):
             func.vmap(run)(*videos)
+
+
+@pytest.mark.parametrize("op", EVERY_OP, ids=str)
+@pytest.mark.parametrize("by", ["vmap", "is_grads_batched"])
+def test_a_batch_of_gradients_is_right_or_names_the_way_round(op, by):
+    lengths = torch.tensor([12, 7])
+    x, *parameters = op.inputs(channels=4, frames=12, lengths=lengths)
+    y = op.call(x.requires_grad_(), *parameters, lengths=lengths)
+    upstreams = torch.randn(3, *y.shape)
+
+    def gradient(upstream, **options):
+        return torch.autograd.grad(y, x, upstream, retain_graph=True, **options)[0]
+
+    def batched():
+        if by == "vmap":
+            return func.vmap(gradient)(upstreams)
+        return gradient(upstreams, is_grads_batched=True)
+
+    expected = torch.stack([gradient(upstream) for upstream in upstreams])
+    try:
+        found = batched()
+    except RuntimeError as error:
+        if 'backend("reference")' not in str(error):
+            raise
+        with dk.backend("reference"):
+            y = op.call(x, *parameters, lengths=lengths)
+        found = batched()
+    assert_close(found, expected)
 
 
 def test_a_stage_gives_each_videos_own_gradients():
