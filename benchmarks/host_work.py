@@ -21,7 +21,7 @@ from benchmarks.work import (
 )
 from testing.hosts import attending, convolutional
 
-_SIZES = {"inputs": INPUTS, "classes": CLASSES, "stages": 4, "width": 64, "depth": 10}
+SIZES = {"inputs": INPUTS, "classes": CLASSES, "stages": 4, "width": 64, "depth": 10}
 HOSTS = {
     "MS-TCN": convolutional.MSTCN,
     "MS-TCN++": convolutional.MSTCN2,
@@ -32,9 +32,12 @@ HOSTS = {
 }
 
 
+def arguments(name: str, x: Tensor) -> tuple[Tensor, ...]:
+    return (x, x.new_ones(1, CLASSES, x.shape[2])) if name in ("MS-TCN", "ASFormer") else (x,)
+
+
 def _loss(model: nn.Module, name: str, x: Tensor, labels: Tensor) -> Tensor:
-    masked = name in ("MS-TCN", "ASFormer")
-    stages: Any = model(x, x.new_ones(1, CLASSES, x.shape[2])) if masked else model(x)
+    stages: Any = model(*arguments(name, x))
     losses = []
     if name == "ASRF":
         stages, boundaries = stages if model.training else ([stages[0]], [stages[1]])
@@ -50,7 +53,7 @@ def _loss(model: nn.Module, name: str, x: Tensor, labels: Tensor) -> Tensor:
 def step(form: str, frames: int, name: str, device: torch.device = CPU) -> Work:
     """Forward, loss, backward and Adam."""
     torch.manual_seed(0)
-    model, (x, labels) = HOSTS[name](**_SIZES).to(device), random_video(frames, 1, device)
+    model, (x, labels) = HOSTS[name](**SIZES).to(device), random_video(frames, 1, device)
     untouched = copy.deepcopy(model)
     optimizer = torch.optim.Adam(model.parameters(), 5e-4, fused=True)
     if form == FUSED:
@@ -73,7 +76,7 @@ def step(form: str, frames: int, name: str, device: torch.device = CPU) -> Work:
 
 
 def patching(form: str, name: str) -> Work:
-    model = HOSTS[name](**_SIZES)
+    model = HOSTS[name](**SIZES)
 
     def check() -> None:
         report = dk.accelerate(model)

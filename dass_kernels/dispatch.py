@@ -195,7 +195,7 @@ def _choose(
         return Choice("reference", f"no fused backend takes {dtype} on {device.type}")
     names, reason = _PREFERRED[device.type], f"the first choice for {dtype} on {device.type}"
     if variant is not None:
-        names, reason = _fastest_first(variant, device)
+        names, reason = fastest_first(variant, device)
     obstacles: list[str] = []
     for name in names:
         if op is not None and op not in _FUSED[name].OPS:
@@ -211,7 +211,7 @@ def _choose(
     return Choice("reference", "; ".join(obstacles) or reason, bool(obstacles))
 
 
-def _fastest_first(variant: Variant, device: torch.device) -> tuple[tuple[str, ...], str]:
+def fastest_first(variant: Variant, device: torch.device) -> tuple[tuple[str, ...], str]:
     """The GPU backends that beat plain PyTorch on this call, fastest first, and the reason.
 
     docs/gpu.md has the H100 figures behind each rule.

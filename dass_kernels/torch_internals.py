@@ -32,6 +32,8 @@ CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # What `module(...)` calls to run the hooks and `forward`, and what `module.compile()` stores.
 CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
+# The method that makes DataParallel's copy of a module.
+REPLICATE = "_replicate_for_data_parallel"
 
 
 def constant_under_compile(function: _Function) -> _Function:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from dass_kernels.accelerate import graphs, steps
-from dass_kernels.accelerate.errors import NeedsFrames
+from dass_kernels.accelerate.errors import NeedsFrames, at
 from dass_kernels.accelerate.graphs import kind, label, shape, value
 from dass_kernels.accelerate.parts import Convolution, kernel_size
 from dass_kernels.guards.refusals import Refusal
@@ -64,7 +64,7 @@ def fuse_regions(graph: Graph, frames: int) -> tuple[list[Region], dict[Node, Re
             elif any(kind(n) in _UNFOLDS for n in inside):
                 regions.append(_fuse_ltam(node, frames))
         except Refusal as refusal:
-            refusals[node] = refusal
+            refusals[node] = at(node, refusal)
     return regions, refusals
 
 
@@ -126,7 +126,7 @@ def _tail(softmax: Node, frames: int) -> tuple[Node, Convolution, Node]:
     while kind(node) in _SMOOTH:
         node = graphs.sole_user(node)
     if kind(node) != "relu":
-        raise Refusal(f"its attention has {label(node)} in place of ReLU")
+        raise at(node, Refusal(f"its attention has {label(node)} in place of ReLU"))
     relu, node = node, graphs.sole_user(node)
     while kind(node) in graphs.MOVES:
         node = graphs.sole_user(node)
@@ -182,7 +182,7 @@ def _scale(x: Tensor, scores: Tensor) -> Scale:
 def _check_smooth(nodes: list[Node]) -> None:
     for node in nodes:
         if kind(node) not in _SMOOTH:
-            raise Refusal(f"its attention has {label(node)}")
+            raise at(node, Refusal(f"its attention has {label(node)}"))
 
 
 def _concrete(argument: Any) -> Any:

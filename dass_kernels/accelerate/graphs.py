@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from dass_kernels.accelerate.errors import at
 from dass_kernels.guards.refusals import Refusal
 
 # These only move or copy values.
@@ -15,7 +17,18 @@ MOVES = {
     *("permute", "transpose", "t", "T", "mT", "movedim", "getitem", "narrow", "contiguous"),
     *("clone", "to", "cuda", "cpu", "float", "type_as"),
 }
+_LABELS = {"mul": "a factor", "div": "a factor", "conv1d": "convolution", "add": "a sum"}
 _ALIASES = {"concat": "cat", "concatenate": "cat", "iadd": "add", "radd": "add", "rmul": "mul"}
+
+
+@dataclass(repr=False, eq=False)
+class Constant:
+    """An argument that the compiled graph takes from its globals, and does not build each time."""
+
+    value: Any
+
+    def __repr__(self) -> str:
+        return f"constant_{id(self)}"
 
 
 def kind(node: Node) -> str:
@@ -30,9 +43,7 @@ def kind(node: Node) -> str:
 
 def label(node: Node) -> str:
     """The op's name as the report gives it."""
-    return node.meta.get("label") or {"mul": "a factor", "div": "a factor"}.get(
-        kind(node), kind(node)
-    )
+    return node.meta.get("label") or _LABELS.get(kind(node), kind(node))
 
 
 def arguments(node: Node, **defaults: Any) -> dict[str, Any]:
@@ -62,7 +73,7 @@ def users(node: Node) -> list[Node]:
 def sole_user(node: Node) -> Node:
     found = users(node)
     if len(found) != 1:
-        raise Refusal(f"the result of its {label(node)} is also used elsewhere")
+        raise at(node, Refusal(f"the result of its {label(node)} is also used elsewhere"))
     return found[0]
 
 
@@ -104,6 +115,16 @@ def slices(index: Any, dimensions: int) -> dict[int, slice]:
     return found
 
 
+def first_row_of(node: Any) -> Any:
+    """`mask`, if the node is `mask[:, 0:1]` of a 3-D tensor. Otherwise None."""
+    if not isinstance(node, Node) or kind(node) != "getitem" or len(shape(node)) != 3:
+        return None
+    mask, index = node.args
+    if not isinstance(index, tuple) or not all(isinstance(part, slice) for part in index):
+        return None
+    return mask if slices(index, 3) in ({1: slice(0, 1)}, {1: slice(1)}) else None
+
+
 def same_value(a: Any, b: Any) -> bool:
     """Whether two nodes give equal values, as two separate `mask[:, 0:1]` expressions do."""
     if not isinstance(a, Node) or not isinstance(b, Node) or a is b:
@@ -141,7 +162,9 @@ def replace(end: Node, function: Callable[..., Any], *args: Any) -> Node:
 def prune(graph: Graph) -> None:
     """Erases the nodes that affect the result neither directly nor through an in-place change."""
     nodes = list(graph.nodes)
-    live = {n for n in nodes if n.op in ("output", "placeholder") or kind(n) == "module"}
+    live = {n for n in nodes if n.op in ("output", "placeholder")}
+    # A child may have effects of its own, unless a step has taken over its work.
+    live |= {n for n in nodes if kind(n) == "module" and "absorbed" not in n.meta}
     count = 0
     while count != len(live):
         count = len(live)
@@ -175,5 +198,6 @@ def compiled(graph: Graph) -> tuple[Callable[..., Any], list[str]]:
             copies[node] = copy.node_copy(node, copies.__getitem__)
     code = copy.python_code("self")
     space = dict(code.globals)
+    space |= {repr(a): a.value for n in graph.nodes for a in n.args if isinstance(a, Constant)}
     exec(compile(code.src, "<recorded by dass_kernels.accelerate>", "exec"), space)
     return space["forward"], paths

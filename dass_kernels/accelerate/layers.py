@@ -1,4 +1,4 @@
-"""Finds residual and dual layers in a graph, by following each convolution to its residual sum."""
+"""Finds whole layers in a graph, by following each convolution to its residual sum."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from dass_kernels.accelerate import graphs, steps
+from dass_kernels.accelerate.absorbing import ChildAttention, attention_after
+from dass_kernels.accelerate.errors import at
 from dass_kernels.accelerate.graphs import kind, label, shape
-from dass_kernels.accelerate.parts import Convolution, kernel_size, rate_of
+from dass_kernels.accelerate.parts import Convolution, kernel_size
 from dass_kernels.guards.refusals import Refusal
 from dass_kernels.torch_internals import storage_id
 
@@ -31,6 +33,9 @@ class Layer:
     mask: Node | None
     ending: steps.LayerEnding
     nodes: list[Node]
+    # In ASFormer's layer, the attention between the ReLU and the 1×1, and its weight.
+    attention: ChildAttention | None = None
+    alpha: float = 1.0
 
     @property
     def end(self) -> Node:
@@ -42,6 +47,8 @@ class Layer:
 
     @property
     def kind(self) -> str:
+        if self.attention:
+            return "attention layer"
         return "dual layer" if self.is_dual else "causal layer" if self.causal else "residual layer"
 
     @property
@@ -51,7 +58,7 @@ class Layer:
     @property
     def min_frames(self) -> int:
         """On a CPU, with fewer frames, packing or folding the weights costs more than it saves."""
-        return shape(self.x)[1] ** 2 // (128 if self.is_dual else 512)
+        return 0 if self.attention else shape(self.x)[1] ** 2 // (128 if self.is_dual else 512)
 
     @property
     def owner(self) -> str:
@@ -79,7 +86,7 @@ class _Branch:
         if self.peek() == "output":
             raise Unfinished("it has no residual sum")
         if kind(self.ahead) != wanted:
-            raise Refusal(f"it has {label(self.ahead)} in place of {name}")
+            raise at(self.ahead, Refusal(f"it has {label(self.ahead)} in place of {name}"))
         self.nodes.append(self.ahead)
         return self.ahead
 
@@ -114,7 +121,7 @@ def find_layers(graph: Graph) -> tuple[list[Layer], dict[Node, Refusal]]:
                 layers.append(_match(node))
                 taken.update(layers[-1].nodes)
             except Refusal as refusal:
-                refusals[node] = refusal
+                refusals[node] = at(node, refusal)
     own = [layer for layer in layers if layer.owner == ""]
     if len(own) == 1 and not any(kernel_size(n) for n in graph.nodes if n not in taken):
         _refuse_what_follows(own[0].end)
@@ -132,18 +139,20 @@ def _refuse_what_follows(node: Node) -> None:
         if kind(user) in graphs.MOVES:
             _refuse_what_follows(user)
         elif kind(user) in ("module", *_ACTIVATIONS) or "norm" in kind(user):
-            raise Refusal(f"it has {label(user)} after the residual sum")
+            raise at(user, Refusal(f"it has {label(user)} after the residual sum"))
 
 
 def _match(node: Node) -> Layer:
     x, first, branch = _start(node)
-    convolutions = [first]
+    convolutions, attention, alpha = [first], None, 1.0
     if branch.peek() == "cat":
         x, convolutions, causal, branch = _join(branch.ahead)
         convolutions.append(branch.take_pointwise())
         branch.take("relu", "ReLU")
     else:
-        branch.take("relu", "ReLU")
+        if found := attention_after(branch.take("relu", "ReLU")):
+            attention, alpha, inner = found
+            branch.nodes += inner
         convolutions.append(branch.take_pointwise())
     dropout = branch.take("dropout", "dropout") if branch.peek() == "dropout" else None
     total = branch.take("add", "the residual sum")
@@ -172,7 +181,25 @@ def _match(node: Node) -> Layer:
     input_first = operands[0] is residual and kind(residual) != "contiguous"
     in_place = (bool(total.meta["changes"]), bool(mask and nodes[-1].meta["changes"]))
     ending = steps.LayerEnding(input_first, *in_place)
-    return Layer(_origin(x), convolutions, causal, dropout, total, mask, ending, nodes)
+    layer = Layer(
+        _origin(x), convolutions, causal, dropout, total, mask, ending, nodes, attention, alpha
+    )
+    if attention and not _is_asformers(layer, attention):
+        raise Refusal("its convolution or mask does not suit its attention")
+    return layer
+
+
+def _is_asformers(layer: Layer, attention: ChildAttention) -> bool:
+    first = layer.convolutions[0]
+    has_same_mask = layer.mask is attention.mask is None or (
+        attention.mask is not None and graphs.first_row_of(layer.mask) is attention.mask
+    )
+    return (
+        has_same_mask
+        and (first.size, first.dilation, layer.causal) == (3, attention.whole.block, False)
+        and all(convolution.bias for convolution in layer.convolutions)
+        and attention.memory not in layer.nodes
+    )
 
 
 def _origin(node: Any) -> Any:
@@ -234,39 +261,3 @@ def _mask(total: Node) -> Any:
     if [len(shape(other)) for other in others] != [3] or changes_mask:
         return None
     return None if graphs.takes_gradient(others[0]) else others[0]
-
-
-def fuse_layers(layers: list[Layer]) -> list[list[Layer]]:
-    """Replaces each run of consecutive layers with one step, and returns the runs."""
-    runs: list[list[Layer]] = []
-    for layer in layers:
-        if runs and _continues(runs[-1], layer):
-            runs[-1].append(layer)
-        else:
-            runs.append([layer])
-    # Go backwards, so that each run's input node has not been replaced yet.
-    for run in reversed(runs):
-        first = run[0]
-        parameters = [tuple(p for c in r.convolutions for p in (c.weight, c.bias)) for r in run]
-        rates = [rate_of(layer.dropout) if layer.dropout else 0.0 for layer in run]
-        if first.is_dual:
-            step: Any = (steps.dual_layer, first.x, parameters[0], first.dilations, rates[0])
-        else:
-            dilations = [layer.dilations[0] for layer in run]
-            step = (steps.residual_layers, first.x, parameters, dilations, rates)
-        graphs.replace(run[-1].end, *step, first.causal, first.mask, first.ending)
-    return runs
-
-
-def _continues(run: list[Layer], layer: Layer) -> bool:
-    last = run[-1]
-    readers = [user for user in last.end.users if kind(user) != "clone" or len(user.users) > 1]
-    return (
-        not (last.is_dual or layer.is_dual)
-        and layer.x is last.end
-        and all(user in layer.nodes or kind(user) in ("size", "device") for user in readers)
-        and (layer.causal, layer.ending) == (last.causal, last.ending)
-        and layer.convolutions[0].size == last.convolutions[0].size
-        and graphs.same_value(layer.mask, last.mask)
-        and graphs.can_merge(node for each in (*run, layer) for node in each.nodes)
-    )

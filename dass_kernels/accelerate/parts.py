@@ -1,5 +1,7 @@
 """Convolutions and dropout in a graph, and the fusion of those that belong to no layer."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +68,30 @@ def kernel_size(node: Node) -> int:
     return shape(graphs.arguments(node, input=None, weight=None)["weight"])[2]
 
 
+def pointwise(node: Node) -> Convolution | None:
+    """The node as a plain 1×1 convolution, or None."""
+    with suppress(Refusal):
+        if kernel_size(node) == 1 and (convolution := Convolution.of(node)).is_pointwise:
+            return convolution
+    return None
+
+
+def with_dropout(convolution: Convolution, others: Sequence[Node] = ()) -> tuple[Any, Node | float]:
+    """A 1×1's input from before any dropout that it can apply itself, and that dropout's rate.
+
+    `others` are further nodes that will run in the same op.
+    """
+    x = convolution.input
+    only_reader = _is_plain_dropout(x) and len(x.users) == 1
+    if (
+        convolution.is_pointwise
+        and only_reader
+        and graphs.can_merge([x, convolution.node, *others])
+    ):
+        return x.args[0], rate_of(x)
+    return x, 0.0
+
+
 def rate_of(dropout: Node) -> Node | float:
     """The dropout's rate as `steps` takes it: a number, or a node that fetches the module."""
     if dropout.op == "call_module":
@@ -102,11 +128,7 @@ def _fuse_convolution(node: Node) -> bool:
         return False
     if not convolution.is_centred:
         return False
-    x: Any = convolution.input
-    rate: Node | float = 0.0
-    only_reader = _is_plain_dropout(x) and len(x.users) == 1
-    if convolution.is_pointwise and only_reader and graphs.can_merge([x, node]):
-        x, rate = x.args[0], rate_of(x)
+    x, rate = with_dropout(convolution)
     parameters = convolution.weight, convolution.bias
     graphs.replace(node, steps.convolution, x, *parameters, convolution.dilation, rate)
     return True

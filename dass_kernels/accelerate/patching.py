@@ -17,8 +17,9 @@ from dass_kernels.accelerate.calls import Signature
 from dass_kernels.accelerate.errors import AccelerateWarning
 from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.survey import Outcome, Survey
+from dass_kernels.accelerate.tallies import TALLIES, Tally, Watch, why_not_taken
 from dass_kernels.guards.modules import host_class
-from dass_kernels.torch_internals import are_func_transforms_active, has_global_hooks
+from dass_kernels.torch_internals import REPLICATE, are_func_transforms_active, has_global_hooks
 
 MIXES_VIDEOS = (
     "its attention mixes the videos of a batch: it orders queries by video and keys by block. "
@@ -28,7 +29,9 @@ MIXES_VIDEOS = (
 
 def patch(model: nn.Module) -> Survey:
     """Patches every module of `model` that can be fused, and returns what was found."""
-    return Survey(model, _patched_class)
+    survey, watch = Survey(model, _patched_class), Watch()
+    TALLIES.update({module: Tally(watch) for module, o in survey.outcomes.items() if o.patched})
+    return survey
 
 
 def _patched_class(module: nn.Module, outcome: Outcome) -> type:
@@ -41,13 +44,23 @@ def _patched_class(module: nn.Module, outcome: Outcome) -> type:
     @functools.wraps(host.forward)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         values = signature.bind(args, kwargs)
-        if values is not None and _has_kernels(values[0]) and not _is_observed():
-            for plan in plans:
-                if plan.takes(values) and not isinstance(held := plan.checker.fetch(self), str):
-                    if _should_fuse(plan, values[0], host.__name__):
-                        return plan.program.run(self, held, *values)  # type: ignore[misc]
-                    break
+        choice = _choose(self, outcome, values)
+        # Counting would make torch.compile compile again for each call.
+        tally = None if torch.compiler.is_compiling() else TALLIES.get(self)
+        if isinstance(choice, tuple):
+            index, attributes = choice
+            if tally is not None:
+                tally.count_fused(index)
+            return plans[index].program.run(self, attributes, *values)  # type: ignore[misc]
+        if tally is not None:
+            tally.count_unfused(self, choice or why_not_taken(outcome, values or []))
         return host.forward(self, *args, **kwargs)
+
+    def replicate(self: nn.Module) -> nn.Module:
+        replica: nn.Module = getattr(host, REPLICATE)(self)
+        if self in TALLIES:
+            TALLIES[replica] = TALLIES[self]
+        return replica
 
     members = {
         "__module__": host.__module__,
@@ -56,6 +69,8 @@ def _patched_class(module: nn.Module, outcome: Outcome) -> type:
         "_dass_host": host,
         "_dass_outcome": outcome,
         "forward": forward,
+        "__prepare_scriptable__": _refuse_script,
+        REPLICATE: replicate,
         "__reduce_ex__": _reduce,
         "__copy__": getattr(host, "__copy__", _copy),
         "__deepcopy__": getattr(host, "__deepcopy__", _copy),
@@ -64,27 +79,66 @@ def _patched_class(module: nn.Module, outcome: Outcome) -> type:
     return patched
 
 
-def _has_kernels(x: Any) -> bool:
-    """Whether a fused backend takes `x`. Ask this first, so that an export sees no size checks."""
-    return isinstance(x, torch.Tensor) and dispatch.select(x) != "reference"
+def _choose(module: nn.Module, outcome: Outcome, values: list[Any] | None) -> Any:
+    """The index of the plan for a call and the attributes that it needs, or the reason for none.
+
+    The reason is None if no plan takes these arguments.
+    """
+    if values is None or not isinstance(values[0], torch.Tensor):
+        return "its arguments do not fit its signature"
+    # Ask this first, so that an export sees no size checks.
+    if dispatch.select(values[0]) == "reference":
+        return _why_no_kernels(values[0])
+    if are_func_transforms_active():
+        return "it ran under a torch.func transform"
+    if has_global_hooks():
+        return "a global module hook is registered"
+    reasons = []
+    for index, plan in enumerate(outcome.plans):
+        if plan.takes(values):
+            attributes = plan.checker.fetch(module)
+            if not isinstance(attributes, str):
+                return _why_not_these_sizes(plan, values[0], module) or (index, attributes)
+            reasons.append(attributes)
+    # One of these plans is usually for the other mode, which is not the cause.
+    for reason in reasons:
+        if "training`" not in reason:
+            return reason
+    return reasons[0] if reasons else None
 
 
-def _is_observed() -> bool:
-    """Whether a global hook or a torch.func transform is active. Fused ops support neither."""
-    return are_func_transforms_active() or has_global_hooks()
+def _why_no_kernels(x: torch.Tensor) -> str:
+    if torch.compiler.is_compiling() or dispatch.requested():
+        return 'it ran under dk.backend("reference")'
+    choice = dispatch.explain(x.device, x.dtype)
+    return choice.reason if choice.backend == "reference" else "it was being traced"
 
 
-def _should_fuse(plan: Plan, x: torch.Tensor, name: str) -> bool:
+def _why_not_these_sizes(plan: Plan, x: torch.Tensor, module: nn.Module) -> str | None:
     videos, frames = plan.sizes(x)
     if plan.one_video and videos != 1:
         if plan.mixes_videos and not torch.compiler.is_compiling():
-            warnings.warn(f"{name}: {MIXES_VIDEOS}", AccelerateWarning, stacklevel=2)
-        return False
-    return frames > 0 and (not x.is_cpu or videos * frames >= plan.program.min_frames)
+            message = f"{type(module).__name__}: {MIXES_VIDEOS}"
+            warnings.warn(message, AccelerateWarning, stacklevel=3)
+        return "its own code is right only for one video, and the batch had several"
+    fewest = plan.program.min_frames if x.is_cpu else 0
+    if frames == 0 or videos * frames < fewest:
+        return f"the batch had fewer than {max(fewest, 1)} frames, where its own code is faster"
+    return None
+
+
+def _refuse_script(self: nn.Module) -> None:
+    raise RuntimeError(
+        f"torch.jit.script cannot compile {type(self).__name__}, because accelerate has replaced "
+        "its forward. Call undo() on the report of accelerate first, or use torch.export, which "
+        "needs no change"
+    )
 
 
 def _copy(self: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
     other, state = object.__new__(type(self)), self.__getstate__()
+    if (tally := TALLIES.get(self)) is not None:
+        TALLIES[other] = Tally(copy.deepcopy(tally.watch, memo))
     if memo is not None:
         memo[id(self)] = other
         state = copy.deepcopy(state, memo)

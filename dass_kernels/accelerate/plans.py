@@ -34,15 +34,15 @@ class Plan:
         if not calls.fits(self.call, values, self.any_width):
             return False
         for known in self.comparisons:
-            if (
-                known.comparison(values[known.argument].shape[known.axis], known.number)
-                != known.outcome
-            ):
-                return False
-        for region in self.program.regions:
-            for index in region.masks:
-                if values[index].requires_grad:
+            # Under torch.compile the result is symbolic, and only an `if` can read it.
+            if known.comparison(values[known.argument].shape[known.axis], known.number):
+                if not known.outcome:
                     return False
+            elif known.outcome:
+                return False
+        for index in self.program.masks:
+            if values[index].requires_grad:
+                return False
         if self.reads_dtype:
             for expected, value in zip(self.call.values(), values, strict=True):
                 if isinstance(value, Tensor) and value.dtype != expected.dtype:

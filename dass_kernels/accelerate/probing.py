@@ -1,5 +1,6 @@
 """Finds out what one module computes, and makes its plans."""
 
+import dis
 import functools
 import itertools
 import operator
@@ -9,17 +10,21 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from torch.fx import Node
 
 from dass_kernels.accelerate import calls
+from dass_kernels.accelerate.absorbing import ChildAttention
 from dass_kernels.accelerate.attention import ATTENTION
 from dass_kernels.accelerate.calls import Call, Signature
 from dass_kernels.accelerate.confirming import HostFails, confirm
-from dass_kernels.accelerate.errors import NeedsFrames
+from dass_kernels.accelerate.errors import NeedsFrames, at, line_of, reason_of
 from dass_kernels.accelerate.graphs import kind, shape, value
 from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.recording import Recorder, Recording
-from dass_kernels.accelerate.rewriting import rewrite
+from dass_kernels.accelerate.rewriting import Program, rewrite
+from dass_kernels.accelerate.sizes import SizeComparison
 from dass_kernels.accelerate.twin import twin_of
+from dass_kernels.guards.checks import first_difference
 from dass_kernels.guards.reads import Reads
 from dass_kernels.guards.refusals import Refusal, first_line
 from dass_kernels.guards.state import Checker, State, state_of
@@ -29,7 +34,12 @@ _FIRST_GUESSES = 8
 # A factor on the query and key weights, so that scores differ by more than a soft mask's penalty.
 _SHARPENING = 6
 
+# All that matters of these children once a step has absorbed them. Their mode does not.
+_SETTINGS = {nn.InstanceNorm1d: {"affine", "eps", "track_running_stats"}}
+
 ChildCall = tuple[str, tuple[Any, ...], dict[str, Any], int]
+# Gives a child's plans for some arguments, which have the given number of frames.
+PlansFor = Callable[[list[Any], int], list[Plan]]
 
 
 class DoesNotRun(Refusal):
@@ -42,7 +52,7 @@ class Prober:
         module: nn.Module,
         called: Mapping[str, str],
         fused_children: Collection[str],
-        attending_children: Collection[str],
+        attending_children: Mapping[str, PlansFor],
         reads: Callable[[nn.Module], Reads],
         confirmed_structures: set[Any],
     ) -> None:
@@ -54,6 +64,8 @@ class Prober:
         self.twin = twin_of(module, called, self.names)
         self.widths = {size for parameter in module.parameters() for size in parameter.shape}
         self.child_calls: list[ChildCall] = []
+        # The calls that run but cannot be fused, and why.
+        self.declined: list[tuple[Call, str]] = []
         self._confirmed: dict[Any, Plan] = {}
         self._recorded, self._min_frames = Recording(0), _MIN_FRAMES
 
@@ -79,7 +91,8 @@ class Prober:
             except DoesNotRun as failure:
                 failures.append(failure)
         else:
-            raise DoesNotRun(f"its arguments could not be guessed ({failures[0]})")
+            reason = f"it fails on the test inputs that were guessed for it, with {failures[0]}"
+            raise at(line_of(failures[0]), DoesNotRun(reason))
         recorded, tried = self._recorded, [call]
         placeholders = zip(call, recorded.graph.find_nodes(op="placeholder"), strict=True)
         unused = [name for name, node in placeholders if not node.users]
@@ -100,6 +113,18 @@ class Prober:
 
     def plans(self, call: Call) -> list[Plan]:
         """Plans for training and evaluation, or one for both if no code reads `training`."""
+        try:
+            plans = self._plans(call)
+        except Refusal as refusal:
+            if not isinstance(refusal, DoesNotRun):
+                self.declined.append((call, reason_of(refusal, self.twin)))
+            raise
+        if plans[0].program.run is None:
+            reasons = [*plans[0].program.refused.values(), Refusal("it has no layer to fuse")]
+            self.declined.append((call, reason_of(reasons[0], self.twin)))
+        return plans
+
+    def _plans(self, call: Call) -> list[Plan]:
         training = self._plan(call, training=True)
         if "training" not in training.state.names or training.program.run is None:
             return [training]
@@ -119,6 +144,7 @@ class Prober:
                 key = key or (training, _fingerprint(recording))
                 if key in self._confirmed:
                     return replace(self._confirmed[key], call=call)
+                self._mark_attention(recording)
                 program = rewrite(recording, *self.children)
                 break
             except NeedsFrames as need:
@@ -126,10 +152,15 @@ class Prober:
                 if frames > _MAX_FRAMES:
                     raise Refusal("its window is too long to test") from need
         self._recorded = recording
-        if constants := [name for region in program.regions for name in region.constants]:
-            state = self._state(constants)
+        if program.constants or program.absorbed:
+            state = self._state(program)
+        if "attention layer" in program.fused.values():
+            # Torch's instance norm raises on a single frame.
+            axis = next(iter(call.values())).axes.index(calls.FRAMES)
+            recording.comparisons.append(SizeComparison(0, axis, operator.gt, 1, True))
         checker = Checker(state, program.paths)
         plan = Plan(call, program, state, checker, recording.comparisons, recording.reads_dtype)
+        plan.one_video = program.one_video
         # If only single ops were replaced, an earlier check of the same structure covers this
         # module.
         only_parts = not (program.fused or recording.reads_sizes)
@@ -150,11 +181,51 @@ class Prober:
         except Exception as error:
             raise DoesNotRun(first_line(error)) from error
         self.child_calls += [(*seen, frames) for seen in recording.child_calls]
-        if self._state() != state:
-            raise Refusal("it keeps state between calls")
+        if (after := self._state()) != state:
+            raise self._keeps_state(state, after)
         # `range(frames)` reads its bound without calling any method of Size.
         recording.branches_on_length |= recording.reads_length and "range" in state.names
         return recording
+
+    def _keeps_state(self, before: State, after: State) -> Refusal:
+        outside = [
+            name
+            for old, (_, name, guard) in zip(before.outside, after.outside, strict=False)
+            if old[2] != guard
+        ]
+        name = first_difference(before.module, after.module) or next(iter(outside), "")
+        attribute = name.rpartition(".")[2]
+        lines = [
+            f"{function.__code__.co_filename}:{instruction.positions.lineno}"
+            for module in self.twin.modules()
+            for function in self.reads(module).functions
+            for instruction in dis.get_instructions(function)
+            if instruction.opname in ("STORE_ATTR", "STORE_GLOBAL")
+            and instruction.argval == attribute
+            and instruction.positions
+        ]
+        reason = "it keeps state between calls" + f", in `{name}`" * bool(name)
+        return at(next(iter(lines), None), Refusal(reason))
+
+    def _mark_attention(self, recording: Recording) -> None:
+        """Marks each call of a child that is ASFormer's attention and nothing else."""
+        attending = self.children[1]
+        for node in recording.graph.nodes:
+            if kind(node) != "module" or node.meta["scope"][-1] not in attending:
+                continue
+            child = node.meta["module"]
+            arguments = Signature.of(child).bind(node.args, node.kwargs)
+            if arguments is None or node.meta["label"] != type(child).__name__:
+                continue
+            values = [a.meta.get("tensor") if isinstance(a, Node) else a for a in arguments]
+            for plan in attending[node.meta["scope"][-1]](values, recording.frames):
+                whole = plan.program.attention
+                if (
+                    whole
+                    and not (plan.comparisons or plan.reads_dtype)
+                    and plan.checker.holds(child)
+                ):
+                    node.meta["attention"] = ChildAttention(node, whole, arguments, plan.one_video)
 
     def _confirm(self, plan: Plan, training: bool, recording: Recording) -> None:
         program, frames = plan.program, recording.frames
@@ -176,7 +247,8 @@ class Prober:
 
         check(1, self._distinct_length(max(frames, min(program.reach + 1, _MAX_FRAMES))), training)
         try:
-            check(2 if knows_sizes or program.fused else 1, frames, other_mode)
+            videos = 2 if (knows_sizes or program.fused) and not plan.one_video else 1
+            check(videos, frames, other_mode)
         except Refusal as refusal:
             if knows_sizes:
                 plan.one_video = True
@@ -214,8 +286,16 @@ class Prober:
         for module in self.twin.modules():
             vars(module)["training"] = training
 
-    def _state(self, by_value: Collection[str] = ()) -> State:
-        return state_of(self.twin, self.called, self.reads, by_value)
+    def _state(self, program: Program | None = None) -> State:
+        if program is None:
+            return state_of(self.twin, self.called, self.reads)
+
+        def reads(module: nn.Module) -> Reads:
+            return (
+                Reads(_SETTINGS[type(module)]) if type(module) in _SETTINGS else self.reads(module)
+            )
+
+        return state_of(self.twin, self.called.keys() - program.absorbed, reads, program.constants)
 
     def _distinct_length(self, frames: int) -> int:
         """The first length from `frames` on that cannot be mistaken for a width or a block size."""

@@ -5,6 +5,7 @@ not repeat, such as a branch on a tensor's value.
 """
 
 import functools
+import inspect
 import io
 import numbers
 import operator
@@ -20,8 +21,8 @@ from dass_kernels.accelerate import calls, graphs
 from dass_kernels.accelerate.errors import NeedsFrames
 from dass_kernels.accelerate.sizes import Size, SizeComparison, plain
 from dass_kernels.accelerate.twin import OnCpu
-from dass_kernels.guards.modules import join
-from dass_kernels.guards.refusals import Refusal, python_generators
+from dass_kernels.guards.modules import is_library, join
+from dass_kernels.guards.refusals import Refusal, python_generators, users_line
 from dass_kernels.torch_internals import (
     CALL,
     own_tensors,
@@ -70,6 +71,8 @@ class Recorder(OnCpu):
         self.scope: tuple[str, ...] = ("",)
         self.paused, self.contexts = False, _contexts()
         self.frame_axis, self.has_convolved = 0, False
+        # The line that called `accelerate`, which is no part of the model's code.
+        self.outer_line = users_line()
 
     def record(self, signature: calls.Signature, call: calls.Call) -> Recording:
         values = calls.make(call, 1, self.recording.frames)
@@ -180,10 +183,13 @@ class Recorder(OnCpu):
             return result
         node = self.graph.create_node(op, target, node_args, node_kwargs)
         node.meta["scope"], node.meta["label"] = self.scope, self.called.get(self.scope[-1])
+        node.meta["line"] = line if (line := users_line()) != self.outer_line else None
+        if op == "call_module":
+            node.meta["module"] = self.twin.get_submodule(self.scope[-1])
         changed = [
             t for t, version in zip(tensors, versions, strict=True) if version_of(t) != version
         ]
-        node.meta["in_place"] = op == "call_module" and self._drops_in_place()
+        node.meta["in_place"] = getattr(node.meta.get("module"), "inplace", False)
         node.meta["changes"] = {storage_id(tensor) for tensor in changed}
         self._check(node, tensors, results)
         return self._results(result, node, [t for t in tensors if not any(t is c for c in changed)])
@@ -196,7 +202,8 @@ class Recorder(OnCpu):
         if name in ("bool", "unbind") and "argument" in node.all_input_nodes[0].meta:
             raise TypeError("a flag or a tuple was given a tensor")
         if not results and not node.meta["changes"]:
-            raise Refusal(f"its Python code reads a tensor ({name})")
+            action = "branches on a tensor's value" if name == "bool" else f"calls .{name}()"
+            raise Refusal(f"its Python code {action}, which a fused form cannot repeat")
         if name in ("split", "unbind", "chunk", "tensor_split") and (
             len(results) == 1 or any(frames not in piece.shape for piece in results)
         ):
@@ -204,9 +211,6 @@ class Recorder(OnCpu):
         if name == "conv1d" and not self.has_convolved and tensors[0].shape[::2] == (frames, 1):
             raise TypeError("frames were taken for videos")
         self.has_convolved |= name == "conv1d"
-
-    def _drops_in_place(self) -> bool:
-        return bool(getattr(self.twin.get_submodule(self.scope[-1]), "inplace", False))
 
     def _results(self, result: Any, node: fx.Node, unchanged: list[Tensor]) -> Any:
         if isinstance(result, Tensor):
@@ -236,7 +240,7 @@ class Recorder(OnCpu):
             return self.nodes[id(value)][1]
         if isinstance(value, Tensor):
             if id(value) not in self.stored:
-                raise Refusal("it uses a tensor that is neither an argument nor an attribute")
+                raise Refusal(_foreign(value))
             self._remember(value, self.graph.create_node("get_attr", self.stored[id(value)]))
             return self._argument(value)
         if isinstance(value, Size) and value.listener is self:
@@ -295,6 +299,19 @@ class Recorder(OnCpu):
                 self.scope, self.paused = outer, False
 
         return watcher
+
+
+def _foreign(tensor: Tensor) -> str:
+    """The reason for refusing a tensor whose making was not recorded."""
+    frame = inspect.currentframe()
+    while frame is not None and is_library(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    variables = {} if frame is None else frame.f_globals | dict(frame.f_locals)
+    names = [f"`{name}`" for name, value in variables.items() if value is tensor]
+    return (
+        f"it uses {names[0] if names else 'a tensor'}, which comes from a global, a list, a dict, "
+        "NumPy or torch.Tensor(); make that a buffer of the module"
+    )
 
 
 def _tensors_in(values: Iterable[Any]) -> list[Tensor]:

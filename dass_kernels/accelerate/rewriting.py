@@ -7,10 +7,12 @@ from typing import Any
 from torch.fx import Node
 
 from dass_kernels.accelerate import graphs
-from dass_kernels.accelerate.attention import Region, fuse_regions
-from dass_kernels.accelerate.layers import Layer, find_layers, fuse_layers
+from dass_kernels.accelerate.absorbing import WholeAttention, whole_attention
+from dass_kernels.accelerate.attention import ATTENTION, Region, fuse_regions
+from dass_kernels.accelerate.layers import Layer, find_layers
 from dass_kernels.accelerate.parts import fuse_parts
 from dass_kernels.accelerate.recording import Recording
+from dass_kernels.accelerate.stacking import fuse_layers
 from dass_kernels.guards.refusals import Refusal
 
 
@@ -26,6 +28,16 @@ class Program:
     stacked: set[str] = field(default_factory=set)
     refused: dict[str, Refusal] = field(default_factory=dict)
     regions: list[Region] = field(default_factory=list)
+    # Set if the module is ASFormer's attention and nothing else.
+    attention: WholeAttention | None = None
+    # The children whose work the steps have taken over, the tensors whose values the kernels
+    # assume, and the indices of the mask arguments, which get no gradient.
+    absorbed: set[str] = field(default_factory=set)
+    constants: list[str] = field(default_factory=list)
+    masks: set[int] = field(default_factory=set)
+    one_video: bool = False
+    # Each layer's number of channels.
+    widths: dict[str, int] = field(default_factory=dict)
     # The largest dilation that no child's probe has covered.
     reach: int = 0
     min_frames: int = 0
@@ -51,9 +63,19 @@ def rewrite(
     alone = len(layers) + len(program.refused) + len(program.regions) == 1
     for region in program.regions:
         program.fused["" if alone else region.softmax.name] = region.kind
+        program.constants += region.constants
+        program.masks.update(region.masks)
+    if [region.kind for region in program.regions] == [ATTENTION]:
+        program.attention = whole_attention(graph, program.constants)
     names = {layer.sum: _name(layer, layers, alone) for layer in layers}
     for layer in layers:
         program.fused[names[layer.sum]] = layer.kind
+        program.widths[names[layer.sum]] = graphs.shape(layer.x)[1]
+        program.absorbed |= {_scope(node) for node in layer.nodes if graphs.kind(node) == "module"}
+        if child := layer.attention:
+            program.constants += child.paths(child.whole.constants)
+            program.masks.update([child.mask.meta["argument"]] if child.mask else [])
+            program.one_video |= child.one_video
         program.min_frames = max(program.min_frames, layer.min_frames)
         if names[layer.sum] not in fused_children:
             program.reach = max(program.reach, *layer.dilations)
@@ -62,15 +84,16 @@ def rewrite(
     if not program.regions and recording.branches_on_length:
         raise Refusal("its Python code depends on the number of frames")
 
-    runs = fuse_layers(layers)
+    runs, ends = fuse_layers(layers)
     program.stacked = {names[layer.sum] for run in runs if len(run) > 1 for layer in run}
     graphs.prune(graph)
     replaced = {region.softmax for region in program.regions}
     replaced |= {convolution.node for layer in layers for convolution in layer.convolutions}
     if replaced & set(graph.nodes):
         raise Refusal("a value from inside a layer is also used outside it")
-    parts = fuse_parts(graph, with_dilated=attends)
-    program.is_only_layers = not (parts or called or program.regions)
+    parts = ends + fuse_parts(graph, with_dilated=attends)
+    calls_children = any(graphs.kind(node) == "module" for node in graph.nodes)
+    program.is_only_layers = not (parts or calls_children or program.regions)
     if parts or program.stacked or program.fused.keys() - set(fused_children):
         program.run, program.paths = graphs.compiled(graph)
     return program

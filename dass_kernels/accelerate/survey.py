@@ -1,5 +1,6 @@
 """Walks a model from its leaves up, and probes each module that could get faster."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -9,6 +10,7 @@ from torch import nn
 
 from dass_kernels.accelerate import calls
 from dass_kernels.accelerate.attention import ATTENTION
+from dass_kernels.accelerate.errors import forward_line, located, reason_of
 from dass_kernels.accelerate.layers import Unfinished
 from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.probing import DoesNotRun, Prober
@@ -21,7 +23,7 @@ from dass_kernels.guards.modules import (
     is_hosts_own,
 )
 from dass_kernels.guards.reads import Reads, reads_of
-from dass_kernels.guards.refusals import Refusal, first_line
+from dass_kernels.guards.refusals import Refusal
 from dass_kernels.torch_internals import is_hooked, own_tensors
 
 # A recording traces into these torch modules, and keeps any other as a call.
@@ -49,8 +51,11 @@ class Outcome:
     plans: list[Plan] = field(default_factory=list)
     # The reason for each refusal, by path from the module.
     refused: dict[str, str] = field(default_factory=dict)
-    # Why a module whose layers are fused is not fused as a whole.
-    note: str | None = None
+    # Why the module's probe failed, and whether its layers are fused even so.
+    failure: str | None = None
+    has_fused_layers: bool = False
+    # The calls that its code takes but that have no fused form, and why.
+    declined: list[tuple[calls.Call, str]] = field(default_factory=list)
     patched: type | None = None
 
 
@@ -93,10 +98,10 @@ class Survey:
         if roles & {Role.PART, Role.UNTRIED, Role.LAYERS, Role.ATTENTION}:
             return True
         # Most modules need no probe, because their code names none of the relevant torch functions.
-        own = self._reads_of(module).names
+        own = self.reads_of(module).names
         if Role.STAGE in roles:
             return "dropout" in own or any(type(child) is nn.Dropout for child in children)
-        names = own.union(*(self._reads_of(child).names for child in children))
+        names = own.union(*(self.reads_of(child).names for child in children))
         projects = sum(isinstance(child, nn.Conv1d) for child in children) >= 4
         unfolds = bool(names & {"unfold", "as_strided"})
         return "conv1d" in own or ("softmax" in names and (projects or unfolds))
@@ -104,7 +109,7 @@ class Survey:
     def _roles(self, module: nn.Module) -> set[Role]:
         return {self.outcomes[child].role for child in callees(module).values()}
 
-    def _reads_of(self, module: nn.Module) -> Reads:
+    def reads_of(self, module: nn.Module) -> Reads:
         key = (host_class(module), *{host_class(child) for child in callees(module).values()})
         if key not in self._reads:
             self._reads[key] = reads_of(module)
@@ -151,8 +156,12 @@ class Survey:
             module,
             {path: describe(child) for path, child, recorded in children if not recorded},
             [path for path, outcome in outcomes.items() if outcome.patched],
-            [path for path, outcome in outcomes.items() if outcome.role == Role.ATTENTION],
-            self._reads_of,
+            {
+                path: functools.partial(self._plans_for, child)
+                for path, child, _ in children
+                if outcomes[path].role == Role.ATTENTION
+            },
+            self.reads_of,
             self._structures,
         )
 
@@ -167,17 +176,15 @@ class Survey:
             if plans[0].program.run:
                 self._last_calls[host_class(module)] = [plan.call for plan in plans]
             outcome = self._outcome(module, plans)
+            outcome.declined = prober.declined
             self._known.setdefault(self._key(module), []).append(outcome)
             self._probers[id(outcome)] = prober
         except Exception as error:
             # Any error only means that the module keeps running the host's code.
-            reason = _reason(error)
-            if roles & {Role.LAYERS, Role.ATTENTION, Role.STAGE}:
-                outcome = Outcome(
-                    Role.OTHER, note=reason if roles & {Role.LAYERS, Role.ATTENTION} else None
-                )
-            elif Role.UNTRIED in roles:
-                outcome = Outcome(Role.OTHER)
+            reason = reason_of(error, module)
+            if roles & {Role.LAYERS, Role.ATTENTION, Role.STAGE, Role.UNTRIED}:
+                outcome = Outcome(Role.OTHER, failure=reason)
+                outcome.has_fused_layers = bool(roles & {Role.LAYERS, Role.ATTENTION})
             else:
                 role = Role.UNTRIED if isinstance(error, DoesNotRun) else Role.REFUSED
                 outcome = Outcome(role, refused={"": reason})
@@ -187,10 +194,10 @@ class Survey:
 
     def _outcome(self, module: nn.Module, plans: list[Plan]) -> Outcome:
         program = plans[0].program
-        refused = {path: str(refusal) for path, refusal in program.refused.items()}
+        refused = {path: reason_of(refusal, module) for path, refusal in program.refused.items()}
         for path, child, recorded in self._children(module):
             if not recorded and self.outcomes[child].role == Role.PART:
-                refused[path] = f"it has {describe(child)}"
+                refused[path] = located(f"it has {describe(child)}", forward_line(module))
         if program.run is None:
             if program.fused:
                 return Outcome(Role.LAYERS if program.is_only_layers else Role.OTHER, plans)
@@ -224,6 +231,10 @@ class Survey:
                 reason = self._add_plans(child, calls.observed(signature, values, frames), values)
                 self.bypassed[child] = reason and self.bypassed.get(child, reason)
 
+    def _plans_for(self, module: nn.Module, values: list[Any], frames: int) -> list[Plan]:
+        self._add_plans(module, calls.observed(calls.Signature.of(module), values, frames), values)
+        return [plan for plan in self.outcomes[module].plans if plan.takes(values)]
+
     def _add_plans(
         self, module: nn.Module, call: calls.Call | None, values: list[Any]
     ) -> str | None:
@@ -235,15 +246,10 @@ class Survey:
             prober = self._probers.get(id(outcome)) or self._prober(module)
             plans = prober.plans(call)
         except Exception as error:
-            return _reason(error)
+            return reason_of(error, module)
         self._plan_child_calls(module, prober)
         outcome.plans += [plan for plan in plans if plan.program.run]
-        reasons = plans[0].program.refused.values()
-        return None if plans[0].program.run else str(next(iter(reasons), "it has no layer"))
-
-
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, Refusal) else first_line(error)
+        return None if plans[0].program.run else prober.declined[-1][1]
 
 
 def _widths(module: nn.Module) -> list[int]:

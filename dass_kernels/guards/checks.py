@@ -1,5 +1,6 @@
 """The kinds of guard. Each writes code that checks one value, and names it if it has changed."""
 
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -85,12 +86,13 @@ def _has_values(value: Any, expected: Tensor) -> bool:
     return True
 
 
+_is_on_the_host = operator.attrgetter("is_cpu")
 _equal_on_a_device = WeakIdKeyDictionary()
 
 
 @constant_under_compile
 def _equal(value: Tensor, expected: Tensor) -> bool:
-    if value.is_cpu or value.is_inference():
+    if _is_on_the_host(value) or value.is_inference():
         return torch.equal(value.to(expected), expected)
     # Comparing waits for the device, so it is done once for each version of the tensor.
     version, other, equal = _equal_on_a_device.get(value, (None, None, False))

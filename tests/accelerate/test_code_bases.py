@@ -175,7 +175,7 @@ def test_asformer_under_either_window_mask(corrected, form):
     original, report = pair(model)
     assert (len(report.accelerated), report.refused) == (15, {})
     counts = calls(model, *masked(41, 1))
-    assert (counts["window_attention"], counts["softmax"]) == (15, 3)
+    assert (counts["attention_residual"], counts["softmax"]) == (15, 3)
     for frames in (2, 32, 75):
         assert_same(model, original, *masked(frames, 1))
     with pytest.raises(AssertionError):
@@ -205,7 +205,7 @@ def test_attention_that_mixes_videos_is_left_to_do_so_with_a_warning():
     model, args = a.ASFormer(corrected=True, asserts=False).eval(), masked(41, 2)
     original, report = pair(model)
     assert "mixes the videos" in str(report)
-    assert calls(model, *masked(41, 1))["window_attention"] == 6
+    assert calls(model, *masked(41, 1))["attention_residual"] == 6
     with pytest.warns(dk.AccelerateWarning, match="mixes the videos"):
         assert_same_now(model, original.eval(), *args)
 
@@ -214,7 +214,7 @@ def test_attention_that_keeps_videos_apart_is_fused_for_batches():
     model, args = a.ASFormer(cut="unfold", asserts=False), masked(41, 3)
     original, report = pair(model)
     assert not report.notes
-    assert calls(model, *args)["window_attention"] == 6
+    assert calls(model, *args)["attention_residual"] == 6
     assert_same(model, original, *args)
 
 

@@ -78,7 +78,7 @@ NEAR_MISSES = {
     ),
     "skipped by Python": (lambda s, x: x if random.random() < 1e-9 else x + s.branch(x), "random"),
     "skipped by NumPy": (lambda s, x: x if np.random.rand() < 1e-9 else x + s.branch(x), "random"),
-    "branch on a value": (lambda s, x: x if x.max() > 99 else x + s.branch(x), "reads a tensor"),
+    "branch on a value": (lambda s, x: x if x.max() > 99 else x + s.branch(x), "branches on a"),
     "stored features": (keeps_features, "state"),
     "chunks": (in_chunks, "fixed length"),
     "split": (lambda s, x: torch.cat([p + s.branch(p) for p in x.split(500, 2)], 2), "splits"),

@@ -44,7 +44,7 @@ def host(request):
 
 def is_fused(model, args):
     counts = calls(model, *args)
-    return counts["dilated_stack"] + counts["window_attention"] > 0
+    return counts["dilated_stack"] + counts["attention_residual"] > 0
 
 
 def test_objects_keys_and_generators_stay_as_they_were(host):
@@ -303,18 +303,11 @@ def test_a_host_that_names_a_gpu_is_probed_without_one():
     assert list(dk.accelerate(Moved(1, 8)).accelerated) == [""]
 
 
-def test_the_report_is_a_short_table():
-    model = c.MSTCN(stages=4, depth=10)
-    model.stages[3].layers[9].wide.padding_mode = "circular"
-    assert str(dk.accelerate(model)).splitlines() == [
-        "Fused 39 layers, refused 1.",
-        "",
-        "Fused              Count  As                       Backend",
-        "stages.*.layers.*  39     residual layer, stacked  cpu",
-        "",
-        "Refused            Count  Why",
-        "stages.3.layers.9  1      it has circular padding, and not zeros",
-    ]
+def test_scripting_names_the_way_round():
+    model = nn.Sequential(nn.Identity(), c.Masked(1, 8))
+    dk.accelerate(model)
+    with pytest.raises(RuntimeError, match=r"cannot compile Masked.*undo\(\)"):
+        torch.jit.script(model)
 
 
 def test_fusing_nothing_warns(monkeypatch):
