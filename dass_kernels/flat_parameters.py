@@ -37,11 +37,10 @@ def unflatten(parameters: Sequence[Tensor], channels: int, depth: int) -> list[T
 
 def sizes_of(parameters: Sequence[Tensor | None]) -> list[int]:
     """The number of elements of each tensor. A bias that is None gets its weight's out channels."""
-    counts, outs = [], 0
-    for parameter in parameters:
-        counts.append(outs if parameter is None else parameter.numel())
-        outs = 0 if parameter is None else parameter.shape[0]
-    return counts
+    return [
+        parameter.numel() if parameter is not None else len(parameters[index - 1])  # type: ignore[arg-type]
+        for index, parameter in enumerate(parameters)
+    ]
 
 
 def flatten(parameters: Sequence[Tensor | None]) -> Tensor:

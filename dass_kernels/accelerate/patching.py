@@ -19,7 +19,7 @@ from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.survey import Outcome, Survey
 from dass_kernels.accelerate.tallies import TALLIES, Tally, Watch, why_not_taken
 from dass_kernels.guards.modules import host_class
-from dass_kernels.torch_internals import REPLICATE, are_func_transforms_active, has_global_hooks
+from dass_kernels.torch_internals import REPLICATE, has_global_hooks, is_transformed
 
 MIXES_VIDEOS = (
     "its attention mixes the videos of a batch: it orders queries by video and keys by block. "
@@ -87,10 +87,8 @@ def _choose(module: nn.Module, outcome: Outcome, values: list[Any] | None) -> An
     if values is None or not isinstance(values[0], torch.Tensor):
         return "its arguments do not fit its signature"
     # Ask this first, so that an export sees no size checks.
-    if dispatch.select(values[0]) == "reference":
+    if dispatch.select(values[0]) == "reference" or is_transformed():
         return _why_no_kernels(values[0])
-    if are_func_transforms_active():
-        return "it ran under a torch.func transform"
     if has_global_hooks():
         return "a global module hook is registered"
     reasons = []
@@ -108,6 +106,8 @@ def _choose(module: nn.Module, outcome: Outcome, values: list[Any] | None) -> An
 
 
 def _why_no_kernels(x: torch.Tensor) -> str:
+    if is_transformed():
+        return "it ran under a torch.func transform"
     if torch.compiler.is_compiling() or dispatch.requested():
         return 'it ran under dk.backend("reference")'
     choice = dispatch.explain(x.device, x.dtype)

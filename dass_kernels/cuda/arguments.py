@@ -24,6 +24,10 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def addresses(tensors: Sequence[Tensor | None]) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
 def view(tensor: Tensor | None) -> tuple[int, ...]:
     if tensor is None:
         return (0,) * 6
@@ -54,6 +58,9 @@ def dropout(rate: float, seed: Tensor | None, index: int = 0) -> tuple[int, int,
 
 def dense_float32(parameters: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     """The parameters themselves if all are contiguous float32, and otherwise one flat copy."""
-    if all(p is None or (p.dtype == torch.float32 and p.is_contiguous()) for p in parameters):
-        return parameters
-    return [flat_parameters.flatten(parameters).float()]
+    for parameter in parameters:
+        if parameter is not None and not (
+            parameter.dtype is torch.float32 and parameter.is_contiguous()
+        ):
+            return [flat_parameters.flatten(parameters).float()]
+    return parameters

@@ -5,6 +5,7 @@ from dass_kernels import cuda, layout
 from dass_kernels.arguments import Taps
 from dass_kernels.cuda.arguments import (
     address,
+    addresses,
     batch,
     dense_float32,
     dropout,
@@ -33,7 +34,7 @@ def forward(
         x, parameters = convolution_input(x, dtype), dense_float32([weight, bias])
         cuda.native().convolution(
             queue(x), batch(x, lengths), products(dtype, x), view(x), view(y),
-            list(map(address, parameters)), Taps.of(weight.shape[2], dilation, causal, spread),
+            addresses(parameters), Taps.of(weight.shape[2], dilation, causal, spread),
             dropout(rate, seed), view(None), 0,
         )  # fmt: skip
     return y
@@ -63,7 +64,7 @@ def backward(
     if x.numel() > 0:
         cuda.native().convolution(
             queue(x), batch(x, lengths), products(dtype, x), view(grad_x), view(grad_y),
-            list(map(address, parameters)), Taps.of(weight.shape[2], dilation, causal, spread),
+            addresses(parameters), Taps.of(weight.shape[2], dilation, causal, spread),
             dropout(rate, seed), view(source), address(flat),
         )  # fmt: skip
     elif flat is not None:

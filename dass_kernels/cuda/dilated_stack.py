@@ -7,6 +7,7 @@ from dass_kernels import cuda, flat_parameters, layout
 from dass_kernels.arguments import Taps
 from dass_kernels.cuda.arguments import (
     address,
+    addresses,
     batch,
     dense_float32,
     dropout,
@@ -78,6 +79,6 @@ def _call(
     dense = dense_float32(parameters)
     cuda.native().stack(
         queue(x), batch(x, lengths), products(dtype, x), view(x), view(y),
-        list(map(address, dense)), dilations, taps, dropout(rate, seed), address(mask),
+        addresses(dense), dilations, taps, dropout(rate, seed), address(mask),
         address(saved), address(grads),
     )  # fmt: skip

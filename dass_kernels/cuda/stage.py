@@ -10,6 +10,7 @@ from dass_kernels.arguments import Taps
 from dass_kernels.cuda.arguments import (
     PRECISIONS,
     address,
+    addresses,
     batch,
     dense_float32,
     dropout,
@@ -76,7 +77,7 @@ def _call(
     table = None if positions is None else positions.expand(x.shape[0], -1, -1)
     cuda.native().stage(
         queue(x), batch(x, lengths), PRECISIONS[Precision(dtype, tf32=dtype == torch.float32)],
-        view(x), view(y), list(map(address, dense)), stage.channels,
+        view(x), view(y), addresses(dense), stage.channels,
         stage.has_softmax, stage.has_entry, stage.is_dual, stage.has_classifier,
         stage.dilations, Taps.of(stage.kernel_size, 1, stage.causal),
         dropout(stage.rate, seeds), address(mask),

@@ -44,6 +44,8 @@ def checked_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
         raise ValueError(f"mask must be ({videos}, rows, {frames}), not {tuple(mask.shape)}")
     if mask.requires_grad:
         raise ValueError("mask gets no gradient, so it must not require one")
+    if mask.shape == (videos, 1, frames) and mask.dtype == x.dtype and mask.device == x.device:
+        return mask
     # A mask made in NumPy is float64, and must not promote a float32 model's result.
     dtype = x.dtype if mask.dtype == torch.float64 else mask.dtype
     return mask[:, :1].to(x.device, dtype).expand(videos, 1, frames)
