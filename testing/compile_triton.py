@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -23,6 +24,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 import dass_kernels as dk
 from dass.models import asformer, build
+from dass_kernels.triton.repeated import Repeated
 from testing import emulation, tensors
 from testing.targets import tf32
 
@@ -46,7 +48,7 @@ def model_steps(stored, frames):
     layers = partial(asformer.attention_layers, mask=None if stored == torch.float32 else x)
     for model, own in (
         (build("dass", 2048, 19, n_stages=1, n_layers=2, first_dilation=1), x),
-        (build("asformer", 64, 19, n_stages=1, n_layers=2), x[:, :64].mT.contiguous().mT),
+        (build("asformer", 64, 19, n_stages=1, n_layers=4), x[:, :64].mT.contiguous().mT),
     ):
         with mock.patch.object(asformer, "attention_layers", layers):
             model.loss(model.to(stored)(own, lengths), labels).backward()
@@ -97,6 +99,29 @@ def describe(kernel, card):
     }
 
 
+@contextmanager
+def checked_repeats():
+    """Each repeated launch must give the launcher what an ordinary launch gives it."""
+    launches, direct, repeat = [], set(), Repeated.__call__
+
+    def record(kernel, x, y, z, stream, function, packed, metadata, enter, leave, *arguments):
+        values = [u.data_ptr() if torch.is_tensor(u) else u for u in arguments]
+        launches[:] = [*launches[-1:], (kernel.hash, x, y, z, stream, values)]
+        if not any(map(torch.is_tensor, arguments)):
+            direct.add(kernel.name)
+
+    def both_ways(self, *numbers):
+        launches.clear()
+        repeat(self, *numbers)
+        self.kernel[self.grid](*numbers, *self.shared, **self.options)
+        repeated, ordinary = launches
+        assert repeated == ordinary, (self.kernel, repeated, ordinary)
+
+    with emulation.triton_launcher(record), mock.patch.object(Repeated, "__call__", both_ways):
+        yield
+    assert len(direct) == 8, direct
+
+
 def main(capabilities, *precisions):
     cards = [int(card) for card in capabilities.split(",")]
     triton.runtime.driver.set_active(emulation.triton_driver(cards[0]))
@@ -104,8 +129,8 @@ def main(capabilities, *precisions):
         CUDABackend.make_cubin = lambda *_: b""
     launch, kernels = triton.JITFunction.run, {}
 
-    def compile_only(self, *args, warmup, **kwargs):
-        kernel = launch(self, *args, warmup=True, **kwargs)
+    def describe_new(self, *args, **kwargs):
+        kernel = launch(self, *args, **kwargs)
         if kernel.hash not in kernels:
             kernels[kernel.hash] = kernel
             sizes = {key: value for key, value in kwargs.items() if key.isupper()}
@@ -116,9 +141,11 @@ def main(capabilities, *precisions):
                         | {"precision": name, "options": sizes, "has_input": args[0] is not None}
                     )
                 )
+        return kernel
 
     with (
-        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(triton.JITFunction, "run", describe_new),
+        checked_repeats(),
         mock.patch.object(dk.triton, "why_missing", lambda device: None),
         emulation.unchecked(),
         dk.backend("triton"),

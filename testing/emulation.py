@@ -216,6 +216,13 @@ def triton_driver(capability):
     )
 
 
+def triton_launcher(launch):
+    """Calls `launch(kernel, *arguments)` in place of the launcher that Triton builds for a card."""
+    from triton.compiler import CompiledKernel
+
+    return mock.patch.multiple(CompiledKernel, _init_handles=lambda kernel: None, run=launch)
+
+
 @contextmanager
 def stubbed_launches():
     """Ops on CPU tensors do all their host's work for a GPU, and no kernel runs.
@@ -225,12 +232,10 @@ def stubbed_launches():
     import triton
     from triton.runtime.interpreter import InterpretedFunction
 
-    counts, find, state = Counter(), triton.JITFunction.run, cuda_state()
+    counts, state = Counter(), cuda_state()
 
-    def count(self, *args, warmup, **kwargs):
-        counts[self.__name__] += 1
-        if isinstance(self, triton.JITFunction):
-            find(self, *args, warmup=True, **kwargs)
+    def count(kernel, *args, **kwargs):
+        counts[kernel.__name__ if isinstance(kernel, InterpretedFunction) else kernel.name] += 1
 
     state.skips_kernels = True
     try:
@@ -240,7 +245,7 @@ def stubbed_launches():
             unchecked(),
             mock.patch("dass_kernels.triton.why_missing", lambda device: None),
             mock.patch.object(triton.runtime.driver, "_active", triton_driver(90)),
-            mock.patch.object(triton.JITFunction, "run", count),
+            triton_launcher(count),
             mock.patch.object(InterpretedFunction, "run", count),
         ):
             yield counts

@@ -42,13 +42,13 @@ def four_planes(
 
 @triton.jit(do_not_specialize=(*RUN_TIME, "slot", "rows"))
 def attend_layer(
-    narrow: tl.tensor,
-    log_sums: tl.tensor,
     slot: int,
     block: int,
     before: int,
     after: int,
     kind: int,
+    narrow: tl.tensor,
+    log_sums: tl.tensor,
     lengths: tl.tensor,
     biases: tl.tensor,
     frames: int,
@@ -67,16 +67,16 @@ def attend_layer(
 
 @triton.jit(do_not_specialize=(*RUN_TIME, "slot", "rows"))
 def attend_layer_backward(
-    narrow: tl.tensor,
-    narrow_grads: tl.tensor,
-    passing: tl.tensor,
-    log_sums: tl.tensor,
-    means: tl.tensor,
     slot: int,
     block: int,
     before: int,
     after: int,
     kind: int,
+    narrow: tl.tensor,
+    narrow_grads: tl.tensor,
+    passing: tl.tensor,
+    log_sums: tl.tensor,
+    means: tl.tensor,
     lengths: tl.tensor,
     biases: tl.tensor,
     frames: int,

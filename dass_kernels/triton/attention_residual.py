@@ -103,6 +103,12 @@ def load_pair(
 
 
 @triton.jit
+def dilated_of(weights: tl.tensor, layer: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """One layer's part of what `packed_layers` returns."""
+    return weights + layer * ((3 * C * C + 7) // 8 * 8)
+
+
+@triton.jit
 def norm_of(
     norms: tl.tensor, slot: tl.tensor, frames: tl.tensor, BLOCK_C: tl.constexpr
 ) -> tl.tensor:
@@ -112,13 +118,13 @@ def norm_of(
 
 @triton.jit(do_not_specialize=LAYER_RUN_TIME)
 def gate(
+    layer: int,
+    slot: int,
+    step: int,
     wide: tl.tensor,
     weights: tl.tensor,
     parameters: tl.tensor,
     tile_sums: tl.tensor,
-    layer: int,
-    slot: int,
-    step: int,
     lengths: tl.tensor,
     frames: int,
     rows: tl.int64,
@@ -131,7 +137,7 @@ def gate(
     video, t, length = locate(lengths, frames)
     c, bias = tl.arange(0, BLOCK_C), parameters + layer * SIZE + 3 * C * C
     x, gated, _ = wide_planes(wide, slot, rows, C)
-    weights += layer * ((3 * C * C + 7) // 8 * 8)
+    weights = dilated_of(weights, layer, C)
     sums = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
     # The added zero hides the count from LLVM, which would unroll the loop until it spills.
     for tap in range(loop_bound(3 + tl.minimum(frames, 0))):
@@ -150,9 +156,9 @@ def gate(
 
 @triton.jit(do_not_specialize=LAYER_RUN_TIME)
 def add_tiles(
+    slot: int,
     tile_sums: tl.tensor,
     result: tl.tensor,
-    slot: int,
     lengths: tl.tensor,
     frames: int,
     BACKWARD: tl.constexpr,
@@ -184,14 +190,14 @@ def add_tiles(
 
 @triton.jit(do_not_specialize=LAYER_RUN_TIME)
 def project(
+    layer: int,
+    slot: int,
     wide: tl.tensor,
     narrow: tl.tensor,
     norms: tl.tensor,
     memory: tl.tensor,
     parameters: tl.tensor,
     biases: tl.tensor,
-    layer: int,
-    slot: int,
     lengths: tl.tensor,
     frame_mask: tl.tensor,
     frames: int,
@@ -229,13 +235,13 @@ def project(
 
 @triton.jit(do_not_specialize=LAYER_RUN_TIME)
 def finish(
+    layer: int,
+    slot: int,
+    y_plane: int,
     wide: tl.tensor,
     narrow: tl.tensor,
     parameters: tl.tensor,
     y: tl.tensor,
-    y_plane: int,
-    layer: int,
-    slot: int,
     SAVE: tl.constexpr,
     alpha: float,
     seeds: tl.tensor,

@@ -6,6 +6,7 @@ import triton.language as tl
 from dass_kernels.triton.attention_planes import four_planes, plane
 from dass_kernels.triton.attention_residual import (
     LAYER_RUN_TIME,
+    dilated_of,
     dropped,
     load_pair,
     masked,
@@ -50,7 +51,7 @@ def _gate_backward(
     if wide is not None:
         gated, norm = plane(wide, 3 * layer + 1, rows, C), norm_of(norms, layer, frames, c.shape[0])
         hidden_grad = plane(wide_grads, 4 * layer, rows, C)
-        weights += layer * ((3 * C * C + 7) // 8 * 8)
+        weights = dilated_of(weights, layer, C)
         # Take half the channels at a time, in a rolled loop, to avoid spilling registers.
         HALVES: tl.constexpr = 2 if c.shape[0] > 32 else 1
         for index in tl.range(loop_bound(3 * HALVES + tl.minimum(frames, 0)), num_stages=2):
@@ -73,6 +74,8 @@ def _gate_backward(
 
 @triton.jit(do_not_specialize=LAYER_RUN_TIME)
 def finish_backward(
+    layer: int,
+    step: int,
     upstream: tl.tensor,
     grad: tl.tensor,
     wide_grads: tl.tensor,
@@ -82,14 +85,12 @@ def finish_backward(
     norm_grad: tl.tensor,
     weights: tl.tensor,
     dilations: tl.tensor,
-    step: int,
     narrow: tl.tensor,
     narrow_grads: tl.tensor,
     passing: tl.tensor,
     parameters: tl.tensor,
     mixed_grad: tl.tensor,
     means: tl.tensor,
-    layer: int,
     alpha: float,
     seeds: tl.tensor,
     threshold: int,
@@ -141,6 +142,7 @@ def finish_backward(
 
 @triton.jit(do_not_specialize=LAYER_RUN_TIME)
 def project_backward(
+    layer: int,
     wide: tl.tensor,
     wide_grads: tl.tensor,
     narrow_grads: tl.tensor,
@@ -151,7 +153,6 @@ def project_backward(
     gated_grad: tl.tensor,
     memory_grad: tl.tensor,
     tile_sums: tl.tensor,
-    layer: int,
     lengths: tl.tensor,
     frame_mask: tl.tensor,
     frames: int,

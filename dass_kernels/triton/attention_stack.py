@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dass_kernels import flat_parameters, layout
+from dass_kernels import layout
 from dass_kernels.arguments import Taps
 from dass_kernels.gpu.arguments import Dropout, Precision, plane_size
+from dass_kernels.torch_internals import flatten_tensors
 from dass_kernels.triton import empty_attention_stack, window_attention
 from dass_kernels.triton.arguments import (
     LAUNCH,
@@ -28,9 +29,8 @@ from dass_kernels.triton.arguments import (
 from dass_kernels.triton.attention_planes import attend_layer, attend_layer_backward
 from dass_kernels.triton.attention_residual import SUMMED_CHANNELS, add_tiles, finish, gate, project
 from dass_kernels.triton.attention_residual_backward import finish_backward, project_backward
+from dass_kernels.triton.repeated import Repeated
 from dass_kernels.triton.weight_grads import Sources, weight_grads
-
-_ATTENTION_LAUNCH = LAUNCH | {"num_stages": 2}
 
 
 class _Stack:
@@ -47,14 +47,13 @@ class _Stack:
         depth: int,
         dtype: torch.dtype,
     ) -> None:
-        flat, (videos, width, frames), rows = saved[0], x.shape, plane_size(x, 1)
+        flat, (_, width, frames), rows = saved[0], x.shape, plane_size(x, 1)
         self.shape, self.rows, self.layers = x.shape, rows, flat.view(depth, -1)
         self.precision, self.columns = Precision.of(dtype, x.device), block(width)
-        self.biases = None if frame_mask is None else saved[-1]
-        self.tiles = (count_tiles(x),)
-        self.channel_groups = (videos, self.columns // SUMMED_CHANNELS.value)
+        self.lengths, self.biases = lengths, None if frame_mask is None else saved[-1]
+        self.tiles = (count_tiles(x), 1, 1)
         self.attention_tiles = count_tiles(x, window_attention.BLOCK_T.value)
-        self.tile_sums = flat.new_empty((*self.tiles, 2, self.columns))
+        self.tile_sums = flat.new_empty((self.tiles[0], 2, self.columns))
         size, products = self.layers.shape[1], on_tensor_cores(self.precision)
         self.for_gate = (lengths, frames, rows, width, size, self.columns, products)
         self.for_layer = (
@@ -66,8 +65,18 @@ class _Stack:
             on_tensor_cores(Precision.of_matmul(dtype)),
         )  # fmt: skip
 
-    def attention_grid(self, channels: int, roles: int = 1) -> tuple[int, int, int]:
-        return self.attention_tiles, ceil_div(channels, window_attention.BLOCK_N.value), roles
+    def on_tiles(self, kernel: Any, *own: Any) -> Repeated:
+        return Repeated(kernel, self.tiles, *own, *self.for_layer, **LAUNCH)
+
+    def attention(self, kernel: Any, channels: int, roles: int, *own: Any) -> Repeated:
+        grid = self.attention_tiles, ceil_div(channels, window_attention.BLOCK_N.value), roles
+        return Repeated(kernel, grid, *own, *self.for_attention, num_stages=2, **LAUNCH)
+
+    def sums_into(self, result: Tensor, backward: bool) -> Repeated:
+        videos, _, frames = self.shape
+        grid = videos, self.columns // SUMMED_CHANNELS.value, 1
+        shared = (self.tile_sums, result, self.lengths, frames, backward, self.columns)
+        return Repeated(add_tiles, grid, *shared, **LAUNCH)
 
     def dilated_weights(self, transposed: bool) -> Tensor:
         width = self.shape[1]
@@ -101,7 +110,7 @@ def forward(
 ) -> list[Tensor]:
     keys, values, depth = parameters[2].shape[0], parameters[6].shape[0], len(dilations)
     saved = [
-        flat_parameters.flatten(parameters).float(),
+        flatten_tensors(parameters).float(),
         *empty_attention_stack(
             x, keys, values, depth if save else 1, dtype, frame_mask is not None
         ),
@@ -109,26 +118,28 @@ def forward(
     flat, wide, narrow, log_sums, norms, _ = saved
     stack = _Stack(x, saved, keys, values, lengths, frame_mask, depth, dtype)
     y, memory = layout.empty(x, True), None if memory is None else arranged(memory, True)
-    weights, tile_sums = stack.dilated_weights(transposed=False), stack.tile_sums
-    for_sums = (lengths, x.shape[2], False, stack.columns)
-    for_finish = (save, alpha, *_dropout(rate, seeds), *stack.for_layer)
-    attention_grid = stack.attention_grid(values)
+    of_gate = (wide, stack.dilated_weights(transposed=False), flat, stack.tile_sums)
+    run_gate = Repeated(gate, stack.tiles, *of_gate, *stack.for_gate, **LAUNCH)
+    run_sums = stack.sums_into(norms, backward=False)
+    run_project = stack.on_tiles(project, wide, narrow, norms, memory, flat, stack.biases)
+    run_attention = stack.attention(attend_layer, values, 1, narrow, log_sums)
+    options = (save, alpha, *_dropout(rate, seeds))
+    finish_inner, finish_last = (
+        stack.on_tiles(finish, wide, narrow, flat, target, *options) for target in (wide, y)
+    )
     stack.plane(wide, 0, x.shape[1]).copy_(x)
     for n, step in enumerate(dilations):
         slot = n * save
-        gate[stack.tiles](wide, weights, flat, tile_sums, n, slot, step, *stack.for_gate, **LAUNCH)
-        add_tiles[stack.channel_groups](tile_sums, norms, slot, *for_sums, **LAUNCH)
-        project[stack.tiles](
-            wide, narrow, norms, memory, flat, stack.biases, n, slot, *stack.for_layer, **LAUNCH
-        )
-        attend_layer[attention_grid](
-            narrow, log_sums, slot, *windows[4 * n : 4 * n + 4], *stack.for_attention,
-            **_ATTENTION_LAUNCH,
-        )  # fmt: skip
-        # A layer reads other programs' frames of its input only in its first launch. So if nothing
-        # is saved, its last launch may overwrite that input.
-        target = (y, 0) if n == depth - 1 else (wide, 3 * (n + 1) * save)
-        finish[stack.tiles](wide, narrow, flat, *target, n, slot, *for_finish, **LAUNCH)
+        run_gate(n, slot, step)
+        run_sums(slot)
+        run_project(n, slot)
+        run_attention(slot, *windows[4 * n : 4 * n + 4])
+        if n < depth - 1:
+            # A layer reads other programs' frames of its input only in its first launch. So if
+            # nothing is saved, its last launch may overwrite that input.
+            finish_inner(n, slot, 3 * (n + 1) * save)
+        else:
+            finish_last(n, slot, 0)
     return [y, *saved]
 
 
@@ -150,8 +161,7 @@ def backward(
     saved, depth = [tensor.contiguous() for tensor in saved], len(dilations)
     flat, wide, narrow, log_sums, norms, _ = saved
     stack = _Stack(grad_y, saved, keys, values, lengths, frame_mask, depth, dtype)
-    weights, tile_sums = stack.dilated_weights(transposed=True), stack.tile_sums
-    _, width, frames = grad_y.shape
+    weights, width = stack.dilated_weights(transposed=True), grad_y.shape[1]
 
     # The convolutions' inputs and output gradients are kept until `weight_grads` runs.
     wide_grads = narrow.new_empty((4 * depth, wide.shape[1]))
@@ -166,30 +176,32 @@ def backward(
 
     of_gate = (wide, gated_grad, norms, norm_grad, weights, table)
     of_finish = (narrow, narrow_grads, passing, flat, mixed_grad, means)
-    for_finish = (alpha, *_dropout(rate, seeds), *stack.for_layer)
-    attention_grid = stack.attention_grid(max(keys, values), roles=2)
-    upstream = arranged(grad_y, True)
-    above: tuple[Any, ...] = (*[None] * len(of_gate), 0)
-    for n in reversed(range(depth)):
-        finish_backward[stack.tiles](
-            upstream, grad, wide_grads, *above, *of_finish, n, *for_finish, **LAUNCH
-        )
-        attend_layer_backward[attention_grid](
-            narrow, narrow_grads, passing, log_sums, means, n, *windows[4 * n : 4 * n + 4],
-            *stack.for_attention, **_ATTENTION_LAUNCH,
-        )  # fmt: skip
-        project_backward[stack.tiles](
-            wide, wide_grads, narrow_grads, passing, norms, flat, mixed_grad, gated_grad,
-            memory_grad, tile_sums, n, *stack.for_layer, **LAUNCH,
-        )  # fmt: skip
-        add_tiles[stack.channel_groups](
-            tile_sums, norm_grad, 0, lengths, frames, True, stack.columns, **LAUNCH
-        )
-        upstream, above = grad, (*of_gate, dilations[n])
-    finish_backward[stack.tiles](
-        grad, grad_x, wide_grads, *above, *[None] * len(of_finish), -1, alpha, *_dropout(0, None),
-        *stack.for_layer, **LAUNCH,
+    no_gate, no_finish = [None] * len(of_gate), [None] * len(of_finish)
+    finishing = (*of_finish, alpha, *_dropout(rate, seeds))
+    finish_last = stack.on_tiles(
+        finish_backward, arranged(grad_y, True), grad, wide_grads, *no_gate, *finishing
+    )
+    finish_inner = stack.on_tiles(finish_backward, grad, grad, wide_grads, *of_gate, *finishing)
+    gate_first = stack.on_tiles(
+        finish_backward, grad, grad_x, wide_grads, *of_gate, *no_finish, alpha, *_dropout(0, None)
+    )
+    run_attention = stack.attention(
+        attend_layer_backward, max(keys, values), 2, narrow, narrow_grads, passing, log_sums, means
+    )
+    run_project = stack.on_tiles(
+        project_backward, wide, wide_grads, narrow_grads, passing, norms, flat, mixed_grad,
+        gated_grad, memory_grad, stack.tile_sums,
     )  # fmt: skip
+    run_sums = stack.sums_into(norm_grad, backward=True)
+    for n in reversed(range(depth)):
+        if n < depth - 1:
+            finish_inner(n, dilations[n + 1])
+        else:
+            finish_last(n, 0)
+        run_attention(n, *windows[4 * n : 4 * n + 4])
+        run_project(n)
+        run_sums(0)
+    gate_first(-1, dilations[0])
 
     def planes(buffer: Tensor, *widths: int) -> list[tuple[Tensor, int]]:
         """The first layer's planes, each with the stride to the next layer's."""
