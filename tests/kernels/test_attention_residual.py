@@ -44,9 +44,9 @@ def layer(block=4, **options):
 
 
 def uneven_mask(videos, frames):
-    """Holes, fractions and a hole wider than a window. Only its first row may count."""
+    """Holes, one wider than a window, and values below and above 1. Only one row may count."""
     mask = torch.randint(5, (videos, 2, frames)).clamp(max=3) / 4
-    mask[mask == 0.75], mask[0, 0, 10:28] = 1, 0
+    mask[mask == 0.75], mask[0, 0, 10:28], mask[:, 0, 5] = 1, 0, 1.5
     return mask
 
 

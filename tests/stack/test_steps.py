@@ -89,7 +89,7 @@ def test_a_dass_step_on_a_gpu_never_waits_and_has_few_launches(dtype):
 
 
 @pytest.mark.without_gpu
-@pytest.mark.parametrize(("name", "most"), [("mstcn2", 135), ("asformer", 500)])
+@pytest.mark.parametrize(("name", "most"), [("mstcn2", 135), ("asformer", 480)])
 def test_the_other_models_steps_have_few_launches(name, most):
     counts = launches.Counts(name)
     assert not any(counts.torch[name] for name in launches.WAITS)
