@@ -167,7 +167,7 @@ class _Layers:
         """The dilated weights by layer, and then the 1×1's."""
         shape, dtype = (self.width, self.width, -1), self.precision.dtype
         return [
-            packed_layers(part.unflatten(1, shape), dtype, transposed).unbind()
+            list(packed_layers(part.unflatten(1, shape), dtype, transposed).unbind())
             for part in self.parts[::2]
         ]
 
