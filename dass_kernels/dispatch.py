@@ -1,6 +1,7 @@
 """Chooses the backend for each call of an op, and explains the choice."""
 
 import dataclasses
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from dass_kernels import cpu, cuda, triton
 from dass_kernels.gpu import first_use
 from dass_kernels.gpu.arguments import TILE, Precision, tf32_switches
 from dass_kernels.gpu.variant import Variant
-from dass_kernels.torch_internals import constant_under_compile
+from dass_kernels.torch_internals import constant_under_compile, is_transformed
 
 # Each backend has `OPS` (the names of its ops), a module for each op, and `why_missing(device)`.
 # The GPU backends also have `why_unsupported(variant, device)`.
@@ -31,6 +32,9 @@ _FALLBACK_NAMES = {
     COMPOSED: "its general kernels",
 }
 
+# The open `backend` blocks of all threads, oldest first, and the backend of the newest.
+_blocks: dict[object, str] = {}
+_blocks_lock = threading.Lock()
 _requested: str | None = None
 _warned: set[str] = set()
 # The GPU choices so far, keyed by the requested backend, device, variant and TF32 switches.
@@ -67,6 +71,7 @@ def backend(name: str) -> Iterator[None]:
     """A context manager that runs every op on one backend, in all threads of the process.
 
     Inside it, an op that cannot run on that backend raises `BackendError` and does not fall back.
+    While several blocks are open, in any threads, the one that was entered last decides.
 
     Args:
         name: "cpu", "cuda", "triton" or "reference".
@@ -74,11 +79,28 @@ def backend(name: str) -> Iterator[None]:
     global _requested
     if name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}")
-    previous, _requested = _requested, name
+    if torch.compiler.is_dynamo_compiling():
+        # torch.compile cannot trace a lock, and the blocks that it traces nest.
+        previous, _requested = _requested, name
+        try:
+            yield
+        finally:
+            _requested = previous
+        return
+    block = object()
     try:
+        with _blocks_lock:
+            _blocks[block] = _requested = name
         yield
     finally:
-        _requested = previous
+        with _blocks_lock:
+            _blocks.pop(block, None)
+            _requested = next(reversed(_blocks.values()), None)
+
+
+def requested() -> str | None:
+    """The backend that a `backend` block forces, or None."""
+    return _requested
 
 
 def explain(device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> Choice:
@@ -134,6 +156,14 @@ def _choose_and_warn(
     # because in traced code torch 2.11 always reports that it is exporting.
     if requested is None and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
         return COMPOSED if op in _MERGED_OPS else "reference"
+    # A transform needs a rule for each op, and only torch's own ops have them.
+    if is_transformed():
+        if requested not in (None, "reference") and op is not None:
+            raise BackendError(
+                f"the {requested} backend cannot run under torch.func or forward-mode AD. If you "
+                "do not force a backend, the reference runs there"
+            )
+        return COMPOSED if op in _MERGED_OPS else "reference"
     choose = _choose_merged if op in _MERGED_OPS else _choose
     if fields is None:
         choice = choose(requested, device, dtype, op, None)
@@ -165,7 +195,7 @@ def _choose(
         return Choice("reference", f"no fused backend takes {dtype} on {device.type}")
     names, reason = _PREFERRED[device.type], f"the first choice for {dtype} on {device.type}"
     if variant is not None:
-        names, reason = _fastest_first(variant, device)
+        names, reason = fastest_first(variant, device)
     obstacles: list[str] = []
     for name in names:
         if op is not None and op not in _FUSED[name].OPS:
@@ -181,7 +211,7 @@ def _choose(
     return Choice("reference", "; ".join(obstacles) or reason, bool(obstacles))
 
 
-def _fastest_first(variant: Variant, device: torch.device) -> tuple[tuple[str, ...], str]:
+def fastest_first(variant: Variant, device: torch.device) -> tuple[tuple[str, ...], str]:
     """The GPU backends that beat plain PyTorch on this call, fastest first, and the reason.
 
     docs/gpu.md has the H100 figures behind each rule.

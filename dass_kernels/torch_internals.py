@@ -4,11 +4,12 @@ Functions that run on every call of an op are bound rather than wrapped, so they
 """
 
 import operator
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils import _python_dispatch, _pytree
 
@@ -23,6 +24,8 @@ count_dispatch_modes = torch._C._len_torch_dispatch_stack
 are_func_transforms_active = torch._C._are_functorch_transforms_active
 assert_async = torch._assert_async
 tree_flatten = _pytree.tree_flatten
+# Joins tensors into a flat one, in a third of the time that `reshape` and `cat` take from Python.
+flatten_tensors = torch._C._nn.flatten_dense_tensors
 # A tensor's version counter, which every in-place change increments.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
@@ -31,6 +34,8 @@ CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # What `module(...)` calls to run the hooks and `forward`, and what `module.compile()` stores.
 CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
+# The method that makes DataParallel's copy of a module.
+REPLICATE = "_replicate_for_data_parallel"
 
 
 def constant_under_compile(function: _Function) -> _Function:
@@ -40,6 +45,19 @@ def constant_under_compile(function: _Function) -> _Function:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func` or forward-mode AD, which `func.linearize` uses."""
+    return are_func_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_batched(value: object) -> bool:
+    """Whether `value` stands for a batch of tensors, under `vmap` or `is_grads_batched`."""
+    return isinstance(value, Tensor) and (
+        torch._C._functorch.is_batchedtensor(value)
+        or torch._C._functorch.is_legacy_batchedtensor(value)
+    )
 
 
 def has_global_hooks() -> bool:
@@ -120,3 +138,62 @@ def saved_tensors_hooks() -> Any:
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling `module` runs `kind.forward` alone: no override, and no hook."""
     return type(module).forward is kind.forward and not is_hooked(module) and not has_global_hooks()
+
+
+def bare_weights(
+    modules: Sequence[nn.Module], kinds: Sequence[type[nn.Module]]
+) -> list[Any] | None:
+    """The weight and bias of each convolution in turn, or None if a call would do more with them.
+
+    Each module must run the `forward` of its kind, without a hook or a parametrisation. The caller
+    asks about global hooks. This runs for every layer of every step, so it calls no helper.
+    """
+    tensors: list[Any] = []
+    for module, kind in zip(modules, kinds, strict=True):
+        state = module.__dict__
+        if (
+            type(module).forward is not kind.forward
+            or state["_forward_pre_hooks"]
+            or state["_forward_hooks"]
+            or state["_backward_pre_hooks"]
+            or state["_backward_hooks"]
+            or "forward" in state
+            or "parametrizations" in state["_modules"]
+        ):
+            return None
+        if "weight" in (own := state["_parameters"]) and "bias" in own:
+            tensors += own["weight"], own["bias"]
+        elif isinstance(module, nn.Conv1d):
+            # DataParallel's replicas hold their weights as plain attributes.
+            tensors += module.weight, module.bias
+    return tensors
+
+
+def weight_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks with which `weight_norm`, `spectral_norm` and `prune` compute a module's weight."""
+    hooks = forward_pre_hooks(module)
+    return [hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils.")]
+
+
+def has_other_forward_hooks(module: nn.Module) -> bool:
+    """Whether anything but `weight_hooks` may change what the class's `forward` gives."""
+    return bool(
+        "forward" in module.__dict__
+        or len(module._forward_pre_hooks) > len(weight_hooks(module))
+        or module._forward_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+    )
+
+
+def refuse_script(target: _Function) -> _Function:
+    """Makes `torch.jit.script` name the way round when it meets this op or class of modules."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise RuntimeError(
+            f"torch.jit.script cannot compile dass_kernels' {target.__name__}. Use torch.export, "
+            "which records its reference in torch's own ops, or torch.compile"
+        )
+
+    target.__prepare_scriptable__ = refuse  # type: ignore[attr-defined]
+    return target

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dass_kernels.torch_internals import is_any_autocast_enabled
+from dass_kernels.torch_internals import is_any_autocast_enabled, is_transformed
 
 # Together these keep a tap's offset within 32 bits.
 MAX_DILATION, MAX_KERNEL_SIZE = 2**24, 63
@@ -44,6 +44,8 @@ def checked_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
         raise ValueError(f"mask must be ({videos}, rows, {frames}), not {tuple(mask.shape)}")
     if mask.requires_grad:
         raise ValueError("mask gets no gradient, so it must not require one")
+    if mask.shape == (videos, 1, frames) and mask.dtype == x.dtype and mask.device == x.device:
+        return mask
     # A mask made in NumPy is float64, and must not promote a float32 model's result.
     dtype = x.dtype if mask.dtype == torch.float64 else mask.dtype
     return mask[:, :1].to(x.device, dtype).expand(videos, 1, frames)
@@ -58,8 +60,9 @@ def can_read_values(tensor: Tensor) -> bool:
     """Whether Python may read the tensor's values.
 
     It may not if that would wait for a device, or turn them into constants of a traced graph.
+    Under `torch.func`, the tensor may stand for a whole batch of tensors.
     """
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed():
         return False
     return tensor.is_cpu and type(tensor) is Tensor
 

@@ -1,11 +1,15 @@
 """ASFormer's layer as one op, against its definition from the other ops."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import dass_kernels as dk
 from dass.models import build
+from dass_kernels.gpu import first_use
+from dass_kernels.ops.attention_residual import attention_layers
 from testing import tensors
 from testing.compare import (
     TF32_TOLERANCE,
@@ -14,6 +18,7 @@ from testing.compare import (
     assert_all_equal,
     assert_close,
 )
+from testing.hosts.attending import AttentionLayer
 from testing.targets import GPU_TARGETS, TARGETS, tf32
 
 
@@ -38,6 +43,13 @@ def layer(block=4, **options):
     return call
 
 
+def uneven_mask(videos, frames):
+    """Holes, one wider than a window, and values below and above 1. Only one row may count."""
+    mask = torch.randint(5, (videos, 2, frames)).clamp(max=3) / 4
+    mask[mask == 0.75], mask[0, 0, 10:28], mask[:, 0, 5] = 1, 0, 1.5
+    return mask
+
+
 @pytest.fixture(params=[target for target in TARGETS if target.backend != "cuda"], ids=str)
 def target(request):
     with request.param.active():
@@ -59,10 +71,78 @@ def test_it_is_its_definition(target, block, blocks, memory):
     assert_all_close([actual[i] for i in kept], [expected[i] for i in kept])
 
 
+@pytest.mark.parametrize(("blocks", "decodes"), [("released", False), ("corrected", True)])
+def test_masked_layers_equal_asformer_as_users_write_it(target, blocks, decodes):
+    sizes, options = [1, 4], {"corrected": blocks == "corrected", "asserts": False, "cut": "unfold"}
+    hosts = [AttentionLayer(size, 12, 0.7, decodes, **options).double().eval() for size in sizes]
+    x, memory, grad_y = torch.randn(3, 2, 12, 38)
+    mask, parameters = uneven_mask(2, 38), [p for host in hosts for p in host.parameters()]
+    leaves = [x.double().requires_grad_(), memory.double().requires_grad_(), *parameters]
+    y = leaves[0]
+    for host in hosts:
+        y = host(y, leaves[1], mask.double())
+    expected = torch.autograd.grad(y, leaves, grad_y.double(), materialize_grads=True)
+
+    def call(x, memory, *parameters):
+        pairs = list(zip(parameters[::2], parameters[1::2], strict=True))
+        options = {"alpha": 0.7, "blocks": blocks, "mask": mask.to(x.device)}
+        return attention_layers(x, [pairs[:6], pairs[6:]], sizes, memory=memory, **options)
+
+    inputs = [x, memory if decodes else None, *(p.detach().float() for p in parameters)]
+    actual = target.run(call, inputs, grad_y)
+    assert_all_close(actual[: 2 + decodes], [y, *expected[: 1 + decodes]])
+    # Some gradients are only rounding, so the parameters' are compared as one.
+    assert_close(*(torch.cat([g.flatten() for g in own[-24:]]) for own in (actual, expected)))
+
+
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (64, 32, 32), (33, 150, 5), (20, 3, 140)])
 def test_widths_with_dropout(target, sizes):
     inputs = inputs_for(1, sizes[0], 20 if target.emulated else 100, *sizes[1:])
     target.check(layer(dropout=0.5, training=True), inputs, torch.randn_like(inputs[0]))
+
+
+# Triton's stack refuses the second, which is then built from the other ops.
+@pytest.mark.parametrize("sizes", [(21, 3, 35), (7, 66, 5)])
+def test_a_mask_with_dropout_and_padding(target, sizes):
+    torch.set_num_threads(3)
+    frames = 35 if target.emulated else 230
+    inputs, lengths = inputs_for(2, sizes[0], frames, *sizes[1:]), torch.tensor([frames, 14])
+    mask = tensors.nan_padded(uneven_mask(2, frames), lengths)
+    call = layer(dropout=0.5, training=True, alpha=0.3, lengths=lengths, mask=mask)
+    y, *_ = target.check(call, inputs, torch.randn_like(inputs[0]))
+    assert y.isfinite().all()
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bool])
+def test_under_autocast_the_mask_promotes_the_result(target, kind):
+    x, _, *parameters = inputs_for(1, frames=30)
+    x, *parameters = target.place(x.bfloat16(), *parameters)
+    layers = [list(zip(parameters[::2], parameters[1::2], strict=True))] * 2
+    mask = uneven_mask(1, 30).to(kind)
+    with torch.autocast(target.device, torch.bfloat16), torch.no_grad():
+        y = attention_layers(x, layers, [2, 4], mask=mask)
+    assert y.dtype == (x * mask[:, :1].to(x.device)).dtype
+    with dk.backend("reference"):
+        expected = attention_layers(x.float(), layers, [2, 4], mask=mask)
+    assert_close(y, expected, TOLERANCES[torch.bfloat16])
+
+
+def test_the_first_use_check_runs_the_masked_kernels():
+    target = GPU_TARGETS[1]
+    x, _, *parameters = target.place(*inputs_for(1, 8, 9, 4, 4))
+    with target.active(checked=True), mock.patch.object(first_use, "_verdicts", {}):
+        from dass_kernels.triton import attention_stack
+
+        def forward_with_rounded_mask(x, memory, parameters, lengths, mask, *rest):
+            return forward(x, memory, parameters, lengths, mask.ceil(), *rest)
+
+        forward, call = attention_stack.forward, layer(mask=x)
+        call(x, None, *parameters)
+        with (
+            mock.patch.object(attention_stack, "forward", forward_with_rounded_mask),
+            pytest.raises(dk.BackendError, match=r"memory, mask\) on \S+ the output is off"),
+        ):
+            call(x, x, *parameters)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
@@ -132,10 +212,11 @@ def test_a_stage_on_triton_is_one_op_unless_a_layer_is_hooked(dtype):
 def test_a_stage_on_triton_compiles_in_one_graph():
     torch.compiler.reset()
     target = GPU_TARGETS[1]
-    compiled = torch.compile(layer(), fullgraph=True, dynamic=True, backend="aot_eager")
+    call = layer(mask=torch.rand(1, 1, 9))
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
     x, _, *parameters = inputs_for(1, frames=9)
     with target.active():
-        assert_all_equal(*(target.run(f, [x, x, *parameters], x) for f in (compiled, layer())))
+        assert_all_equal(*(target.run(f, [x, x, *parameters], x) for f in (compiled, call)))
 
 
 def test_it_compiles_in_one_graph_for_every_length():
@@ -158,3 +239,7 @@ def test_bad_arguments_are_refused():
         dk.attention_residual(x, convolutions, 4, memory=x[..., :9])
     with pytest.raises(ValueError, match="1 or even"):
         dk.attention_residual(x, convolutions, 3)
+    with pytest.raises(ValueError, match="mask must be"):
+        dk.attention_residual(x, convolutions, 4, mask=x[..., :9])
+    with pytest.raises(ValueError, match="2 layers need as many block sizes"):
+        attention_layers(x, [convolutions] * 2, [4])
