@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dass_kernels as dk
+from benchmarks import on_gpu
 from benchmarks.work import (
     CLASSES,
     CPU,
@@ -56,19 +57,20 @@ def step(form: str, frames: int, name: str, device: torch.device = CPU) -> Work:
     model, (x, labels) = HOSTS[name](**SIZES).to(device), random_video(frames, 1, device)
     untouched = copy.deepcopy(model)
     optimizer = torch.optim.Adam(model.parameters(), 5e-4, fused=True)
-    if form == FUSED:
+    if form in (FUSED, on_gpu.REPLAY):
         dk.accelerate(model)
+    loss = functools.partial(_loss, model, name)
+    if form == on_gpu.REPLAY:
+        loss = on_gpu.recorded_in_both_modes(loss, model, x, labels)
 
     def run() -> None:
         optimizer.zero_grad()
-        _loss(model, name, x, labels).backward()
+        loss(x, labels).backward()
         optimizer.step()
 
     def check() -> None:
-        actual, expected = (
-            loss_and_gradient(each, _loss(each.eval(), name, x, labels))
-            for each in (model, untouched)
-        )
+        actual = loss_and_gradient(model.eval(), loss(x, labels))
+        expected = loss_and_gradient(untouched, _loss(untouched.eval(), name, x, labels))
         model.train()
         check_step(actual, expected, x)
 

@@ -5,12 +5,14 @@ import time
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor, nn
 
 import dass_kernels as dk
 from benchmarks.work import FUSED, GRAPH, Work
 from dass_kernels.replay.capture import CudaRecorder
 
 BACKENDS = ("cuda", "triton")
+REPLAY = "fused, `replay`"
 _BURST_SECONDS = 0.01
 
 
@@ -29,6 +31,20 @@ def forms(
     if graphs:
         works |= {form + GRAPH: _replayed(work) for form, work in works.items()}
     return {form: _in_bursts(work) for form, work in works.items()}
+
+
+def recorded_in_both_modes(
+    loss: Callable[..., Tensor], model: nn.Module, *inputs: Tensor
+) -> Callable[..., Tensor]:
+    """`dk.replay` of `loss`, ready to be checked without dropout and timed with it."""
+    replayed = dk.replay(loss, model)
+    for training in (False, True) if torch.cuda.is_available() else ():
+        model.train(training)
+        for _ in range(4):
+            replayed(*inputs).backward()
+        assert replayed.refused is None, replayed.refused
+    assert replayed.replays or not torch.cuda.is_available()
+    return replayed
 
 
 def _replayed(work: Work) -> Work:

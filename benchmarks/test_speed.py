@@ -7,7 +7,7 @@ With a GPU, those marked `gpu` run there too, and their table is in docs/gpu.md.
 import pytest
 import torch
 
-from benchmarks import host_work, launches, peer_work, prediction_work, processes, work
+from benchmarks import host_work, launches, on_gpu, peer_work, prediction_work, processes, work
 from benchmarks.peer_work import REFERENCE
 from benchmarks.summary import Row
 from benchmarks.work import COMPILED, FUSED
@@ -130,9 +130,10 @@ def test_scaling_dass(measure):
 
 @gpu
 @pytest.mark.parametrize("name", host_work.HOSTS)
-def test_hosts_step(measure, sized, name):
-    # A user's own loop has no graph.
-    measure(name, host_work.step, ["host"], sized(6000), name, least=3, backends=[], graphs=False)
+def test_hosts_step(measure, place, sized, name):
+    # A user's own loop has no graph, unless it uses `replay`.
+    forms = ["host"] if place == "cpu" else ["host", on_gpu.REPLAY]
+    measure(name, host_work.step, forms, sized(6000), name, least=3, backends=[], graphs=False)
 
 
 @pytest.mark.parametrize("name", host_work.HOSTS)

@@ -10,10 +10,10 @@ from dass_kernels import dispatch
 from dass_kernels.gpu.arguments import tf32_switches
 from dass_kernels.guards.state import is_plain_value
 from dass_kernels.torch_internals import (
-    are_func_transforms_active,
     count_dispatch_modes,
     has_global_hooks,
     is_in_backward,
+    is_transformed,
     saved_tensors_hooks,
 )
 
@@ -98,7 +98,7 @@ def _modes() -> Hashable:
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
         tf32_switches(),
-        dispatch._requested,
+        dispatch.requested(),
         (cudnn.enabled, cudnn.deterministic, cudnn.benchmark),
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
     )
@@ -110,7 +110,7 @@ def is_observed() -> bool:
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or count_dispatch_modes() > 0
-        or are_func_transforms_active()
+        or is_transformed()
         or has_global_hooks()
         or torch.is_anomaly_enabled()
         # Checkpointing runs the call with these hooks, and again in the backward pass.

@@ -1,6 +1,7 @@
 """The one interface to CUDA graphs. `replay`, the trainers and the benchmarks all record by it."""
 
 import gc
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -77,12 +78,14 @@ class CudaRecorder:
     @contextmanager
     def reporting_waits(self, report: Callable[[], None]) -> Iterator[None]:
         mode, show = torch.cuda.get_sync_debug_mode(), warnings.showwarning
+        # The mode is the whole process's. A backward pass warns in the thread that started it.
+        thread = threading.get_ident()
 
         def sort(message: Warning | str, *where: Any, **options: Any) -> None:
-            if _WAIT in str(message):
-                report()
-            else:
+            if _WAIT not in str(message):
                 show(message, *where, **options)
+            elif threading.get_ident() == thread:
+                report()
 
         with warnings.catch_warnings():
             warnings.filterwarnings("always", f".*{_WAIT}")

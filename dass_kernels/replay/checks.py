@@ -11,6 +11,15 @@ from dass_kernels.torch_internals import version_of
 
 
 @dataclass(eq=False)
+class AllGuard(Guard):
+    guards: list[Guard]
+
+    def write(self, code: Code, value: str, name: str) -> None:
+        for guard in self.guards:
+            guard.write(code, value, name)
+
+
+@dataclass(eq=False)
 class SameGuard(IdentityGuard):
     """Checks that a value is still the same object, and then looks inside it."""
 
@@ -27,13 +36,11 @@ class CountGuard(Guard):
 
     # The length of `__dict__`, and of each dict in there that holds attributes.
     lengths: dict[str, int]
-    inside: Guard
 
     def write(self, code: Code, value: str, name: str) -> None:
         for place, length in self.lengths.items():
             holder = code.attribute(value, place, None if place == "__dict__" else "__dict__")
             code.require(f"len({holder}) == {length}", changed(f"vars({name})"))
-        self.inside.write(code, value, name)
 
 
 @dataclass(eq=False)

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,6 +24,7 @@ from dass_kernels.guards.state import State, Walk, is_generator, is_plain_value
 from dass_kernels.replay.calls import is_ordinary
 from dass_kernels.replay.checks import (
     AddressGuard,
+    AllGuard,
     ContentsGuard,
     CountGuard,
     SameGuard,
@@ -63,7 +63,7 @@ class Reach(Walk):
     Attributes:
         state: The guards.
         modules: The modules that were found, inside the model or not.
-        tensors: The tensors on `device` that were found.
+        tensors: The tensors that were found.
         generators: The random generators on the host that were found.
         caches: The functions under `functools.cache` that were found.
     """
@@ -97,7 +97,7 @@ class Reach(Walk):
             for holder, name in places:
                 if (id(holder), name) not in visited:
                     visited.add((id(holder), name))
-                    value = holder[name] if isinstance(holder, dict) else holder.cell_contents
+                    value = holder.get(name) if isinstance(holder, dict) else holder.cell_contents
                     self.state.outside.append((holder, name, self.value(value, name, set(), 1)))
             places = [place for f in self.code.functions[followed:] for place in _places_of(f)]
             followed = len(self.code.functions)
@@ -116,13 +116,21 @@ class Reach(Walk):
             raise Refusal(f"`{path[:80]}` holds too much to check on each call")
         if isinstance(value, str) and "getattr" in names:
             self.code.names.add(value)
-        if is_container or is_plain_value(value):
+        if is_container:
+            # A subclass of dict or list may have attributes beside its items.
+            own = sorted(
+                n for n in names.intersection(getattr(value, "__dict__", ())) if n[0] != "_"
+            )
+            items = super().value(value, path, names, depth)
+            return AllGuard([items, self.parts(value, own, path, names, depth)])
+        if is_plain_value(value):
             return super().value(value, path, names, depth)
-        if isinstance(value, np.ndarray | np.generic) or (
+        if hasattr(type(value), "__array_interface__") or (
             isinstance(value, Tensor) and value.is_cpu and self.device.type != "cpu"
         ):
             if value.nbytes > _MAX_HOST_BYTES:
                 raise Refusal(f"`{path}` is on the host, and too large to check on each call")
+            self.tensors += [value] if isinstance(value, Tensor) else []
             return SameGuard(value, ContentsGuard(contents_of(value)))
         if inspect.ismethod(value) or inspect.isbuiltin(value):
             # Each look-up makes a new bound method.
@@ -158,13 +166,15 @@ class Reach(Walk):
         if isinstance(value, _CACHED) and value.cache_info().maxsize is None:
             self.caches.append(value)
         guard = self.parts(value, sorted(self.attributes(value, names)), path, names, depth)
-        if isinstance(value, type | ModuleType) or not hasattr(value, "__dict__"):
+        if _is_librarys_code(value) or not hasattr(value, "__dict__"):
             return guard
-        return CountGuard({"__dict__": len(vars(value))}, guard)
+        return AllGuard([CountGuard({"__dict__": len(vars(value))}), guard])
 
     def attributes(self, value: Any, names: set[str]) -> set[str]:
+        if _is_librarys_code(value):
+            return set()
         if isinstance(value, ModuleType):
-            return set() if is_library(value.__name__) else names & vars(value).keys()
+            return names & vars(value).keys()
         if isinstance(value, type):
             own = [base for base in value.__mro__ if not is_library(base.__module__)]
             return (names | _UNNAMED) & {name for base in own for name in vars(base)} - {"__dict__"}
@@ -211,7 +221,7 @@ class Reach(Walk):
         lengths = {
             place: len(getattr(module, place)) for place in ("__dict__", PARAMETERS, BUFFERS)
         }
-        return CountGuard(lengths, guard)
+        return AllGuard([CountGuard(lengths), guard])
 
     def _reads_of(self, module: nn.Module) -> Reads:
         """Only names. This walk follows the functions itself."""
@@ -236,6 +246,12 @@ class Reach(Walk):
             self._follow(getattr(function, "__wrapped__", None))
 
 
+def _is_librarys_code(value: Any) -> bool:
+    if isinstance(value, ModuleType):
+        return is_library(value.__name__)
+    return isinstance(value, type) and all(is_library(base.__module__) for base in value.__mro__)
+
+
 def _is_users(function: FunctionType) -> bool:
     """A library's decorator copies `__module__` from the user's function, but not the globals."""
     return not is_library(function.__globals__.get("__name__"))
@@ -243,9 +259,9 @@ def _is_users(function: FunctionType) -> bool:
 
 def _places_of(function: FunctionType) -> Iterator[tuple[Any, str]]:
     """(A dict or a cell, name) for each value that the function takes from outside."""
-    space = function.__globals__
-    yield from ((space, name) for name in globals_of(function) if name in space)
-    yield from ((sys.modules, name) for name in imports_of(function) if name in sys.modules)
+    # A name that has no value yet is guarded too, as None.
+    yield from ((function.__globals__, name) for name in globals_of(function))
+    yield from ((sys.modules, name) for name in imports_of(function))
     for cell, name in zip(function.__closure__ or (), function.__code__.co_freevars, strict=True):
         try:
             _ = cell.cell_contents

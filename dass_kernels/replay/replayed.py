@@ -26,9 +26,9 @@ _Result = TypeVar("_Result")
 MAX_SCOPES = 8
 # How many different calls are remembered, besides the recorded ones.
 MAX_SEEN = 4096
-# A recording costs about as much time as this many replays save.
-_PAYBACK = 4
-# After this many new states without a recording that paid back, each pause is twice the last.
+# Finding a state's guards, and making a recording, each cost about what this many replays save.
+_SCOPE_COST, _RECORDING_COST = 16, 4
+# After this many new states of which none has paid its cost, each pause is twice the last.
 _PATIENCE = 4
 # A full store replaces a recording that has gone unused for this many times its size, in calls.
 _IDLE = 8
@@ -40,11 +40,10 @@ class ReplayWarning(UserWarning):
 
 @dataclass
 class _Entry:
-    """A recording, with its number of replays and the time of the latest."""
+    """A recording, and the call that last replayed it."""
 
     recording: Recording
     used_at: int
-    replays: int = 0
 
 
 class Replayed(Generic[_Arguments, _Result]):
@@ -114,9 +113,9 @@ class Replayed(Generic[_Arguments, _Result]):
             if entry is None:
                 return call.run()
         entry.used_at, self._novelties = self._calls, 0
-        entry.replays += 1
         self.replays += 1
-        if entry.replays == _PAYBACK:
+        scope.saved += 1
+        if scope.saved == _SCOPE_COST:
             self._fruitless = 0
         return entry.recording.run(call.tensors)
 
@@ -129,7 +128,7 @@ class Replayed(Generic[_Arguments, _Result]):
         key = device, current_raw_stream(device.index) if device.type == "cuda" else None
         if key not in self._pools:
             recorder = capture.recorder_for(device)
-            self._pools[key] = recorder and Pool(recorder, device)
+            self._pools[key] = None if recorder is None else Pool(recorder, device)
         if self._pools[key] is None:
             self.refused = f"it runs on {device}, which has no graphs"
         elif is_capturing(device):
@@ -219,6 +218,7 @@ class Replayed(Generic[_Arguments, _Result]):
         except RuntimeError as error:
             self._refuse_kind(call, scope, f"its capture failed ({first_line(error)})")
             return None
+        scope.saved -= _RECORDING_COST
         self._entries[key] = _Entry(recording, self._calls)
         return self._entries[key]
 

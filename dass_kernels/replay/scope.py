@@ -34,6 +34,8 @@ class Scope:
             if parameter is not None and parameter.requires_grad
         ]
         self.parameters: list[Tensor] = list(dict.fromkeys(place[2] for place in self.places))
+        # Its replays, less what its recordings have cost.
+        self.saved = 0
         # Why each kind of call cannot be recorded.
         self.refusals: dict[Hashable, str] = {}
 

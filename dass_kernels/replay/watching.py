@@ -82,28 +82,32 @@ class Watch(DispatchMode):
             return "it communicates with other processes"
         if not all(map(is_ordinary, inputs + outputs)):
             return "it uses a tensor that is not an ordinary dense one"
-        elsewhere = [x for x in inputs + outputs if x.device != self.device]
         if torch.Tag.nondeterministic_seeded in op.tags:
-            if any(x.is_cpu for x in outputs if x.device != self.device):
+            # Attention on a card also returns its seed, on the host.
+            if outputs and outputs[0].device != self.device:
                 return _DRAWS
             if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
                 return "it draws from a generator of its own"
-        if name == "lift_fresh":
-            # `x[0] = 1` makes its number a tensor on the host, which a kernel takes by value.
-            is_number = bool(elsewhere) and not outputs[0].dim()
-            return None if is_number else "it makes a tensor on the host"
-        if elsewhere:
-            if outputs and outputs[0].device != self.device and inputs:
-                if inputs[0].device == self.device:
-                    return WAITS
-            if any(x.dim() or not x.is_cpu for x in elsewhere):
-                return f"it uses a tensor on {elsewhere[0].device}"
-            if name in ("_to_copy", "copy_") and outputs[0].device == self.device:
-                return "it copies a tensor from the host"
+        if reason := self._crossing(name, inputs, outputs):
+            return reason
         if _waits(op, name, args, kwargs) and inputs[0].device == self.device:
             return WAITS
-        if any(storage_id(x) not in self.storages for x in inputs):
+        if name != "lift_fresh" and any(storage_id(x) not in self.storages for x in inputs):
             return "it reads a tensor that the guards cannot reach"
+        return None
+
+    def _crossing(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> str | None:
+        """Only a single number may be on the host, since a kernel takes that by value."""
+        elsewhere = [x for x in inputs + outputs if x.device != self.device]
+        if name == "lift_fresh" and not elsewhere:
+            return "it makes a tensor on the host"
+        if not elsewhere:
+            return None
+        is_copy = name in ("_to_copy", "copy_")
+        if is_copy and any(x.device == self.device for x in inputs + outputs):
+            return "it copies a tensor from the host" if outputs[0].device == self.device else WAITS
+        if other := [x.device for x in elsewhere if not x.is_cpu or (x.dim() and x.numel())]:
+            return f"it uses a tensor on {other[0]}"
         return None
 
     @contextmanager

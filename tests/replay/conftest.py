@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from dass_kernels.guards import checks
 from dass_kernels.replay import capture
@@ -15,7 +14,7 @@ def stand_in(monkeypatch):
     recorder = ReplayByOps()
     monkeypatch.setattr(capture, "recorder_for", lambda device: recorder)
     # On a card, `accelerate` compares a mask once. On a CPU it does so on every call.
-    monkeypatch.setattr(checks, "_equal", _disable_current_modes()(checks._equal))
+    monkeypatch.setattr(checks, "_is_on_the_host", lambda tensor: False)
     return recorder
 
 

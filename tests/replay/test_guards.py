@@ -62,6 +62,10 @@ class Slotted:
     beta: float = 1.0
 
 
+class Weights(list):
+    pass
+
+
 class Scaled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -78,7 +82,8 @@ def everything(model, device):
     settings = types.ModuleType("settings")
     settings.gamma, settings.table = 1.0, torch.ones((), device=device)
     criterion = nn.CrossEntropyLoss(torch.ones(CLASSES, device=device), reduction="none")
-    weights = [1.0] * 100
+    weights = Weights([1.0] * 100)
+    weights.total = 1.0
 
     def times(x, by, default=1.0):
         return x * by * default
@@ -91,6 +96,7 @@ def everything(model, device):
 
     def function(x, labels):
         factor = cell * helper() * slotted.beta * float(array[0]) * settings.gamma * weights[70]
+        factor *= weights.total * getattr(settings, "late", 1)
         return criterion(scale(Scaled.apply(holder(x))), labels).mean() * factor * settings.table
 
     return types.SimpleNamespace(**locals())
@@ -110,6 +116,9 @@ CHANGES = {
     "slot": lambda s, _: setattr(s.slotted, "beta", 2.0),
     "array": lambda s, _: s.array.fill(2.0),
     "long list": lambda s, _: s.weights.__setitem__(70, 2.0),
+    "list's attribute": lambda s, _: setattr(s.weights, "total", 2.0),
+    "new global": lambda s, patch: patch.setattr(THIS, "float", lambda x: 2.0, raising=False),
+    "new setting": lambda s, _: setattr(s.settings, "late", 2.0),
     "Python module": lambda s, _: setattr(s.settings, "gamma", 2.0),
     "partial": lambda s, _: s.scale.keywords.update(by=2.0),
     "default": lambda s, _: setattr(s.times, "__defaults__", (2.0,)),
@@ -209,18 +218,18 @@ def test_a_global_that_shares_an_attributes_name_is_no_change(device, monkeypatc
 
 
 @pytest.mark.without_gpu
-@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize("every", [1, 3, 10])
 def test_a_value_that_keeps_changing_stops_the_recording_until_it_settles(stand_in, every):
     model, x, options = nn.Linear(2, 2), torch.ones(2), Slotted()
     replayed = dk.replay(lambda x: model(x) * options.beta, model)
     with torch.no_grad():
         with pytest.warns(dk.ReplayWarning, match="`options.beta` has changed too often") as said:
-            for step in range(300):
+            for step in range(400):
                 options.beta = step // every
                 assert torch.equal(replayed(x), model(x) * options.beta)
-        assert len(said) == 1 and stand_in.recorded <= 12
+        assert len(said) == 1 and stand_in.recorded <= 13
         assert replayed.recordings <= deciding.MAX_SCOPES
-        for _ in range(300):
+        for _ in range(600):
             replayed(x)
     assert replayed.refused is None
 

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import dass_kernels as dk
 from dass_kernels.replay import recording
+from dass_kernels.replay.calls import Call
+from dass_kernels.replay.scope import Scope
 from dass_kernels.replay.watching import Watch
 from dass_kernels.torch_internals import storage_id
 from tests.replay.checks import Net, assert_equal, outcome, video
@@ -75,6 +77,7 @@ HOST_CAUSES = [
     (lambda y: y * torch.rand(()), DRAWS),
     (lambda y: y * torch.ones(1).to(y.device), "uses a tensor on cpu"),
     (lambda y: y * torch.tensor(2.0).to(y.device), "copies a tensor from the host"),
+    (lambda y: y * torch.tensor([2.0, 1.0]).sum(), "uses a tensor on cpu"),
     (lambda y: y[:, torch.arange(2)], "uses a tensor on cpu"),
 ]
 
@@ -87,6 +90,14 @@ def test_work_on_the_host_is_seen_beside_another_device(cause, reason):
         assert watch.reason is None
         cause(y)
     assert watch.reason.startswith(f"it {reason}") and watch.reason.endswith(line_of(cause))
+
+
+def test_a_number_in_a_tensor_on_the_host_is_guarded_by_its_value():
+    model, weight = nn.Linear(2, 2, device="meta"), torch.tensor(0.15)
+    scope = Scope(Call(lambda: weight, (), {}), model, model.weight.device)
+    assert scope.change([]) is None and any(x is weight for x in scope.readable())
+    weight.numpy()[...] = 0.3
+    assert scope.change([]) == "`weight` has changed"
 
 
 @NEEDS_A_CARD

@@ -10,6 +10,7 @@ from torch import nn
 
 import dass_kernels as dk
 from dass.models import build
+from testing import emulation
 from testing.hosts import attending, convolutional
 from tests.replay.checks import (
     CHANNELS,
@@ -200,6 +201,20 @@ def test_an_accelerated_model_is_replayed(device, host):
         return sum(cross_entropy(logits, labels) for logits in model(x, mask))
 
     recorded(function, model, x, labels, x.new_ones(1, CLASSES, 300))
+
+
+@pytest.mark.without_gpu
+def test_the_gpus_stage_is_replayed_on_emulated_kernels(stand_in):
+    model, (x, labels) = convolutional.MSTCN(**SIZES), video("cpu", 20)
+    dk.accelerate(model)
+    with emulation.emulate("cuda"), emulation.unchecked(), dk.backend("cuda"):
+        mask = x.new_ones(1, CLASSES, 20)
+        recorded(lambda x: cross_entropy(model(x, mask)[-1], labels), model, x)
+
+
+def test_torchs_attention_is_replayed(device):
+    model = nn.TransformerEncoderLayer(16, 2, 8, batch_first=True).to(device)
+    recorded(model, model, torch.randn(1, 5, 16, device=device))
 
 
 def test_our_own_model_is_replayed(device):
