@@ -56,7 +56,7 @@ class Trial:
         with scope.swapped(_view) as parameters:
             with (
                 recorder.reporting_waits(lambda: watch.refuse(WAITS)),
-                watch.drawing(scope.generators, scope.files),
+                watch.tracing(scope.generators, scope.files),
                 watch,
             ):
                 result = call.run_on(tensors)
@@ -127,7 +127,7 @@ def _try_backward(
         with (
             recorder.reporting_waits(lambda: watch.refuse(WAITS)),
             torch.autocast(outputs[0].device.type, enabled=False),
-            watch.drawing(()),
+            watch.tracing(()),
             watch,
         ):
             ones = [torch.ones_like(y) for y in outputs]

@@ -27,6 +27,11 @@ from dass_kernels.torch_internals import (
 
 WAITS = "it waits for the card"
 _DRAWS = "it draws random numbers on the host"
+# These functions of torch run no op, and its sync debug mode does not report them all.
+_UNSEEN_CALLS = {
+    **dict.fromkeys(("synchronize", "empty_cache"), WAITS),
+    **dict.fromkeys(("manual_seed", "manual_seed_all", "set_rng_state"), "it sets a generator"),
+}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
@@ -111,10 +116,11 @@ class Watch(DispatchMode):
         return None
 
     @contextmanager
-    def drawing(self, generators: Sequence[Any], files: Collection[str] = ()) -> Iterator[None]:
-        """Refuses if Python's or NumPy's global generator, or one of `generators`, is used.
+    def tracing(self, generators: Sequence[Any], files: Collection[str] = ()) -> Iterator[None]:
+        """Watches the Python code, for obstacles that are no ops.
 
-        The generators are compared after each line of `files`, which is too slow for all code.
+        Python's and NumPy's global generators and `generators` are compared after each line of
+        `files`. That would be too slow for all code.
         """
         if any(isinstance(generator, random.SystemRandom) for generator in generators):
             self.refuse(_DRAWS)
@@ -127,6 +133,9 @@ class Watch(DispatchMode):
 
         def trace(frame: FrameType, event: str, _: Any) -> Any:
             nonlocal line
+            reason = _UNSEEN_CALLS.get(frame.f_code.co_name)
+            if reason and frame.f_globals.get("__name__", "").startswith("torch."):
+                self.refuse(reason)
             if self.reason is not None or frame.f_code.co_filename not in files:
                 return None
             if states() != before:
@@ -136,14 +145,13 @@ class Watch(DispatchMode):
                 line = f"{running.f_code.co_filename}:{running.f_lineno}"
             return trace
 
-        # A debugger keeps its place, and the reason then names the caller's line.
+        # A debugger misses this one call.
         other = sys.gettrace()
-        sys.settrace(other or trace)
+        sys.settrace(trace)
         try:
             yield
         finally:
-            if other is None:
-                sys.settrace(None)
+            sys.settrace(other)
         if states() != before:
             self.refuse(_DRAWS)
 

@@ -60,6 +60,8 @@ def line_of(function):
         (lambda y: y * len(y.nonzero()), WAITS),
         (lambda y: y * len(y.argmax(1).unique()), WAITS),
         (lambda y: y * torch.tensor([2.0], device=y.device), "on the host"),
+        (lambda y: torch.get_device_module(y.device).synchronize() or y, WAITS),
+        (lambda y: torch.manual_seed(3) and y, "sets a generator"),
         (lambda y: y * random.random(), DRAWS),
         (lambda y: y * np.random.rand(), DRAWS),
         (lambda y: y * own_python.random(), DRAWS),
