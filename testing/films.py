@@ -34,18 +34,20 @@ def sliding(count, right=0, down=0, seed=0, size=(HEIGHT, WIDTH)):
 def write_film(path, pictures, fps=25, times=None, codec="libx264", prepare=None, **options):
     """`times` are in milliseconds. `prepare` changes the stream. Frames may come encoded."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    quality = {"crf": "5"} if codec.startswith("lib") else {}
     with (
         path.open("wb") as file,
         av.open(file, "w", container_options=options.pop("mux", {})) as out,
     ):
-        stream = out.add_stream(codec, Fraction(fps), {"crf": "5", "threads": "1"} | options)
+        stream = out.add_stream(codec, Fraction(fps), quality | {"threads": "1"} | options)
         frames = [
             p if isinstance(p, av.VideoFrame) else av.VideoFrame.from_ndarray(p, "rgb24")
             for p in pictures
         ]
-        stream.width, stream.height = frames[0].width, frames[0].height
+        encoder = stream.codec_context
+        encoder.width, encoder.height = frames[0].width, frames[0].height
         if times is not None:
-            stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
+            stream.time_base = encoder.time_base = Fraction(1, 1000)
         if prepare:
             prepare(stream)
         for index, frame in enumerate(frames):

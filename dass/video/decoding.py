@@ -150,13 +150,15 @@ class VideoFile:
             # Pass an open file: FFmpeg would run a name such as "concat:a|b" as a command.
             with (
                 self.path.open("rb") as file,
-                av.open(file, "r", container_options=_OPTIONS, metadata_errors="replace") as opened,
+                av.open(file, "r", container_options=_OPTIONS) as opened,
             ):
                 cover = av.stream.Disposition.attached_pic
                 streams = [s for s in opened.streams.video if not s.disposition & cover]
                 if not streams or streams[0].codec_context is None:
                     raise DassError(f"{self.path}: has no video stream that can be decoded")
-                check_size(self.path, streams[0].width, streams[0].height)
+                check_size(
+                    self.path, streams[0].codec_context.width, streams[0].codec_context.height
+                )
                 problem = _DAMAGED
                 yield opened, streams[0]
         except (av.FFmpegError, DamageError) as error:

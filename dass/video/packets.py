@@ -49,7 +49,7 @@ def shown_frames(opened: Opener) -> Iterator[Stamped]:
                 packets = again.demux(own)
                 first = next(packets)
                 key = next((p for p in itertools.chain([first], packets) if p.is_keyframe), None)
-                is_open = key is not None and _is_open_gop(key)
+                is_open = key is not None and _is_open_gop(own, key)
                 if key is None or not (is_open or (key is not first and shown == 0)):
                     raise
     with opened() as (container, stream), opened() as (_, checker):
@@ -63,7 +63,7 @@ def shown_frames(opened: Opener) -> Iterator[Stamped]:
 def _configure(stream: av.VideoStream, strict: bool) -> None:
     # Without "explode", the decoder conceals some damage silently.
     detection = {"err_detect": "explode"} if strict else {}
-    stream.codec_context.options = detection | {"max_pixels": str(MAX_PIXELS)}
+    stream.codec_context.options = {**detection, "max_pixels": str(MAX_PIXELS)}
     stream.codec_context.thread_type = "AUTO"
 
 
@@ -90,11 +90,11 @@ def _decoded(
     yield from ((latest, time) for time in repeats if latest)
 
 
-def _is_open_gop(key: "av.Packet[av.VideoStream]") -> bool:
+def _is_open_gop(stream: av.VideoStream, key: "av.Packet[av.VideoStream]") -> bool:
     """Whether this is an H.264 key frame whose successors may name frames from before it."""
-    if key.stream.codec_context.name != "h264":
+    if stream.codec_context.name != "h264":
         return False
-    content, header = bytes(key), key.stream.codec_context.extradata or b""
+    content, header = bytes(key), stream.codec_context.extradata or b""
     if header[:1] != b"\1":
         return all(unit[0] & 31 != _IDR_SLICE for unit in content.split(b"\0\0\1")[1:] if unit)
     # In MP4 and Matroska, each unit comes after its length.

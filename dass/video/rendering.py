@@ -204,7 +204,7 @@ def write_video(path: Path, frames: Iterator[Timed[Picture]], fps: float, monito
         latest = -1
         for picture, start, end in drawn:
             if latest < 0:
-                stream.height, stream.width = picture.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = picture.shape[:2]
             frame = av.VideoFrame.from_ndarray(picture, "rgb24").reformat(
                 format="yuv420p", dst_colorspace=Colorspace.ITU709, dst_color_range=ColorRange.MPEG
             )

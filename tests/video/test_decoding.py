@@ -28,6 +28,17 @@ def starts(path):
     return [frame.start for frame in open_video(path).frames()]
 
 
+def test_a_tag_that_is_not_utf8_does_no_harm(tmp_path):
+    path = write_film(
+        tmp_path / "a.mkv",
+        numbered(5),
+        prepare=lambda stream: stream.metadata.update(title="Mous?"),
+    )
+    assert b"Mous?" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Mous?", b"Mous\xe9"))
+    assert numbers(pictures(path)) == list(range(5))
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("ending", ["mp4", "MOV", "mkv", "avi", "ts", "h264", "flv"])
 def test_every_frame_comes_once_and_in_order_though_the_decoder_holds_some_back(tmp_path, ending):
@@ -184,7 +195,7 @@ def flat_yuv(rgb, red, blue, full_range, bits=8, size=(WIDTH, HEIGHT)):
 
 def tagged(path, frame, **tags):
     def prepare(stream):
-        stream.pix_fmt = frame.format.name
+        stream.codec_context.pix_fmt = frame.format.name
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)
             setattr(frame, name, value)
