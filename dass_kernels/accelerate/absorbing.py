@@ -77,7 +77,8 @@ def whole_attention(graph: Graph, constants: list[str]) -> WholeAttention | None
         query, key, value = map(Convolution.of, projections)
     except Refusal:
         return None
-    parameters = [p for c in (query, key, value) for p in (c.weight, c.bias)] + [*result.args[1:3]]
+    parameters: list[Any] = [p for c in (query, key, value) for p in (c.weight, c.bias)]
+    parameters += result.args[1:3]
     if (
         None in parameters
         or not all(c.is_pointwise and c.input.op == "placeholder" for c in (query, key, value))
@@ -85,9 +86,10 @@ def whole_attention(graph: Graph, constants: list[str]) -> WholeAttention | None
         or {shape(value.input)[1], shape(result)[1]} != {shape(query.input)[1]}
     ):
         return None
-    indices = [node and node.meta["argument"] for node in (query.input, value.input, mask)]
+    x, source = query.input.meta["argument"], value.input.meta["argument"]
+    index = None if mask is None else mask.meta["argument"]
     paths = tuple(str(parameter.target) for parameter in parameters)
-    return WholeAttention(*indices, paths, tuple(constants), block, blocks)  # type: ignore[call-arg]
+    return WholeAttention(x, source, index, paths, tuple(constants), block, blocks)
 
 
 def attention_after(gated: Node) -> tuple[ChildAttention, float, list[Node]] | None:

@@ -35,7 +35,7 @@ _FIRST_GUESSES = 8
 _SHARPENING = 6
 
 # All that matters of these children once a step has absorbed them. Their mode does not.
-_SETTINGS = {nn.InstanceNorm1d: {"affine", "eps", "track_running_stats"}}
+_SETTINGS: dict[type, set[str]] = {nn.InstanceNorm1d: {"affine", "eps", "track_running_stats"}}
 
 ChildCall = tuple[str, tuple[Any, ...], dict[str, Any], int]
 # Gives a child's plans for some arguments, which have the given number of frames.

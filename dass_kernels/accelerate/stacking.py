@@ -48,7 +48,7 @@ def _fuse_run(run: list[Layer], taken: set[Node]) -> None:
         _sizes(first),
         first.causal,
         first.ending,
-        first.attention and (first.attention.whole.blocks, first.alpha),
+        (first.attention.whole.blocks, first.alpha) if first.attention else None,
     )
     memory = first.attention and first.attention.memory
     arguments = (x, entry, parameters, classifier, rates, first.mask, memory)

@@ -91,9 +91,9 @@ def test_a_change_inside_an_attention_layer_is_heeded(change):
 
 def test_attention_in_another_layer_is_still_fused_alone():
     model, args = a.ASFormer(), (video(), holes())
-    for layer in model.stages[0].layers:
+    for layer in (layer for stage in model.stages for layer in stage.layers):
         layer.norm = nn.InstanceNorm1d(16, eps=0.1)
     original, report = pair(model)
     assert (len(report.accelerated), report.refused) == (6, {})
-    assert calls(model, *args)["conv1d"] == 0
+    assert calls(model, *args)["window_attention"] == 6
     assert_same(model, original, *args)
