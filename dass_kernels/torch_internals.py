@@ -110,6 +110,10 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def are_parametrizations_cached() -> bool:
+    return bool(nn.utils.parametrize._cache_enabled)
+
+
 def is_compiled(function: Any) -> bool:
     """Whether a function or a module has been through torch.compile."""
     own = getattr(function, "__dict__", {})

@@ -10,6 +10,7 @@ from dass_kernels import dispatch
 from dass_kernels.gpu.arguments import tf32_switches
 from dass_kernels.guards.state import is_plain_value
 from dass_kernels.torch_internals import (
+    are_parametrizations_cached,
     count_dispatch_modes,
     has_global_hooks,
     is_in_backward,
@@ -113,6 +114,7 @@ def is_observed() -> bool:
         or is_transformed()
         or has_global_hooks()
         or torch.is_anomaly_enabled()
+        or are_parametrizations_cached()
         # Checkpointing runs the call with these hooks, and again in the backward pass.
         or saved_tensors_hooks() is not None
         or is_in_backward()

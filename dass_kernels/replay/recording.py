@@ -27,7 +27,7 @@ class Pool:
     def __init__(self, recorder: Recorder, device: torch.device) -> None:
         self.recorder, self.device = recorder, device
         self.buffers: dict[tuple[str, torch.dtype], Tensor] = {}
-        # Counts the forward replays. Each overwrites what the one before saved for backward.
+        # Grows with each call, since a call overwrites what the one before saved for backward.
         self.turn = 0
         self.waiting: Callable[[], object] = lambda: None
 
@@ -171,12 +171,12 @@ class Recording:
             return build(self.trial.form, self.forward(tensors))
 
     def _load(self, tensors: Sequence[Tensor]) -> None:
+        self.pool.turn += 1
         for slot, x in zip(self.inputs.tensors, tensors, strict=False):
             slot.copy_(x.detach() if x.requires_grad else x)
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         self._load(tensors)
-        self.pool.turn += 1
         self.replay()
         return [slot.clone() for slot in self.outputs.tensors]
 

@@ -83,7 +83,7 @@ class Replayed(Generic[_Arguments, _Result]):
 
     def __call__(self, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         if is_observed():
-            self.refused = "a tracer, a transform, checkpointing or a global hook is active"
+            self.refused = "a tracer, a transform, a global hook or the like is active"
         elif self._lock.acquire(blocking=False):
             try:
                 result: _Result = self._run(Call(self._function, args, kwargs))

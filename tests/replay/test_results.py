@@ -154,6 +154,18 @@ def test_gradients_are_handed_out_aligned_and_without_a_copy_each(device):
     assert all(grad.storage_offset() % 128 == 0 for grad in grads)
 
 
+def test_a_cached_parametrisation_never_holds_a_graphs_memory(device):
+    model, batch = Net().to(device), video(device)
+    nn.utils.parametrizations.weight_norm(model.head)
+    replayed = dk.replay(model.loss, model)
+    for _ in range(3):
+        model.zero_grad()
+        with nn.utils.parametrize.cached():
+            replayed(*batch)
+            model.head.weight.sum().backward()
+        assert model.head.parametrizations.weight.original0.grad is not None
+
+
 def test_a_hook_on_a_parameter_fires_once_a_step(device):
     model, seen, batch = Net().to(device), [], video(device)
     model.head.weight.register_hook(seen.append)
