@@ -90,7 +90,7 @@ def table(maker, forms: list[str], size: int, rounds: int, memory: bool) -> list
     print(
         *(
             lines := docs.table(
-                ["FeatureSchema", "ms", "Against fused", *["Peak MB"] * memory], rows
+                ["Form", "ms", "Against fused", *["Peak MB"] * memory], rows
             )
         ),
         sep="\n",

@@ -41,7 +41,7 @@ def times(ratio: float) -> str:
 def table(rows: Sequence[Row]) -> list[str]:
     """A line for each form of each work. Columns that nothing fills are left out."""
     counts = sorted({row.threads for row in rows})
-    heading = ["Work", "FeatureSchema"]
+    heading = ["Work", "Form"]
     for count in counts:
         heading += [
             f"{count} thread{'s' * (count > 1)}" if count else "Time",

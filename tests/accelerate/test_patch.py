@@ -303,6 +303,7 @@ def test_a_host_that_names_a_gpu_is_probed_without_one():
     assert list(dk.accelerate(Moved(1, 8)).accelerated) == [""]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no jit.script")
 def test_scripting_names_the_way_round():
     model = nn.Sequential(nn.Identity(), c.Masked(1, 8))
     dk.accelerate(model)
