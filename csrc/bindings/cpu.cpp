@@ -239,11 +239,12 @@ void bind_window_attention(py::module_& module) {
   py::class_<Attention>(module, "Attention")
       .def(py::init([](BatchArg videos, Index key_channels, Index value_channels, WindowArg reach,
                        float scale, Address key_biases, Address log_sums, ViewArg q, ViewArg k,
-                       ViewArg v, ViewArg y) {
+                       ViewArg v, ViewArg y, Index dilation, DropoutArg drop) {
         return Attention{batch(videos),     key_channels, value_channels,
                          window(reach),     scale,        pointer(key_biases),
                          pointer(log_sums), view(q),      view(k),
-                         view(v),           view(y)};
+                         view(v),           view(y),      dilation,
+                         dropout(drop)};
       }))
       .def("forward", [](const Attention& call) { launch(AttentionForward{call}); })
       .def("backward", [](const Attention& call, ViewArg grad_y, ViewArg grad_q, ViewArg grad_k,

@@ -120,7 +120,7 @@ struct DropoutAdd {
 };
 
 // dass_kernels/reference/window_attention.py defines these two.
-enum class Mask { hard, released, corrected };
+enum class Mask { hard, released, corrected, soft };
 struct Window {
   Index block, before, after;
   Mask mask;
@@ -134,6 +134,8 @@ struct Attention {
   const float* key_biases;  // (videos, frames): added to the scores of allowed keys; may be null
   float* log_sums;          // (videos, frames): of each softmax's denominator, in base two
   View q, k, v, y;
+  Index dilation = 1;    // the window lies within each class of frames that are equal modulo this
+  Dropout dropout = {};  // on the weights
 };
 struct AttentionForward : Attention {};
 struct AttentionBackward : Attention {

@@ -3,9 +3,12 @@
 // Each vector lane holds one query of a tile, and the keys are visited a few at a time. So the
 // online softmax needs no sum across lanes, and k and v are read in place. Scores are in base 2.
 // Backward needs q, k, v, y and each frame's log-sum, and recomputes the weights.
+// A dilated window runs on a copy that is sorted by class, and a few taps need no matrix product.
 
 #include "exp.h"
+#include "window_classes.h"
 #include "window_mask.h"
+#include "window_taps.h"
 
 namespace dass::DASS_ISA {
 namespace {
@@ -17,8 +20,9 @@ constexpr Index kSegment = 192;
 // What the two directions share.
 class AttentionPass {
  protected:
-  explicit AttentionPass(const Attention& call)
+  AttentionPass(const Attention& call, const DropoutKeys& keys)
       : attention_(call),
+        dropout_keys_(keys),
         key_channels_(call.key_channels),
         value_channels_(call.value_channels),
         width_(tile_width(call.window)),
@@ -84,18 +88,25 @@ class AttentionPass {
   static Matrix rows_of(const View& view, Index video, const Range& keys) {
     return frames_of(view, {video, keys.begin, keys.size()});
   }
+  // Calls visit(offset, key, query) for each vector of a tile's weights.
+  template <class Visit>
+  void for_each_vector(const Range keys, const Tile tile, const Visit visit) const {
+    for (Index key = keys.begin, row = 0, width = width_; key < keys.end; ++key, row += width)
+      for (Index query = 0; query < tile.count; query += kLanes) visit(row + query, key, query);
+  }
   float* log_sums(const Tile& tile) const {
     return attention_.log_sums + tile.video * attention_.batch.frames + tile.first;
   }
 
   const Attention& attention_;
+  const DropoutKeys dropout_keys_;
   const Index key_channels_, value_channels_, width_, segments_, parts_;
 };
 
 class Forward : AttentionPass {
  public:
-  explicit Forward(const AttentionForward& call)
-      : AttentionPass(call),
+  Forward(const AttentionForward& call, const DropoutKeys& keys)
+      : AttentionPass(call, keys),
         call_(call),
         queries_(parts_, key_channels_ * width_),
         weights_(parts_, kForwardKeys * width_),
@@ -164,6 +175,12 @@ class Forward : AttentionPass {
               });
       fetch_share(lookahead);
       update(softmax, weights, keys, tile.count, mask);
+      if (dropout_keys_.keys) {
+        const TileDropout dropout(call_, dropout_keys_, tile);
+        for_each_vector(keys, tile, [=](Index at, Index key, Index query) DASS_INLINE {
+          store(weights + at, dropout.apply(load(weights + at), key, query));
+        });
+      }
       multiply({rows_of(call_.v, tile.video, keys).transposed(), Panels::row_major(weights, width),
                 value_channels_, keys.size(), tile.count},
                lookahead,
@@ -176,11 +193,10 @@ class Forward : AttentionPass {
     for_each_chunk(keys_of(call_.window, tile, length), kForwardKeys, masks, meet);
 
     for (Index query = 0, v = 0; query < tile.count; query += kLanes, ++v) {
-      const Vec share = 1 / softmax.total[v];
+      const Vec total = or_one(softmax.total[v]), share = 1 / total;
       for (Index row = 0; row < value_channels_; ++row)
         store(output + row * width + query, load(output + row * width + query) * share);
-      store(log_sums(tile) + query, softmax.largest[v] + log2(softmax.total[v]),
-            tile.count - query);
+      store(log_sums(tile) + query, softmax.largest[v] + log2(total), tile.count - query);
     }
     write_columns(output, tile, value_channels_, call_.y);
   }
@@ -218,8 +234,8 @@ class RowSums {
 // no two threads add to the same rows, and the order of the sums is the same on any number.
 class Backward : AttentionPass {
  public:
-  explicit Backward(const AttentionBackward& call)
-      : AttentionPass(call),
+  Backward(const AttentionBackward& call, const DropoutKeys& keys)
+      : AttentionPass(call, keys),
         call_(call),
         grad_k_(call.batch, key_channels_),
         grad_v_(call.batch, value_channels_),
@@ -318,14 +334,31 @@ class Backward : AttentionPass {
                      store(weights + row * width + query,
                            exp2(mask->score(sum, first + row, query) - load(log_sum + query)));
                    });
-      multiply({v, grad_columns, keys.size(), dv, tile.count}, lookahead,
-               [=, mask = &mask, mean = +mean](Index row, Index query, Vec sum, Index) DASS_INLINE {
-                 const Index at = row * width + query;
-                 const Vec weight = load(weights + at);
-                 store(score_grads + at,
-                       weight * (mask->if_allowed(sum, first + row, query) - load(mean + query)));
-                 if (!kOpen) store(weights + at, mask->if_allowed(weight, first + row, query));
-               });
+      const Product weight_grads{v, grad_columns, keys.size(), dv, tile.count};
+      if (dropout_keys_.keys) {
+        multiply(weight_grads, lookahead, [=](Index row, Index query, Vec sum, Index) DASS_INLINE {
+          store(score_grads + row * width + query, sum);
+        });
+        const TileDropout dropout(call_, dropout_keys_, tile);
+        for_each_vector(
+            keys, tile,
+            [=, mask = &mask, mean = +mean](Index at, Index key, Index query) DASS_INLINE {
+              const Vec weight = load(weights + at);
+              const Vec kept = mask->if_allowed(dropout.apply(weight, key, query), key, query);
+              store(score_grads + at, kept * load(score_grads + at) - weight * load(mean + query));
+              store(weights + at, kept);
+            });
+      } else {
+        multiply(
+            weight_grads, lookahead,
+            [=, mask = &mask, mean = +mean](Index row, Index query, Vec sum, Index) DASS_INLINE {
+              const Index at = row * width + query;
+              const Vec weight = load(weights + at);
+              store(score_grads + at,
+                    weight * (mask->if_allowed(sum, first + row, query) - load(mean + query)));
+              if (!kOpen) store(weights + at, mask->if_allowed(weight, first + row, query));
+            });
+      }
       accumulate({{weights, width, 1}, grad_rows, keys.size(), tile.count, dv}, lookahead,
                  grad_v_.from(video, first));
       accumulate({{score_grads, width, 1}, q_rows, keys.size(), tile.count, d}, lookahead,
@@ -345,15 +378,31 @@ class Backward : AttentionPass {
   const Buffers means_, key_tiles_, value_tiles_, scores_;
 };
 
+template <class Tiles, class Call>
+void attend(const Call& call) {
+  const DrawnKeys drawn(call);
+  if (has_few_taps(call.window)) {
+    const Rearranged copies(call, drawn.keys(), Order::by_channel);
+    TapAttention(copies.call(), copies.keys()).run(copies.call());
+    copies.write_back();
+  } else if (call.dilation > 1) {
+    const Rearranged copies(call, drawn.keys(), Order::by_class);
+    Tiles(copies.call(), copies.keys()).run();
+    copies.write_back();
+  } else {
+    Tiles(call, drawn.keys()).run();
+  }
+}
+
 }  // namespace
 }  // namespace dass::DASS_ISA
 
 template <>
 void dass::run<dass::Isa::DASS_ISA>(const AttentionForward& call) {
-  DASS_ISA::Forward(call).run();
+  DASS_ISA::attend<DASS_ISA::Forward>(call);
 }
 
 template <>
 void dass::run<dass::Isa::DASS_ISA>(const AttentionBackward& call) {
-  DASS_ISA::Backward(call).run();
+  DASS_ISA::attend<DASS_ISA::Backward>(call);
 }

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "dropout.h"
 #include "exp.h"
 #include "matmul.h"
 
@@ -11,12 +12,38 @@ namespace dass::DASS_ISA {
 // What a soft mask adds to a hidden key's score: log2(1e-6 / (1 + 1e-6)).
 constexpr float kSoftLog2 = -19.93157001f;
 
+// A query that sees no key has a sum of zero. Dividing by this instead makes its result zero.
+inline DASS_INLINE Vec or_one(Vec total) { return total == 0 ? splat(1) : total; }
+
+// The two halves of the hash that drops weights, in which a key takes the place of a channel.
+// Each is (videos, frames), with room to read a vector past the end. Both are null without dropout.
+struct DropoutKeys {
+  std::uint32_t *queries, *keys;
+};
+
 // The real frames that are candidates for any query of a tile.
 inline Range keys_of(const Window& window, const Tile& tile, Index length) {
   const auto start = [&](Index frame) { return frame - frame % window.block; };
   return Range{start(tile.first) - window.before, start(tile.first + tile.count - 1) + window.after}
       .within({0, length});
 }
+
+// The factor by which dropout multiplies each weight of a tile.
+class TileDropout {
+ public:
+  TileDropout(const Attention& call, const DropoutKeys& keys, const Tile& tile)
+      : mask_(call.dropout, 0),
+        queries_(keys.queries + tile.video * call.batch.frames + tile.first),
+        keys_(keys.keys + tile.video * call.batch.frames) {}
+
+  DASS_INLINE Vec apply(Vec value, Index key, Index query) const {
+    return mask_.apply(value, load(queries_ + query), keys_[key]);
+  }
+
+ private:
+  DropoutMask mask_;
+  const std::uint32_t *queries_, *keys_;
+};
 
 class TileMask {
  public:

@@ -61,3 +61,23 @@ def drop(
     if seed is not None:
         tile = drop_keyed(tile, frame_keys(video, t, seed, offset), c, threshold, keep_scale)
     return tile
+
+
+@triton.jit
+def pair_factors(
+    video: tl.tensor,
+    t: tl.tensor,
+    c: tl.tensor,
+    seed: tl.tensor,
+    offset: tl.tensor,
+    threshold: tl.tensor,
+    keep_scale: tl.tensor,
+) -> tl.tensor:
+    """The mask's factor for each pair of a frame and a channel, where `t` and `c` have one shape."""
+    factors = tl.full(t.shape, 1.0, tl.float32)
+    if seed is not None:
+        stream, frames = frame_keys(video, t, seed, offset)
+        draws = _mix32(frames + _keys(stream, c))
+        keep = draws >= threshold.to(tl.uint32) + tl.full((), 2**31, tl.uint32)
+        factors = tl.where(keep, keep_scale, 0.0)
+    return factors
