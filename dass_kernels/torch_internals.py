@@ -72,15 +72,15 @@ def has_global_hooks() -> bool:
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling `module` runs anything other than its class's `forward`."""
+    return "forward" in module.__dict__ or count_hooks(module) > 0
+
+
+def count_hooks(module: nn.Module) -> int:
     return (
-        "forward" in module.__dict__
-        or (
-            len(module._forward_pre_hooks)
-            + len(module._forward_hooks)
-            + len(module._backward_pre_hooks)
-            + len(module._backward_hooks)
-        )
-        > 0
+        len(module._forward_pre_hooks)
+        + len(module._forward_hooks)
+        + len(module._backward_pre_hooks)
+        + len(module._backward_hooks)
     )
 
 
@@ -177,6 +177,12 @@ def weight_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """The hooks with which `weight_norm`, `spectral_norm` and `prune` compute a module's weight."""
     hooks = forward_pre_hooks(module)
     return [hook for hook in hooks if type(hook).__module__.startswith("torch.nn.utils.")]
+
+
+def tensor_name_of(hook: Any) -> str:
+    """The name of the tensor that one of `weight_hooks` sets."""
+    name: str = hook.name if hasattr(hook, "name") else hook._tensor_name
+    return name
 
 
 def has_other_forward_hooks(module: nn.Module) -> bool:

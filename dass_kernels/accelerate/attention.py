@@ -108,7 +108,7 @@ def _fuse_attention(softmax: Node, sources: list[Node], frames: int) -> Region:
         if _close(F.conv1d(attended, value(output.weight), _concrete(output.bias)), value(end)):
             with end.graph.inserting_before(end):
                 fused = end.graph.call_function(steps.block_attention, tuple(args))
-            graphs.replace(end, steps.convolution, fused, output.weight, output.bias, 1, 0.0)
+            graphs.replace(end, steps.convolution, fused, output.weight, output.bias, 0.0)
             return Region(
                 ATTENTION,
                 softmax,

@@ -30,13 +30,16 @@ class _SharedDropout(OnCpu):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func not in (F.dropout, torch.dropout):
+        if func not in (F.dropout, torch.dropout, F.dropout1d, F.dropout2d):
             return super().__torch_function__(func, types, args, kwargs)
         given = dict(zip(("input", "p", "training"), args, strict=False)) | (kwargs or {})
         x, rate = given["input"], given["p"]
         if not given.get("train", given.get("training")) or rate == 0:
             return x
-        kept = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)) >= rate
+        size = (
+            (*x.shape[:2], *[1] * (x.dim() - 2)) if func in (F.dropout1d, F.dropout2d) else x.shape
+        )
+        kept = torch.rand(size, generator=torch.Generator().manual_seed(0)) >= rate
         return x * kept / ((1 - rate) or 1)
 
 

@@ -1,13 +1,14 @@
 """Reading and editing a recorded graph."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from dass_kernels.accelerate.computed import compute
 from dass_kernels.accelerate.errors import at
 from dass_kernels.guards.refusals import Refusal
 
@@ -18,7 +19,10 @@ MOVES = {
     *("clone", "to", "cuda", "cpu", "float", "type_as"),
 }
 _LABELS = {"mul": "a factor", "div": "a factor", "conv1d": "convolution", "add": "a sum"}
-_ALIASES = {"concat": "cat", "concatenate": "cat", "iadd": "add", "radd": "add", "rmul": "mul"}
+_ALIASES = {
+    **{"concat": "cat", "concatenate": "cat", "iadd": "add", "radd": "add", "rmul": "mul"},
+    **{"imul": "mul", "truediv": "div", "itruediv": "div", "true_divide": "div"},
+}
 
 
 @dataclass(repr=False, eq=False)
@@ -182,22 +186,34 @@ def prune(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def compiled(graph: Graph) -> tuple[Callable[..., Any], list[str]]:
+def compiled(graph: Graph, computed: Collection[str]) -> tuple[Callable[..., Any], list[str]]:
     """The graph as a function of (module, attributes, *arguments), and the attributes' paths.
 
-    The guards fetch the attributes, since they have to walk to each of them anyway.
+    The guards fetch the attributes, since they have to walk to each of them anyway. For a tensor
+    whose path is in `computed`, they fetch its convolution.
     """
-    paths = list(dict.fromkeys(str(node.target) for node in graph.find_nodes(op="get_attr")))
-    copy, copies = Graph(), {}
+    paths: dict[str, Node] = {}
+    copy, copies = Graph(), dict[Node, Node]()
     attributes = copy.placeholder("attributes")
+
+    def fetched(path: str) -> Node:
+        if path not in paths:
+            paths[path] = copy.call_function(operator.getitem, (attributes, len(paths)))
+        return paths[path]
+
+    def copy_of(node: Node) -> Node:
+        if node.op != "get_attr":
+            return copies[node]
+        owner, _, name = (path := str(node.target)).rpartition(".")
+        if path in computed:
+            return copy.call_function(compute, (fetched(owner), name))
+        return fetched(path)
+
     for node in graph.nodes:
-        if node.op == "get_attr":
-            index = paths.index(node.target)
-            copies[node] = copy.call_function(operator.getitem, (attributes, index))
-        else:
-            copies[node] = copy.node_copy(node, copies.__getitem__)
+        if node.op != "get_attr":
+            copies[node] = copy.node_copy(node, copy_of)
     code = copy.python_code("self")
     space = dict(code.globals)
     space |= {repr(a): a.value for n in graph.nodes for a in n.args if isinstance(a, Constant)}
     exec(compile(code.src, "<recorded by dass_kernels.accelerate>", "exec"), space)
-    return space["forward"], paths
+    return space["forward"], list(paths)

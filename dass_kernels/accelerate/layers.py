@@ -1,5 +1,6 @@
 """Finds whole layers in a graph, by following each convolution to its residual sum."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,19 +8,19 @@ from torch.fx import Graph, Node
 
 from dass_kernels.accelerate import graphs, steps
 from dass_kernels.accelerate.absorbing import ChildAttention, attention_after
-from dass_kernels.accelerate.errors import at
 from dass_kernels.accelerate.graphs import kind, label, shape
-from dass_kernels.accelerate.parts import Convolution, kernel_size
+from dass_kernels.accelerate.parts import (
+    Convolution,
+    activation_of,
+    crop_of,
+    kernel_size,
+    padding_before,
+)
 from dass_kernels.guards.refusals import Refusal
-from dass_kernels.torch_internals import storage_id
+from dass_kernels.reference.activation import RELU, Activation
 
 _COPIES = ("clone", "contiguous")
-_MIN_CHANNELS = 4
-_ACTIVATIONS = {"relu", "gelu", "leaky_relu", "elu", "silu", "mish", "tanh", "sigmoid"}
-
-
-class Unfinished(Refusal):
-    """The module computes only part of a layer, which its parent may finish."""
+MIN_CHANNELS = 4
 
 
 @dataclass
@@ -27,7 +28,8 @@ class Layer:
     x: Node
     # One or two dilated convolutions, and then the 1×1.
     convolutions: list[Convolution]
-    causal: bool
+    direction: steps.Direction
+    activation: Activation
     dropout: Node | None
     sum: Node
     mask: Node | None
@@ -49,7 +51,9 @@ class Layer:
     def kind(self) -> str:
         if self.attention:
             return "attention layer"
-        return "dual layer" if self.is_dual else "causal layer" if self.causal else "residual layer"
+        if self.is_dual:
+            return "dual layer"
+        return "causal layer" if self.direction == "causal" else "residual layer"
 
     @property
     def dilations(self) -> list[int]:
@@ -83,74 +87,52 @@ class _Branch:
             self.nodes.append(self.ahead)
 
     def take(self, wanted: str, name: str) -> Node:
-        if self.peek() == "output":
-            raise Unfinished("it has no residual sum")
-        if kind(self.ahead) != wanted:
-            raise at(self.ahead, Refusal(f"it has {label(self.ahead)} in place of {name}"))
+        if self.peek() != wanted:
+            raise Refusal(f"it has {label(self.ahead)} in place of {name}")
         self.nodes.append(self.ahead)
         return self.ahead
 
+    def take_activation(self) -> Activation:
+        self.peek()
+        if (activation := activation_of(self.ahead)) is None:
+            raise Refusal("it has no activation")
+        self.nodes.append(self.ahead)
+        return activation
+
     def take_pointwise(self) -> Convolution:
-        convolution = Convolution.of(self.take("conv1d", "a 1×1 convolution"))
+        convolution = Convolution.of(self.take("conv1d", "a 1×1 convolution"), True)
         if not convolution.is_pointwise:
             raise Refusal("its second convolution is not a 1×1")
         return convolution
 
     def _crops(self) -> bool:
-        node = self.ahead
-        if (
-            kind(node) not in ("getitem", "narrow")
-            or shape(node)[:-1] != shape(self.nodes[-1])[:-1]
-        ):
-            return False
-        before, after = self.nodes[-1].meta["tensor"], node.meta["tensor"]
-        if after.stride() != before.stride() or node.meta["storage"] != storage_id(before):
-            return False
-        self.first_tap += (after.storage_offset() - before.storage_offset()) // before.stride(2)
-        return True
+        start = crop_of(self.ahead, self.nodes[-1])
+        self.first_tap += start or 0
+        return start is not None
 
 
-def find_layers(graph: Graph) -> tuple[list[Layer], dict[Node, Refusal]]:
-    """Returns the layers, and for each other dilated convolution the reason why it starts none."""
+def find_layers(graph: Graph) -> list[Layer]:
+    """A temporal convolution that starts no layer is left to become a block."""
     layers: list[Layer] = []
-    refusals: dict[Node, Refusal] = {}
     taken: set[Node] = set()
     for node in graph.nodes:
         if kernel_size(node) > 1 and node not in taken:
-            try:
+            with suppress(Refusal):
                 layers.append(_match(node))
                 taken.update(layers[-1].nodes)
-            except Refusal as refusal:
-                refusals[node] = at(node, refusal)
-    own = [layer for layer in layers if layer.owner == ""]
-    if len(own) == 1 and not any(kernel_size(n) for n in graph.nodes if n not in taken):
-        _refuse_what_follows(own[0].end)
-    if any(layer.dropout for layer in own):
-        for layer in (layer for layer in own if layer.dropout is None):
-            refusals[layer.convolutions[0].node] = Refusal(
-                "it has no dropout, unlike the other layers"
-            )
-            layers.remove(layer)
-    return layers, refusals
-
-
-def _refuse_what_follows(node: Node) -> None:
-    for user in graphs.users(node):
-        if kind(user) in graphs.MOVES:
-            _refuse_what_follows(user)
-        elif kind(user) in ("module", *_ACTIVATIONS) or "norm" in kind(user):
-            raise at(user, Refusal(f"it has {label(user)} after the residual sum"))
+    return layers
 
 
 def _match(node: Node) -> Layer:
     x, first, branch = _start(node)
     convolutions, attention, alpha = [first], None, 1.0
     if branch.peek() == "cat":
-        x, convolutions, causal, branch = _join(branch.ahead)
+        x, convolutions, direction, branch = _join(branch.ahead)
         convolutions.append(branch.take_pointwise())
-        branch.take("relu", "ReLU")
+        activation = branch.take_activation()
     else:
-        if found := attention_after(branch.take("relu", "ReLU")):
+        activation = branch.take_activation()
+        if found := attention_after(branch.nodes[-1]):
             attention, alpha, inner = found
             branch.nodes += inner
         convolutions.append(branch.take_pointwise())
@@ -167,23 +149,22 @@ def _match(node: Node) -> Layer:
         raise Refusal("it changes its input in place")
     if any(shape(convolution.weight)[0] != shape(x)[1] for convolution in convolutions):
         raise Refusal("its branch changes the width")
-    if shape(x)[1] < _MIN_CHANNELS:
-        raise Refusal(f"with fewer than {_MIN_CHANNELS} channels it would get slower")
+    if shape(x)[1] < MIN_CHANNELS:
+        raise Refusal("it is too narrow")
     if len(convolutions) == 2:
-        causal = _is_causal(first, branch.first_tap)
+        direction = _direction(first, branch.first_tap)
     elif branch.first_tap != 0:
         raise Refusal("its frames are shifted")
 
-    mask = _mask(total)
+    mask = mask_after(total)
     nodes = branch.nodes + (graphs.users(total) if mask else [])
     if not graphs.can_merge(nodes):
         raise Refusal("it changes another tensor in place")
     input_first = operands[0] is residual and kind(residual) != "contiguous"
     in_place = (bool(total.meta["changes"]), bool(mask and nodes[-1].meta["changes"]))
     ending = steps.LayerEnding(input_first, *in_place)
-    layer = Layer(
-        _origin(x), convolutions, causal, dropout, total, mask, ending, nodes, attention, alpha
-    )
+    parts = (convolutions, direction, activation, dropout, total, mask)
+    layer = Layer(_origin(x), *parts, ending, nodes, attention, alpha)
     if attention and not _is_asformers(layer, attention):
         raise Refusal("its convolution or mask does not suit its attention")
     return layer
@@ -196,7 +177,8 @@ def _is_asformers(layer: Layer, attention: ChildAttention) -> bool:
     )
     return (
         has_same_mask
-        and (first.size, first.dilation, layer.causal) == (3, attention.whole.block, False)
+        and (first.size, first.dilation, layer.direction) == (3, attention.whole.block, "centred")
+        and layer.activation == RELU
         and all(convolution.bias for convolution in layer.convolutions)
         and attention.memory not in layer.nodes
     )
@@ -214,20 +196,16 @@ def _origin(node: Any) -> Any:
 
 
 def _start(node: Node) -> tuple[Node, Convolution, _Branch]:
-    convolution = Convolution.of(node)
-    x, branch = convolution.input, _Branch([node], -convolution.padding)
-    if kind(x) == "pad":
-        given = graphs.arguments(x, input=None, pad=None, mode="constant", value=None)
-        if given["mode"] != "constant" or given["value"]:
-            raise Refusal(f"it has {given['mode']} padding, and not zeros")
-        left, right, *others = given["pad"]
-        if isinstance(left, Node) or isinstance(right, Node) or min(left, right) < 0 or any(others):
-            raise Refusal("its padding is not a fixed number of frames")
-        x, branch = given["input"], _Branch([x, node], branch.first_tap - left)
-    return x, convolution, branch
+    convolution = Convolution.of(node, any_weights=True)
+    if (padding := padding_before(convolution)) is None:
+        return convolution.input, convolution, _Branch([node], -convolution.padding)
+    x, left, _, mode = padding
+    if mode != "zeros":
+        raise Refusal("its padding is not zeros")
+    return x, convolution, _Branch([convolution.input, node], -convolution.padding - left)
 
 
-def _join(cat: Node) -> tuple[Node, list[Convolution], bool, _Branch]:
+def _join(cat: Node) -> tuple[Node, list[Convolution], steps.Direction, _Branch]:
     given = graphs.arguments(cat, tensors=None, dim=0)
     starts = []
     for source in given["tensors"]:
@@ -238,21 +216,22 @@ def _join(cat: Node) -> tuple[Node, list[Convolution], bool, _Branch]:
         raise Refusal("it joins something other than two dilated convolutions")
     for *_, branch in starts:
         branch.take("cat", "the join")
-    (x, causal), other = ((x, _is_causal(c, branch.first_tap)) for x, c, branch in starts)
-    if other != (x, causal):
+    (x, direction), other = ((x, _direction(c, branch.first_tap)) for x, c, branch in starts)
+    if other != (x, direction):
         raise Refusal("its two convolutions differ in their input or their direction")
     nodes = [node for *_, branch in starts for node in branch.nodes[:-1]]
-    return x, [convolution for _, convolution, _ in starts], causal, _Branch([*nodes, cat])
+    return x, [convolution for _, convolution, _ in starts], direction, _Branch([*nodes, cat])
 
 
-def _is_causal(convolution: Convolution, first_tap: int) -> bool:
-    reach = (convolution.size - 1) * convolution.dilation
-    if first_tap != -reach and (convolution.size % 2 == 0 or 2 * first_tap != -reach):
-        raise Refusal("its padding is neither centred nor causal")
-    return first_tap == -reach
+def _direction(convolution: Convolution, first_tap: int) -> steps.Direction:
+    if first_tap in (0, -convolution.reach):
+        return "ahead" if first_tap == 0 else "causal"
+    if convolution.size % 2 == 0 or 2 * first_tap != -convolution.reach:
+        raise Refusal("its padding is uneven")
+    return "centred"
 
 
-def _mask(total: Node) -> Any:
+def mask_after(total: Node) -> Any:
     found = graphs.users(total)
     if len(found) != 1 or kind(found[0]) != "mul":
         return None

@@ -1,7 +1,7 @@
 """Completes the list of what was not fused, so that it has one entry for each such layer."""
 
 import dis
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import FunctionType
 
 from torch import nn
@@ -23,7 +23,7 @@ def unmentioned(
         join(name, path)
         for name, module in modules.items()
         if module in survey.outcomes and survey.outcomes[module].patched
-        for path in survey.outcomes[module].plans[0].program.paths
+        for path in survey.outcomes[module].plans[0].program.convolutions
     }
     for name, module in modules.items():
         if is_container(module) or any(outer in fused for outer in _lineage(name)):
@@ -32,9 +32,9 @@ def unmentioned(
         callers = [modules[outer] for outer in _lineage(name)]
         line = next(filter(None, map(forward_line, callers)), None)
         if isinstance(module, nn.Conv1d):
-            if module.kernel_size[0] > 1 and not told and join(name, "weight") not in traced:
+            if module.kernel_size[0] > 1 and not told and name not in traced:
                 failures = [survey.outcomes[c].failure for c in callers if c in survey.outcomes]
-                lone = f"it has {describe(module)} outside any residual layer"
+                lone = f"it has {describe(module)} in code that was not recorded"
                 found[name] = next(filter(None, failures), located(lone, line))
         elif not any("attention" in reason for reason in told):
             if isinstance(module, nn.MultiheadAttention):
@@ -65,26 +65,29 @@ def _named_at(function: FunctionType) -> dict[str, str]:
     }
 
 
-def by_layer(model: nn.Module, fused: Collection[str], *entries: dict[str, str]) -> dict[str, str]:
-    """Joins the entries that lie inside one layer, which is the smallest block that is repeated."""
+def layers_of(model: nn.Module, whole: Collection[str]) -> Callable[[str], str]:
+    """A function from a module's name to that of its layer: the smallest repeated block around it.
+
+    `whole` has the layers that are known already. A module outside any layer is its own.
+    """
+    containers = {
+        name: list(module.named_children())
+        for name, module in model.named_modules()
+        if is_container(module) or isinstance(module, nn.Sequential)
+    }
     blocks = {
         join(name, key)
-        for name, container in model.named_modules()
-        if is_container(container) or isinstance(container, nn.Sequential)
-        for key, item in container.named_children()
-        if _is_block(item, container)
+        for name, items in containers.items()
+        for key, item in items
+        if _is_block(item, [sibling for _, sibling in items])
     }
-    holders = {outer for name in blocks for outer in _lineage(name) if outer != name}
-    holders |= {outer for name in fused for outer in _lineage(name)}
-    layers, reasons = blocks - holders, dict[str, list[str]]()
-    for name, reason in (item for each in entries for item in each.items()):
-        layer = next((outer for outer in _lineage(name) if outer in layers), name)
-        reasons.setdefault(layer, []).append(reason)
-    return {layer: "; ".join(dict.fromkeys(own)) for layer, own in reasons.items()}
+    holders = {outer for name in (*blocks, *whole) for outer in _lineage(name) if outer != name}
+    layers = blocks - holders
+    return lambda name: next((outer for outer in _lineage(name) if outer in layers), name)
 
 
-def _is_block(item: nn.Module, container: nn.Module) -> bool:
-    kinds = [host_class(sibling) for sibling in container.children()]
+def _is_block(item: nn.Module, siblings: list[nn.Module]) -> bool:
+    kinds = [host_class(sibling) for sibling in siblings]
     is_repeated = kinds.count(host_class(item)) > 1 or len(kinds) == 1
     holds_weights = any(next(child.parameters(), None) is not None for child in item.children())
     return is_repeated and holds_weights and not isinstance(item, nn.Conv1d)

@@ -16,6 +16,7 @@ from dass_kernels.accelerate import calls
 from dass_kernels.accelerate.absorbing import ChildAttention
 from dass_kernels.accelerate.attention import ATTENTION
 from dass_kernels.accelerate.calls import Call, Signature
+from dass_kernels.accelerate.computed import MARK, TwinWalk
 from dass_kernels.accelerate.confirming import HostFails, confirm
 from dass_kernels.accelerate.errors import NeedsFrames, at, line_of, reason_of
 from dass_kernels.accelerate.graphs import kind, shape, value
@@ -25,17 +26,25 @@ from dass_kernels.accelerate.rewriting import Program, rewrite
 from dass_kernels.accelerate.sizes import SizeComparison
 from dass_kernels.accelerate.twin import twin_of
 from dass_kernels.guards.checks import first_difference
+from dass_kernels.guards.modules import join
 from dass_kernels.guards.reads import Reads
 from dass_kernels.guards.refusals import Refusal, first_line
-from dass_kernels.guards.state import Checker, State, state_of
+from dass_kernels.guards.state import Checker, State
 
 _MIN_FRAMES, _MAX_FRAMES = 13, 2**15
 _FIRST_GUESSES = 8
 # A factor on the query and key weights, so that scores differ by more than a soft mask's penalty.
 _SHARPENING = 6
 
-# All that matters of these children once a step has absorbed them. Their mode does not.
-_SETTINGS: dict[type, set[str]] = {nn.InstanceNorm1d: {"affine", "eps", "track_running_stats"}}
+# All that matters of these children once a step has absorbed them. The step reads the rest,
+# such as their mode, on each call.
+_SETTINGS: dict[type, set[str]] = {
+    nn.InstanceNorm1d: {"affine", "eps", "track_running_stats"},
+    nn.BatchNorm1d: set(),
+    nn.LayerNorm: {"normalized_shape"},
+    nn.Dropout1d: {"inplace"},
+    nn.Dropout2d: {"inplace"},
+}
 
 ChildCall = tuple[str, tuple[Any, ...], dict[str, Any], int]
 # Gives a child's plans for some arguments, which have the given number of frames.
@@ -58,11 +67,16 @@ class Prober:
     ) -> None:
         """`called` maps each child that a program would still call to its label for the report."""
         self.called, self.reads, self.confirmed_structures = called, reads, confirmed_structures
-        self.children = fused_children, attending_children
+        self.fused_children, self.attending = fused_children, attending_children
         self.signature = Signature.of(module)
         self.names = {name for inner in module.modules() for name in reads(inner).names}
         self.twin = twin_of(module, called, self.names)
-        self.widths = {size for parameter in module.parameters() for size in parameter.shape}
+        self.widths = {size for parameter in self.twin.parameters() for size in parameter.shape}
+        self.computed = {
+            join(path, name)
+            for path, inner in self.twin.named_modules()
+            for name in vars(inner).get(MARK, ())
+        }
         self.child_calls: list[ChildCall] = []
         # The calls that run but cannot be fused, and why.
         self.declined: list[tuple[Call, str]] = []
@@ -145,7 +159,7 @@ class Prober:
                 if key in self._confirmed:
                     return replace(self._confirmed[key], call=call)
                 self._mark_attention(recording)
-                program = rewrite(recording, *self.children)
+                program = rewrite(recording, self.fused_children, self.computed)
                 break
             except NeedsFrames as need:
                 frames = need.frames
@@ -209,7 +223,7 @@ class Prober:
 
     def _mark_attention(self, recording: Recording) -> None:
         """Marks each call of a child that is ASFormer's attention and nothing else."""
-        attending = self.children[1]
+        attending = self.attending
         for node in recording.graph.nodes:
             if kind(node) != "module" or node.meta["scope"][-1] not in attending:
                 continue
@@ -258,8 +272,10 @@ class Prober:
         if knows_sizes:
             # Also check a length that fills whole blocks, and one shorter than any window.
             whole = max(blocks) * -(-_MIN_FRAMES // max(blocks)) if blocks else frames + 3
+            # A norm of two frames would only amplify rounding.
+            few = 6 if program.has_norm else 2
             with self._sharpened(plan):
-                for length, rows in ((whole, 1), (2, 5))[: 1 if whole > 64 and blocks else 2]:
+                for length, rows in ((whole, 1), (few, 5))[: 1 if whole > 64 and blocks else 2]:
                     with suppress(HostFails):
                         check(1, length, other_mode, rows=rows)
         if not self.widths:
@@ -288,14 +304,15 @@ class Prober:
 
     def _state(self, program: Program | None = None) -> State:
         if program is None:
-            return state_of(self.twin, self.called, self.reads)
+            return TwinWalk(self.twin, self.called, self.reads).state
 
         def reads(module: nn.Module) -> Reads:
             return (
                 Reads(_SETTINGS[type(module)]) if type(module) in _SETTINGS else self.reads(module)
             )
 
-        return state_of(self.twin, self.called.keys() - program.absorbed, reads, program.constants)
+        called = self.called.keys() - program.absorbed
+        return TwinWalk(self.twin, called, reads, program.constants).state
 
     def _distinct_length(self, frames: int) -> int:
         """The first length from `frames` on that cannot be mistaken for a width or a block size."""

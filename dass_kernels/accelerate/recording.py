@@ -44,6 +44,8 @@ class Recording:
     # The path and arguments of each call to a child. The child's own probe may not have guessed
     # them.
     child_calls: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    # The paths of the children whose code was recorded.
+    traced: set[str] = field(default_factory=set)
     reads_dtype: bool = False
     inspects_arguments: bool = False
     reads_sizes: bool = False
@@ -289,6 +291,7 @@ class Recorder(OnCpu):
             self.paused = path in self.called or type(module) is nn.Dropout
             try:
                 if not self.paused:
+                    self.recording.traced.add(path)
                     return original(*args, **kwargs)
                 if any(isinstance(arg, list | dict) and not arg for arg in args):
                     raise Refusal("it passes a child an empty list or dict to fill")

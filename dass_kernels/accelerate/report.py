@@ -1,15 +1,16 @@
 """What `accelerate` did."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from dass_kernels import dispatch
-from dass_kernels.accelerate.leftovers import by_layer, unmentioned
+from dass_kernels.accelerate.leftovers import layers_of, unmentioned
 from dass_kernels.accelerate.patching import MIXES_VIDEOS
 from dass_kernels.accelerate.survey import Outcome, Survey
 from dass_kernels.accelerate.tallies import TALLIES
@@ -25,8 +26,8 @@ class Fused:
     """One fused layer.
 
     Attributes:
-        kind: "residual layer", "causal layer", "dual layer", "attention layer", "block attention"
-            or "LTAM".
+        kind: "residual layer", "causal layer", "dual layer", "attention layer" or "LTAM".
+            A layer that is fused in parts lists them, as in "conv block and block attention".
         backend: The backend for the model's current device and dtype, or None if the model's own
             code runs there.
         stacked: Whether it runs as one op with the other layers of its stage.
@@ -68,13 +69,15 @@ class Report:
     accelerated: dict[str, Fused] = field(default_factory=dict)
     refused: dict[str, str] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
+    # For each entry, the name of its first fused part, whose calls are counted.
+    _parts: dict[str, str] = field(default_factory=dict)
     # Parents come before their children.
     _patched: dict[str, tuple[nn.Module, Outcome]] = field(default_factory=dict)
 
     @property
     def calls(self) -> dict[str, Calls]:
         """For each fused layer, how many of its calls have run fused, and why others have not."""
-        found = {name: Calls() for name in self.accelerated}
+        found = {part: Calls() for part in self._parts.values()}
         for name, (module, outcome) in self._patched.items():
             tally = TALLIES[module]
             for index, plan in enumerate(outcome.plans):
@@ -82,12 +85,13 @@ class Report:
                     found[layer].fused += tally.fused[index]
                     # A stage that runs its own code calls its layers, which then decide again.
                     found[layer].unfused = dict(tally.unfused)
-        return found
+        return {name: found[part] for name, part in self._parts.items()}
 
     def undo(self) -> None:
         """Restores each module's original class. Copies made in the meantime stay accelerated."""
         for module, _ in self._patched.values():
-            module.__class__ = host_class(module)
+            if not is_parametrized(module):
+                module.__class__ = host_class(module)
 
     def __repr__(self) -> str:
         count, calls = len(self.accelerated), self.calls
@@ -153,27 +157,44 @@ def report_of(model: nn.Module, survey: Survey) -> Report:
             continue
         if outcome.patched:
             report._patched[name] = module, outcome
-        if (reason := survey.bypassed.get(module)) and name not in report.accelerated:
+        if (reason := survey.bypassed.get(module)) and name not in absorbed:
             report.refused[name] = f"with the arguments that its parent passes, {reason}"
         elif outcome.patched and name not in absorbed:
             program = outcome.plans[0].program
-            absorbed |= {join(name, path) for path in program.absorbed}
+            absorbed |= {join(name, path) for path in program.inlined}
             for path, kind in program.fused.items():
                 backend = _backend(choice.backend, kind, program.widths.get(path), parameter)
                 fewest = program.min_frames if parameter.is_cpu else 0
                 layer = Fused(kind, backend, path in program.stacked, fewest)
                 report.accelerated.setdefault(join(name, path), layer)
-        if name not in report.accelerated or outcome.patched:
+        if name not in absorbed and (name not in report.accelerated or outcome.patched):
             report.refused |= {join(name, path): why for path, why in outcome.refused.items()}
         if outcome.has_fused_layers:
             report.notes[name] = f"its layers are fused only one by one, because {outcome.failure}"
         if any(plan.mixes_videos for plan in outcome.plans):
             report.notes[name] = MIXES_VIDEOS
     others = unmentioned(model, survey, report.accelerated, report.refused)
-    report.refused = by_layer(model, report.accelerated, report.refused, others)
+    _join_parts(report, model, others)
     if report.accelerated and choice.backend == "reference":
         report.notes[""] = f"the model runs its own code for now, and is no slower: {choice.reason}"
     return report
+
+
+def _join_parts(report: Report, model: nn.Module, more_refused: dict[str, str]) -> None:
+    """Leaves one entry for each layer in each of the two lists."""
+    parts = report.accelerated
+    whole = [name for name, part in parts.items() if part.kind.endswith(("layer", "LTAM"))]
+    layer_of, kinds, reasons = layers_of(model, whole), defaultdict(list), defaultdict(list)
+    for name, part in parts.items():
+        kinds[layer_of(name)].append(part.kind)
+        report._parts.setdefault(layer_of(name), name)
+    report.accelerated = {
+        name: replace(parts[part], kind=" and ".join(dict.fromkeys(kinds[name])))
+        for name, part in report._parts.items()
+    }
+    for name, reason in (*report.refused.items(), *more_refused.items()):
+        reasons[layer_of(name)].append(reason)
+    report.refused = {name: "; ".join(dict.fromkeys(own)) for name, own in reasons.items()}
 
 
 def _backend(preferred: str, kind: str, width: int | None, parameter: torch.Tensor) -> str | None:

@@ -9,8 +9,10 @@ from torch.fx import Node
 from dass_kernels.accelerate import graphs
 from dass_kernels.accelerate.absorbing import WholeAttention, whole_attention
 from dass_kernels.accelerate.attention import ATTENTION, Region, fuse_regions
+from dass_kernels.accelerate.blocks import BLOCK, fuse_blocks
 from dass_kernels.accelerate.layers import Layer, find_layers
-from dass_kernels.accelerate.parts import fuse_parts
+from dass_kernels.accelerate.layouts import choose_layouts
+from dass_kernels.accelerate.parts import Convolution, ungroup
 from dass_kernels.accelerate.recording import Recording
 from dass_kernels.accelerate.stacking import fuse_layers
 from dass_kernels.guards.refusals import Refusal
@@ -36,67 +38,101 @@ class Program:
     constants: list[str] = field(default_factory=list)
     masks: set[int] = field(default_factory=set)
     one_video: bool = False
-    # Each layer's number of channels.
+    # Each layer's number of channels, and the temporal convolutions that are fused.
     widths: dict[str, int] = field(default_factory=dict)
+    convolutions: set[str] = field(default_factory=set)
+    # The fused children whose code the program has taken in.
+    inlined: set[str] = field(default_factory=set)
     # The largest dilation that no child's probe has covered.
     reach: int = 0
     min_frames: int = 0
     has_dropout: bool = False
+    has_norm: bool = False
     is_only_layers: bool = False
 
 
 def rewrite(
-    recording: Recording, fused_children: Collection[str], attending_children: Collection[str]
+    recording: Recording, fused_children: Collection[str], computed: Collection[str]
 ) -> Program:
+    """`computed` has the paths of the weights that the host computes on each call."""
     graph, program = recording.graph, Program()
     graphs.prune(graph)
-    program.has_dropout = any(graphs.kind(node) == "dropout" for node in graph.nodes)
+    program.has_dropout = any("dropout" in graphs.label(node).lower() for node in graph.nodes)
     program.regions, refusals = fuse_regions(graph, recording.frames)
     graphs.prune(graph)
-    layers, of_convolutions = find_layers(graph)
-    called = {_scope(node) for node in graph.nodes if graphs.kind(node) == "module"}
-    # In an attention layer the dilated convolution has no residual sum of its own.
-    attends = bool(program.regions or called & set(attending_children))
-    refusals |= {} if attends else of_convolutions
-    program.refused = {_scope(node): refusal for node, refusal in refusals.items()}
-
-    alone = len(layers) + len(program.refused) + len(program.regions) == 1
     for region in program.regions:
-        program.fused["" if alone else region.softmax.name] = region.kind
         program.constants += region.constants
         program.masks.update(region.masks)
-    if [region.kind for region in program.regions] == [ATTENTION]:
+    if [region.kind for region in program.regions] == [ATTENTION] and not computed:
         program.attention = whole_attention(graph, program.constants)
-    names = {layer.sum: _name(layer, layers, alone) for layer in layers}
-    for layer in layers:
-        program.fused[names[layer.sum]] = layer.kind
-        program.widths[names[layer.sum]] = graphs.shape(layer.x)[1]
-        program.absorbed |= {_scope(node) for node in layer.nodes if graphs.kind(node) == "module"}
-        if child := layer.attention:
-            program.constants += child.paths(child.whole.constants)
-            program.masks.update([child.mask.meta["argument"]] if child.mask else [])
-            program.one_video |= child.one_video
-        program.min_frames = max(program.min_frames, layer.min_frames)
-        if names[layer.sum] not in fused_children:
-            program.reach = max(program.reach, *layer.dilations)
-    if not (program.fused or called & set(fused_children)):
-        return program
-    if not program.regions and recording.branches_on_length:
-        raise Refusal("its Python code depends on the number of frames")
+    called = {_scope(node) for node in graph.nodes if graphs.kind(node) == "module"}
 
+    ungroup(graph)
+    layers = find_layers(graph)
     runs, ends = fuse_layers(layers)
-    program.stacked = {names[layer.sum] for run in runs if len(run) > 1 for layer in run}
     graphs.prune(graph)
     replaced = {region.softmax for region in program.regions}
     replaced |= {convolution.node for layer in layers for convolution in layer.convolutions}
     if replaced & set(graph.nodes):
         raise Refusal("a value from inside a layer is also used outside it")
-    parts = ends + fuse_parts(graph, with_dilated=attends)
+    blocks = fuse_blocks(graph)
+    program.refused = {_scope(node): why for node, why in (refusals | blocks.refused).items()}
+    program.has_norm = blocks.has_norm
+    program.absorbed |= set(map(_scope, blocks.absorbed))
+
+    alone = len(layers) + len(blocks.temporal) + len(program.refused) + len(program.regions) == 1
+    for region in program.regions:
+        program.fused["" if alone else region.softmax.name] = region.kind
+    for run in runs:
+        for layer in run:
+            name = _name(layer, layers, alone)
+            _add(program, name, layer.kind, layer.convolutions[:-1], fused_children)
+            program.min_frames = max(program.min_frames, layer.min_frames)
+            program.stacked.update([name] * (len(run) > 1))
+            _absorb(program, layer)
+    for convolution in blocks.temporal:
+        _add(program, convolution.path, BLOCK, [convolution], fused_children)
+        program.min_frames = max(program.min_frames, program.widths[convolution.path] ** 2 // 512)
+    if not (program.fused or called & set(fused_children)):
+        return program
+    if not program.regions and recording.branches_on_length:
+        raise Refusal("its Python code depends on the number of frames")
+
     calls_children = any(graphs.kind(node) == "module" for node in graph.nodes)
-    program.is_only_layers = not (parts or calls_children or program.regions)
-    if parts or program.stacked or program.fused.keys() - set(fused_children):
-        program.run, program.paths = graphs.compiled(graph)
+    program.inlined = (recording.traced | program.absorbed) & set(fused_children)
+    has_parts = bool(ends or (blocks.others and not blocks.temporal))
+    program.is_only_layers = not (has_parts or calls_children or program.regions)
+    if (
+        has_parts
+        or program.stacked
+        or blocks.temporal
+        or program.fused.keys() - set(fused_children)
+    ):
+        choose_layouts(graph)
+        program.run, program.paths = graphs.compiled(graph, computed)
     return program
+
+
+def _add(
+    program: Program,
+    name: str,
+    kind: str,
+    convolutions: list[Convolution],
+    fused_children: Collection[str],
+) -> None:
+    program.fused.setdefault(name, kind)
+    program.widths[name] = min(graphs.shape(convolutions[0].weight)[:2])
+    program.convolutions.update(convolution.path for convolution in convolutions)
+    if not any(f"{name}.".startswith(f"{child}.") for child in fused_children):
+        program.reach = max(program.reach, *(convolution.dilation for convolution in convolutions))
+
+
+def _absorb(program: Program, layer: Layer) -> None:
+    program.absorbed |= {_scope(node) for node in layer.nodes if graphs.kind(node) == "module"}
+    if child := layer.attention:
+        program.constants += child.paths(child.whole.constants)
+        program.masks.update([child.mask.meta["argument"]] if child.mask else [])
+        program.one_video |= child.one_video
 
 
 def _scope(node: Node) -> str:
@@ -107,5 +143,5 @@ def _name(layer: Layer, layers: list[Layer], alone: bool) -> str:
     """Its module's path, or where that holds more than the layer, its first convolution's."""
     shares = sum(other.owner == layer.owner for other in layers) > 1
     if shares or (layer.owner == "" and not alone):
-        return str(layer.convolutions[0].weight.target).removesuffix(".weight")
+        return layer.convolutions[0].path
     return layer.owner

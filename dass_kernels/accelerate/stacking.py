@@ -46,13 +46,15 @@ def _fuse_run(run: list[Layer], taken: set[Node]) -> None:
     form = steps.Form(
         tuple(dilation for layer in run for dilation in layer.dilations),
         _sizes(first),
-        first.causal,
+        first.direction,
+        first.activation,
         first.ending,
         (first.attention.whole.blocks, first.alpha) if first.attention else None,
     )
     memory = first.attention and first.attention.memory
     arguments = (x, entry, parameters, classifier, rates, first.mask, memory)
-    graphs.replace(end, steps.stage, *arguments, graphs.Constant(form))
+    step = graphs.replace(end, steps.stage, *arguments, graphs.Constant(form))
+    step.meta["keeps_layout"] = entry is None and classifier is None and first.ending.input_first
     for node in nodes:
         node.meta["absorbed"] = True
 
@@ -76,7 +78,7 @@ def _settings(layer: Layer) -> tuple[Any, ...]:
     """What the layers of one step share."""
     child = layer.attention
     attention = child and (child.whole.blocks, child.memory, layer.alpha)
-    return _sizes(layer), layer.causal, layer.ending, attention
+    return _sizes(layer), layer.direction, layer.activation, layer.ending, attention
 
 
 def _continues(run: list[Layer], layer: Layer) -> bool:

@@ -1,7 +1,7 @@
 """The functions that a rewritten graph calls. Each keeps the replaced ops' dtype and layout."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +10,17 @@ from dass_kernels import dispatch, layout
 from dass_kernels.gpu.arguments import TILE
 from dass_kernels.ops import checks
 from dass_kernels.ops.attention_residual import attention_layers
-from dass_kernels.ops.dilated_conv1d import dilated_conv1d, projection
+from dass_kernels.ops.conv_block import conv_block
+from dass_kernels.ops.dilated_conv1d import projection
 from dass_kernels.ops.dilated_stack import dilated_stack
-from dass_kernels.ops.dropout_add import dropout_add
 from dass_kernels.ops.dual_residual import dual_residual
 from dass_kernels.ops.stage import DUAL_TAPS, Layers, try_stage
 from dass_kernels.ops.window_attention import Blocks, window_attention
+from dass_kernels.reference.activation import RELU, Activation
 
 # A number, or the host's module, whose rate and mode may change between calls.
-Rate = float | nn.Dropout
+Rate = float | nn.Dropout | nn.Dropout1d | nn.Dropout2d
+Direction = Literal["centred", "causal", "ahead"]
 
 
 class LayerEnding(NamedTuple):
@@ -37,13 +39,26 @@ class Form(NamedTuple):
 
     dilations: tuple[int, ...]  # two for each dual layer
     kernel_sizes: tuple[int, ...]  # of one layer's dilated convolutions
-    causal: bool
+    direction: Direction
+    activation: Activation
     ending: LayerEnding
     attention: tuple[Blocks, float] | None  # ASFormer's window mask and alpha
 
 
+class BlockForm(NamedTuple):
+    """What is fixed about a block."""
+
+    dilation: int
+    padding: tuple[int, int]
+    padding_mode: Any
+    activation: Activation | str | None
+    drops_channels: bool
+    post: Activation | None
+    sum_in_place: bool
+
+
 def _rate(rate: Rate) -> float:
-    if isinstance(rate, nn.Dropout):
+    if isinstance(rate, nn.Module):
         return rate.p if rate.training else 0.0
     return rate
 
@@ -57,6 +72,7 @@ def stage(
     mask: Tensor | None,
     memory: Tensor | None,
     form: Form,
+    channels_last: bool | None,
 ) -> Tensor:
     """A run of layers, between an optional 1×1 with dropout on its input and an optional 1×1."""
     now = [_rate(rate) for rate in rates]
@@ -64,19 +80,19 @@ def stage(
     if entry is not None:
         weight, bias, rate = entry
         if layers is not None and x.shape[1] <= TILE and _rate(rate) == 0:
-            ends: Any = {"entry": (weight, bias), "classifier": classifier}
-            if (y := try_stage(x, layers, None, mask, **ends, channels_last=False)) is not None:
+            ends: Any = {"classifier": classifier, "channels_last": channels_last}
+            if (y := try_stage(x, layers, None, mask, entry=(weight, bias), **ends)) is not None:
                 return y
         # The fused layers are fastest channels last.
         x = projection(x, weight, bias, dropout=_rate(rate), training=True, channels_last=True)
     if layers is not None:
-        y = try_stage(x, layers, None, mask, classifier=classifier, channels_last=False)
+        y = try_stage(x, layers, None, mask, classifier=classifier, channels_last=channels_last)
         if y is not None:
             return y
     x = _layers(x, parameters, now, mask, memory, form)
     if classifier is not None:
-        return projection(x, *classifier, channels_last=False)
-    return x if entry is None and form.ending.input_first else x.contiguous()
+        return projection(x, *classifier, channels_last=channels_last)
+    return x if channels_last is None else layout.arrange(x, channels_last)
 
 
 def _as_one_op(
@@ -88,12 +104,14 @@ def _as_one_op(
         not dispatch.is_for_gpu(x)
         or form.attention is not None
         or (is_dual and not _folds(form))
+        or form.activation != RELU
+        or form.direction == "ahead"
         or min(rates) != max(rates)
         or not _is_frame_mask(mask, x)
     ):
         return None
     taps = DUAL_TAPS if is_dual else form.kernel_sizes[0]
-    return Layers(parameters, form.dilations, taps, form.causal, is_dual, rates[0])
+    return Layers(parameters, form.dilations, taps, form.direction == "causal", is_dual, rates[0])
 
 
 def _layers(
@@ -140,29 +158,24 @@ def _equal_layers(
         return attention_layers(
             x, pairs, dilations, memory=memory, alpha=alpha, blocks=blocks, mask=mask, **options
         )
+    options |= {"activation": form.activation, "mask": mask}
+    options |= {"causal": form.direction == "causal", "ahead": form.direction == "ahead"}
     if len(form.kernel_sizes) == 1:
-        return dilated_stack(x, layers, dilations, causal=form.causal, mask=mask, **options)
-    if _folds(form):
+        return dilated_stack(x, layers, dilations, **options)
+    if _folds(form) and form.activation == RELU:
         flat = [parameter for layer in layers for parameter in layer]
         duals = Layers(flat, dilations, DUAL_TAPS, False, True, rate)
         if (y := try_stage(x, duals, None, mask)) is not None:
             return y
     for n, (w1, b1, w2, b2, weight, bias) in enumerate(layers):
-        own = dilations[2 * n : 2 * n + 2]
-        if _folds(form):
-            y = dual_residual(x, w1, b1, w2, b2, weight, bias, own, **options)
-        else:
-            first = dilated_conv1d(x, w1, b1, own[0], causal=form.causal)
-            second = dilated_conv1d(x, w2, b2, own[1], causal=form.causal)
-            branch = projection(torch.cat([first, second], 1), weight, bias)
-            y = layout.arrange_like(dropout_add(branch, x, relu=True, **options), x)
-        x = _in_hosts_dtype(y if mask is None else y * mask, x, mask, form.ending)
+        y = dual_residual(x, w1, b1, w2, b2, weight, bias, dilations[2 * n : 2 * n + 2], **options)
+        x = _in_hosts_dtype(y, x, mask, form.ending)
     return x
 
 
 def _folds(form: Form) -> bool:
     """Whether a dual layer's taps fold into one convolution."""
-    return form.kernel_sizes == (3, 3) and not form.causal
+    return form.kernel_sizes == (3, 3) and form.direction == "centred"
 
 
 def _is_frame_mask(mask: Tensor | None, x: Tensor) -> bool:
@@ -187,20 +200,47 @@ def block_attention(
 
 
 def convolution(
-    x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, rate: Rate
+    x: Tensor, weight: Tensor, bias: Tensor | None, rate: Rate, channels_last: bool = False
 ) -> Tensor:
-    """`rate` is the dropout on the input, which only a 1×1 can have."""
-    if weight.shape[2] == 1:
-        return projection(x, weight, bias, dropout=_rate(rate), training=True).contiguous()
-    return dilated_conv1d(x, weight, bias, dilation).contiguous()
+    """A 1×1, with dropout on its input."""
+    options: Any = {"dropout": _rate(rate), "training": True, "channels_last": channels_last}
+    return projection(x, weight, bias, **options)
 
 
-def dropout(x: Tensor, rate: Rate) -> Tensor:
-    return x if _rate(rate) == 0 else dropout_add(x, dropout=_rate(rate), training=True)
-
-
-def dropout_sum(x: Tensor, rate: Rate, other: Tensor, other_first: bool) -> Tensor:
-    if _rate(rate) == 0 or other.shape != x.shape:
-        return other + dropout(x, rate) if other_first else dropout(x, rate) + other
-    y = dropout_add(x, other, dropout=_rate(rate), training=True)
-    return layout.arrange_like(y, other) if other_first else y
+def block(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    norm: Any,
+    rate: Rate,
+    residual: Tensor | None,
+    post_norm: Any,
+    mask: Tensor | None,
+    form: BlockForm,
+    channels_last: bool | None,
+) -> Tensor:
+    start: dict[str, Any] = {"norm": norm, "activation": form.activation, "dropout": _rate(rate)}
+    start |= {"channel_dropout": form.drops_channels, "training": True}
+    videos, channels, frames = x.shape
+    if weight is not None:
+        start |= {"dilation": form.dilation, "padding": form.padding}
+        start["padding_mode"] = form.padding_mode
+        channels = weight.shape[0]
+        frames += form.padding[0] + form.padding[1] - (weight.shape[2] - 1) * form.dilation
+    channels //= 2 if form.activation in ("glu", "gated_tanh") else 1
+    end: dict[str, Any] = {"channels_last": channels_last, "post": form.post}
+    end |= {} if post_norm is None else {"post": post_norm}
+    is_frame_mask = mask is None or (mask.shape == (videos, 1, frames) and not mask.requires_grad)
+    end["mask"] = mask if is_frame_mask else None
+    if residual is None or (
+        residual.shape == (videos, channels, frames)
+        and not (form.sum_in_place and residual.dtype != checks.product_dtype(x))
+    ):
+        y = conv_block(x, weight, bias, residual=residual, **start, **end)
+    else:
+        # The sum broadcasts, or keeps the branch's dtype.
+        y = conv_block(x, weight, bias, **start)
+        y = conv_block(
+            (y + residual).to(y.dtype) if form.sum_in_place else y + residual, training=True, **end
+        )
+    return y if mask is None or is_frame_mask else y * mask

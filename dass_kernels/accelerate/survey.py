@@ -7,11 +7,12 @@ from enum import Enum, auto
 from typing import Any
 
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from dass_kernels.accelerate import calls
 from dass_kernels.accelerate.attention import ATTENTION
+from dass_kernels.accelerate.computed import computed_names
 from dass_kernels.accelerate.errors import forward_line, located, reason_of
-from dass_kernels.accelerate.layers import Unfinished
 from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.probing import DoesNotRun, Prober
 from dass_kernels.accelerate.twin import probing
@@ -30,6 +31,8 @@ from dass_kernels.torch_internals import is_hooked, own_tensors
 _RECORDED = (
     *(nn.Conv1d, nn.Dropout, nn.ReLU, nn.Identity, nn.Sequential, nn.Softmax, nn.Unfold),
     *(nn.ConstantPad1d, nn.ZeroPad1d, nn.ConstantPad2d, nn.ZeroPad2d),
+    *(nn.ReplicationPad1d, nn.ReflectionPad1d, nn.CircularPad1d),
+    *(nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.GLU),
 )
 
 
@@ -71,6 +74,8 @@ class Survey:
         self._probers: dict[int, Prober] = {}
         self._last_calls: dict[type, list[calls.Call]] = {}
         self._structures: set[Any] = set()
+        # Helpers that stay calls, because a parent could not be recorded with their code.
+        self._opaque: set[nn.Module] = set()
         with probing():
             self._visit(model, [])
 
@@ -81,17 +86,25 @@ class Survey:
         widths = _widths(module) or outer_widths
         for child in callees(module).values():
             self._visit(child, widths)
-        if isinstance(module, nn.Conv1d) and host_class(module).forward is nn.Conv1d.forward:
+        # A parametrised module has a class of its own already, which torch edits later.
+        if isinstance(module, nn.Conv1d) and (
+            host_class(module).forward is nn.Conv1d.forward or computed_names(module)
+        ):
             outcome = Outcome(Role.PART if module.kernel_size[0] > 1 else Role.OTHER)
         elif self._could_gain(module):
             outcome = self._reuse(module) or self._probe(module, widths)
         else:
             outcome = Outcome(Role.OTHER)
         self.outcomes[module] = outcome
-        module.__class__ = outcome.patched or host_class(module)
+        if not is_parametrized(module):
+            module.__class__ = outcome.patched or host_class(module)
 
     def _could_gain(self, module: nn.Module) -> bool:
-        if is_container(module) or not (is_hosts_own(module) or isinstance(module, nn.Sequential)):
+        if (
+            is_container(module)
+            or is_parametrized(module)
+            or not (is_hosts_own(module) or isinstance(module, nn.Sequential))
+        ):
             return False
         children = callees(module).values()
         roles = self._roles(module)
@@ -133,19 +146,30 @@ class Survey:
         """The descendants that a recording meets, as (path, module, whether it is traced into)."""
         found = []
         for path, child in callees(module, prefix).items():
+            if isinstance(child, ParametrizationList):
+                continue
             found.append((path, child, self._is_recorded(child)))
             found += self._children(child, path) if found[-1][2] else []
         return found
 
     def _is_recorded(self, module: nn.Module) -> bool:
         role = self.outcomes[module].role
-        if is_hooked(module) or role in (Role.ATTENTION, Role.STAGE, Role.REFUSED):
+        if computed_names(module):
+            return True
+        if is_hooked(module) or module in self._opaque:
+            return False
+        if role in (Role.ATTENTION, Role.STAGE, Role.REFUSED):
             return False
         if not is_hosts_own(module):
             return host_class(module) in _RECORDED
-        # Also trace into a helper without weights, or a wrapper of a 1×1.
-        holders = [m for m in module.modules() if own_tensors(m)]
-        return role != Role.OTHER or all(isinstance(m, nn.Conv1d) for m in holders)
+        # Also trace into a helper without weights, or a wrapper of a 1×1 or a norm.
+        return role != Role.OTHER or all(map(_is_known_part, _holders(module)))
+
+    def _is_doubtful(self, module: nn.Module) -> bool:
+        """Whether this is a helper with a norm or a buffer, which a parent need not trace into."""
+        holds_more = any(own_tensors(m) and not isinstance(m, nn.Conv1d) for m in module.modules())
+        is_helper = self.outcomes[module].role == Role.OTHER and is_hosts_own(module)
+        return is_helper and holds_more and not computed_names(module)
 
     def _prober(self, module: nn.Module) -> Prober:
         if "forward" in vars(module):
@@ -182,6 +206,12 @@ class Survey:
         except Exception as error:
             # Any error only means that the module keeps running the host's code.
             reason = reason_of(error, module)
+            helpers = {
+                c for _, c, traced in self._children(module) if traced and self._is_doubtful(c)
+            }
+            if helpers:
+                self._opaque |= helpers
+                return self._probe(module, widths)
             if roles & {Role.LAYERS, Role.ATTENTION, Role.STAGE, Role.UNTRIED}:
                 outcome = Outcome(Role.OTHER, failure=reason)
                 outcome.has_fused_layers = bool(roles & {Role.LAYERS, Role.ATTENTION})
@@ -201,9 +231,6 @@ class Survey:
         if program.run is None:
             if program.fused:
                 return Outcome(Role.LAYERS if program.is_only_layers else Role.OTHER, plans)
-            unfinished = [isinstance(refusal, Unfinished) for refusal in program.refused.values()]
-            if unfinished and all(unfinished):
-                return Outcome(Role.PART, plans)
             # A child that was refused, or is fused for other calls, has its own entry in the
             # report.
             told = {Role.REFUSED, Role.LAYERS} & self._roles(module)
@@ -252,9 +279,23 @@ class Survey:
         return None if plans[0].program.run else prober.declined[-1][1]
 
 
+def _holders(module: nn.Module) -> list[nn.Module]:
+    """The modules with parameters, leaving out those that only compute a convolution's weight."""
+    if computed_names(module):
+        return [module]
+    own = [module] * (next(module.parameters(recurse=False), None) is not None)
+    return own + [holder for child in module.children() for holder in _holders(child)]
+
+
+def _is_known_part(module: nn.Module) -> bool:
+    is_norm = type(module) in (nn.BatchNorm1d, nn.InstanceNorm1d)
+    return is_norm or isinstance(module, nn.Conv1d | nn.LayerNorm)
+
+
 def _widths(module: nn.Module) -> list[int]:
     """The likeliest widths of the module's input."""
     weights = [p for p in module.parameters() if p.dim() in (2, 3) and not nn.parameter.is_lazy(p)]
     widths = [weight.shape[1] for weight in weights]
     widths[:0] = [m.in_channels for m in module.modules() if isinstance(m, nn.Conv1d)][:1]
-    return list(dict.fromkeys(widths))[:3]
+    # A weight norm's gains have a width of one.
+    return sorted(dict.fromkeys(widths), key=lambda width: width == 1 and widths[0] != 1)[:3]

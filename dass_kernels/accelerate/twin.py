@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from dass_kernels import cpu, dispatch
+from dass_kernels.accelerate import computed
 from dass_kernels.guards.modules import host_class
 from dass_kernels.guards.refusals import python_generators
-from dass_kernels.torch_internals import COMPILED_CALL, HOOKS, PARAMETERS
+from dass_kernels.torch_internals import CHILDREN, COMPILED_CALL, HOOKS, PARAMETERS
 
 
 def twin_of(root: nn.Module, called: Collection[str], names: Collection[str]) -> nn.Module:
@@ -31,7 +32,7 @@ def twin_of(root: nn.Module, called: Collection[str], names: Collection[str]) ->
     paths = {id(module): path for path, module in root.named_modules()}
     kept = {id(inner) for path in called for inner in root.get_submodule(path).modules()}
     memo: dict[int, Any] = {
-        id(module): object.__new__(type(module) if id(module) in kept else host_class(module))
+        id(module): object.__new__(type(module) if id(module) in kept else _class_of(module))
         for module in root.modules()
     }
 
@@ -66,9 +67,20 @@ def twin_of(root: nn.Module, called: Collection[str], names: Collection[str]) ->
             )
             for name, value in getattr(module, PARAMETERS).items()
         }
+        if id(module) not in kept and (made := computed.computed_names(module)):
+            state[computed.MARK] = made
+            state[CHILDREN].pop(computed.PARAMETRISATIONS, None)
+            for name in made:
+                state.pop(name, None)
+                like = torch.empty(computed.shape_of(module, name))
+                state[PARAMETERS][name] = nn.Parameter(_random_like(like))
         vars(memo[id(module)]).update(state | {name: {} for name in HOOKS})
     twin: nn.Module = memo[id(root)]
     return twin
+
+
+def _class_of(module: nn.Module) -> Any:
+    return computed.plain_class(module) if computed.computed_names(module) else host_class(module)
 
 
 def _random_like(parameter: Tensor) -> Tensor:

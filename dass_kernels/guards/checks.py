@@ -155,6 +155,12 @@ class ModuleGuard(AttributesGuard):
         for method, function in self.methods:
             reason = changed(f"{self.kind.__name__}.{method}")
             code.require(f"{kind}.{method} is {code.constant(function)}", reason)
+        self.write_module(code, value, name)
+        super().write(code, value, name)
+
+    def write_module(self, code: Code, value: str, name: str) -> None:
+        """Checks the class, the number of children and the hooks."""
+        kind = code.constant(self.kind)
         is_patched = f"{code.constant(host_class)}({value}) is {kind}"
         code.require(f"type({value}) is {kind} or {is_patched}", changed(name or "__class__"))
         children = code.attribute(value, CHILDREN, "__dict__")
@@ -164,7 +170,6 @@ class ModuleGuard(AttributesGuard):
             hooks = [f"{own}[{h!r}]" if code.is_direct else f"len({value}.{h})" for h in HOOKS]
             hooked = " or ".join([f"'forward' in {own}", *hooks])
             code.require(f"not ({hooked})", f"`{name}` has a hook")
-        super().write(code, value, name)
 
 
 def first_difference(before: Guard, after: Guard, name: str = "") -> str:

@@ -81,22 +81,12 @@ def _written(state: State, paths: Sequence[str], is_direct: bool) -> Callable[[A
     return code.function(f"({''.join(fetched)})")
 
 
-def state_of(
-    root: nn.Module,
-    called: Collection[str],
-    reads: Callable[[nn.Module], Reads],
-    by_value: Collection[str] = (),
-) -> State:
-    """Builds the guards for a recording of `root`.
+class Walk:
+    """Finds the guards of a module and of all that its code reads.
 
     `called` has the children that the recording still calls. `by_value` names the tensors whose
     values are checked, and not only their shapes.
     """
-    return Walk(root, called, reads, by_value).state
-
-
-class Walk:
-    """Finds the guards of a module and of all that its code reads."""
 
     max_depth, max_items = 4, 64
     # A fused program reads a Dropout's rate and mode on each call, so those need no guard.
@@ -107,7 +97,7 @@ class Walk:
         root: nn.Module,
         called: Collection[str],
         reads: Callable[[nn.Module], Reads],
-        by_value: Collection[str],
+        by_value: Collection[str] = (),
     ) -> None:
         self.called, self.reads, self.by_value = called, reads, by_value
         self.paths = {id(module): path for path, module in root.named_modules()}

@@ -12,10 +12,15 @@ from torch.utils._pytree import tree_flatten
 import dass_kernels as dk
 from testing.compare import GOLDEN_GRADIENT, GOLDEN_OUTPUT, assert_close
 
+REPLACED = {"conv1d", "softmax", "relu", "leaky_relu", "gelu", "elu", "tanh", "sigmoid", "glu"}
+REPLACED |= {"batch_norm", "layer_norm", "instance_norm", "dropout1d", "dropout2d"}
+
 
 def pair(model):
     """An untouched copy, and the report on `model`."""
-    original = copy.deepcopy(model)
+    # The old weight norm leaves a result among the attributes, which cannot be copied.
+    results = [x for m in model.modules() for x in vars(m).values() if getattr(x, "grad_fn", None)]
+    original = copy.deepcopy(model, {id(x): x.detach() for x in results})
     with warnings.catch_warnings(action="ignore", category=dk.AccelerateWarning):
         return original, dk.accelerate(model)
 
@@ -32,21 +37,21 @@ def holes(frames=41, videos=1, rows=4):
 
 
 class Calls(TorchFunctionMode):
-    """Counts the fused ops that run, and torch's convolutions and softmaxes."""
+    """Counts the fused ops that run, torch's ops that they replace, and those in `also`."""
 
-    def __init__(self):
+    def __init__(self, also):
         super().__init__()
-        self.counts = Counter()
+        self.counts, self.names = Counter(), {*REPLACED, *also}
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name = func.__name__.removesuffix(".default")
-        if name.endswith("_forward") or name in ("conv1d", "softmax"):
+        if name.endswith("_forward") or name in self.names:
             self.counts[name.removesuffix("_forward")] += 1
         return func(*args, **(kwargs or {}))
 
 
-def calls(model, *args, **kwargs):
-    with Calls() as mode:
+def calls(model, *args, also=(), **kwargs):
+    with Calls(also) as mode:
         model(*args, **kwargs)
     return mode.counts
 
