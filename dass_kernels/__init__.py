@@ -20,12 +20,14 @@ from dass_kernels.ops.ltam import ltam
 from dass_kernels.ops.segmentation_loss import segmentation_loss
 from dass_kernels.ops.span_max_pool import candidate_spans, span_max_pool
 from dass_kernels.ops.window_attention import window_attention
+from dass_kernels.reference.activation import Activation
 from dass_kernels.replay import ReplayWarning, replay
 from dass_kernels.streaming import CausalStream
 from dass_kernels.torch_internals import refuse_script as _refuse_script
 
 __all__ = [
     "AccelerateWarning",
+    "Activation",
     "BackendError",
     "CausalStream",
     "ReplayWarning",

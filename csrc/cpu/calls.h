@@ -32,6 +32,12 @@ struct Dropout {
   std::uint64_t seed;
 };
 
+// The kinds are in the order of dass_kernels/reference/activation.py.
+struct Activation {
+  enum Kind { relu, leaky_relu, gelu, gelu_tanh, silu, tanh, sigmoid, elu } kind;
+  float slope;
+};
+
 // A contiguous weight (out, in, taps) and its bias, or their gradients. The bias may be null.
 struct Parameters {
   float *weight, *bias;
