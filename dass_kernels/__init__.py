@@ -12,6 +12,7 @@ from dass_kernels.cpu import empty_cache
 from dass_kernels.dispatch import BackendError, SlowBackendWarning, backend, explain
 from dass_kernels.ops.attention_residual import attention_residual
 from dass_kernels.ops.barrier_pool import barrier_pool
+from dass_kernels.ops.conv_block import conv_block
 from dass_kernels.ops.dilated_conv1d import dilated_conv1d, projection
 from dass_kernels.ops.dilated_stack import dilated_residual, dilated_stack
 from dass_kernels.ops.dropout_add import dropout_add
@@ -21,6 +22,7 @@ from dass_kernels.ops.segmentation_loss import segmentation_loss
 from dass_kernels.ops.span_max_pool import candidate_spans, span_max_pool
 from dass_kernels.ops.window_attention import window_attention
 from dass_kernels.reference.activation import Activation
+from dass_kernels.reference.conv_block import Norm
 from dass_kernels.replay import ReplayWarning, replay
 from dass_kernels.streaming import CausalStream
 from dass_kernels.torch_internals import refuse_script as _refuse_script
@@ -30,6 +32,7 @@ __all__ = [
     "Activation",
     "BackendError",
     "CausalStream",
+    "Norm",
     "ReplayWarning",
     "SlowBackendWarning",
     "accelerate",
@@ -37,6 +40,7 @@ __all__ = [
     "backend",
     "barrier_pool",
     "candidate_spans",
+    "conv_block",
     "dilated_conv1d",
     "dilated_residual",
     "dilated_stack",

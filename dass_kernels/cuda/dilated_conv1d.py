@@ -22,9 +22,9 @@ def forward(
     bias: Tensor | None,
     lengths: Tensor | None,
     seed: Tensor | None,
+    first: int,
     dilation: int,
     spread: int,
-    causal: bool,
     rate: float,
     dtype: torch.dtype,
     channels_last: bool,
@@ -34,7 +34,7 @@ def forward(
         x, parameters = convolution_input(x, dtype), dense_float32([weight, bias])
         cuda.native().convolution(
             queue(x), batch(x, lengths), products(dtype, x), view(x), view(y),
-            addresses(parameters), Taps.of(weight.shape[2], dilation, causal, spread),
+            addresses(parameters), Taps(weight.shape[2], first, dilation, spread),
             dropout(rate, seed), view(None), 0,
         )  # fmt: skip
     return y
@@ -46,9 +46,9 @@ def backward(
     weight: Tensor,
     lengths: Tensor | None,
     seed: Tensor | None,
+    first: int,
     dilation: int,
     spread: int,
-    causal: bool,
     rate: float,
     dtype: torch.dtype,
     for_input: bool,
@@ -64,7 +64,7 @@ def backward(
     if x.numel() > 0:
         cuda.native().convolution(
             queue(x), batch(x, lengths), products(dtype, x), view(grad_x), view(grad_y),
-            addresses(parameters), Taps.of(weight.shape[2], dilation, causal, spread),
+            addresses(parameters), Taps(weight.shape[2], first, dilation, spread),
             dropout(rate, seed), view(source), address(flat),
         )  # fmt: skip
     elif flat is not None:

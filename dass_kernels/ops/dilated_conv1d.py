@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dass_kernels import dispatch, layout
+from dass_kernels.arguments import Taps
 from dass_kernels.gpu import first_use
 from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
@@ -83,11 +84,8 @@ def _convolve(
 ) -> Tensor:
     checks.check_input(x)
     lengths = checks.checked_lengths(lengths, x)
-    if weight.dim() != 3 or weight.shape[0] == 0:
-        raise ValueError(f"weight must be (out, in, kernel), not {tuple(weight.shape)}")
+    check_weights(x, weight, bias)
     out_channels, _, kernel_size = weight.shape
-    shapes = (out_channels, x.shape[1], kernel_size), (out_channels,)
-    checks.check_parameters(("weight", "bias"), (weight, bias), shapes, x)
     checks.check_taps(kernel_size, dilation, causal)
 
     last = layout.is_channels_last(x) if channels_last is None else channels_last
@@ -98,6 +96,14 @@ def _convolve(
     seed = library.draw_seed(backend, x, rate)
     options = (dilation, 0, causal, rate, checks.product_dtype(x))
     return run(backend, x, weight, bias, lengths, seed, options, last)
+
+
+def check_weights(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if weight.dim() != 3 or weight.shape[0] == 0:
+        raise ValueError(f"weight must be (out, in, kernel), not {tuple(weight.shape)}")
+    out_channels, _, kernel_size = weight.shape
+    shapes = (out_channels, x.shape[1], kernel_size), (out_channels,)
+    checks.check_parameters(("weight", "bias"), (weight, bias), shapes, x)
 
 
 def backend_for(
@@ -140,18 +146,22 @@ def run(
     seed: Tensor | None,
     options: tuple[int, int, bool, float, torch.dtype],
     channels_last: bool,
+    left: int | None = None,
 ) -> Tensor:
     """Runs a convolution whose arguments are already checked.
 
     `options` is (dilation, spread, causal, dropout rate, dtype of the products). `Taps` defines the
-    spread, which the reference does not support.
+    spread. `left` is how far back the first tap reads, in place of `causal`. The reference supports
+    neither.
     """
+    dilation, spread, causal, rate, dtype = options
     if backend == "reference":
-        dilation, _, causal, rate, _ = options
         drop = dropout_of(rate, seed)
         y: Tensor = reference.dilated_conv1d(x, weight, bias, dilation, causal, drop, lengths)
         return layout.arrange(y, channels_last)
-    y = _Conv.apply(backend, x, weight, bias, lengths, seed, options, channels_last)
+    first = Taps.of(weight.shape[2], dilation, causal).first if left is None else -left
+    placed = (first, dilation, spread, rate, dtype)
+    y = _Conv.apply(backend, x, weight, bias, lengths, seed, placed, channels_last)
     return y
 
 
@@ -188,7 +198,7 @@ def _fake_backward(
 
 
 _OPTIONS = (
-    "Tensor? lengths, Tensor? seed, int dilation, int spread, bool causal, float rate,"
+    "Tensor? lengths, Tensor? seed, SymInt first, int dilation, int spread, float rate,"
     " ScalarType dtype"
 )
 _forward = library.register(

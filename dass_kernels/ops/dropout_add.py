@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -7,7 +7,10 @@ from dass_kernels import dispatch, layout
 from dass_kernels.gpu import first_use
 from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
+from dass_kernels.reference import conv_block
 from dass_kernels.reference import dropout_add as reference
+from dass_kernels.reference.activation import Activation
+from dass_kernels.reference.conv_block import Norm
 from dass_kernels.reference.dropout import dropout_of
 from dass_kernels.reference.padding import zero_padding
 
@@ -37,12 +40,8 @@ def dropout_add(
     checks.check_input(x)
     lengths = checks.checked_lengths(lengths, x)
     rate = checks.dropout_rate(dropout, training)
+    check_residual(residual, x.shape, x)
     if residual is not None:
-        if residual.shape != x.shape or residual.device != x.device:
-            raise ValueError(
-                f"residual must have shape {tuple(x.shape)} on {x.device}, "
-                f"not {tuple(residual.shape)} on {residual.device}"
-            )
         dtype = torch.promote_types(x.dtype, residual.dtype)
         x, residual = x.to(dtype), residual.to(dtype)
 
@@ -59,6 +58,35 @@ def dropout_add(
 
     backend = dispatch.select(x, "dropout_add", describe)
     return _run(backend, x, residual, lengths, library.draw_seed(backend, x, rate), rate, relu)
+
+
+def check_residual(residual: Tensor | None, shape: tuple[int, ...], x: Tensor) -> None:
+    if residual is not None and (residual.shape != shape or residual.device != x.device):
+        raise ValueError(
+            f"residual must have shape {tuple(shape)} on {x.device}, "
+            f"not {tuple(residual.shape)} on {residual.device}"
+        )
+
+
+class Tail(NamedTuple):
+    norm: Norm | None
+    activation: Activation | None
+    rate: float
+    channel_dropout: bool
+    post: Norm | Activation | None
+
+
+def run_tail(
+    x: Tensor,
+    tail: Tail,
+    residual: Tensor | None,
+    lengths: Tensor | None,
+    mask: Tensor | None,
+    channels_last: bool,
+) -> Tensor:
+    drop = (conv_block.channel_dropout_of if tail.channel_dropout else dropout_of)(tail.rate)
+    y = conv_block.tail(x, tail.norm, tail.activation, drop, residual, tail.post, lengths, mask)
+    return layout.arrange(y, channels_last)
 
 
 def _run(

@@ -196,9 +196,9 @@ def forward(
     bias: Tensor | None,
     lengths: Tensor | None,
     seed: Tensor | None,
+    first: int,
     dilation: int,
     spread: int,
-    causal: bool,
     rate: float,
     dtype: torch.dtype,
     channels_last: bool,
@@ -206,7 +206,7 @@ def forward(
     y = layout.empty(x, channels_last, weight.shape[0], dtype)
     if y.numel() > 0:
         taps, precision = (
-            Taps.of(weight.shape[2], dilation, causal, spread),
+            Taps(weight.shape[2], first, dilation, spread),
             Precision.of(dtype, x.device),
         )
         options = (lengths, precision, taps, Dropout.of(rate, seed))
@@ -223,15 +223,15 @@ def backward(
     weight: Tensor,
     lengths: Tensor | None,
     seed: Tensor | None,
+    first: int,
     dilation: int,
     spread: int,
-    causal: bool,
     rate: float,
     dtype: torch.dtype,
     for_input: bool,
     for_parameters: bool,
 ) -> list[Tensor]:
-    taps, dropout = Taps.of(weight.shape[2], dilation, causal, spread), Dropout.of(rate, seed)
+    taps, dropout = Taps(weight.shape[2], first, dilation, spread), Dropout.of(rate, seed)
     precision, source, grads = Precision.of(dtype, x.device), convolution_input(x, dtype), []
     if for_input:
         grad_x = layout.empty_like(x, dtype=source.dtype)
