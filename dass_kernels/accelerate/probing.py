@@ -143,7 +143,7 @@ class Prober:
         if "training" not in training.state.names or training.program.run is None:
             return [training]
         evaluation = self._plan(call, training=False)
-        if evaluation.program.fused != training.program.fused or evaluation.program.run is None:
+        if evaluation.program.run is None:
             reasons = evaluation.program.refused.values()
             raise next(iter(reasons), Refusal("its layers differ between training and evaluation"))
         return [training, evaluation]

@@ -169,7 +169,7 @@ def report_of(model: nn.Module, survey: Survey) -> Report:
                 report.accelerated.setdefault(join(name, path), layer)
         if name not in absorbed and (name not in report.accelerated or outcome.patched):
             report.refused |= {join(name, path): why for path, why in outcome.refused.items()}
-        if outcome.has_fused_layers:
+        if outcome.has_fused_layers and name not in absorbed:
             report.notes[name] = f"its layers are fused only one by one, because {outcome.failure}"
         if any(plan.mixes_videos for plan in outcome.plans):
             report.notes[name] = MIXES_VIDEOS

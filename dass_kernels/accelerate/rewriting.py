@@ -41,7 +41,7 @@ class Program:
     # Each layer's number of channels, and the temporal convolutions that are fused.
     widths: dict[str, int] = field(default_factory=dict)
     convolutions: set[str] = field(default_factory=set)
-    # The fused children whose code the program has taken in.
+    # The children whose code the program has taken in.
     inlined: set[str] = field(default_factory=set)
     # The largest dilation that no child's probe has covered.
     reach: int = 0
@@ -99,7 +99,7 @@ def rewrite(
         raise Refusal("its Python code depends on the number of frames")
 
     calls_children = any(graphs.kind(node) == "module" for node in graph.nodes)
-    program.inlined = (recording.traced | program.absorbed) & set(fused_children)
+    program.inlined = recording.traced | program.absorbed
     has_parts = bool(ends or (blocks.others and not blocks.temporal))
     program.is_only_layers = not (has_parts or calls_children or program.regions)
     if (

@@ -154,20 +154,6 @@ class WaveNet(Plain):
         return y
 
 
-class NormedBlock(nn.Module):
-    """daart: weight norm, channel dropout, and an activation after the sum."""
-
-    def __init__(self, dilation, width):
-        super().__init__()
-        norm = nn.utils.parametrizations.weight_norm
-        self.conv0, self.conv1 = (norm(dilated(width, dilation, 9)) for _ in range(2))
-        parts = (self.conv0, nn.ReLU(), nn.Dropout1d(0.2), self.conv1, nn.ReLU())
-        self.block = nn.Sequential(*parts)
-
-    def forward(self, x):
-        return F.relu(self.block(x) + x)
-
-
 class Stage(nn.Module):
     def __init__(self, layer, inputs=5, width=16, classes=4, depth=3, **options):
         super().__init__()

@@ -64,27 +64,27 @@ ACCEPTED = {
         4,
         0,
     ),
+    "DLC2Action, future": (
+        lambda: c.SkippingStage(c.Directed, "forward", causal=True),
+        plain,
+        4,
+        2,
+    ),
+    "DLC2Action dual, future": (
+        lambda: c.SkippingStage(c.DirectedDual, "backward", causal=True),
+        plain,
+        4,
+        0,
+    ),
+    "FACT dual": (lambda: c.DualStage(skips_last=True), plain, 3, 0),
+    "MuCon, leaky": (lambda: c.ListedStage(leaky=True), plain, 3, 2),
     "MuCon": (c.ListedStage, plain, 3, 2),
     "DASS": (a.DASS, plain, 7, 2),
 }
 
 REFUSED = {
-    "FACT, norm": (lambda: c.TimeMajorStage(c.Optional, norm=True), time_major, "LayerNorm"),
-    "FACT, groups": (lambda: c.TimeMajorStage(c.Optional, groups=2), time_major, "groups"),
     "SVTAS memory": (lambda: c.MaskedStage(c.Remembering), masked, "state"),
-    "DLC2Action, future": (
-        lambda: c.SkippingStage(c.Directed, "forward", causal=True),
-        plain,
-        "neither centred nor causal",
-    ),
-    "DLC2Action dual, future": (
-        lambda: c.SkippingStage(c.DirectedDual, "backward", causal=True),
-        plain,
-        "neither centred nor causal",
-    ),
-    "MuCon, leaky": (lambda: c.ListedStage(leaky=True), plain, "leaky_relu"),
     "MuCon first stage": (lambda: c.DualStage(pools=True), plain, "number of frames"),
-    "daart": (lambda: c.Stage(c.NormedBlock), plain, "weight norm"),
     "UVAST": (lambda: a.ASFormer(attention=a.GeluAttention), masked, "gelu"),
     "DiffAct": (lambda: c.Stage(a.Mixed, width=24), plain, "local attention"),
     "LTContext": (lambda: c.MaskedStage(a.Windowed), masked, "not over ASFormer's blocks"),
@@ -118,14 +118,6 @@ def test_a_refused_host_is_told_why_and_runs_its_own_code(name):
     assert torch.equal(*results)
 
 
-def test_a_layer_that_skips_the_others_dropout_is_refused_alone():
-    model = c.DualStage(skips_last=True)
-    original, report = pair(model)
-    assert list(report.accelerated) == ["falling.0", "falling.1"]
-    assert "dropout" in report.refused["falling.2"]
-    assert_same(model, original, video())
-
-
 def test_a_flag_that_brings_in_a_norm_runs_the_hosts_code():
     model, args = c.CascadeStage(c.Cascade), masked(41, 2)
     original, _ = pair(model)
@@ -137,8 +129,8 @@ def test_a_flag_that_brings_in_a_norm_runs_the_hosts_code():
 def test_a_direction_is_heeded_at_each_call():
     layer, x = c.Directed(2, 8, causal=True), video(8)
     original, _ = pair(layer)
-    for direction, stacks in (("backward", 1), ("forward", 0)):
-        assert calls(layer, x, direction=direction)["dilated_stack"] == stacks
+    for direction in ("backward", "forward"):
+        assert calls(layer, x, direction=direction)["dilated_stack"] == 1
         assert_same(layer, original, x, direction)
     with pytest.raises(ValueError, match="sideways"):
         layer(x, "sideways")

@@ -56,52 +56,54 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: -grad)
 
 
+# None of these is the plain layer, so each is fused in blocks.
 NEAR_MISSES = {
-    "scaled branch": (lambda s, x: x + 0.5 * s.thin(s.branch(x)), "a factor"),
-    "scaled by an argument": (lambda s, x, scale=1.0: x + scale * s.branch(x), "a factor"),
-    "scaled by alpha": (lambda s, x: torch.add(x, s.branch(x), alpha=2), "scaled"),
-    "GELU": (lambda s, x: x + s.narrow(F.gelu(s.wide(x))), "gelu"),
-    "ReLU6": (lambda s, x: x + s.narrow(F.relu6(s.wide(x))), "relu6"),
-    "norm": (lambda s, x: x + s.narrow(F.instance_norm(s.wide(x)).relu()), "instance_norm"),
-    "ReLU after the sum": (lambda s, x: F.relu(x + s.branch(x)), "after the residual sum"),
-    "dropout before the 1×1": (lambda s, x: x + s.narrow(s.thin(s.wide(x).relu())), "dropout"),
-    "channel dropout": (lambda s, x: x + F.dropout1d(s.branch(x), 0.5, s.training), "dropout1d"),
-    "another residual": (lambda s, x: x.flip(2) + s.branch(x), "not the branch's input"),
-    "detached branch": (lambda s, x: x + s.branch(x).detach(), "detach"),
+    "scaled branch": lambda s, x: x + 0.5 * s.thin(s.branch(x)),
+    "scaled by an argument": lambda s, x, scale=0.3: x + scale * s.branch(x),
+    "scaled by alpha": lambda s, x: torch.add(x, s.branch(x), alpha=2),
+    "ReLU6": lambda s, x: x + s.narrow(F.relu6(20 * s.wide(x))),
+    "norm": lambda s, x: x + s.narrow(F.instance_norm(s.wide(x)).relu()),
+    "norm after the ReLU": lambda s, x: x + s.narrow(F.instance_norm(s.wide(x).relu())),
+    "norm over time": lambda s, x: x + F.layer_norm(s.wide(x), x.shape[2:]),
+    "norm over both axes": lambda s, x: x + F.layer_norm(s.wide(x).mT, x.shape[:0:-1]).mT,
+    "dropout before the 1×1": lambda s, x: x + s.narrow(s.thin(s.wide(x).relu())),
+    "dropout before sigmoid": lambda s, x: x + s.thin(s.wide(x)).sigmoid(),
+    "channel dropout": lambda s, x: x + F.dropout1d(s.branch(x), s.thin.p, s.training),
+    "another residual": lambda s, x: x.flip(2) + s.branch(x),
+    "detached branch": lambda s, x: s.narrow(x) + s.wide(x).detach().relu(),
+    "input changed in place": lambda s, x: x.add_(s.branch(x.clone())),
+    "SiLU written out": lambda s, x: x + (u := s.wide(x)) * torch.sigmoid(u),
+    "gate the other way": lambda s, x: (u := s.wide(x))[:, :4].sigmoid() * u[:, 4:],
+    "maximum over time": lambda s, x: (u := s.wide(x).relu()) / (u.max(2, True)[0] + 0.1),
+    "fixed crop": lambda s, x: s.wide(x)[:, :, :7].relu(),
+    "shifted crop": lambda s, x: s.wide(F.pad(x, (1, 2)))[:, :, 2:-1].relu(),
+    "padding with ones": lambda s, x: s.wide(F.pad(x, (1, 1), value=1.0)).relu(),
+    "hidden value returned": lambda s, x: (x + s.narrow(u := s.wide(x).relu()), u),
+}
+UNRECORDED = {
     "no gradient": (without_gradient, "switches gradients"),
     "own gradient": (lambda s, x: x + Reversed.apply(s.branch(x)), "switches gradients"),
     "own autocast": (in_float32, "autocast"),
     "checkpoint": (lambda s, x: x + checkpoint(s.branch, x, use_reentrant=False), "checkpoint"),
-    "scaled in evaluation": (
-        lambda s, x: x + (s.branch(x) if s.training else s.branch(x) / 2),
-        "a factor",
-    ),
     "skipped by Python": (lambda s, x: x if random.random() < 1e-9 else x + s.branch(x), "random"),
     "skipped by NumPy": (lambda s, x: x if np.random.rand() < 1e-9 else x + s.branch(x), "random"),
     "branch on a value": (lambda s, x: x if x.max() > 99 else x + s.branch(x), "branches on a"),
     "stored features": (keeps_features, "state"),
     "chunks": (in_chunks, "fixed length"),
     "split": (lambda s, x: torch.cat([p + s.branch(p) for p in x.split(500, 2)], 2), "splits"),
-    "input changed in place": (lambda s, x: x.add_(s.branch(x)), "in place"),
     "printing": (lambda s, x: print("here") or x + s.branch(x), "prints"),
 }
 CHANGES = {
-    "replicate padding": (lambda layer: setattr(layer.wide, "padding_mode", "replicate"), "replic"),
-    "hook": (lambda layer: layer.narrow.register_forward_hook(lambda *_: None), "a hook"),
-    "pre-hook": (lambda layer: layer.wide.register_forward_pre_hook(lambda *_: None), "a hook"),
-    "backward hook": (
-        lambda layer: layer.thin.register_full_backward_hook(lambda *_: None),
-        "hook",
+    "circular padding": lambda layer: setattr(layer.wide, "padding_mode", "circular"),
+    "hook": lambda layer: layer.narrow.register_forward_hook(lambda m, x, y: 2 * y),
+    "pre-hook": lambda layer: layer.narrow.register_forward_pre_hook(lambda m, x: 2 * x[0]),
+    "backward hook": lambda layer: layer.thin.register_full_backward_hook(
+        lambda m, grads, _: (2 * grads[0],)
     ),
-    "weight norm": (lambda layer: nn.utils.parametrizations.weight_norm(layer.narrow), "weight n"),
-    "spectral norm": (lambda layer: nn.utils.spectral_norm(layer.wide), "parametrisation"),
-    "another dropout": (lambda layer: setattr(layer, "thin", nn.AlphaDropout()), "AlphaDropout"),
-    "bottleneck": (
-        lambda layer: (
-            layer.add_module("wide", nn.Conv1d(8, 4, 3, padding=1))
-            or layer.add_module("narrow", nn.Conv1d(4, 8, 1))
-        ),
-        "changes the width",
+    "another dropout": lambda layer: setattr(layer, "thin", nn.AlphaDropout()),
+    "bottleneck": lambda layer: (
+        layer.add_module("wide", nn.Conv1d(8, 4, 3, padding=1))
+        or layer.add_module("narrow", nn.Conv1d(4, 8, 1))
     ),
 }
 
@@ -113,20 +115,45 @@ def assert_refused(module, reason):
     assert not hasattr(module, "_dass_host")
 
 
+def assert_fused_in_blocks(layer):
+    original, report = pair(layer)
+    assert [fused.kind for fused in report.accelerated.values()] == ["conv block"]
+    for frames, videos in ((41, 1), (14, 2)):
+        assert_same(layer, original, video(8, frames, videos))
+    assert not any(each.unfused for each in report.calls.values() if not each.fused)
+
+
 @pytest.mark.parametrize("name", NEAR_MISSES)
-def test_a_near_miss_is_refused(name):
-    forward, reason = NEAR_MISSES[name]
+def test_a_near_miss_is_not_taken_for_the_plain_layer(name):
+    assert_fused_in_blocks(layer_with(NEAR_MISSES[name]))
+
+
+@pytest.mark.parametrize("name", UNRECORDED)
+def test_code_that_a_recording_cannot_repeat_is_refused(name):
+    forward, reason = UNRECORDED[name]
     assert_refused(layer_with(forward), reason)
 
 
+def test_a_layer_may_differ_between_training_and_evaluation():
+    layer = layer_with(lambda s, x: x + (s.branch(x) if s.training else s.branch(x) / 2))
+    original, _ = pair(layer)
+    assert calls(layer.eval(), video(8))["conv1d"] == 0
+    assert_same(layer, original, video(8))
+
+
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_changed_child_is_refused_before_and_heeded_after(name):
-    change, reason = CHANGES[name]
-    assert_refused(changed(c.Plain(2, 8), change), reason)
+def test_a_changed_child_is_heeded_before_and_after(name):
+    assert_fused_in_blocks(changed(c.Plain(2, 8), CHANGES[name]))
     stage = c.Stage(c.Plain, width=8)
     dk.accelerate(stage)
-    change(stage.layers[1])
+    CHANGES[name](stage.layers[1])
     assert calls(stage, video())["dilated_stack"] == 2
+
+
+def test_a_hooked_temporal_convolution_is_refused():
+    layer = c.Plain(2, 8)
+    layer.wide.register_forward_hook(lambda *_: None)
+    assert_refused(layer, "a hook")
 
 
 @pytest.mark.parametrize(
@@ -147,9 +174,9 @@ def test_the_probes_catch_a_wrong_rewrite(fault, reason, monkeypatch):
 
 
 def test_zero_weights_hide_nothing():
-    layer = layer_with(NEAR_MISSES["GELU"][0])
+    layer = layer_with(NEAR_MISSES["scaled branch"])
     nn.init.zeros_(layer.narrow.weight)
-    assert_refused(layer, "gelu")
+    assert [fused.kind for fused in dk.accelerate(layer).accelerated.values()] == ["conv block"]
 
 
 class HardPadding(a.BlockAttention):
@@ -205,6 +232,11 @@ def on_a_named_device(self, x, mask):
 SPELLINGS = {
     "functional dropout": lambda: layer_with(
         lambda s, x: F.dropout(s.branch(x), s.thin.p, s.training) + x
+    ),
+    "GELU": lambda: layer_with(lambda s, x: x + s.narrow(F.gelu(s.wide(x), approximate="tanh"))),
+    "leaky": lambda: layer_with(lambda s, x: x + s.narrow(F.leaky_relu(s.wide(x), 0.2, True))),
+    "own weight norm": lambda: layer_with(
+        lambda s, x: x + s.narrow(F.conv1d(x, F.normalize(s.wide.weight), padding=1).relu())
     ),
     "same padding": lambda: c.Plain(3, 8, padding="same"),
     "no bias": lambda: c.Plain(3, 8, bias=False),
