@@ -13,6 +13,7 @@ import torch
 
 import dass_kernels as dk
 from dass_kernels import cpu
+from dass_kernels.ops import window_attention
 from dass_kernels.ops.library import draw_seed
 from dass_kernels.reference.dropout import dropout_of
 from testing import emulation
@@ -80,10 +81,12 @@ class Target:
 
     def dropout(self, rate):
         """drop(x, offset), with the masks that the first op under `run` will use."""
+        return dropout_of(rate, self.seed())
+
+    def seed(self):
         with torch.random.fork_rng():
             torch.manual_seed(DROPOUT_SEED)
-            seed = draw_seed(self.backend, torch.empty(0, device=self.device), 0.5)
-        return dropout_of(rate, seed)
+            return draw_seed(self.backend, torch.empty(0, device=self.device), 0.5)
 
     def reference(self, function, inputs, grad_y):
         offsets = itertools.count()
@@ -92,7 +95,13 @@ class Target:
             return self.dropout(rate)(x, next(offsets)) if rate else x
 
         doubles = [None if tensor is None else tensor.cpu().double() for tensor in inputs]
-        with dk.backend("reference"), mock.patch("torch.nn.functional.dropout", dropout):
+        seed = self.seed()
+        with (
+            dk.backend("reference"),
+            mock.patch("torch.nn.functional.dropout", dropout),
+            # Attention's weights have no frame axis to hash, so its reference takes the seed.
+            mock.patch.object(window_attention, "draw_seed", lambda *_: seed),
+        ):
             return outputs_and_gradients(function, doubles, grad_y)
 
     def check(self, function, inputs, grad_y, tolerance=None):

@@ -10,9 +10,10 @@ from typing import Any
 from torch import nn
 from torch.fx import Graph, Node
 
-from dass_kernels.accelerate import graphs, steps
+from dass_kernels.accelerate import graphs
+from dass_kernels.accelerate.attention_step import AttentionForm, attend
 from dass_kernels.accelerate.graphs import kind, shape
-from dass_kernels.accelerate.parts import Convolution
+from dass_kernels.accelerate.parts import Convolution, pointwise
 from dass_kernels.guards.modules import join
 from dass_kernels.guards.refusals import Refusal
 from dass_kernels.ops.window_attention import Blocks
@@ -67,18 +68,25 @@ def whole_attention(graph: Graph, constants: list[str]) -> WholeAttention | None
         result = next(arg for arg in result.args if not graphs.first_row_of(arg))
         if not masks:
             return None
-    if getattr(result, "target", None) is not steps.convolution:
+    output = pointwise(result) if isinstance(result, Node) else None
+    attention: Any = output and kind(output.input) == "relu" and output.input.args[0]
+    if output is None or getattr(attention, "target", None) is not attend:
         return None
-    *projections, mask, block, blocks = result.args[0].args
+    *projections, mask, rate, form = attention.args
+    block, blocks = form.value.window, form.value.blocks
+    if rate != 0 or form.value != AttentionForm(block, blocks=blocks):
+        return None
     ops = [node for node in graph.nodes if node.op.startswith("call")]
-    if masks != [mask] * (mask is not None) or len(ops) != 5 + 2 * len(masks):
+    if masks != [mask] * (mask is not None) or len(ops) != 6 + 2 * len(masks):
+        return None
+    if any(kind(node) != "conv1d" for node in projections):
         return None
     try:
         query, key, value = map(Convolution.of, projections)
     except Refusal:
         return None
     parameters: list[Any] = [p for c in (query, key, value) for p in (c.weight, c.bias)]
-    parameters += result.args[1:3]
+    parameters += output.weight, output.bias
     if (
         None in parameters
         or not all(c.is_pointwise and c.input.op == "placeholder" for c in (query, key, value))

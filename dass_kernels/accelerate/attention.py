@@ -1,12 +1,9 @@
-"""Finds ASFormer's attention and LTAM in a graph.
+"""Finds attention over a window, and LTAM, in a graph.
 
 Hosts cut their windows in too many ways to match op by op. So the ops around a softmax are treated
-as one region, and the region's recorded result is compared with the kernel's. The region may only
-move values and do smooth arithmetic on them, so agreement on random inputs implies agreement on
-all.
+as one region (`regions`), whose result is compared with the kernel's (`windows`).
 """
 
-import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,136 +11,128 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
-from dass_kernels.accelerate import graphs, steps
+from dass_kernels import layout
+from dass_kernels.accelerate import graphs, parts, regions
+from dass_kernels.accelerate.attention_step import AttentionForm, attend
 from dass_kernels.accelerate.errors import NeedsFrames, at
-from dass_kernels.accelerate.graphs import kind, label, shape, value
-from dass_kernels.accelerate.parts import Convolution, kernel_size
+from dass_kernels.accelerate.graphs import kind, shape, value
+from dass_kernels.accelerate.regions import Attending, Source, is_close, projection_of
+from dass_kernels.accelerate.windows import activation_call, count_keys, find_form
 from dass_kernels.guards.refusals import Refusal
 from dass_kernels.ops.ltam import Scale, ltam
+from dass_kernels.torch_internals import storage_id
 
-ATTENTION, LTAM = "block attention", "LTAM"
-_UNFOLDS = {"unfold", "im2col", "as_strided"}
-_SMOOTH = {
-    *graphs.MOVES,
-    *_UNFOLDS,
-    *("cat", "stack", "pad", "repeat", "repeat_interleave", "expand", "expand_as", "setitem"),
-    *("zeros", "ones", "zeros_like", "ones_like", "new_zeros", "new_ones", "full", "new_full"),
-    *("bmm", "baddbmm", "matmul", "mm", "mv", "einsum", "sum", "mean", "softmax", "log"),
-    *("tile", "broadcast_to", "index_select", "gather", "roll", "flip", "select", "copy"),
-    *("tensordot", "addmm", "where", "masked_fill", "multiply", "divide", "rsub"),
-    *("add", "sub", "mul", "div", "truediv", "true_divide"),
-}
-_TOLERANCE = 1e-4
+BLOCK_ATTENTION, WINDOW_ATTENTION, LTAM = "block attention", "window attention", "LTAM"
 
 
 @dataclass
 class Region:
     kind: str
     softmax: Node
-    # The size of the block or window, in frames.
+    # The number of frames after which the blocks or classes repeat, or LTAM's window.
     size: int
+    form: AttentionForm | None = None
     # The names of tensors whose values the kernel assumes, and the indices of mask arguments, which
     # get no gradient from the kernel.
     constants: list[str] = field(default_factory=list)
     masks: list[int] = field(default_factory=list)
     # The names of the query and key weights.
     score_weights: list[str] = field(default_factory=list)
+    # Whether the step drops other elements than the host's ops would from the same random numbers.
+    moves_dropout: bool = False
 
 
-def fuse_regions(graph: Graph, frames: int) -> tuple[list[Region], dict[Node, Refusal]]:
-    """Replaces each attention region. Returns those, and the reason for each one left unfused."""
-    regions, refusals = [], {}
+def fuse_regions(
+    graph: Graph, frames: int, largest: int
+) -> tuple[list[Region], dict[Node, Refusal]]:
+    """Replaces each attention region. Returns those, and the reason for each one left unfused.
+
+    `largest` is the largest number in the host's code.
+    """
+    found, refusals, done = [], {}, set[Node]()
     for node in [node for node in graph.nodes if kind(node) == "softmax"]:
-        inside, frontier = graphs.ancestors(node, lambda n: kind(n) in ("conv1d", "module"))
+        if node in done:
+            continue
+        inside, frontier = regions.cone(node, regions.is_boundary)
+        pair = [source for source in frontier if projection_of(source)]
         try:
-            if sum(kernel_size(source) == 1 for source in frontier) == 2 and _is_over_keys(
-                node, frames
-            ):
-                regions.append(_fuse_attention(node, frontier, frames))
-            elif any(kind(n) in _UNFOLDS for n in inside):
-                regions.append(_fuse_ltam(node, frames))
+            if len(pair) == 2 and _multiplies(inside, pair):
+                region = Attending.around(node, pair, frames)
+                done.update(region.nodes)
+                found.append(_fuse_attention(region, *find_form(region, largest)))
+            elif any(kind(n) in regions.UNFOLDS for n in inside):
+                found.append(_fuse_ltam(node, frames))
         except Refusal as refusal:
             refusals[node] = at(node, refusal)
-    return regions, refusals
+    return found, refusals
 
 
-def _count_keys(softmax: Node) -> int:
-    dim = graphs.arguments(softmax, input=None, dim=None)["dim"]
-    # Without a `dim`, use torch's implicit choice.
-    return shape(softmax)[int(len(shape(softmax)) not in (1, 3)) if dim is None else dim]
+def _multiplies(nodes: list[Node], pair: list[Node]) -> bool:
+    """Whether the two meet in a product, as queries and keys do, and not in a sum."""
+    first, second = (regions.reached(nodes, [source]) for source in pair)
+    return bool(first & second) and kind(min(first & second)) in regions.PRODUCTS
 
 
-def _is_over_keys(softmax: Node, frames: int) -> bool:
-    """False for a softmax over classes, whose result has the shape of a video."""
-    return shape(softmax)[::2] != (1, frames) or _count_keys(softmax) == frames
+def _fuse_attention(region: Attending, form: AttentionForm, sources: list[Source]) -> Region:
+    """Leaves the 1×1s, activations and dropout around the attention as plain ops on videos."""
+    end, frames = region.end, region.frames
+    is_last = layout.is_channels_last(regions.as_video(end.meta["tensor"], frames))
 
+    def add(like: Node, function: Any, *args: Any, result: Any = None, **kwargs: Any) -> Node:
+        with end.graph.inserting_before(end):
+            node = end.graph.call_function(function, args, kwargs)
+        result = function(*map_arg(args, value), **kwargs) if result is None else result
+        if regions.is_video(like, frames) or like in region.tail or function is attend:
+            result = layout.arrange(result, is_last) if result.shape[2] == frames else result
+        node.meta = {"scope": like.meta["scope"], "line": like.meta["line"], "changes": set()}
+        node.meta |= {"value": result, "tensor": result.detach().requires_grad_()}
+        node.meta["storage"] = storage_id(result)
+        return node
 
-def _fuse_attention(softmax: Node, sources: list[Node], frames: int) -> Region:
-    block = max(1, _count_keys(softmax) // 2)
-    if _count_keys(softmax) != 1 and _count_keys(softmax) % 4:
-        raise Refusal("its attention is not over ASFormer's blocks")
-    if frames < 3 * block // 2 + 2:
-        raise NeedsFrames(3 * block // 2 + 2)
-    relu, output, end = _tail(softmax, frames)
-    inside, frontier = graphs.ancestors(end, lambda n: kind(n) == "conv1d" and n is not output.node)
-    inputs = [node for node in frontier if node.op != "get_attr"]
-    _check_smooth([n for n in graphs.dependents(inside, inputs) if n not in (relu, output.node)])
-    pair = [node for node in sources if kind(node) == "conv1d"]
-    values = [node for node in frontier if kind(node) == "conv1d" and node not in pair]
-    masks = [node for node in frontier if node.op == "placeholder"]
-    constants = [
-        n for n in frontier if n.op == "get_attr" and n not in (output.weight, output.bias)
-    ]
-    if len(values) != 1 or len(masks) > 1 or any(map(graphs.takes_gradient, masks + constants)):
-        raise Refusal("its attention has inputs other than queries, keys, values and a mask")
+    def apply(node: Node, video: Node) -> Node:
+        if (given := projection_of(node)) is not None:
+            _, weight, bias = given
+            weight = weight if len(shape(weight)) == 3 else add(node, torch.unsqueeze, weight, 2)
+            return add(node, F.conv1d, video, weight, bias)
+        if kind(node) != "dropout":
+            function, args, kwargs = activation_call(node)
+            return add(node, function, video, *args, **kwargs)
+        dropout = add(node, torch.clone, video)
+        dropout.op, dropout.target, dropout.kwargs = node.op, node.target, node.kwargs
+        dropout.args = (video, *node.args[1:])
+        dropout.meta |= {key: node.meta[key] for key in ("label", "module") if key in node.meta}
+        return dropout
 
-    mask = masks[0] if masks else None
-    for (q, k), blocks in itertools.product((pair, pair[::-1]), ("released", "corrected")):
-        args: list[Any] = [q, k, values[0], mask, block, blocks]
-        try:
-            attended = steps.block_attention(*map(_concrete, args))
-        except ValueError:
-            continue
-        if _close(F.conv1d(attended, value(output.weight), _concrete(output.bias)), value(end)):
-            with end.graph.inserting_before(end):
-                fused = end.graph.call_function(steps.block_attention, tuple(args))
-            graphs.replace(end, steps.convolution, fused, output.weight, output.bias, 0.0)
-            return Region(
-                ATTENTION,
-                softmax,
-                block,
-                [str(node.target) for node in constants],
-                [node.meta["argument"] for node in masks],
-                [str(Convolution.of(node).weight.target) for node in pair],
-            )
-    raise Refusal("its attention has neither of ASFormer's two window masks")
+    def projected(source: Source) -> Node:
+        video = source.video
+        video = video if shape(video)[2] == frames else add(end, torch.transpose, video, 1, 2)
+        return video if source.video is source.projection else apply(source.projection, video)
 
-
-def _tail(softmax: Node, frames: int) -> tuple[Node, Convolution, Node]:
-    """The ReLU after the attention, the output 1×1, and the last reshape into a video."""
-    node = graphs.sole_user(softmax)
-    while kind(node) in _SMOOTH:
-        node = graphs.sole_user(node)
-    if kind(node) != "relu":
-        raise at(node, Refusal(f"its attention has {label(node)} in place of ReLU"))
-    relu, node = node, graphs.sole_user(node)
-    while kind(node) in graphs.MOVES:
-        node = graphs.sole_user(node)
-    if kernel_size(node) != 1:
-        raise Refusal(f"its attention has {label(node)} in place of a 1×1 convolution")
-    output, chain = Convolution.of(node), [node]
-    while [kind(user) in graphs.MOVES for user in graphs.users(chain[-1])] == [True]:
-        chain.append(graphs.sole_user(chain[-1]))
-    ends = [node for node in chain if shape(node) == (1, shape(output.weight)[0], frames)]
-    if not ends:
-        raise Refusal("its attention does not end as (videos, channels, frames)")
-    return relu, output, ends[-1]
+    q, k, v = map(projected, sources)
+    rate = parts.rate_of(region.dropout) if region.dropout else 0.0
+    mask = region.mask and value(region.mask)
+    result = attend(value(q), value(k), value(v), mask, 0.0, form)
+    y = add(end, attend, q, k, v, region.mask, rate, graphs.Constant(form), result=result)
+    for node in region.tail:
+        y = apply(node, y)
+    end.replace_all_uses_with(y if shape(end)[2] == frames else add(end, torch.transpose, y, 1, 2))
+    return Region(
+        BLOCK_ATTENTION if form.blocks else WINDOW_ATTENTION,
+        region.softmax,
+        (form.window or 1) * (1 if form.window == 1 else form.dilation),
+        form,
+        [str(node.target) for node in region.constants],
+        [region.mask.meta["argument"]] if region.mask else [],
+        [str(source.weight.target) for source in sources[:2] if source.weight.op == "get_attr"],
+        bool(region.dropout) or any(kind(node) == "dropout" for node in region.tail),
+    )
 
 
 def _fuse_ltam(softmax: Node, frames: int) -> Region:
     window = value(softmax).numel()
-    if window % 2 == 0 or _count_keys(softmax) != window:
+    if window % 2 == 0 or count_keys(softmax) != window:
         raise Refusal("its local attention does not have one weight for each lag")
     if frames <= window:
         raise NeedsFrames(window + 1)
@@ -157,10 +146,10 @@ def _fuse_ltam(softmax: Node, frames: int) -> Region:
             continue
         expected = ltam(value(x), window, scale=scale)
         for end in (node for node in softmax.graph.nodes if node > softmax):
-            if shape(end) == shape(x) and _close(expected, value(end)):
+            if shape(end) == shape(x) and is_close(expected, value(end)):
                 inside, frontier = graphs.ancestors(end, {x}.__contains__)
                 if frontier == [x]:
-                    _check_smooth(graphs.dependents(inside, [x]))
+                    regions.check_smooth(graphs.dependents(inside, [x]))
                     graphs.replace(end, ltam, x, window).kwargs = {"scale": scale}
                     return Region(LTAM, softmax, window)
     raise Refusal("its local attention is not LTAM")
@@ -174,21 +163,6 @@ def _scale(x: Tensor, scores: Tensor) -> Scale:
         [(x * shifted).sum() for shifted in padded.unfold(2, x.shape[2], 1).unbind(2)]
     )
     scale = float(scores @ sums / (sums @ sums))
-    if not _close(scale * sums, scores):
+    if not is_close(scale * sums, scores):
         return None
     return "mean" if abs(scale * x.numel() - 1) < 1e-5 else scale
-
-
-def _check_smooth(nodes: list[Node]) -> None:
-    for node in nodes:
-        if kind(node) not in _SMOOTH:
-            raise at(node, Refusal(f"its attention has {label(node)}"))
-
-
-def _concrete(argument: Any) -> Any:
-    return value(argument) if isinstance(argument, Node) else argument
-
-
-def _close(actual: Tensor, expected: Tensor) -> bool:
-    error = torch.dist(actual, expected, torch.inf)
-    return bool(error <= _TOLERANCE * expected.abs().max())

@@ -25,7 +25,14 @@ class HostFails(Refusal):
 
 
 class _SharedDropout(OnCpu):
-    """Dropout with a fixed mask, so that the host and the program drop the same elements."""
+    """Dropout with a fixed mask, so that the host and the program drop the same elements.
+
+    Where the two drop from tensors of different shapes, `scales` makes it a factor instead.
+    """
+
+    def __init__(self, scales: bool) -> None:
+        super().__init__()
+        self.scales = scales
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -36,6 +43,8 @@ class _SharedDropout(OnCpu):
         x, rate = given["input"], given["p"]
         if not given.get("train", given.get("training")) or rate == 0:
             return x
+        if self.scales:
+            return x * (1 + rate)
         size = (
             (*x.shape[:2], *[1] * (x.dim() - 2)) if func in (F.dropout1d, F.dropout2d) else x.shape
         )
@@ -49,6 +58,7 @@ def confirm(
     program: Callable[..., Any],
     values: list[Any],
     drops: bool,
+    scales: bool = False,
 ) -> None:
     """Raises a Refusal unless `program` gives the twin's outputs and gradients on `values`.
 
@@ -58,7 +68,7 @@ def confirm(
     def run(function: Callable[[list[Any]], Any]) -> tuple[list[Any], Any]:
         torch.default_generator.manual_seed(1)
         inputs = [value.clone() if isinstance(value, Tensor) else value for value in values]
-        with dispatch.backend("reference") if drops else nullcontext(), _SharedDropout():
+        with dispatch.backend("reference") if drops else nullcontext(), _SharedDropout(scales):
             return tree_flatten(function(inputs))
 
     try:

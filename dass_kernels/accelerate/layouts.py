@@ -8,10 +8,11 @@ from torch.fx import Graph, Node
 
 from dass_kernels import layout
 from dass_kernels.accelerate import steps
+from dass_kernels.accelerate.attention_step import attend
 from dass_kernels.accelerate.graphs import kind
 
 # These steps take any layout, and are told their result's.
-_ARRANGING = (steps.stage, steps.block, steps.convolution)
+_ARRANGING = (steps.stage, steps.block, steps.convolution, attend)
 
 
 def choose_layouts(graph: Graph) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 from torch import nn
 from torch.fx import Node
 
-from dass_kernels.accelerate import calls
+from dass_kernels.accelerate import calls, idioms
 from dass_kernels.accelerate.absorbing import ChildAttention
-from dass_kernels.accelerate.attention import ATTENTION
+from dass_kernels.accelerate.attention import WINDOW_ATTENTION
 from dass_kernels.accelerate.calls import Call, Signature
 from dass_kernels.accelerate.computed import MARK, TwinWalk
 from dass_kernels.accelerate.confirming import HostFails, confirm
@@ -24,7 +24,7 @@ from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.recording import Recorder, Recording
 from dass_kernels.accelerate.rewriting import Program, rewrite
 from dass_kernels.accelerate.sizes import SizeComparison
-from dass_kernels.accelerate.twin import twin_of
+from dass_kernels.accelerate.twin import OnCpu, twin_of
 from dass_kernels.guards.checks import first_difference
 from dass_kernels.guards.modules import join
 from dass_kernels.guards.reads import Reads
@@ -32,7 +32,7 @@ from dass_kernels.guards.refusals import Refusal, first_line
 from dass_kernels.guards.state import Checker, State
 
 _MIN_FRAMES, _MAX_FRAMES = 13, 2**15
-_FIRST_GUESSES = 8
+_FIRST_GUESSES, _LONG_FRAMES = 8, 2048
 # A factor on the query and key weights, so that scores differ by more than a soft mask's penalty.
 _SHARPENING = 6
 
@@ -77,6 +77,17 @@ class Prober:
             for path, inner in self.twin.named_modules()
             for name in vars(inner).get(MARK, ())
         }
+        own = [
+            inner
+            for path, inner in self.twin.named_modules()
+            if not any(f"{path}.".startswith(f"{outer}.") for outer in called)
+        ]
+        self._may_attend = any("softmax" in reads(inner).names for inner in own)
+        self._own_reads, self._attributes = list(map(reads, own)), idioms.Attributes(own)
+        self._largest = idioms.largest_number(own, reads)
+        # The names of the attributes in which its attention keeps tables. They get no guards.
+        self._caches: set[str] = set()
+        self._cache_refusal: Refusal | None = None
         self.child_calls: list[ChildCall] = []
         # The calls that run but cannot be fused, and why.
         self.declined: list[tuple[Call, str]] = []
@@ -150,15 +161,15 @@ class Prober:
 
     def _plan(self, call: Call, training: bool) -> Plan:
         self._set_mode(training)
-        state, frames = self._state(), self._min_frames
-        key = None
+        key, frames = None, self._min_frames
         while True:
             try:
-                recording = self._record(call, self._distinct_length(frames), state)
+                recording = self._record(call, self._distinct_length(frames))
                 key = key or (training, _fingerprint(recording))
                 if key in self._confirmed:
                     return replace(self._confirmed[key], call=call)
                 self._mark_attention(recording)
+                rough_ops = idioms.rough_ops(recording.graph) if recording.branches else set()
                 program = rewrite(recording, self.fused_children, self.computed)
                 break
             except NeedsFrames as need:
@@ -166,8 +177,9 @@ class Prober:
                 if frames > _MAX_FRAMES:
                     raise Refusal("its window is too long to test") from need
         self._recorded = recording
-        if program.constants or program.absorbed:
-            state = self._state(program)
+        if any(path.rpartition(".")[2] in self._caches for path in program.paths):
+            raise Refusal("it keeps state between calls")
+        state = self._state(program if program.constants or program.absorbed else None)
         if "attention layer" in program.fused.values():
             # Torch's instance norm raises on a single frame.
             axis = next(iter(call.values())).axes.index(calls.FRAMES)
@@ -180,23 +192,54 @@ class Prober:
         only_parts = not (program.fused or recording.reads_sizes)
         structure = (type(self.twin), training, *(node.target for node in recording.graph.nodes))
         if program.run is not None and not (only_parts and structure in self.confirmed_structures):
-            self._confirm(plan, training, recording)
+            try:
+                self._confirm_windows(plan, training, recording, rough_ops)
+                self._confirm(plan, training, recording)
+            finally:
+                self._attributes.restore()
             self.confirmed_structures.add(structure)
         self._confirmed[key] = plan
         return plan
 
-    def _record(self, call: Call, frames: int, state: State) -> Recording:
-        recorder = Recorder(self.twin, self.called, frames)
+    def _record(self, call: Call, frames: int, values: list[Any] | None = None) -> Recording:
+        """Records a first call, and leaves the twin's attributes as they were."""
         try:
-            recording = recorder.record(self.signature, call)
+            recording = self._record_once(call, frames, values)
+            if recording.foreign:
+                # A tensor that is not made anew could be changed unseen.
+                self._attributes.restore()
+                kept = {n.meta["storage"] for n in self._record_once(call, frames, values).foreign}
+                for node in (node for node in recording.foreign if node.meta["storage"] in kept):
+                    raise recording.foreign[node]
+            return recording
+        finally:
+            self._attributes.restore()
+
+    def _record_once(self, call: Call, frames: int, values: list[Any] | None) -> Recording:
+        state, recorder = self._state(), Recorder(self.twin, self.called, frames, self._may_attend)
+        try:
+            recording = recorder.record(self.signature, call, values)
         except (Refusal, NeedsFrames):
             self.child_calls += [(*seen, frames) for seen in recorder.recording.child_calls]
             raise
         except Exception as error:
             raise DoesNotRun(first_line(error)) from error
         self.child_calls += [(*seen, frames) for seen in recording.child_calls]
+        recording.largest_number = self._largest
         if (after := self._state()) != state:
-            raise self._keeps_state(state, after)
+            refusal = self._keeps_state(state, after)
+
+            def run() -> None:
+                with OnCpu():
+                    self.signature.call(self.twin.forward, calls.make(call, 1, frames))
+
+            found = self._attributes.caches(run, self._own_reads) if self._may_attend else set()
+            if found <= self._caches:
+                raise refusal
+            self._caches, self._cache_refusal = self._caches | found, refusal
+            self._attributes.restore()
+            return self._record_once(call, frames, values)
+        recording.keeps_state = self._cache_refusal
         # `range(frames)` reads its bound without calling any method of Size.
         recording.branches_on_length |= recording.reads_length and "range" in state.names
         return recording
@@ -241,23 +284,57 @@ class Prober:
                 ):
                     node.meta["attention"] = ChildAttention(node, whole, arguments, plan.one_video)
 
+    def _confirm_windows(
+        self, plan: Plan, training: bool, recording: Recording, rough_ops: set[Any]
+    ) -> None:
+        """Tries an inferred window on more lengths and masks, and each branch on both sides."""
+        forms = [r.form for r in plan.program.regions if r.kind == WINDOW_ATTENTION and r.form]
+        if not (forms or recording.branches or self._caches):
+            return
+        frames, size = recording.frames, max(region.size for region in plan.program.regions)
+        # A window that seems unbounded may end at the product of two of the code's numbers.
+        is_unbounded = any(form.window is None for form in forms)
+        long = min(self._largest**2, _LONG_FRAMES) * is_unbounded + 2 * self._largest + 3
+        short, sides = self._distinct_length(min(frames // 2, 3 * size)), set(recording.branches)
+        self._set_mode(training)
+        # The lengths rise and fall, so a table that the host keeps is both rebuilt and reused.
+        for length in (short, max(long, frames + 1), 3 * size + 3 * (size == 1), 6):
+            is_long = length > max(frames, 3 * size)
+            for values in itertools.islice(idioms.with_masks(plan.call, 1, length), 1 if is_long else 4):
+                with suppress(HostFails):
+                    self._check(plan, values)
+                if recording.branches and not is_long and plan.takes(values):
+                    with suppress(DoesNotRun, NeedsFrames):
+                        other = self._record(plan.call, length, values)
+                        sides |= other.branches
+                        if not idioms.rough_ops(other.graph) <= rough_ops:
+                            raise Refusal(idioms.BRANCHES)
+        has_mask = any(isinstance(v, calls.Input) and v.is_mask for v in plan.call.values())
+        for scope, line, outcome in sides if has_mask else ():
+            if (scope, line, not outcome) not in sides:
+                raise at(line, Refusal(f"{idioms.BRANCHES}, and no test input takes its other side"))
+
+    def _check(self, plan: Plan, values: list[Any]) -> None:
+        program = plan.program
+        if plan.takes(values) and program.run is not None:
+            drops = program.has_dropout and self.twin.training
+            held = [operator.attrgetter(path)(self.twin) for path in program.paths]
+            run = functools.partial(program.run, self.twin, held)
+            scales = any(region.moves_dropout for region in program.regions)
+            confirm(self.twin, self.signature, run, values, drops, scales)
+
     def _confirm(self, plan: Plan, training: bool, recording: Recording) -> None:
         program, frames = plan.program, recording.frames
         # The host's code may be the same in both modes, but its dropout is not.
         other_mode = training and "training" in plan.state.names
-        blocks = [region.size for region in program.regions if region.kind == ATTENTION]
+        blocks = [region.size for region in program.regions if region.form]
 
         # Code that never asks for a size makes the same calls at every size.
         knows_sizes = recording.reads_sizes or bool(program.regions)
 
         def check(videos: int, frames: int, training: bool, **widths: int) -> None:
-            values = calls.make(plan.call, videos, frames, **widths)
-            if plan.takes(values) and program.run is not None:
-                self._set_mode(training)
-                drops = program.has_dropout and self.twin.training
-                held = [operator.attrgetter(path)(self.twin) for path in program.paths]
-                run = functools.partial(program.run, self.twin, held)
-                confirm(self.twin, self.signature, run, values, drops)
+            self._set_mode(training)
+            self._check(plan, calls.make(plan.call, videos, frames, **widths))
 
         check(1, self._distinct_length(max(frames, min(program.reach + 1, _MAX_FRAMES))), training)
         try:
@@ -303,14 +380,14 @@ class Prober:
             vars(module)["training"] = training
 
     def _state(self, program: Program | None = None) -> State:
-        if program is None:
-            return TwinWalk(self.twin, self.called, self.reads).state
-
         def reads(module: nn.Module) -> Reads:
-            return (
-                Reads(_SETTINGS[type(module)]) if type(module) in _SETTINGS else self.reads(module)
-            )
+            if program is not None and type(module) in _SETTINGS:
+                return Reads(_SETTINGS[type(module)])
+            own = self.reads(module)
+            return Reads(own.names - self._caches, own.strings - self._caches, own.functions)
 
+        if program is None:
+            return TwinWalk(self.twin, self.called, reads).state
         called = self.called.keys() - program.absorbed
         return TwinWalk(self.twin, called, reads, program.constants).state
 

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from dass_kernels.accelerate import calls, graphs
-from dass_kernels.accelerate.errors import NeedsFrames
+from dass_kernels.accelerate import calls, graphs, idioms
+from dass_kernels.accelerate.errors import NeedsFrames, at
 from dass_kernels.accelerate.sizes import Size, SizeComparison, plain
 from dass_kernels.accelerate.twin import OnCpu
 from dass_kernels.guards.modules import is_library, join
@@ -52,14 +52,34 @@ class Recording:
     reads_length: bool = False
     # The Python code depends on the length in a way that no SizeComparison can check.
     branches_on_length: bool = False
+    largest_number: int = 1
+    # What is accepted only as a part of attention that gets replaced: each branch's place and
+    # outcome, the tensors whose making was not recorded, and the refusal of the kept state.
+    branches: set[tuple[Any, Any, bool]] = field(default_factory=set)
+    foreign: dict[fx.Node, Refusal] = field(default_factory=dict)
+    keeps_state: Refusal | None = None
+
+    def check_replaced(self, attends: bool, why_not: Refusal | None) -> None:
+        """Refuses a rewritten graph that still needs any of those."""
+        needs = [why for node, why in self.foreign.items() if node in self.graph.nodes]
+        if not attends:
+            needs += [at(line, Refusal(idioms.BRANCHES)) for _, line, _ in self.branches]
+            needs += [*self.foreign.values(), *filter(None, [self.keeps_state])]
+        if needs:
+            raise why_not or needs[0]
 
 
 class Recorder(OnCpu):
-    def __init__(self, twin: nn.Module, called: Mapping[str, str], frames: int) -> None:
-        """`called` maps each child that stays a call in the graph to its label for the report."""
+    def __init__(
+        self, twin: nn.Module, called: Mapping[str, str], frames: int, may_attend: bool
+    ) -> None:
+        """`called` maps each child that stays a call in the graph to its label for the report.
+
+        With `may_attend`, the `idioms` of attention code are recorded and not refused.
+        """
         super().__init__()
         self.twin, self.called, self.recording = twin, called, Recording(frames)
-        self.graph = self.recording.graph
+        self.graph, self.may_attend = self.recording.graph, may_attend
         # Keyed by `id()`. Holding the object prevents reuse of its id.
         self.nodes: dict[int, tuple[Any, fx.Node]] = {}
         self.stored = {
@@ -76,8 +96,10 @@ class Recorder(OnCpu):
         # The line that called `accelerate`, which is no part of the model's code.
         self.outer_line = users_line()
 
-    def record(self, signature: calls.Signature, call: calls.Call) -> Recording:
-        values = calls.make(call, 1, self.recording.frames)
+    def record(
+        self, signature: calls.Signature, call: calls.Call, given: list[Any] | None = None
+    ) -> Recording:
+        values = list(given or calls.make(call, 1, self.recording.frames))
         for index, (value, wanted) in enumerate(zip(values, call.values(), strict=True)):
             node = self.graph.placeholder(f"argument_{index}")
             node.meta["argument"] = index
@@ -112,6 +134,9 @@ class Recorder(OnCpu):
             name = func.__self__.__name__  # type: ignore[attr-defined]
         if (answer := self._metadata(name, args, kwargs, run)) is not None:
             return answer
+        if self.may_attend and name in ("tensor", "as_tensor") and hasattr(args[0], "__array__"):
+            if not isinstance(args[0], Tensor):
+                return run()
         if name in _OPERATORS:
             self._check_slices(args[0], args[1])
             return self._call("call_function", _OPERATORS[name], args, kwargs, run)
@@ -193,6 +218,12 @@ class Recorder(OnCpu):
         ]
         node.meta["in_place"] = getattr(node.meta.get("module"), "inplace", False)
         node.meta["changes"] = {storage_id(tensor) for tensor in changed}
+        is_flag = any("argument" in source.meta for source in node.all_input_nodes)
+        is_branch = type(result) is bool and graphs.kind(node) in ("bool", "item") and not is_flag
+        if is_branch and self.may_attend:
+            idioms.check_branch(node)
+            self.recording.branches.add((self.scope, node.meta["line"], result))
+            return result
         self._check(node, tensors, results)
         return self._results(result, node, [t for t in tensors if not any(t is c for c in changed)])
 
@@ -242,7 +273,7 @@ class Recorder(OnCpu):
             return self.nodes[id(value)][1]
         if isinstance(value, Tensor):
             if id(value) not in self.stored:
-                raise Refusal(_foreign(value))
+                return self._foreign(value)
             self._remember(value, self.graph.create_node("get_attr", self.stored[id(value)]))
             return self._argument(value)
         if isinstance(value, Size) and value.listener is self:
@@ -262,6 +293,16 @@ class Recorder(OnCpu):
         if type(value) is dict:
             return {key: self._argument(item) for key, item in value.items()}
         raise Refusal(f"it passes on or returns {type(value).__name__}")
+
+    def _foreign(self, tensor: Tensor) -> fx.Node:
+        refusal = at(users_line(), Refusal(_foreign(tensor)))
+        if not self.may_attend or tensor.requires_grad:
+            raise refusal
+        node = self.graph.call_function(torch.empty)
+        self.recording.foreign[node] = refusal
+        self._remember(tensor, node)
+        node.meta["is_foreign"] = True
+        return node
 
     @contextmanager
     def _watching_children(self) -> Iterator[None]:

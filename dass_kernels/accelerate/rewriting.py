@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from dass_kernels.accelerate import graphs
 from dass_kernels.accelerate.absorbing import WholeAttention, whole_attention
-from dass_kernels.accelerate.attention import ATTENTION, Region, fuse_regions
+from dass_kernels.accelerate.attention import BLOCK_ATTENTION, Region, fuse_regions
 from dass_kernels.accelerate.blocks import BLOCK, fuse_blocks
 from dass_kernels.accelerate.layers import Layer, find_layers
 from dass_kernels.accelerate.layouts import choose_layouts
@@ -58,12 +58,13 @@ def rewrite(
     graph, program = recording.graph, Program()
     graphs.prune(graph)
     program.has_dropout = any("dropout" in graphs.label(node).lower() for node in graph.nodes)
-    program.regions, refusals = fuse_regions(graph, recording.frames)
+    program.regions, refusals = fuse_regions(graph, recording.frames, recording.largest_number)
     graphs.prune(graph)
+    recording.check_replaced(bool(program.regions), next(iter(refusals.values()), None))
     for region in program.regions:
         program.constants += region.constants
         program.masks.update(region.masks)
-    if [region.kind for region in program.regions] == [ATTENTION] and not computed:
+    if [region.kind for region in program.regions] == [BLOCK_ATTENTION] and not computed:
         program.attention = whole_attention(graph, program.constants)
     called = {_scope(node) for node in graph.nodes if graphs.kind(node) == "module"}
 

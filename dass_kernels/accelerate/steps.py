@@ -15,7 +15,7 @@ from dass_kernels.ops.dilated_conv1d import projection
 from dass_kernels.ops.dilated_stack import dilated_stack
 from dass_kernels.ops.dual_residual import dual_residual
 from dass_kernels.ops.stage import DUAL_TAPS, Layers, try_stage
-from dass_kernels.ops.window_attention import Blocks, window_attention
+from dass_kernels.ops.window_attention import Blocks
 from dass_kernels.reference.activation import RELU, Activation
 
 # A number, or the host's module, whose rate and mode may change between calls.
@@ -57,7 +57,7 @@ class BlockForm(NamedTuple):
     sum_in_place: bool
 
 
-def _rate(rate: Rate) -> float:
+def current_rate(rate: Rate) -> float:
     if isinstance(rate, nn.Module):
         return rate.p if rate.training else 0.0
     return rate
@@ -75,16 +75,16 @@ def stage(
     channels_last: bool | None,
 ) -> Tensor:
     """A run of layers, between an optional 1×1 with dropout on its input and an optional 1×1."""
-    now = [_rate(rate) for rate in rates]
+    now = [current_rate(rate) for rate in rates]
     layers = _as_one_op(x, parameters, now, mask, form) if classifier is not None else None
     if entry is not None:
         weight, bias, rate = entry
-        if layers is not None and x.shape[1] <= TILE and _rate(rate) == 0:
+        if layers is not None and x.shape[1] <= TILE and current_rate(rate) == 0:
             ends: Any = {"classifier": classifier, "channels_last": channels_last}
             if (y := try_stage(x, layers, None, mask, entry=(weight, bias), **ends)) is not None:
                 return y
         # The fused layers are fastest channels last.
-        x = projection(x, weight, bias, dropout=_rate(rate), training=True, channels_last=True)
+        x = projection(x, weight, bias, dropout=current_rate(rate), training=True, channels_last=True)
     if layers is not None:
         y = try_stage(x, layers, None, mask, classifier=classifier, channels_last=channels_last)
         if y is not None:
@@ -191,19 +191,11 @@ def _in_hosts_dtype(y: Tensor, x: Tensor, mask: Tensor | None, ending: LayerEndi
     return y if y.dtype == dtype else y.to(dtype)
 
 
-def block_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, block: int, blocks: Blocks
-) -> Tensor:
-    if mask is not None and mask.dim() == 2:
-        mask = mask[:, None]
-    return window_attention(q, k, v, block, blocks=blocks, mask=mask).relu()
-
-
 def convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, rate: Rate, channels_last: bool = False
 ) -> Tensor:
     """A 1×1, with dropout on its input."""
-    options: Any = {"dropout": _rate(rate), "training": True, "channels_last": channels_last}
+    options: Any = {"dropout": current_rate(rate), "training": True, "channels_last": channels_last}
     return projection(x, weight, bias, **options)
 
 
@@ -219,7 +211,7 @@ def block(
     form: BlockForm,
     channels_last: bool | None,
 ) -> Tensor:
-    start: dict[str, Any] = {"norm": norm, "activation": form.activation, "dropout": _rate(rate)}
+    start: dict[str, Any] = {"norm": norm, "activation": form.activation, "dropout": current_rate(rate)}
     start |= {"channel_dropout": form.drops_channels, "training": True}
     videos, channels, frames = x.shape
     if weight is not None:

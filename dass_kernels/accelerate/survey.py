@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from dass_kernels.accelerate import calls
-from dass_kernels.accelerate.attention import ATTENTION
 from dass_kernels.accelerate.computed import computed_names
 from dass_kernels.accelerate.errors import forward_line, located, reason_of
 from dass_kernels.accelerate.plans import Plan
@@ -32,7 +31,7 @@ _RECORDED = (
     *(nn.Conv1d, nn.Dropout, nn.ReLU, nn.Identity, nn.Sequential, nn.Softmax, nn.Unfold),
     *(nn.ConstantPad1d, nn.ZeroPad1d, nn.ConstantPad2d, nn.ZeroPad2d),
     *(nn.ReplicationPad1d, nn.ReflectionPad1d, nn.CircularPad1d),
-    *(nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.GLU),
+    *(nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.ELU, nn.GLU, nn.Linear),
 )
 
 
@@ -76,6 +75,8 @@ class Survey:
         self._structures: set[Any] = set()
         # Helpers that stay calls, because a parent could not be recorded with their code.
         self._opaque: set[nn.Module] = set()
+        # Whether a recording traces into children that hold a part of some attention.
+        self._opens_attention = True
         with probing():
             self._visit(model, [])
 
@@ -114,8 +115,9 @@ class Survey:
         own = self.reads_of(module).names
         if Role.STAGE in roles:
             return "dropout" in own or any(type(child) is nn.Dropout for child in children)
-        names = own.union(*(self.reads_of(child).names for child in children))
-        projects = sum(isinstance(child, nn.Conv1d) for child in children) >= 4
+        inner = [*children, *(child for _, child, _ in self._children(module))]
+        names = own.union(*(self.reads_of(child).names for child in inner))
+        projects = sum(isinstance(child, nn.Conv1d | nn.Linear) for child in set(inner)) >= 3
         unfolds = bool(names & {"unfold", "as_strided"})
         return "conv1d" in own or ("softmax" in names and (projects or unfolds))
 
@@ -158,6 +160,8 @@ class Survey:
             return True
         if is_hooked(module) or module in self._opaque:
             return False
+        if self._is_attention_part(module):
+            return self._opens_attention
         if role in (Role.ATTENTION, Role.STAGE, Role.REFUSED):
             return False
         if not is_hosts_own(module):
@@ -165,10 +169,21 @@ class Survey:
         # Also trace into a helper without weights, or a wrapper of a 1×1 or a norm.
         return role != Role.OTHER or all(map(_is_known_part, _holders(module)))
 
+    def _is_attention_part(self, module: nn.Module) -> bool:
+        """Whether it has a softmax, but nothing fused or temporal. Its parent may cut windows."""
+        inner = [m for m in module.modules() if m in self.outcomes]
+        return (
+            is_hosts_own(module)
+            and not any(self.outcomes[m].patched for m in inner)
+            and not any(isinstance(m, nn.Conv1d) and m.kernel_size[0] > 1 for m in inner)
+            and any("softmax" in self.reads_of(m).names for m in inner)
+        )
+
     def _is_doubtful(self, module: nn.Module) -> bool:
         """Whether this is a helper with a norm or a buffer, which a parent need not trace into."""
         holds_more = any(own_tensors(m) and not isinstance(m, nn.Conv1d) for m in module.modules())
         is_helper = self.outcomes[module].role == Role.OTHER and is_hosts_own(module)
+        is_helper &= not self._is_attention_part(module)
         return is_helper and holds_more and not computed_names(module)
 
     def _prober(self, module: nn.Module) -> Prober:
@@ -212,6 +227,14 @@ class Survey:
             if helpers:
                 self._opaque |= helpers
                 return self._probe(module, widths)
+            children = [child for _, child, _ in self._children(module)]
+            if self._opens_attention and any(map(self._is_attention_part, children)):
+                self._opens_attention = False
+                try:
+                    if (closed := self._probe(module, widths)).patched:
+                        return closed
+                finally:
+                    self._opens_attention = True
             if roles & {Role.LAYERS, Role.ATTENTION, Role.STAGE, Role.UNTRIED}:
                 outcome = Outcome(Role.OTHER, failure=reason)
                 outcome.has_fused_layers = bool(roles & {Role.LAYERS, Role.ATTENTION})
@@ -236,7 +259,7 @@ class Survey:
             told = {Role.REFUSED, Role.LAYERS} & self._roles(module)
             reasons = {"": next(iter(refused.values()))} if refused and not told else {}
             return Outcome(Role.REFUSED if refused else Role.OTHER, plans, reasons)
-        if any(region.kind == ATTENTION for region in program.regions):
+        if any(region.form for region in program.regions):
             role = Role.ATTENTION
         else:
             role = Role.LAYERS if program.is_only_layers else Role.STAGE

@@ -8,6 +8,7 @@ from dass_kernels import dispatch, layout
 from dass_kernels.gpu import first_use
 from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
+from dass_kernels.ops.library import draw_seed
 from dass_kernels.reference import window_attention as reference
 from dass_kernels.reference.window_attention import CORRECTED, HARD, RELEASED, SOFT, UNBOUNDED, Window
 
@@ -101,7 +102,7 @@ def window_attention(
         )
 
     backend = dispatch.select(q, "window_attention", describe)
-    seed = library.draw_seed(backend, q, rate)
+    seed = draw_seed(backend, q, rate)
     return _run(backend, q, k, v, lengths, biases, reach, scale, dilation, seed, rate)
 
 

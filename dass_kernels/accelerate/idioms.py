@@ -1,0 +1,153 @@
+"""What attention code may do although a recording cannot repeat it, since the kernel replaces it.
+
+It may keep index tables and window masks between calls, make them in NumPy, and branch on whether
+a row of its mask is empty. Each is accepted only if probes show that it changes no result.
+"""
+
+import dis
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+
+from dass_kernels.accelerate import calls, graphs, regions
+from dass_kernels.accelerate.errors import at
+from dass_kernels.accelerate.graphs import kind
+from dass_kernels.guards.reads import Reads
+from dass_kernels.guards.refusals import Refusal
+from dass_kernels.torch_internals import BUFFERS
+
+BRANCHES = "its Python code branches on a tensor's value, which a fused form cannot repeat"
+# A larger number in the code is taken for a limit, and not for the size of a window.
+_MAX_NUMBER = 4096
+_MISSING = object()
+
+
+class Attributes:
+    """The plain attributes and buffers that a twin started with."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._saved = [
+            (holder, {name: _copied(item) for name, item in _own(holder)})
+            for module in modules
+            for holder in (vars(module), getattr(module, BUFFERS))
+        ]
+
+    def changes(self) -> list[tuple[str, Any]]:
+        return [
+            (name, _copied(item))
+            for holder, saved in self._saved
+            for name, item in _own(holder)
+            if not _same(item, saved.get(name, _MISSING), operator.is_)
+        ]
+
+    def restore(self) -> None:
+        for holder, saved in self._saved:
+            for name, _ in list(_own(holder)):
+                del holder[name]
+            holder.update({name: _copied(item) for name, item in saved.items()})
+
+    def caches(self, run: Callable[[], Any], reads: Iterable[Reads]) -> set[str]:
+        """The attributes that the last call changed, if they hold only what its length decides.
+
+        `run` makes a call of that length on new random inputs.
+        """
+        first = self.changes()
+        run()
+        again = self.changes()
+        self.restore()
+        run()
+        loaded = {
+            op.argval
+            for each in reads
+            for function in each.functions
+            for op in dis.get_instructions(function)
+            if op.opname == "LOAD_ATTR"
+        }
+        names = {name for name, _ in first}
+        is_cache = _same(first, again, _equal) and _same(first, self.changes(), _equal)
+        return names if is_cache and names <= loaded else set()
+
+
+def _own(holder: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Leaves out torch's own attributes, and the mode, which the prober sets."""
+    return ((name, item) for name, item in holder.items() if name not in _TORCHS)
+
+
+_TORCHS = set(vars(nn.Module()))
+
+
+def _copied(item: Any) -> Any:
+    return item.copy() if type(item) in (dict, list) else item
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return not (a.requires_grad or b.requires_grad) and torch.equal(a, b)
+
+
+def _same(a: Any, b: Any, tensors: Callable[[Tensor, Tensor], bool]) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return tensors(a, b)
+    if type(a) is type(b) is dict:
+        return _same(list(a.items()), list(b.items()), tensors)
+    if isinstance(a, list | tuple) and type(a) is type(b):
+        return len(a) == len(b) and all(_same(x, y, tensors) for x, y in zip(a, b, strict=True))
+    is_plain = isinstance(a, (*calls.PLAIN, torch.device, torch.dtype))
+    return a is b or (is_plain and not isinstance(b, Tensor) and bool(a == b))
+
+
+def largest_number(modules: Iterable[nn.Module], reads: Callable[[nn.Module], Reads]) -> int:
+    """The largest integer that the code names, and so could use as a window's size."""
+    numbers: list[Any] = [1]
+    for module in modules:
+        own = reads(module)
+        given = [getattr(module, name, None) for name in own.names & {*vars(module)}]
+        given += [c for function in own.functions for c in function.__code__.co_consts]
+        given += [holder[name] for holder, name in own.outside() if isinstance(holder, dict)]
+        for item in given if not isinstance(module, nn.Conv1d) else ():
+            fields = vars(item) if hasattr(item, "__dict__") else item
+            is_settings = isinstance(fields, dict) and not callable(item)
+            numbers += [fields[n] for n in own.names & {*fields}] if is_settings else [item]
+    return max(n for n in numbers if type(n) is int and n <= _MAX_NUMBER)
+
+
+def check_branch(node: Node) -> None:
+    """A condition may read only masks, and whether a softmax gave NaN."""
+
+    def finds_nan(other: Node) -> bool:
+        source = other.all_input_nodes[0] if kind(other) == "isnan" else other
+        while source is not other and kind(source) in graphs.MOVES:
+            source = source.all_input_nodes[0]
+        return source is not other and kind(source) == "softmax"
+
+    inside, frontier = regions.cone(node, finds_nan)
+    inputs = [other for other in frontier if not finds_nan(other)]
+    if any(other.op == "get_attr" or graphs.takes_gradient(other) for other in inputs):
+        raise at(node, Refusal(BRANCHES))
+    regions.check_mask_ops(regions.reached(inside, frontier))
+
+
+def rough_ops(graph: Graph) -> set[tuple[str, Any]]:
+    """The ops on features that are not smooth, each with its line."""
+    arguments = [n for n in graph.find_nodes(op="placeholder") if regions.is_activation(n)]
+    return {
+        (kind(node), node.meta.get("line"))
+        for node in regions.reached(graph.nodes, arguments)
+        if kind(node) not in regions.SMOOTH | regions.NAN_OPS and regions.is_activation(node)
+    }
+
+
+def with_masks(call: calls.Call, videos: int, frames: int) -> Iterator[list[Any]]:
+    """Arguments whose masks are full, padded, sparse and empty."""
+    is_mask = [isinstance(given, calls.Input) and given.is_mask for given in call.values()]
+    positions = torch.arange(frames)
+    patterns = [positions >= 0, positions <= frames // 4, positions % 7 == 1, positions < 0]
+    for pattern in patterns if any(is_mask) else patterns[:1]:
+        values = calls.make(call, videos, frames)
+        for index, given in enumerate(call.values()):
+            if is_mask[index]:
+                values[index].movedim(given.axes.index(calls.FRAMES), -1).copy_(pattern)
+        yield values
