@@ -21,9 +21,13 @@ class Taps(NamedTuple):
     spread: int = 0
 
     @staticmethod
-    def of(kernel_size: int, dilation: int, causal: bool, spread: int = 0) -> "Taps":
+    def of(
+        kernel_size: int, dilation: int, causal: bool, spread: int = 0, ahead: bool = False
+    ) -> "Taps":
         reach = (kernel_size - 1) * dilation
-        return Taps(kernel_size, -reach if causal else -reach // 2, dilation, spread)
+        return Taps(
+            kernel_size, 0 if ahead else -reach if causal else -reach // 2, dilation, spread
+        )
 
     def negated(self) -> "Taps":
         """The taps that carry a gradient back to the input."""

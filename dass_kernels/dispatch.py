@@ -218,6 +218,8 @@ def fastest_first(variant: Variant, device: torch.device) -> tuple[tuple[str, ..
     """
     if "whole_video" in variant.has:
         return (), "PyTorch's own fused attention is fastest on a whole video"
+    if cuda.lacks_activation(variant):
+        return ("triton",), "only Triton's kernels have this activation"
     convolves = variant.op in ("dilated_conv1d", "dilated_stack")
     if convolves and not Precision.of(variant.products, device).strict:
         narrowest, widest = min(variant.widths), max(variant.widths)

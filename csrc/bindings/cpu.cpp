@@ -24,6 +24,7 @@ using BatchArg = std::tuple<Index, Index, Address, int>;
 using TapsArg = std::tuple<Index, Index, Index, Index>;
 using WindowArg = std::tuple<Index, Index, Index, int>;
 using DropoutArg = std::tuple<double, std::uint64_t>;
+using ActivationArg = std::tuple<int, float>;
 
 template <class T = float>
 T* pointer(Address address) {
@@ -51,6 +52,10 @@ Window window(const WindowArg& arg) {
 }
 
 Dropout dropout(const DropoutArg& arg) { return {std::get<0>(arg), std::get<1>(arg)}; }
+
+Activation activation(const ActivationArg& arg) {
+  return {Activation::Kind(std::get<0>(arg)), std::get<1>(arg)};
+}
 
 std::vector<Taps> taps(const std::vector<TapsArg>& args) {
   std::vector<Taps> result;
@@ -190,23 +195,25 @@ void bind_dilated_conv1d(py::module_& module) {
 
 void bind_dilated_stack(py::module_& module) {
   module.def("stack_forward", [](BatchArg videos, Index channels, std::vector<Address> parameters,
-                                 std::vector<TapsArg> reach, DropoutArg drop, Address mask,
-                                 Address saved, ViewArg x, ViewArg y) {
-    launch(StackForward{{batch(videos), channels, Index(reach.size()), layers(parameters).data(),
-                         taps(reach).data(), dropout(drop), pointer(mask), pointer(saved)},
-                        view(x),
-                        view(y)});
+                                 std::vector<TapsArg> reach, ActivationArg act, DropoutArg drop,
+                                 Address mask, Address saved, ViewArg x, ViewArg y) {
+    launch(StackForward{
+        {batch(videos), channels, Index(reach.size()), layers(parameters).data(),
+         taps(reach).data(), activation(act), dropout(drop), pointer(mask), pointer(saved)},
+        view(x),
+        view(y)});
   });
-  module.def("stack_backward", [](BatchArg videos, Index channels, std::vector<Address> parameters,
-                                  std::vector<TapsArg> reach, DropoutArg drop, Address mask,
-                                  Address saved, ViewArg grad_y, ViewArg grad_x,
-                                  std::vector<Address> grads) {
-    launch(StackBackward{{batch(videos), channels, Index(reach.size()), layers(parameters).data(),
-                          taps(reach).data(), dropout(drop), pointer(mask), pointer(saved)},
-                         view(grad_y),
-                         view(grad_x),
-                         layers(grads).data()});
-  });
+  module.def("stack_backward",
+             [](BatchArg videos, Index channels, std::vector<Address> parameters,
+                std::vector<TapsArg> reach, ActivationArg act, DropoutArg drop, Address mask,
+                Address saved, ViewArg grad_y, ViewArg grad_x, std::vector<Address> grads) {
+               launch(StackBackward{{batch(videos), channels, Index(reach.size()),
+                                     layers(parameters).data(), taps(reach).data(), activation(act),
+                                     dropout(drop), pointer(mask), pointer(saved)},
+                                    view(grad_y),
+                                    view(grad_x),
+                                    layers(grads).data()});
+             });
   module.def("causal_stream", [](Address plan, Address weights, Address rings, Address x, Address y,
                                  Index widest, Index position, Index frames) {
     launch(CausalStream{pointer<const Index>(plan), pointer(weights), pointer(rings), pointer(x),
@@ -256,23 +263,13 @@ void bind_attention_residual(py::module_& module) {
   py::class_<AttentionResidual>(module, "AttentionResidual")
       .def(py::init([](BatchArg videos, Index channels, Index key_channels, Index value_channels,
                        TapsArg reach, WindowArg blocks, float scale, float alpha, float epsilon,
-                       DropoutArg drop, Address saved, ViewArg x, ViewArg memory,
+                       ActivationArg act, DropoutArg drop, Address saved, ViewArg x, ViewArg memory,
                        Address frame_mask, Address key_biases) {
-        return AttentionResidual{batch(videos),
-                                 channels,
-                                 key_channels,
-                                 value_channels,
-                                 taps(reach),
-                                 window(blocks),
-                                 scale,
-                                 alpha,
-                                 epsilon,
-                                 dropout(drop),
-                                 pointer(saved),
-                                 view(x),
-                                 view(memory),
-                                 pointer(frame_mask),
-                                 pointer(key_biases)};
+        return AttentionResidual{
+            batch(videos),      channels,       key_channels, value_channels, taps(reach),
+            window(blocks),     scale,          alpha,        epsilon,        activation(act),
+            dropout(drop),      pointer(saved), view(x),      view(memory),   pointer(frame_mask),
+            pointer(key_biases)};
       }))
       .def("forward",
            [](const AttentionResidual& call, std::vector<Address> parameters, ViewArg y) {

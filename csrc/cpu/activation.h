@@ -86,4 +86,22 @@ inline DASS_INLINE Vec activation_grad(const Activation& activation, Vec input, 
   return grad * activate(activation, input).derivative;
 }
 
+// Calls visit(activation), with a type of its own for ReLU, whose loops then hold no other code.
+struct Relu {
+  DASS_INLINE operator Activation() const { return {Activation::relu, 0}; }
+};
+template <class Visit>
+void with_activation(const Activation& activation, Visit visit) {
+  activation.kind == Activation::relu ? visit(Relu{}) : visit(activation);
+}
+
+// Ends a product with ReLU, or leaves its result as it is for a later sweep of another activation.
+struct ReluOrNothing {
+  explicit ReluOrNothing(const Activation& activation)
+      : floor(activation.kind == Activation::relu ? 0 : -INFINITY) {}
+  DASS_INLINE Vec operator()(Vec x) const { return x < splat(floor) ? splat(floor) : x; }
+
+  float floor;
+};
+
 }  // namespace dass::DASS_ISA

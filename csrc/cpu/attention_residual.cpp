@@ -1,14 +1,15 @@
 // ASFormer's layer, on channels-last frames:
 //
-//   gated = relu(dilated_conv(x))                 n = instance_norm(gated)
+//   gated = act(dilated_conv(x))                  n = instance_norm(gated)
 //   attended = attention(query(n), key(n), value(memory or n))
-//   mixed = gated + alpha · out(relu(attended))   y = x + dropout(pointwise(mixed))
+//   mixed = gated + alpha · out(act(attended))    y = x + dropout(pointwise(mixed))
 //
 // A frame mask multiplies the values, the result of `out`, and y.
 //
 // The norm and the attention each need other tiles' results. Between those two points, a tile stays
 // in the cache. Backward reads x, memory and `saved`, and recomputes n and the dropout mask.
 
+#include "activation.h"
 #include "convolver.h"
 #include "dropout.h"
 #include "instance_norm.h"
@@ -44,6 +45,7 @@ class LayerPass {
                 {channels_, call.value_channels, 1}, {channels_, channels_, 1}},
         saved_{call.saved, batch_},
         gated_(saved_.take(channels_)),
+        convolved_(is_relu() ? gated_ : saved_.take(channels_)),
         mixed_(saved_.take(channels_)),
         qkv_{saved_.take(call.key_channels), saved_.take(call.key_channels),
              saved_.take(call.value_channels)},
@@ -72,6 +74,7 @@ class LayerPass {
   float* weights(Index part) const { return weights_[0] + offset(part); }
   Matrix scratch(Index part, Index which) const { return {scratch_[2 * part + which], row_, 1}; }
   Matrix zeros() const { return {zeros_[0], 0, 1}; }
+  bool is_relu() const { return layer_.activation.kind == Activation::relu; }
   bool values_are_own() const { return !layer_.memory.data; }
 
   // Calls visit(part, vector) for each vector of each convolution's outputs.
@@ -94,11 +97,14 @@ class LayerPass {
              });
   }
 
-  void rectify_attended(const Tile& tile, const Matrix to) const {
-    for_each_vector(
-        tile.count, layer_.value_channels,
-        [=, from = frames_of(attended_, tile)](Index row, Index column, Index lanes)
-            DASS_INLINE { store(to[row] + column, relu(load(from[row] + column, lanes))); });
+  void activate_attended(const Tile& tile, const Matrix to) const {
+    with_activation(layer_.activation, [&](auto activation) {
+      for_each_vector(
+          tile.count, layer_.value_channels,
+          [=, from = frames_of(attended_, tile)](Index row, Index column, Index lanes) DASS_INLINE {
+            store(to[row] + column, activate(activation, load(from[row] + column, lanes)).value);
+          });
+    });
   }
 
   // to = addend + frame_mask · from
@@ -144,7 +150,8 @@ class LayerPass {
   const Index channels_, row_;
   const WeightShape shapes_[kParts];
   Planes saved_;
-  const View gated_, mixed_, qkv_[3], attended_;
+  // ReLU's result also gives its derivative, so it stands in for its input, `convolved_`.
+  const View gated_, convolved_, mixed_, qkv_[3], attended_;
   float* const log_sums_;
   const FrameParts parts_;
   const FixedTiles tiles_;
@@ -176,13 +183,22 @@ class Forward : LayerPass {
   PackedParameters packed(Index part) const { return {shapes_[part], weights(part)}; }
 
   void gate(Index part, const SlotTile& tile) const {
-    const Frames x = Frames::of(call_.x), gated = Frames::of(gated_);
+    const Frames x = Frames::of(call_.x), convolved = Frames::of(convolved_);
     Lookahead lookahead;
     tile.look_at_next_sources(lookahead, x, channels_);
-    tile.pairing.look_at(lookahead, gated, channels_, tile.next());
+    tile.pairing.look_at(lookahead, convolved, channels_, tile.next());
     convolver_.convolve(part, tile, x, weights(kDilated), lookahead,
-                        [to = tile.rows_of(gated)](Index row, Index column, Vec value, Index lanes)
-                            DASS_INLINE { store(to[row] + column, relu(value), lanes); });
+                        [to = tile.rows_of(convolved), finish = ReluOrNothing(call_.activation)](
+                            Index row, Index column, Vec value, Index lanes)
+                            DASS_INLINE { store(to[row] + column, finish(value), lanes); });
+    if (is_relu()) return;
+    for_each_vector(tile.count, channels_,
+                    [activation = call_.activation, from = tile.rows_of(convolved),
+                     to = tile.rows_of(Frames::of(gated_))](Index row, Index column, Index lanes)
+                        DASS_INLINE {
+                          store(to[row] + column,
+                                activate(activation, load(from[row] + column, lanes)).value, lanes);
+                        });
   }
 
   void before_attention(Index part, Index index) const {
@@ -200,7 +216,7 @@ class Forward : LayerPass {
     const Tile tile = tiles_[index];
     Lookahead lookahead = look_ahead(index, {mixed_, call_.y, call_.x, gated_, attended_});
     const Matrix mixed = frames_of(mixed_, tile), branch = scratch(part, 1);
-    rectify_attended(tile, scratch(part, 0));
+    activate_attended(tile, scratch(part, 0));
     const Matrix gated = frames_of(gated_, tile);
     project(scratch(part, 0), packed(kOut), tile.count, call_.frame_mask ? zeros() : gated, mixed,
             lookahead, call_.alpha);
@@ -285,7 +301,7 @@ class Backward : LayerPass {
     const Tile tile = tiles_[index];
     Lookahead lookahead =
         look_ahead(index, {mixed_, attended_, call_.grad_y, grad_gated_, grad_attended_});
-    const Matrix branch = scratch(part, 0), rectified = scratch(part, 1);
+    const Matrix branch = scratch(part, 0), activated = scratch(part, 1);
     const Matrix grad_mixed = frames_of(grad_gated_, tile), grad = frames_of(grad_attended_, tile);
     std::uint32_t frame_keys[kTileSlots];
     mask_.frame_keys(tile.video, tile.first, tile.count, frame_keys);
@@ -296,15 +312,19 @@ class Backward : LayerPass {
               frame_keys, channel_keys_.as<std::uint32_t>());
     through(kPointwise, part, frames_of(mixed_, tile), branch, tile.count, zeros(), grad_mixed,
             lookahead);
-    rectify_attended(tile, rectified);
+    activate_attended(tile, activated);
     if (call_.frame_mask) apply_mask(tile, channels_, grad_mixed, zeros(), branch);
-    through(kOut, part, rectified, call_.frame_mask ? branch : grad_mixed, tile.count, zeros(),
+    through(kOut, part, activated, call_.frame_mask ? branch : grad_mixed, tile.count, zeros(),
             grad, lookahead);
-    for_each_vector(tile.count, call_.value_channels,
-                    [=](Index row, Index column, Index) DASS_INLINE {
-                      store(grad[row] + column,
-                            relu_grad(load(rectified[row] + column), load(grad[row] + column)));
-                    });
+    with_activation(call_.activation, [&](auto activation) {
+      for_each_vector(tile.count, call_.value_channels,
+                      [=, attended = frames_of(attended_, tile)](Index row, Index column,
+                                                                 Index lanes) DASS_INLINE {
+                        const Vec input = load(attended[row] + column, lanes);
+                        store(grad[row] + column,
+                              activation_grad(activation, input, load(grad[row] + column)));
+                      });
+    });
   }
 
   void before_attention(Index part, Index index) const {
@@ -333,17 +353,23 @@ class Backward : LayerPass {
     for (const View& view : {gated_, grad_gated_, grad_n_})
       tile.pairing.look_at(lookahead, Frames::of(view), channels_, tile.next());
     const Matrix own{scratch(part, 0).data, padded_row(channels_), 1};
-    for_each_vector(
-        tile.count, channels_,
-        [own, through_norm = norm_.input_grad(tile.video), gated = tile.rows_of(Frames::of(gated_)),
-         grad = tile.rows_of(Frames::of(grad_gated_)), grad_n = tile.rows_of(Frames::of(grad_n_))](
-            Index row, Index column, Index lanes) DASS_INLINE {
-          const Vec value = load(gated[row] + column, lanes);
-          const Vec sum = load(grad[row] + column) +
-                          through_norm(value, load(grad_n[row] + column), column, lanes);
-          store(own[row] + column, relu_grad(value, sum));
-          store(grad[row] + column, relu_grad(value, sum));
-        });
+    with_activation(call_.activation, [&](auto activation) {
+      for_each_vector(
+          tile.count, channels_,
+          [own, activation, convolved = tile.rows_of(Frames::of(convolved_)),
+           through_norm = norm_.input_grad(tile.video), gated = tile.rows_of(Frames::of(gated_)),
+           grad = tile.rows_of(Frames::of(grad_gated_)),
+           grad_n = tile.rows_of(Frames::of(grad_n_))](Index row, Index column, Index lanes)
+              DASS_INLINE {
+                const Vec value = load(gated[row] + column, lanes);
+                const Vec sum = load(grad[row] + column) +
+                                through_norm(value, load(grad_n[row] + column), column, lanes);
+                const Vec result =
+                    activation_grad(activation, load(convolved[row] + column, lanes), sum);
+                store(own[row] + column, result);
+                store(grad[row] + column, result);
+              });
+    });
     convolver_.add_weight_grads(part, tile, x, own.data, sums_[part], lookahead);
   }
 

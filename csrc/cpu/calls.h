@@ -94,6 +94,7 @@ struct Stack {
   Index channels, depth;
   const Layer* layers;  // (depth)
   const Taps* taps;     // (depth)
+  Activation activation;
   Dropout dropout;
   const float* mask;  // (videos, frames); may be null
   float* saved;       // (depth, 2, videos, frames, channels); null when no backward follows
@@ -153,6 +154,7 @@ struct AttentionResidual {
   Taps taps;
   Window window;
   float scale, alpha, epsilon;
+  Activation activation;
   Dropout dropout;
   float* saved;
   View x, memory;                        // memory.data may be null

@@ -1,11 +1,13 @@
 // A stage's residual layers. Each computes
 //
-//   hidden = relu(dilated_conv(x) + b1)        y = (x + dropout(w2 · hidden + b2)) · mask
+//   hidden = act(dilated_conv(x) + b1)         y = (x + dropout(w2 · hidden + b2)) · mask
 //
 // in one pass over tiles of slots (see pairs.h), with channels last from the first layer to the
 // last. `saved` holds each layer's x in frame order and its hidden in slot order. Backward reads
-// those, and recomputes the dropout mask.
+// those, and recomputes the dropout mask. For an activation other than ReLU, its input is saved in
+// the place of hidden.
 
+#include "activation.h"
 #include "convolver.h"
 #include "dropout.h"
 
@@ -28,7 +30,30 @@ class StackPass {
         convolver_(dilated_, parts_.count()),
         weights_(1, dilated_.size() + pointwise_.size()),
         tiles_(2 * parts_.count(), kTileSlots * row_),
+        activated_(is_relu() ? 0 : parts_.count(), kTileSlots * row_),
         channel_keys_(row_ * sizeof(std::uint32_t)) {}
+
+  bool is_relu() const { return stack_.activation.kind == Activation::relu; }
+
+  // A tile's hidden values from what is saved of them. `derivatives` may be null.
+  Matrix hidden_of(Index part, const Matrix saved, Index rows, float* derivatives) const {
+    if (is_relu()) return saved;
+    const Matrix hidden{activated_[part], row_, 1};
+    const Activation activation = stack_.activation;
+    const auto sweep = [=, channels = channels_](auto finish) {
+      for (Index row = 0; row < rows; ++row)
+        for (Index column = 0; column < channels; column += kLanes) {
+          const Activated own = activate(activation, load(saved[row] + column, channels - column));
+          store(hidden[row] + column, own.value);
+          finish(row * hidden.row_stride + column, own.derivative);
+        }
+    };
+    if (derivatives)
+      sweep([=](Index at, Vec derivative) DASS_INLINE { store(derivatives + at, derivative); });
+    else
+      sweep([](Index, Vec) DASS_INLINE {});
+    return hidden;
+  }
 
   Frames dense(float* data) const { return {data, batch_.frames * channels_, channels_}; }
   Frames saved_input(Index layer) const { return dense(stack_.saved + 2 * layer * plane_); }
@@ -72,7 +97,7 @@ class StackPass {
   const WeightShape dilated_, pointwise_;
   const FrameParts parts_;
   const Convolver convolver_;
-  const Buffers weights_, tiles_;
+  const Buffers weights_, tiles_, activated_;
   const Block channel_keys_;
 };
 
@@ -120,11 +145,12 @@ class Forward : StackPass {
     if (call_.saved) lookahead.add(saved_hidden(layer, tile.next()), tile.next().count, channels_);
     look_at_weights(lookahead, tile, call_.layers, layer + 1);
 
-    convolver_.convolve(part, tile, x, weights_[0], lookahead,
-                        [to = hidden.data, stride = hidden.row_stride](Index row, Index column,
-                                                                       Vec value, Index lanes)
-                            DASS_INLINE { store(to + row * stride + column, relu(value), lanes); });
-    add_branch(layer, mask, tile, hidden, lookahead);
+    convolver_.convolve(
+        part, tile, x, weights_[0], lookahead,
+        [to = hidden.data, stride = hidden.row_stride, finish = ReluOrNothing(call_.activation)](
+            Index row, Index column, Vec value, Index lanes)
+            DASS_INLINE { store(to + row * stride + column, finish(value), lanes); });
+    add_branch(layer, mask, tile, hidden_of(part, hidden, tile.count, nullptr), lookahead);
     apply_mask(tile, y);
   }
 
@@ -215,25 +241,35 @@ class Backward : StackPass {
     drop_rows(mask, tile.rows_of(upstream), branch_grad, row_, tile.count, channels_, frame_keys,
               channel_keys_.as<std::uint32_t>());
 
-    const Matrix hidden = saved_hidden(layer, tile);
+    const Matrix hidden = hidden_of(part, saved_hidden(layer, tile), tile.count, own_hidden_grad);
     const PackedParameters sums(pointwise_, sums_[part] + dilated_.size());
     accumulate_rows(branch_grad, row_, tile.count, channels_, sums.bias);
     accumulate({hidden.transposed(), Panels::row_major(branch_grad, row_), channels_, tile.count,
                 channels_},
                lookahead, sums.weight);
-    multiply({{branch_grad, row_, 1},
-              PackedParameters(pointwise_, pointwise_weights()).weight,
-              tile.count,
-              channels_,
-              channels_},
-             lookahead,
-             [hidden = hidden.data, stride = channels_, own = own_hidden_grad, own_stride = row_,
-              shared = tile.rows_of(hidden_grad())](Index row, Index column, Vec sum, Index lanes)
-                 DASS_INLINE {
-                   const Vec grad = relu_grad(load(hidden + row * stride + column, lanes), sum);
-                   store(own + row * own_stride + column, grad);
-                   store(shared[row] + column, grad, lanes);
-                 });
+    const auto through_activation = [&](auto input_grad) {
+      multiply({{branch_grad, row_, 1},
+                PackedParameters(pointwise_, pointwise_weights()).weight,
+                tile.count,
+                channels_,
+                channels_},
+               lookahead,
+               [input_grad, own = own_hidden_grad, own_stride = row_,
+                shared = tile.rows_of(hidden_grad())](Index row, Index column, Vec sum, Index lanes)
+                   DASS_INLINE {
+                     const Vec grad = input_grad(row, column, sum, lanes);
+                     store(own + row * own_stride + column, grad);
+                     store(shared[row] + column, grad, lanes);
+                   });
+    };
+    if (is_relu())
+      through_activation([hidden](Index row, Index column, Vec grad, Index lanes) DASS_INLINE {
+        return relu_grad(load(hidden[row] + column, lanes), grad);
+      });
+    else
+      through_activation(
+          [derivatives = Matrix{own_hidden_grad, row_, 1}](Index row, Index column, Vec grad, Index)
+              DASS_INLINE { return grad * load(derivatives[row] + column); });
     convolver_.add_weight_grads(part, tile, saved_input(layer), own_hidden_grad, sums_[part],
                                 lookahead);
   }

@@ -7,20 +7,25 @@ from dass_kernels import layout
 from dass_kernels.arguments import Taps
 from dass_kernels.cpu import native
 from dass_kernels.cpu.arguments import address, batch, dropout, pooled, view
+from dass_kernels.reference.activation import RELU
 from dass_kernels.reference.instance_norm import EPSILON
 
 
-def saved_size(x: Tensor, parameters: list[Tensor]) -> int:
+def saved_size(x: Tensor, parameters: list[Tensor], activation: int) -> int:
     """The number of floats saved for backward. csrc/cpu/attention_residual.cpp has the layout."""
     videos, channels, frames = x.shape
     widths = channels + parameters[2].shape[0] + parameters[6].shape[0]
-    return videos * (frames * (2 * widths + 1) + 2 * channels)
+    convolved = 0 if activation == RELU.code else channels
+    return videos * (frames * (2 * widths + convolved + 1) + 2 * channels)
 
 
 def forward(
     x: Tensor, memory: Tensor | None, parameters: list[Tensor], *options: Any
 ) -> tuple[Tensor, Tensor]:
-    y, saved = layout.empty(x, channels_last=True), pooled((saved_size(x, parameters),))
+    y, saved = (
+        layout.empty(x, channels_last=True),
+        pooled((saved_size(x, parameters, options[-2]),)),
+    )
     parameters = [parameter.contiguous() for parameter in parameters]
     _call(x, memory, parameters, saved, *options).forward(list(map(address, parameters)), view(y))
     return y, saved
@@ -62,6 +67,8 @@ def _call(
     window: list[int],
     alpha: float,
     rate: float,
+    activation: int,
+    slope: float,
 ) -> Any:
     key_channels, value_channels = parameters[2].shape[0], parameters[6].shape[0]
     return native.AttentionResidual(
@@ -74,6 +81,7 @@ def _call(
         key_channels**-0.5,
         alpha,
         EPSILON,
+        (activation, slope),
         dropout(rate, seed),
         address(saved),
         view(x),

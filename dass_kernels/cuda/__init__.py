@@ -9,6 +9,7 @@ from dass_kernels import extension
 from dass_kernels.gpu import hardware
 from dass_kernels.gpu.arguments import TILE, Precision
 from dass_kernels.gpu.variant import Variant
+from dass_kernels.reference.activation import NAMES
 
 OPS = frozenset(
     {"adam", "dilated_conv1d", "dilated_stack", "dropout_add", "ltam", "segmentation_loss", "stage"}
@@ -55,7 +56,13 @@ def _card(index: int) -> tuple[int, int]:
     return architecture, shared_bytes
 
 
+def lacks_activation(variant: Variant) -> bool:
+    return variant.op == "dilated_stack" and any(name in variant.has for name in NAMES)
+
+
 def why_unsupported(variant: Variant, device: torch.device) -> str | None:
+    if lacks_activation(variant):
+        return "the CUDA kernels have no activation but ReLU"
     if variant.op not in ("dilated_conv1d", "dilated_stack", "stage"):
         return None
     architecture, shared_bytes = _card(index_of(device))

@@ -26,13 +26,16 @@ def forward(
     seed: Tensor | None,
     dilations: list[int],
     causal: bool,
+    ahead: bool,
+    activation: int,
+    slope: float,
     rate: float,
     dtype: torch.dtype,
     save: bool,
 ) -> tuple[Tensor, Tensor]:
     y, saved = layout.empty_like(x), x.new_empty((2 * len(dilations) * save, plane_size(x)))
     if x.numel() > 0:
-        options = (lengths, mask, seed, dilations, causal, rate, dtype)
+        options = (lengths, mask, seed, dilations, causal, ahead, rate, dtype)
         _call(x, y, saved if save else None, None, parameters, *options)
     return y, saved
 
@@ -46,6 +49,9 @@ def backward(
     seed: Tensor | None,
     dilations: list[int],
     causal: bool,
+    ahead: bool,
+    activation: int,
+    slope: float,
     rate: float,
     dtype: torch.dtype,
     channels_last: bool,
@@ -54,7 +60,7 @@ def backward(
     flat = grad_y.new_empty(sum(flat_parameters.sizes_of(parameters)), dtype=torch.float32)
     if grad_y.numel() == 0:
         return grad_x, flat.zero_()
-    options = (lengths, mask, seed, dilations, causal, rate, dtype)
+    options = (lengths, mask, seed, dilations, causal, ahead, rate, dtype)
     _call(grad_x, grad_y, saved.contiguous(), flat, parameters, *options)
     return grad_x, flat
 
@@ -70,11 +76,15 @@ def _call(
     seed: Tensor | None,
     dilations: list[int],
     causal: bool,
+    ahead: bool,
     rate: float,
     dtype: torch.dtype,
 ) -> None:
     taps = Taps.of(
-        flat_parameters.kernel_size_of(parameters, x.shape[1], len(dilations)), 1, causal
+        flat_parameters.kernel_size_of(parameters, x.shape[1], len(dilations)),
+        1,
+        causal,
+        ahead=ahead,
     )
     dense = dense_float32(parameters)
     cuda.native().stack(

@@ -13,6 +13,7 @@ from torch import Tensor
 from dass_kernels import layout
 from dass_kernels.gpu.arguments import Precision
 from dass_kernels.gpu.variant import Variant
+from dass_kernels.reference.activation import NAMES, Activation
 
 # Tolerances are relative to the largest expected value.
 _TF32_TOLERANCE = 1e-2
@@ -41,6 +42,11 @@ class Sample:
 
     def has(self, part: str) -> bool:
         return part in self.variant.has
+
+    def activation(self) -> Activation:
+        """The variant's. These slopes keep leaky ReLU exact, and ELU's derivative continuous."""
+        name = next(filter(self.has, NAMES), "relu")
+        return Activation(name, {"leaky_relu": -1.0, "elu": 1.0}.get(name, 0.0))
 
     def seeds(self, count: int = 1) -> Tensor | None:
         return torch.arange(count, device=self.device) + _SEED if self.rate else None

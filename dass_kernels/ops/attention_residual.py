@@ -17,6 +17,7 @@ from dass_kernels.ops.attention_stack import try_attention_stack
 from dass_kernels.ops.dilated_conv1d import dilated_conv1d, projection
 from dass_kernels.ops.dropout_add import dropout_add
 from dass_kernels.ops.window_attention import Blocks, checked_window, window_attention
+from dass_kernels.reference.activation import RELU, Activation, activate, checked_activation
 from dass_kernels.reference.attention_residual import Convolution, convolution_shapes
 from dass_kernels.reference.instance_norm import instance_norm
 from dass_kernels.reference.padding import zero_padding
@@ -34,6 +35,7 @@ def attention_residual(
     memory: Tensor | None = None,
     alpha: float = 1.0,
     blocks: Blocks = "released",
+    activation: str | Activation = "relu",
     dropout: float = 0.0,
     training: bool = False,
     lengths: Tensor | None = None,
@@ -54,6 +56,7 @@ def attention_residual(
         memory: The source of the values in a decoder layer, with the shape of `x`.
         alpha: The weight of the attention's result.
         blocks: ASFormer's "released" or "corrected" window mask.
+        activation: What stands in the place of both ReLUs: a name or an `Activation`.
         dropout: The dropout probability.
         training: Whether dropout applies.
         lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
@@ -65,7 +68,7 @@ def attention_residual(
     """
     return attention_layers(
         x, [convolutions], [block], memory=memory, alpha=alpha, blocks=blocks, dropout=dropout,
-        training=training, lengths=lengths, mask=mask,
+        activation=activation, training=training, lengths=lengths, mask=mask,
     )  # fmt: skip
 
 
@@ -77,6 +80,7 @@ def attention_layers(
     memory: Tensor | None = None,
     alpha: float = 1.0,
     blocks: Blocks = "released",
+    activation: str | Activation = "relu",
     dropout: float = 0.0,
     training: bool = False,
     lengths: Tensor | None = None,
@@ -87,7 +91,8 @@ def attention_layers(
     if len(layers) != len(block_sizes):
         raise ValueError(f"{len(layers)} layers need as many block sizes, not {len(block_sizes)}")
     lengths, mask = checks.checked_lengths(lengths, x), checks.checked_mask(mask, x)
-    options = (memory, alpha, blocks, checks.dropout_rate(dropout, training), lengths, mask)
+    rate = checks.dropout_rate(dropout, training)
+    options = (memory, alpha, blocks, rate, lengths, mask, checked_activation(activation))
     if len(layers) > 1 and (y := try_attention_stack(x, layers, block_sizes, *options)) is not None:
         return y
     dtype = checks.product_dtype(x)
@@ -108,19 +113,31 @@ def _one_layer(
     rate: float,
     lengths: Tensor | None,
     mask: Tensor | None,
+    activation: Activation,
 ) -> Tensor:
     _check(x, memory, convolutions)
     checks.check_taps(3, block, causal=False)
     window = checked_window(block, False, blocks)
-    stack = ([convolutions], [block], memory, alpha, blocks, rate, lengths, mask)
+    stack = ([convolutions], [block], memory, alpha, blocks, rate, lengths, mask, activation)
     if (y := try_attention_stack(x, *stack)) is not None:
         return y
     if not is_one_op(x):
-        y = composed(x, memory, convolutions, block, blocks, alpha, rate, lengths, mask=mask)
+        y = composed(
+            x,
+            memory,
+            convolutions,
+            block,
+            blocks,
+            alpha,
+            rate,
+            lengths,
+            mask=mask,
+            activation=activation,
+        )
         return layout.arrange_like(y, x)
     mask = None if mask is None else mask.float().contiguous()
     result = _Layer.apply(
-        (block, tuple(window), float(alpha), rate),
+        (block, tuple(window), float(alpha), rate, activation.code, activation.slope),
         lengths,
         mask,
         None if mask is None else key_biases(mask, mask.dtype),
@@ -149,10 +166,13 @@ def composed(
     lengths: Tensor | None,
     norm: Callable[[Tensor, Tensor | None], Tensor] = instance_norm,
     mask: Tensor | None = None,
+    activation: Activation = RELU,
 ) -> Tensor:
     """The layer, built from the other ops. The arguments must already be checked."""
     dilated, query, key, value, (out_weight, out_bias), pointwise = convolutions
-    gated = dilated_conv1d(x, *dilated, block, lengths=lengths).relu_()
+    gated = dilated_conv1d(x, *dilated, block, lengths=lengths)
+    is_relu = activation.name == "relu"
+    gated = gated.relu_() if is_relu else zero_padding(activate(gated, activation), lengths)
     if memory is None:
         q, k, v = _project(norm(gated, lengths), [query, key, value], lengths)
     else:
@@ -160,7 +180,8 @@ def composed(
         v = projection(memory, *value, lengths=lengths)
     mask = None if mask is None else zero_padding(mask, lengths)
     attended = window_attention(q, k, v, block, blocks=blocks, lengths=lengths, mask=mask)
-    mixed = projection(attended.relu(), alpha * out_weight, alpha * out_bias, lengths=lengths)
+    attended = activate(attended, activation)
+    mixed = projection(attended, alpha * out_weight, alpha * out_bias, lengths=lengths)
     if mask is not None:
         mixed = mixed * mask.to(mixed.dtype)
     branch = projection(mixed.add_(gated), *pointwise, lengths=lengths)
@@ -189,9 +210,9 @@ def _check(x: Tensor, memory: Tensor | None, convolutions: Sequence[Convolution]
 
 
 def _fake_forward(
-    backend: str, x: Tensor, memory: Tensor | None, parameters: list[Tensor], *_: Any
+    backend: str, x: Tensor, memory: Tensor | None, parameters: list[Tensor], *rest: Any
 ) -> tuple[Tensor, Tensor]:
-    return layout.empty(x, channels_last=True), x.new_empty(saved_size(x, parameters))
+    return layout.empty(x, channels_last=True), x.new_empty(saved_size(x, parameters, rest[-2]))
 
 
 def _fake_backward(
@@ -210,7 +231,8 @@ def _fake_backward(
 # x and memory are dense and channels last.
 _INPUTS = (
     "Tensor x, Tensor? memory, Tensor[] parameters, Tensor? lengths, Tensor? mask,"
-    " Tensor? key_biases, Tensor? seed, int dilation, int[] window, float alpha, float rate"
+    " Tensor? key_biases, Tensor? seed, int dilation, int[] window, float alpha, float rate,"
+    " int activation, float slope"
 )
 _forward = library.register(
     "attention_residual", "forward", f"(str backend, {_INPUTS}) -> (Tensor, Tensor)", _fake_forward

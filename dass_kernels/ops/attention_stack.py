@@ -16,6 +16,7 @@ from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.ops.window_attention import Blocks, checked_window
 from dass_kernels.reference import attention_residual as reference
+from dass_kernels.reference.activation import Activation
 from dass_kernels.reference.attention_residual import Convolution, convolution_shapes
 from dass_kernels.reference.dropout import dropout_of
 from dass_kernels.triton import empty_attention_stack
@@ -31,6 +32,7 @@ def try_attention_stack(
     rate: float,
     lengths: Tensor | None,
     mask: Tensor | None,
+    activation: Activation,
 ) -> Tensor | None:
     """`attention_layers` as one op, or None, which is also the answer to unsuitable parameters."""
     if not dispatch.is_for_gpu(x) or x.numel() == 0:
@@ -50,13 +52,14 @@ def try_attention_stack(
         return Variant.of(
             "attention_stack", x, dtype, [keys, values], depth=len(layers), stored=stored,
             memory=memory is not None, dropout=rate > 0, lengths=lengths is not None,
-            mask=mask is not None, gradients=save,
+            mask=mask is not None, gradients=save, **activation.flags,
         )  # fmt: skip
 
     if (backend := dispatch.select(x, "attention_stack", describe)) == dispatch.COMPOSED:
         return None
     windows = [n for size in block_sizes for n in checked_window(size, False, blocks)]
-    options = (tuple(block_sizes), tuple(windows), float(alpha), rate, dtype)
+    numbers = (float(alpha), activation.code, activation.slope, rate)
+    options = (tuple(block_sizes), tuple(windows), *numbers, dtype)
     seeds = library.draw_seed(backend, x, rate, len(layers))
     # torch.compile refuses one tensor as two arguments of an autograd function.
     memory = None if memory is None else memory.to(stored).view_as(x)
@@ -70,7 +73,7 @@ def try_attention_stack(
 @first_use.trial("attention_stack")
 def _trial(backend: str, sample: first_use.Sample) -> Tensor:
     x, memory = sample.input(), sample.input() if sample.has("memory") else None
-    sample.amplifies_rounding = True
+    sample.amplifies_rounding, activation = True, sample.activation()
     sizes, parameters = [16, 64][: sample.variant.depth], []
     for index, (outs, ins, taps) in enumerate(
         convolution_shapes(*sample.variant.widths) * len(sizes)
@@ -96,10 +99,11 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
         pairs = list(zip(parameters[::2], parameters[1::2], strict=True))
         for n, (size, window) in enumerate(zip(sizes, windows, strict=True)):
             drop = dropout_of(sample.rate, None if seeds is None else seeds[n])
-            options: Any = (size, window, 0.5, drop, sample.lengths, mask)
+            options: Any = (size, window, 0.5, drop, sample.lengths, mask, activation)
             x = reference.attention_residual(x, memory, pairs[6 * n : 6 * n + 6], *options)
         return x
-    options = (sizes, [*itertools.chain(*windows)], 0.5, sample.rate, sample.variant.products)
+    numbers = (0.5, activation.code, activation.slope, sample.rate)
+    options = (sizes, [*itertools.chain(*windows)], *numbers, sample.variant.products)
     inputs = (sample.has("gradients"), sample.lengths, mask, seeds, x, memory)
     y: Tensor = _Stack.apply(backend, options, *inputs, *parameters)
     return y
@@ -128,7 +132,7 @@ def _fake_backward(
 
 _OPTIONS = (
     "Tensor? lengths, Tensor? mask, Tensor? seeds, int[] dilations, int[] windows, float alpha,"
-    " float rate, ScalarType dtype"
+    " int activation, float slope, float rate, ScalarType dtype"
 )
 # Returns the output, channels last, and then what backward needs.
 _forward = library.register(

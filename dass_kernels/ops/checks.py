@@ -82,6 +82,12 @@ def check_taps(kernel_size: int, dilation: int, causal: bool) -> None:
         raise ValueError(f"the kernel size must be odd unless causal, not {kernel_size}")
 
 
+def is_one_sided(causal: bool, ahead: bool) -> bool:
+    if causal and ahead:
+        raise ValueError("a layer cannot be both causal and ahead")
+    return causal or ahead
+
+
 def check_centred_window(window: int) -> None:
     if not isinstance(window, int) or not 1 <= window <= MAX_WINDOW or window % 2 == 0:
         raise ValueError(f"window must be an odd integer from 1 to {MAX_WINDOW}, not {window}")

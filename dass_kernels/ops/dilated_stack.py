@@ -11,6 +11,7 @@ from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.ops.stage import Layers, try_stage
 from dass_kernels.reference import dilated_stack as reference
+from dass_kernels.reference.activation import NAMES, RELU, Activation, checked_activation
 from dass_kernels.reference.dilated_stack import Layer
 from dass_kernels.reference.dropout import dropout_of
 
@@ -26,6 +27,8 @@ def dilated_residual(
     dropout: float = 0.0,
     training: bool = False,
     causal: bool = False,
+    ahead: bool = False,
+    activation: str | Activation = "relu",
     lengths: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
@@ -33,7 +36,7 @@ def dilated_residual(
 
     Args:
         x: (batch, C, frames).
-        w1: (C, C, kernel_size), the dilated convolution. The size must be odd unless `causal`.
+        w1: (C, C, kernel_size), the dilated convolution. A centred one needs an odd size.
         b1: (C,) or None.
         w2: (C, C, 1), the 1×1 convolution.
         b2: (C,) or None.
@@ -41,6 +44,8 @@ def dilated_residual(
         dropout: The dropout probability.
         training: Whether dropout applies.
         causal: Whether a frame reads only itself and earlier frames.
+        ahead: Whether a frame reads only itself and later frames.
+        activation: What stands in ReLU's place: a name or an `Activation`.
         lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
         mask: (batch, rows, frames). Its first row multiplies the result.
 
@@ -54,6 +59,8 @@ def dilated_residual(
         dropout=dropout,
         training=training,
         causal=causal,
+        ahead=ahead,
+        activation=activation,
         lengths=lengths,
         mask=mask,
     )
@@ -67,6 +74,8 @@ def dilated_stack(
     dropout: float = 0.0,
     training: bool = False,
     causal: bool = False,
+    ahead: bool = False,
+    activation: str | Activation = "relu",
     lengths: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
@@ -80,6 +89,8 @@ def dilated_stack(
         dropout: The dropout probability.
         training: Whether dropout applies.
         causal: Whether a frame reads only itself and earlier frames.
+        ahead: Whether a frame reads only itself and later frames.
+        activation: What stands in ReLU's place: a name or an `Activation`.
         lengths: (batch,) integers, each video's number of frames. Padding comes out zero.
         mask: (batch, rows, frames). As in MS-TCN, its first row multiplies each layer's result, but
             not `x`.
@@ -90,9 +101,10 @@ def dilated_stack(
     checks.check_input(x)
     lengths, mask = checks.checked_lengths(lengths, x), checks.checked_mask(mask, x)
     rate = checks.dropout_rate(dropout, training)
-    _check_layers(x, layers, dilations, causal)
+    _check_layers(x, layers, dilations, checks.is_one_sided(causal, ahead))
     parameters = [parameter for layer in layers for parameter in layer]
-    return _dispatch(x, parameters, dilations, rate, causal, lengths, mask)
+    activation = checked_activation(activation)
+    return _dispatch(x, parameters, dilations, rate, causal, ahead, activation, lengths, mask)
 
 
 def flat_stack(
@@ -104,6 +116,7 @@ def flat_stack(
     causal: bool,
     lengths: Tensor | None,
     mask: Tensor | None,
+    activation: Activation = RELU,
 ) -> Tensor:
     """`dilated_stack` on one flat tensor of parameters; see `dass_kernels.flat_parameters`."""
     checks.check_input(x)
@@ -112,7 +125,8 @@ def flat_stack(
     checks.check_parameters(["the flat parameters"], [flat], [(size,)], x)
     for dilation in dilations:
         checks.check_taps(kernel_size, dilation, causal)
-    return _dispatch(x, [flat], dilations, checks.dropout_rate(rate, True), causal, lengths, mask)
+    rate = checks.dropout_rate(rate, True)
+    return _dispatch(x, [flat], dilations, rate, causal, False, activation, lengths, mask)
 
 
 def _dispatch(
@@ -121,12 +135,15 @@ def _dispatch(
     dilations: Sequence[int],
     rate: float,
     causal: bool,
+    ahead: bool,
+    activation: Activation,
     lengths: Tensor | None,
     mask: Tensor | None,
 ) -> Tensor:
     kernel_size = flat_parameters.kernel_size_of(parameters, x.shape[1], len(dilations))
     layers = Layers(parameters, dilations, kernel_size, causal, False, rate)
-    if (y := try_stage(x, layers, lengths, mask)) is not None:
+    is_plain = activation.name == "relu" and not ahead
+    if is_plain and (y := try_stage(x, layers, lengths, mask)) is not None:
         return y
     save, dtype = library.wants_gradients(x, *parameters), checks.product_dtype(x)
     stored = checks.residual_dtype(x.dtype, dtype, mask)
@@ -143,17 +160,19 @@ def _dispatch(
             lengths=lengths is not None,
             mask=mask is not None,
             gradients=save,
+            **activation.flags,
         )
 
     backend = dispatch.select(x, "dilated_stack", describe)
-    options, seed = (tuple(dilations), causal, rate, dtype), library.draw_seed(backend, x, rate)
+    options = (tuple(dilations), causal, ahead, activation.code, activation.slope, rate, dtype)
+    seed = library.draw_seed(backend, x, rate)
     x = x if backend == "reference" else x.to(stored)
     return _run(backend, options, save, lengths, mask, seed, x, parameters)
 
 
 def _run(
     backend: str,
-    options: tuple[tuple[int, ...], bool, float, torch.dtype],
+    options: tuple[tuple[int, ...], bool, bool, int, float, float, torch.dtype],
     save: bool,
     lengths: Tensor | None,
     mask: Tensor | None,
@@ -162,11 +181,13 @@ def _run(
     parameters: list[Any],
 ) -> Tensor:
     if backend == "reference":
-        dilations, causal, rate, _ = options
+        dilations, causal, ahead, code, slope, rate, _ = options
         separate = flat_parameters.unflatten(parameters, x.shape[1], len(dilations))
         layers: Any = [separate[first : first + 4] for first in range(0, len(separate), 4)]
-        drop = dropout_of(rate, seed)
-        y: Tensor = reference.dilated_stack(x, layers, dilations, causal, drop, lengths, mask)
+        drop, activation = dropout_of(rate, seed), Activation(NAMES[code], slope)
+        y: Tensor = reference.dilated_stack(
+            x, layers, dilations, causal, drop, lengths, mask, ahead, activation
+        )
         return layout.arrange_like(y, x)
     mask = None if mask is None else mask.float().contiguous()
     y = _Stack.apply(backend, options, save, lengths, mask, seed, x, *parameters)
@@ -178,13 +199,19 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
     x, taps = sample.input(), sample.variant.taps
     width, sizes = x.shape[1], (taps, 1) * len(sample.dilations)
     parameters = [part for size in sizes for part in sample.convolution(width, width, size)]
-    options = (tuple(sample.dilations), taps % 2 == 0, sample.rate, sample.variant.products)
+    activation = sample.activation()
+    if activation.name not in ("relu", "leaky_relu"):
+        # A curve's results are rounded. Small 1×1 weights keep the layers from amplifying that.
+        for weight in parameters[2::4]:
+            weight.detach().div_(8)
+    form = (tuple(sample.dilations), taps % 2 == 0, False, activation.code, activation.slope)
+    options = (*form, sample.rate, sample.variant.products)
     rest = (sample.has("gradients"), sample.lengths, sample.mask(), sample.seeds())
     return _run(backend, options, *rest, x, parameters)
 
 
 def _check_layers(
-    x: Tensor, layers: Sequence[Layer], dilations: Sequence[int], causal: bool
+    x: Tensor, layers: Sequence[Layer], dilations: Sequence[int], one_sided: bool
 ) -> None:
     if len(layers) == 0 or len(layers) != len(dilations):
         raise ValueError(
@@ -197,7 +224,7 @@ def _check_layers(
         if w1 is None or w2 is None:
             raise TypeError("w1 and w2 must be tensors; only the biases may be None")
         checks.check_parameters(("w1", "b1", "w2", "b2"), (w1, b1, w2, b2), shapes, x)
-        checks.check_taps(kernel_size, dilation, causal)
+        checks.check_taps(kernel_size, dilation, one_sided)
 
 
 def _fake_forward(
@@ -225,9 +252,10 @@ def _fake_backward(
 
 _OPTIONS = (
     "Tensor?[] parameters, Tensor? lengths, Tensor? mask, Tensor? seed, int[] dilations,"
-    " bool causal, float rate, ScalarType dtype"
+    " bool causal, bool ahead, int activation, float slope, float rate, ScalarType dtype"
 )
-# Returns the output, and each layer's input and hidden activation, channels last.
+# Returns the output, and each layer's input and hidden values, channels last. Those are ReLU's
+# results, or any other activation's inputs.
 _forward = library.register(
     "dilated_stack",
     "forward",

@@ -27,6 +27,11 @@ class Activation(NamedTuple):
         """The number by which the kernels know the activation."""
         return NAMES.index(self.name)
 
+    @property
+    def flags(self) -> dict[str, bool]:
+        """For `Variant.of`. ReLU is the plain form, and is not listed."""
+        return {self.name: self.name != "relu"}
+
 
 RELU = Activation("relu")
 

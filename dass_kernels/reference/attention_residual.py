@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from dass_kernels.reference.activation import RELU, Activation, activate
 from dass_kernels.reference.dilated_conv1d import convolve
 from dass_kernels.reference.dropout import Drop
 from dass_kernels.reference.instance_norm import instance_norm
@@ -27,6 +28,7 @@ def attention_residual(
     drop: Drop,
     lengths: Tensor | None,
     mask: Tensor | None = None,
+    activation: Activation = RELU,
 ) -> Tensor:
     def apply(index: int, u: Tensor, dilation: int = 1) -> Tensor:
         return zero_padding(convolve(u, *convolutions[index], dilation, False), lengths)
@@ -36,10 +38,11 @@ def attention_residual(
 
     x = zero_padding(x, lengths)
     mask = None if mask is None else zero_padding(mask, lengths)
-    gated = apply(0, x, dilation).relu()
+    gated = zero_padding(activate(apply(0, x, dilation), activation), lengths)
     normed = instance_norm(gated, lengths)
     q, k = apply(1, normed), apply(2, normed)
     v = apply(3, normed if memory is None else zero_padding(memory, lengths))
     biases = None if mask is None else key_biases(mask, x.dtype)
     attended = window_attention(q, k, masked(v), window, q.shape[1] ** -0.5, lengths, biases)
-    return masked(x + drop(apply(5, gated + alpha * masked(apply(4, attended.relu()))), 0))
+    mixed = gated + alpha * masked(apply(4, activate(attended, activation)))
+    return masked(x + drop(apply(5, mixed), 0))

@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 
-import torch.nn.functional as F
 from torch import Tensor
 
+from dass_kernels.reference.activation import RELU, Activation, activate
 from dass_kernels.reference.dilated_conv1d import convolve
 from dass_kernels.reference.dropout import Drop
 from dass_kernels.reference.padding import zero_padding
@@ -19,10 +19,12 @@ def dilated_stack(
     drop: Drop,
     lengths: Tensor | None,
     mask: Tensor | None = None,
+    ahead: bool = False,
+    activation: Activation = RELU,
 ) -> Tensor:
     x = zero_padding(x, lengths)
     for index, ((w1, b1, w2, b2), dilation) in enumerate(zip(layers, dilations, strict=True)):
-        hidden = F.relu(convolve(x, w1, b1, dilation, causal))
+        hidden = activate(convolve(x, w1, b1, dilation, causal, ahead), activation)
         branch = drop(convolve(hidden, w2, b2, 1, causal=False), index)
         x = zero_padding(x + branch if mask is None else (x + branch) * mask, lengths)
     return x

@@ -3,6 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dass_kernels.reference.activation import RELU, Activation, activate
 from dass_kernels.reference.dilated_conv1d import convolve
 from dass_kernels.reference.dropout import Drop
 from dass_kernels.reference.dropout_add import dropout_add
@@ -18,7 +19,14 @@ def dual_residual(
     dilations: Sequence[int],
     drop: Drop,
     lengths: Tensor | None,
+    causal: bool = False,
+    ahead: bool = False,
+    activation: Activation = RELU,
 ) -> Tensor:
     x = zero_padding(x, lengths)
-    both = [convolve(x, *branch, d, False) for branch, d in zip(branches, dilations, strict=True)]
-    return dropout_add(convolve(torch.cat(both, 1), *fusion, 1, False), x, True, drop, lengths)
+    both = [
+        convolve(x, *branch, d, causal, ahead)
+        for branch, d in zip(branches, dilations, strict=True)
+    ]
+    branch = activate(convolve(torch.cat(both, 1), *fusion, 1, False), activation)
+    return dropout_add(branch, x, False, drop, lengths)

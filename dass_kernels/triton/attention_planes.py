@@ -7,7 +7,7 @@ cost the host more than the launch's other arguments do.
     wide            x, gated, mixed
     narrow          q, k, v, attended
     wide_grads      the gradient of dilated(x), the norm's result, those of out and pointwise
-    narrow_grads    the gradients of q, k and v, and relu(attended)
+    narrow_grads    the gradients of q, k and v, and act(attended)
     passing         the gradient of attended, and with a mask that of v · mask; all layers share it
 
 If nothing is saved for backward, every layer has slot 0. Otherwise its slot is its index.

@@ -1,8 +1,8 @@
 """The forward kernels of ASFormer's layer other than its attention, for attention_stack.py.
 
-    gated = relu(dilated(x))                      n = instance_norm(gated)
+    gated = act(dilated(x))                       n = instance_norm(gated)
     attended = attention(query(n), key(n), value(memory or n))
-    mixed = gated + alpha · out(relu(attended))   y = x + dropout(pointwise(mixed))
+    mixed = gated + alpha · out(act(attended))    y = x + dropout(pointwise(mixed))
 
 A frame mask biases the keys, and multiplies the values, the result of `out`, and y.
 
@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from dass_kernels.reference import instance_norm, window_attention
+from dass_kernels.triton.activation import activate
 from dass_kernels.triton.attention_planes import four_planes, plane, wide_planes
 from dass_kernels.triton.dropout import drop
 from dass_kernels.triton.tiles import (
@@ -75,6 +76,14 @@ def masked(
 
 
 @triton.jit
+def gated_of(saved: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """The plane `gated` holds ReLU's result, but any other activation's input."""
+    if ACTIVATION != 0:
+        saved = activate(saved, slope, ACTIVATION)
+    return saved
+
+
+@triton.jit
 def dropped(
     tile: tl.tensor, video: tl.tensor, t: tl.tensor, c: tl.tensor, seeds: tl.tensor,
     layer: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor,
@@ -128,12 +137,14 @@ def gate(
     lengths: tl.tensor,
     frames: int,
     rows: tl.int64,
+    slope: float,
+    ACTIVATION: tl.constexpr,
     C: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_C: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Writes relu(dilated(x)), and each tile's sum and sum of squared deviations for the norm."""
+    """Writes the plane `gated`, and each tile's sum and sum of squared deviations for the norm."""
     video, t, length = locate(lengths, frames)
     c, bias = tl.arange(0, BLOCK_C), parameters + layer * SIZE + 3 * C * C
     x, gated, _ = wide_planes(wide, slot, rows, C)
@@ -146,8 +157,11 @@ def gate(
         sums = dot(tile.to(right.dtype), right, sums, PRECISION)
     sums += tl.load(bias + c, c < C, other=0.0)[None, :]
     real = inside(t, c, length, C)
-    sums = tl.where((sums < 0) | ~real, 0.0, sums)
+    if ACTIVATION == 0:
+        sums = tl.where((sums < 0) | ~real, 0.0, sums)
     store_tile(gated, sums, video, t, c, frames, C, True)
+    if ACTIVATION != 0:
+        sums = tl.where(real, activate(sums, slope, ACTIVATION), 0.0)
     total = tl.sum(sums, 0)
     count = tl.minimum(tl.maximum(length - tl.min(t), 1), BLOCK_T)
     centred = tl.where(real, sums - total[None, :] / count, 0.0)
@@ -202,6 +216,8 @@ def project(
     frame_mask: tl.tensor,
     frames: int,
     rows: tl.int64,
+    slope: float,
+    ACTIVATION: tl.constexpr,
     C: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -217,7 +233,8 @@ def project(
     q, k, v, _ = four_planes(narrow, slot, rows, max(D, DV))
     query = parameters + layer * SIZE + C * (3 * C + 1)
     mean, factor = load_pair(norm_of(norms, slot, frames, BLOCK_C), video, c, BLOCK_C)
-    normed = (load_tile(gated, video, t, c, length, frames, C, True) - mean) * factor
+    normed = gated_of(load_tile(gated, video, t, c, length, frames, C, True), slope, ACTIVATION)
+    normed = (normed - mean) * factor
     result = times(normed, query, d, C, D, False, OPERAND, PRECISION)
     store_tile(q, result, video, t, d, frames, D, True)
     result = times(normed, query + D * (C + 1), d, C, D, False, OPERAND, PRECISION)
@@ -251,6 +268,8 @@ def finish(
     frame_mask: tl.tensor,
     frames: int,
     rows: tl.int64,
+    slope: float,
+    ACTIVATION: tl.constexpr,
     C: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -266,10 +285,11 @@ def finish(
     attended, y = plane(narrow, 4 * slot + 3, rows, max(D, DV)), plane(y, y_plane, rows, C)
     pointwise, real = parameters + (layer + 1) * SIZE - C * (C + 1), inside(t, c, length, C)
     values = load_tile(attended, video, t, d, length, frames, DV, True).to(tl.float32)
-    values = tl.where(values < 0, 0.0, values)
+    values = activate(values, slope, ACTIVATION)
     sums = alpha * times(values, pointwise - C * (DV + 1), c, DV, C, False, OPERAND, PRECISION)
     sums = masked(sums, frame_mask, video, t, length, frames)
-    sums = tl.where(real, sums + load_tile(gated, video, t, c, length, frames, C, True), 0.0)
+    sums += gated_of(load_tile(gated, video, t, c, length, frames, C, True), slope, ACTIVATION)
+    sums = tl.where(real, sums, 0.0)
     if SAVE:
         store_tile(mixed, sums, video, t, c, frames, C, True)
     sums = times(sums, pointwise, c, C, C, False, OPERAND, PRECISION)

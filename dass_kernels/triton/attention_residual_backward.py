@@ -3,11 +3,13 @@
 import triton
 import triton.language as tl
 
+from dass_kernels.triton.activation import activate, activation_grad
 from dass_kernels.triton.attention_planes import four_planes, plane
 from dass_kernels.triton.attention_residual import (
     LAYER_RUN_TIME,
     dilated_of,
     dropped,
+    gated_of,
     load_pair,
     masked,
     norm_of,
@@ -43,6 +45,8 @@ def _gate_backward(
     frames: tl.tensor,
     rows: tl.tensor,
     step: tl.tensor,
+    slope: tl.tensor,
+    ACTIVATION: tl.constexpr,
     C: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
@@ -62,8 +66,12 @@ def _gate_backward(
             grad = load_tile(gated_grad, video, source, k, length, frames, C, True)
             mean, factor = load_pair(norm, video, k, c.shape[0])
             mean_grad, mean_product = load_pair(norm_grad, video, k, c.shape[0])
-            grad -= factor * (mean_grad + (own - mean) * factor * mean_product)
-            grad = tl.where(own <= 0, 0.0, grad)
+            centred = gated_of(own, slope, ACTIVATION) - mean
+            grad -= factor * (mean_grad + centred * factor * mean_product)
+            grad = activation_grad(own, grad, slope, ACTIVATION)
+            if ACTIVATION != 0:
+                # ReLU is closed on the zeros that are loaded outside the video.
+                grad = tl.where(inside(source, k, length, C), grad, 0.0)
             store_tile(hidden_grad, grad, video, tl.where(tap == 1, t, -1), k, frames, C, True)
             right = load_weights(weights, tap, k, c, C, C)
             sums = dot(grad.to(right.dtype), right, sums, PRECISION)
@@ -99,6 +107,8 @@ def finish_backward(
     frame_mask: tl.tensor,
     frames: int,
     rows: tl.int64,
+    slope: float,
+    ACTIVATION: tl.constexpr,
     C: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -113,7 +123,7 @@ def finish_backward(
     c, d = tl.arange(0, BLOCK_C), tl.arange(0, BLOCK_C if BLOCK_C > BLOCK_D else BLOCK_D)
     sums = _gate_backward(
         upstream, wide, wide_grads, gated_grad, norms, norm_grad, weights, dilations, layer + 1,
-        video, t, c, length, frames, rows, step, C, PRECISION,
+        video, t, c, length, frames, rows, step, slope, ACTIVATION, C, PRECISION,
     )  # fmt: skip
     if narrow is not None:
         sums = masked(sums, frame_mask, video, t, length, frames)
@@ -132,10 +142,10 @@ def finish_backward(
         sums = tl.where(inside(t, c, length, C), alpha * sums, 0.0)
         store_tile(out_grad, sums, video, t, c, frames, C, True)
         values = load_tile(attended, video, t, d, length, frames, DV, True).to(tl.float32)
-        store_tile(out_input, tl.where(values < 0, 0.0, values), video, t, d, frames, DV, True)
+        store_tile(out_input, activate(values, slope, ACTIVATION), video, t, d, frames, DV, True)
         grads = times(sums, pointwise - C * (DV + 1), d, C, DV, True, OPERAND, PRECISION)
         # Round as the attention's kernels will, so that the softmax's gradient terms cancel.
-        grads = tl.where(values <= 0, 0.0, grads).to(OPERAND).to(tl.float32)
+        grads = activation_grad(values, grads, slope, ACTIVATION).to(OPERAND).to(tl.float32)
         store_tile(passing, grads, video, t, d, frames, DV, True)
         tl.store(means + video.to(tl.int64) * frames + t, tl.sum(grads * values, 1), t < frames)
 
@@ -157,6 +167,8 @@ def project_backward(
     frame_mask: tl.tensor,
     frames: int,
     rows: tl.int64,
+    slope: float,
+    ACTIVATION: tl.constexpr,
     C: tl.constexpr,
     D: tl.constexpr,
     DV: tl.constexpr,
@@ -191,7 +203,8 @@ def project_backward(
         store_tile(memory_grad, tl.where(real, values, 0.0), video, t, c, frames, C, True)
     sums = tl.where(real, sums, 0.0)
     mean, factor = load_pair(norm_of(norms, layer, frames, BLOCK_C), video, c, BLOCK_C)
-    normed = (load_tile(gated, video, t, c, length, frames, C, True) - mean) * factor
+    normed = gated_of(load_tile(gated, video, t, c, length, frames, C, True), slope, ACTIVATION)
+    normed = (normed - mean) * factor
     store_tile(normed_copy, normed, video, t, c, frames, C, True)
     store_pair(tile_sums, tl.program_id(0), c, tl.sum(sums, 0), tl.sum(sums * normed, 0))
     sums = factor * sums + load_tile(mixed_grad, video, t, c, length, frames, C, True)

@@ -46,6 +46,7 @@ class _Stack:
         frame_mask: Tensor | None,
         depth: int,
         dtype: torch.dtype,
+        activation: tuple[float, int],
     ) -> None:
         flat, (_, width, frames), rows = saved[0], x.shape, plane_size(x, 1)
         self.shape, self.rows, self.layers = x.shape, rows, flat.view(depth, -1)
@@ -55,10 +56,10 @@ class _Stack:
         self.attention_tiles = count_tiles(x, window_attention.BLOCK_T.value)
         self.tile_sums = flat.new_empty((self.tiles[0], 2, self.columns))
         size, products = self.layers.shape[1], on_tensor_cores(self.precision)
-        self.for_gate = (lengths, frames, rows, width, size, self.columns, products)
+        self.for_gate = (lengths, frames, rows, *activation, width, size, self.columns, products)
         self.for_layer = (
-            lengths, frame_mask, frames, rows, width, keys, values, size, self.columns,
-            block(max(keys, values)), products,
+            lengths, frame_mask, frames, rows, *activation, width, keys, values, size,
+            self.columns, block(max(keys, values)), products,
         )  # fmt: skip
         self.for_attention = (
             lengths, self.biases, frames, rows, keys**-0.5, keys, values,
@@ -104,6 +105,8 @@ def forward(
     dilations: list[int],
     windows: list[int],
     alpha: float,
+    activation: int,
+    slope: float,
     rate: float,
     dtype: torch.dtype,
     save: bool,
@@ -116,7 +119,7 @@ def forward(
         ),
     ]
     flat, wide, narrow, log_sums, norms, _ = saved
-    stack = _Stack(x, saved, keys, values, lengths, frame_mask, depth, dtype)
+    stack = _Stack(x, saved, keys, values, lengths, frame_mask, depth, dtype, (slope, activation))
     y, memory = layout.empty(x, True), None if memory is None else arranged(memory, True)
     of_gate = (wide, stack.dilated_weights(transposed=False), flat, stack.tile_sums)
     run_gate = Repeated(gate, stack.tiles, *of_gate, *stack.for_gate, **LAUNCH)
@@ -155,12 +158,16 @@ def backward(
     dilations: list[int],
     windows: list[int],
     alpha: float,
+    activation: int,
+    slope: float,
     rate: float,
     dtype: torch.dtype,
 ) -> list[Tensor]:
     saved, depth = [tensor.contiguous() for tensor in saved], len(dilations)
     flat, wide, narrow, log_sums, norms, _ = saved
-    stack = _Stack(grad_y, saved, keys, values, lengths, frame_mask, depth, dtype)
+    stack = _Stack(
+        grad_y, saved, keys, values, lengths, frame_mask, depth, dtype, (slope, activation)
+    )
     weights, width = stack.dilated_weights(transposed=True), grad_y.shape[1]
 
     # The convolutions' inputs and output gradients are kept until `weight_grads` runs.

@@ -1,10 +1,13 @@
-"""hidden = relu(dilated_conv(x) + b1);  y = (x + dropout(w2 · hidden + b2)) · frame_mask.
+"""hidden = act(dilated_conv(x) + b1);  y = (x + dropout(w2 · hidden + b2)) · frame_mask.
 
 A narrow layer is one launch per pass, in which a program takes 32 frames through both convolutions
 in its registers. Any other layer is two launches of dilated_conv1d.py.
 
 Backward reads x and hidden and recomputes dropout. A layer's input gradient needs the hidden
 gradient of other programs' frames, so it is finished in the launch of the layer below.
+
+For an activation other than ReLU, the saved plane holds its input, and backward recomputes hidden.
+A wide layer then takes one more launch in each pass.
 """
 
 import torch
@@ -15,10 +18,13 @@ from torch import Tensor
 from dass_kernels import flat_parameters, layout
 from dass_kernels.arguments import Taps
 from dass_kernels.gpu.arguments import TILE, Dropout, Precision
+from dass_kernels.reference.activation import RELU
+from dass_kernels.triton.activation import activate, activation_grad
 from dass_kernels.triton.arguments import (
     LAUNCH,
     arranged,
     block,
+    ceil_div,
     count_tiles,
     mask,
     new_planes,
@@ -83,6 +89,8 @@ def _layer_forward(
     offset: int,
     threshold: int,
     keep_scale: float,
+    slope: float,
+    ACTIVATION: tl.constexpr,
     C: tl.constexpr,
     TAPS: tl.constexpr,
     Y_LAST: tl.constexpr,
@@ -94,10 +102,13 @@ def _layer_forward(
     own = load_tile(x, video, t, c, length, frames, C, True).to(tl.float32)
     sums = _add_taps(zeros, x, weights, video, t, length, frames, first, step, C, TAPS)
     sums += tl.load(hidden_bias + c, c < C, other=0.0)[None, :]
-    # Compare instead of taking a maximum, which would turn NaN into zero.
-    sums = tl.where((sums < 0) | ~real, 0.0, sums)
+    if ACTIVATION == 0:
+        # Compare instead of taking a maximum, which would turn NaN into zero.
+        sums = tl.where((sums < 0) | ~real, 0.0, sums)
     if hidden is not None:
         store_tile(hidden, sums, video, t, c, frames, C, True)
+    if ACTIVATION != 0:
+        sums = tl.where(real, activate(sums, slope, ACTIVATION), 0.0)
     right = load_weights(pointwise, 0, c, c, C, C)
     sums = dot(sums.to(right.dtype), right, zeros, "tf32")
     sums += tl.load(bias + c, c < C, other=0.0)[None, :]
@@ -115,6 +126,7 @@ def _layer_backward(
     dilation_slot: tl.tensor,
     grad: tl.tensor,
     hidden: tl.tensor,
+    activated: tl.tensor,
     pointwise: tl.tensor,
     branch_grad: tl.tensor,
     hidden_grad: tl.tensor,
@@ -127,6 +139,8 @@ def _layer_backward(
     offset: int,
     threshold: int,
     keep_scale: float,
+    slope: float,
+    ACTIVATION: tl.constexpr,
     C: tl.constexpr,
     TAPS: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -148,7 +162,56 @@ def _layer_backward(
     store_tile(branch_grad, sums, video, t, c, frames, C, True)
     right = load_weights(pointwise, 0, c, c, C, C)
     sums = dot(sums.to(right.dtype), right, tl.zeros(sums.shape, tl.float32), "tf32")
-    store_tile(hidden_grad, tl.where(output <= 0, 0.0, sums), video, t, c, frames, C, True)
+    sums = activation_grad(output, sums, slope, ACTIVATION)
+    store_tile(hidden_grad, sums, video, t, c, frames, C, True)
+    if ACTIVATION != 0:
+        store_tile(activated, activate(output, slope, ACTIVATION), video, t, c, frames, C, True)
+
+
+@triton.jit(do_not_specialize=RUN_TIME)
+def _activate_hidden(
+    hidden: tl.tensor,
+    activated: tl.tensor,
+    grad: tl.tensor,
+    lengths: tl.tensor,
+    frames: int,
+    slope: float,
+    ACTIVATION: tl.constexpr,
+    C: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Writes the activation's result, and takes `grad`, if any, through it in place."""
+    video, t, length = locate(lengths, frames)
+    c = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    inputs = load_tile(hidden, video, t, c, length, frames, C, True).to(tl.float32)
+    store_tile(activated, activate(inputs, slope, ACTIVATION), video, t, c, frames, C, True)
+    if grad is not None:
+        sums = load_tile(grad, video, t, c, length, frames, C, True).to(tl.float32)
+        sums = activation_grad(inputs, sums, slope, ACTIVATION)
+        store_tile(grad, sums, video, t, c, frames, C, True)
+
+
+def _activate(
+    hidden: Tensor,
+    activated: Tensor,
+    grad: Tensor | None,
+    lengths: Tensor | None,
+    code: int,
+    slope: float,
+) -> None:
+    _, width, frames = hidden.shape
+    _activate_hidden[count_tiles(hidden), ceil_div(width, block(width))](
+        hidden,
+        activated,
+        grad,
+        lengths,
+        frames,
+        slope,
+        ACTIVATION=code,
+        C=width,
+        BLOCK_N=block(width),
+        **LAUNCH,
+    )
 
 
 class _Layers:
@@ -183,6 +246,9 @@ def forward(
     seed: Tensor | None,
     dilations: list[int],
     causal: bool,
+    ahead: bool,
+    activation: int,
+    slope: float,
     rate: float,
     dtype: torch.dtype,
     save: bool,
@@ -202,24 +268,29 @@ def forward(
         spare = planes(new_planes(x, min(depth - 1, 2) + (not layers.is_narrow), x.dtype), x)
         inputs = [arranged(x, True), *(spare[layer % 2] for layer in range(depth - 1))]
         hiddens = [None] * depth if layers.is_narrow else [spare[-1]] * depth
+    is_relu = activation == RELU.code
+    activated = None if is_relu or layers.is_narrow else layout.empty(x, True)
 
     for n, (source, target, hidden) in enumerate(
         zip(inputs, [*inputs[1:], y], hiddens, strict=True)
     ):
-        taps, dropout = Taps.of(layers.taps, dilations[n], causal), Dropout.of(rate, seed, n)
+        taps = Taps.of(layers.taps, dilations[n], causal, ahead=ahead)
+        dropout = Dropout.of(rate, seed, n)
         if hidden is None or layers.is_narrow:
             _layer_forward[count_tiles(x),](
                 source, target, hidden, dilated[n], pointwise[n], hidden_biases[n], biases[n],
                 lengths, frame_mask, x.shape[2], taps.first, taps.step, **mask(dropout),
-                C=layers.width, TAPS=taps.size, Y_LAST=layout.is_channels_last(target),
-                BLOCK_N=block(layers.width), **LAUNCH,
+                slope=slope, ACTIVATION=activation, C=layers.width, TAPS=taps.size,
+                Y_LAST=layout.is_channels_last(target), BLOCK_N=block(layers.width), **LAUNCH,
             )  # fmt: skip
         else:
             common = (lengths, layers.precision)
-            convolve(source, hidden, dilated[n], *common, taps, bias=hidden_biases[n], relu=True)
+            convolve(source, hidden, dilated[n], *common, taps, bias=hidden_biases[n], relu=is_relu)
+            if activated is not None:
+                _activate(hidden, activated, None, lengths, activation, slope)
             convolve(
-                hidden, target, pointwise[n], *common, _POINTWISE, dropout,
-                bias=biases[n], residual=source, frame_mask=frame_mask,
+                hidden if activated is None else activated, target, pointwise[n], *common,
+                _POINTWISE, dropout, bias=biases[n], residual=source, frame_mask=frame_mask,
             )  # fmt: skip
     return y, saved
 
@@ -233,6 +304,9 @@ def backward(
     seed: Tensor | None,
     dilations: list[int],
     causal: bool,
+    ahead: bool,
+    activation: int,
+    slope: float,
     rate: float,
     dtype: torch.dtype,
     channels_last: bool,
@@ -249,6 +323,8 @@ def backward(
     grads = planes(new_planes(grad_y, 2 * depth, dtype), grad_y)
     spare = planes(new_planes(grad_y, min(depth, 2), grad_y.dtype), grad_y)
     table = grad_y.new_empty(depth, dtype=torch.int32)
+    is_relu = activation == RELU.code
+    activated = activations[1::2] if is_relu else planes(new_planes(grad_y, depth, dtype), grad_y)
 
     upstream, taps = arranged(grad_y, True), Taps(0, 0, 0)
     above: Tensor | None = None
@@ -258,24 +334,27 @@ def backward(
         hidden_grad, branch_grad = grads[2 * n : 2 * n + 2]
         if layers.is_narrow:
             _layer_backward[count_tiles(grad),](
-                upstream, above, weights, slot, grad, hidden, pointwise[n], branch_grad,
-                hidden_grad, lengths, frame_mask, grad.shape[2], taps.first, taps.step,
-                **mask(dropout), C=layers.width, TAPS=taps.size, BLOCK_N=block(layers.width),
-                **LAUNCH,
+                upstream, above, weights, slot, grad, hidden, None if is_relu else activated[n],
+                pointwise[n], branch_grad, hidden_grad, lengths, frame_mask, grad.shape[2],
+                taps.first, taps.step, **mask(dropout), slope=slope, ACTIVATION=activation,
+                C=layers.width, TAPS=taps.size, BLOCK_N=block(layers.width), **LAUNCH,
             )  # fmt: skip
         else:
             convolve(
                 above, grad, weights, *common, taps, dropout, "copy",
                 residual=upstream, frame_mask=frame_mask, dropped=branch_grad, dilation_slot=slot,
             )  # fmt: skip
-            convolve(branch_grad, hidden_grad, pointwise[n], *common, _POINTWISE, gate=hidden)
+            gate = hidden if is_relu else None
+            convolve(branch_grad, hidden_grad, pointwise[n], *common, _POINTWISE, gate=gate)
+            if not is_relu:
+                _activate(hidden, activated[n], hidden_grad, lengths, activation, slope)
         upstream, above, weights, slot = grad, hidden_grad, dilated[n], table[n]
-        taps = Taps.of(layers.taps, dilations[n], causal).negated()
+        taps = Taps.of(layers.taps, dilations[n], causal, ahead=ahead).negated()
     convolve(above, grad_x, weights, *common, taps, residual=upstream, dilation_slot=slot)
 
-    strides = (2 * saved.shape[1],) * 2
+    plane, taps = saved.shape[1], Taps.of(layers.taps, 1, causal, ahead=ahead)
     convolutions = [
-        Sources(activations[0], grads[0], Taps.of(layers.taps, 1, causal), *strides, table),
-        Sources(activations[1], grads[1], _POINTWISE, *strides),
+        Sources(activations[0], grads[0], taps, 2 * plane, 2 * plane, table),
+        Sources(activated[0], grads[1], _POINTWISE, (1 + is_relu) * plane, 2 * plane),
     ]
     return grad_x, weight_grads(convolutions, depth, *common)
