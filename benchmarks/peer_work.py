@@ -105,6 +105,24 @@ def loss(form: str, frames: int, device: torch.device = CPU) -> Work:
     return _op_work(_on_backend(form, function), function, stages, torch.ones((), device=device), 0)
 
 
+def asrf_loss(form: str, frames: int, device: torch.device = CPU) -> Work:
+    torch.manual_seed(0)
+    labels, weights = torch.randint(CLASSES, (1, frames)).to(device), torch.rand(CLASSES).to(device)
+    # Neighbouring frames are about one apart, so that their similarity counts.
+    x = (torch.randn(1, INPUTS, frames) / 64).to(device)
+
+    def ours(*stages: Tensor) -> Tensor:
+        options: Any = {"smoothing": 1.0, "over": "frames", "features": x}
+        return dk.segmentation_loss(stages, labels, class_weights=weights, **options)
+
+    def theirs(*stages: Tensor) -> Tensor:
+        return plain.asrf_class_loss(list(stages), labels, x.to(stages[0]), weights.to(stages[0]))
+
+    stages = list(torch.randn(4, 1, CLASSES, frames).to(device) / 4)
+    function = theirs if form == "eager" else _on_backend(form, ours)
+    return _op_work(function, theirs, stages, x.new_ones(()), 0)
+
+
 def peer_step(form: str, frames: int, name: str, device: torch.device = CPU) -> Work:
     """Forward, loss, backward and Adam."""
     torch.manual_seed(0)

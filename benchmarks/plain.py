@@ -131,3 +131,15 @@ def attention_sdpa(q: Tensor, k: Tensor, v: Tensor, block: int) -> Tensor:
 
 
 ATTENTION_FORMS = {"bmm": attention_bmm, "SDPA": attention_sdpa}
+
+
+def asrf_class_loss(stages: list[Tensor], labels: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+    """As ASRF's code has it for one video, with the similarity computed again for each stage."""
+    total = x.new_zeros(())
+    for logits in stages:
+        z, features = logits[0], x[0]
+        similarity = (-(features[:, 1:] - features[:, :-1]).norm(dim=0) / 2).exp()
+        jumps = F.mse_loss(z[:, 1:].log_softmax(1), z[:, :-1].log_softmax(1), reduction="none")
+        total = total + F.cross_entropy(logits, labels, weights)
+        total = total + (similarity * jumps.clamp(0, 16)).mean()
+    return total

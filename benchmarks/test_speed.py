@@ -113,6 +113,12 @@ def test_ops_loss(measure, sized):
     measure("Loss of four stages", peer_work.loss, [REFERENCE], sized(6000))
 
 
+@gpu
+def test_ops_asrf_loss(measure, sized):
+    forms = ["eager", REFERENCE]
+    measure("ASRF's class loss", peer_work.asrf_loss, forms, sized(6000), backends=[])
+
+
 @pytest.mark.parametrize("frames", [1000, 6000, 20_000, 60_000])
 def test_lengths_dass(measure, frames):
     # As listed, the longest takes 11 GB.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dass_kernels import cpu, dispatch
 from dass_kernels.nn import DilatedConv1d, DilatedResidualLayer, Projection, SingleStageTCN
+from dass_kernels.reference.activation import RELU
 from dass_kernels.torch_internals import has_other_forward_hooks, weight_hooks
 
 # The number of floats in the widest SIMD vector.
@@ -110,6 +111,8 @@ def _check(stage: SingleStageTCN) -> None:
     layer: Any
     for layer in stage.layers:
         _require(layer, DilatedResidualLayer)
+        if layer.activation not in ("relu", RELU):
+            raise ValueError(f"a stream runs only ReLU, not {layer.activation}")
         _require(layer.conv_dilated, DilatedConv1d)
         _require(layer.conv_in, Projection, nn.Conv1d)
         _require(layer.dropout, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Identity)

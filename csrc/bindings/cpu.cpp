@@ -291,6 +291,12 @@ void bind_segmentation_loss(py::module_& module) {
     launch(Loss{batch(videos), stages, classes, cap, pointer(logits), pointer<Index>(labels),
                 pointer(entropy_weights), pointer(jump_weights), pointer(losses), pointer(grad)});
   });
+  module.def("frame_smoothing", [](BatchArg videos, Index stages, Index classes, Index channels,
+                                   float smoothing, float cap, float sigma, ViewArg features,
+                                   Address logits, Address losses, Address grad) {
+    launch(FrameSmoothing{batch(videos), stages, classes, channels, smoothing, cap, sigma,
+                          view(features), pointer(logits), pointer(losses), pointer(grad)});
+  });
 }
 
 }  // namespace

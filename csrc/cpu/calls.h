@@ -181,6 +181,16 @@ struct Loss {
   float *losses, *grad;       // `losses` is (stages, videos, frames)
 };
 
+// All but the features are contiguous.
+struct FrameSmoothing {
+  Batch batch;
+  Index stages, classes, channels;
+  float smoothing, cap, sigma;
+  View features;         // data may be null; either the channels or the frames are contiguous
+  const float* logits;   // (stages, videos, classes, frames), and so is `grad`
+  float *losses, *grad;  // `losses` is (stages, videos, classes)
+};
+
 // All are contiguous rows of channels. The batch's frames are the clips.
 struct SpanPool {
   Batch batch;

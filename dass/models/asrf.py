@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import dass_kernels as dk
 from dass.models import loss as terms
 from dass.models.barriers import is_peak
 from dass.models.chunks import FrameSource, convolve
@@ -62,9 +63,10 @@ class ASRF(Segmenter):
 
     def loss(self, output: Output, labels: Tensor) -> Tensor:
         assert output.inputs is not None
-        similarity = terms.neighbour_similarity(output.inputs, output.lengths)
-        classes = terms.weighted_cross_entropy(output, labels, self.class_weight)
-        classes = classes + terms.smoothing_over_time(output, similarity)
+        classes = dk.segmentation_loss(
+            output.stages, labels, lengths=output.lengths, class_weights=self.class_weight,
+            smoothing=1.0, over="frames", features=output.inputs,
+        )  # fmt: skip
 
         logits = torch.cat(output.boundaries, 1).to(classes.dtype)
         starts = _segment_starts(labels)[:, None].expand_as(logits).to(logits.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import dass_kernels as dk
 from dass.models.chunks import FrameSource, convolve, likeliest_classes, on_disk, reach, sweep
-from dass.models.loss import median_frequency_weights, smoothing_over_time, weighted_cross_entropy
+from dass.models.loss import median_frequency_weights
 from dass.models.segmenter import Output, Segmenter
 from dass.models.spec import ModelSpec, Options, PeerFormat, StateDict, has_key, out_channels
 from dass_kernels.nn import DilatedConv1d, Projection
@@ -123,8 +123,8 @@ class EDTCN(Segmenter):
         self.class_weight.copy_(median_frequency_weights(videos, len(self.class_weight)))
 
     def loss(self, output: Output, labels: Tensor) -> Tensor:
-        entropy = weighted_cross_entropy(output, labels, self.class_weight)
-        return entropy + 0.15 * smoothing_over_time(output)
+        options: Any = {"class_weights": self.class_weight, "over": "frames"}
+        return dk.segmentation_loss(output.stages, labels, lengths=output.lengths, **options)
 
     def run_in_chunks(self, x: FrameSource) -> tuple[FrameSource, Tensor]:
         logits = self.stage1.in_chunks(x)

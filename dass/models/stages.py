@@ -17,6 +17,7 @@ from dass_kernels.nn.children import call
 from dass_kernels.ops.dilated_conv1d import inner_layout
 from dass_kernels.ops.ltam import Scale, score_factor
 from dass_kernels.ops.stage import DUAL_TAPS, Layers, LocalAttention, try_stage
+from dass_kernels.reference.activation import RELU
 from dass_kernels.reference.ltam import Spectrum
 from dass_kernels.torch_internals import is_plain, is_transformed
 
@@ -42,6 +43,8 @@ class DualLayers(nn.ModuleList):
         layers: list[Any] = list(self)
         weights: Any = [u.weights() if is_plain(u, DualDilatedLayer) else None for u in layers]
         if any(own is None for own in weights) or not is_plain(self, DualLayers):
+            return None
+        if any(layer.activation not in ("relu", RELU) for layer in layers):
             return None
         rates = [layer.dropout.p if layer.dropout.training else 0.0 for layer in layers]
         if min(rates) != max(rates):

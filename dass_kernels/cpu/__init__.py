@@ -12,6 +12,7 @@ OPS = frozenset(
         "dilated_conv1d",
         "dilated_stack",
         "dropout_add",
+        "frame_smoothing",
         "ltam",
         "segmentation_loss",
         "attention_residual",

@@ -12,6 +12,7 @@ from dass_kernels.nn.names import AnyNames, Names, child_names
 from dass_kernels.ops.checks import times_mask
 from dass_kernels.ops.dilated_conv1d import inner_layout
 from dass_kernels.ops.stage import LocalAttention, try_stage
+from dass_kernels.reference.activation import Activation
 from dass_kernels.torch_internals import refuse_script
 
 
@@ -33,6 +34,7 @@ class SingleStageTCN(AnyNames):
         dropout: The dropout probability in each layer.
         input_dropout: The dropout probability on the stage's input.
         causal: Whether a frame reads only itself and earlier frames.
+        activation: What stands in ReLU's place: a name or an `Activation`.
         names: Whose names the 1×1 convolutions have: "asrf", "mstcn" or "tecno".
     """
 
@@ -48,6 +50,7 @@ class SingleStageTCN(AnyNames):
         dropout: float = 0.5,
         input_dropout: float = 0.0,
         causal: bool = False,
+        activation: str | Activation = "relu",
         names: Names = "asrf",
     ) -> None:
         super().__init__()
@@ -64,6 +67,7 @@ class SingleStageTCN(AnyNames):
                 kernel_size=kernel_size,
                 dropout=dropout,
                 causal=causal,
+                activation=activation,
                 names=names,
             )
             for dilation in dilations[dilations.index(first_dilation) :]

@@ -10,6 +10,7 @@ from dass_kernels.ops.checks import times_mask
 from dass_kernels.ops.dilated_stack import dilated_stack, flat_stack
 from dass_kernels.ops.dropout_add import dropout_add
 from dass_kernels.ops.stage import Layers
+from dass_kernels.reference.activation import RELU, Activation, activate, checked_activation
 from dass_kernels.torch_internals import (
     CHILDREN,
     bare_weights,
@@ -20,8 +21,8 @@ from dass_kernels.torch_internals import (
     storage_id,
 )
 
-# A layer's (rate, causal, kernel size), its dilation, and its four parameters.
-_Layer = tuple[tuple[float, bool, int], int, Any]
+# A layer's (rate, causal, kernel size, activation), its dilation, and its four parameters.
+_Layer = tuple[tuple[float, bool, int, Activation], int, Any]
 _KINDS = (DilatedConv1d, Projection, nn.Dropout)
 
 
@@ -39,8 +40,12 @@ class DilatedResidualLayer(AnyNames):
         kernel_size: The number of taps. It must be odd unless `causal`.
         dropout: The dropout probability in training.
         causal: Whether a frame reads only itself and earlier frames.
+        activation: What stands in ReLU's place: a name or an `Activation`.
         names: Whose names the 1×1 convolutions have: "asrf", "mstcn" or "tecno".
     """
+
+    # Modules that were pickled without an activation find this one.
+    activation = RELU
 
     def __init__(
         self,
@@ -51,6 +56,7 @@ class DilatedResidualLayer(AnyNames):
         kernel_size: int = 3,
         dropout: float = 0.5,
         causal: bool = False,
+        activation: str | Activation = "relu",
         names: Names = "asrf",
     ) -> None:
         super().__init__()
@@ -64,13 +70,14 @@ class DilatedResidualLayer(AnyNames):
         )
         self.add_module(child_names(names)[0], Projection(out_channels, out_channels))
         self.dropout = nn.Dropout(dropout)
+        self.activation = checked_activation(activation)
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, lengths: Tensor | None = None
     ) -> Tensor:
         if not has_global_hooks() and (own := _read(self)) is not None:
             return _run([own], x, mask, lengths)
-        hidden = call(self.conv_dilated, x, lengths).relu()
+        hidden = activate(call(self.conv_dilated, x, lengths), checked_activation(self.activation))
         branch = call(self.dropout, call(self.conv_in, hidden, lengths), lengths)
         return times_mask(dropout_add(x, branch, lengths=lengths), mask)
 
@@ -101,10 +108,12 @@ class DilatedStack(nn.ModuleList):
         """The layers as `try_stage` takes them, or None if one op would behave differently."""
         if not is_plain(self, DilatedStack) or (layers := self._as_one()) is None:
             return None
+        rate, causal, kernel_size, activation = layers[0][0]
+        if activation.name != "relu":
+            return None
         parameters = [self.flat_parameters]
         if self.flat_parameters is None:
             parameters = [tensor for layer in layers for tensor in layer[2]]
-        rate, causal, kernel_size = layers[0][0]
         return Layers(parameters, [layer[1] for layer in layers], kernel_size, causal, False, rate)
 
     def forward(
@@ -124,8 +133,11 @@ class DilatedStack(nn.ModuleList):
         self, flat: Tensor, x: Tensor, mask: Tensor | None, lengths: Tensor | None
     ) -> Tensor:
         if (layers := self._as_one()) is not None:
-            (rate, causal, kernel_size), dilations = layers[0][0], [layer[1] for layer in layers]
-            return flat_stack(x, flat, kernel_size, dilations, rate, causal, lengths, mask)
+            rate, causal, kernel_size, activation = layers[0][0]
+            dilations = [layer[1] for layer in layers]
+            return flat_stack(
+                x, flat, kernel_size, dilations, rate, causal, lengths, mask, activation
+            )
         # The layers changed after they were flattened, but `flat` must still get their gradients.
         for module in self:
             views = {
@@ -153,7 +165,7 @@ class DilatedStack(nn.ModuleList):
         return layers
 
 
-def _read(layer: nn.Module) -> _Layer | None:
+def _read(layer: Any) -> _Layer | None:
     """The layer as an op takes it, or None if its children must be called."""
     # This avoids `nn.Module.__getattr__`, which is slow.
     children = layer.__dict__[CHILDREN]
@@ -163,12 +175,15 @@ def _read(layer: nn.Module) -> _Layer | None:
     if weights is None or pointwise.dropout:
         return None
     rate = dropout.p if dropout.training else 0.0
-    return (rate, dilated.causal, dilated.kernel_size[0]), dilated.dilation[0], weights
+    settings = rate, dilated.causal, dilated.kernel_size[0], checked_activation(layer.activation)
+    return settings, dilated.dilation[0], weights
 
 
 def _run(layers: list[_Layer], x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> Tensor:
     """Runs consecutive layers with equal settings as one op. Normally that is all of them."""
-    for (rate, causal, _), members in itertools.groupby(layers, key=lambda layer: layer[0]):
+    for (rate, causal, _, activation), members in itertools.groupby(
+        layers, key=lambda layer: layer[0]
+    ):
         group = list(members)
         x = dilated_stack(
             x,
@@ -177,6 +192,7 @@ def _run(layers: list[_Layer], x: Tensor, mask: Tensor | None, lengths: Tensor |
             dropout=rate,
             training=True,
             causal=causal,
+            activation=activation,
             lengths=lengths,
             mask=mask,
         )

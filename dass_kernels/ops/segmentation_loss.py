@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -8,8 +8,9 @@ from dass_kernels import dispatch
 from dass_kernels.gpu import first_use
 from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
+from dass_kernels.ops.frame_smoothing import frame_smoothing
 from dass_kernels.reference import segmentation_loss as reference
-from dass_kernels.reference.padding import frame_counts
+from dass_kernels.reference.padding import frame_counts, zero_padding
 from dass_kernels.reference.segmentation_loss import IGNORED_LABEL, labelled_frames
 
 
@@ -21,6 +22,11 @@ def segmentation_loss(
     smoothing: float = 0.15,
     cap: float = 16.0,
     weights: Tensor | None = None,
+    class_weights: Tensor | None = None,
+    pooled: bool = False,
+    over: Literal["classes", "frames"] = "classes",
+    features: Tensor | None = None,
+    sigma: float = 1.0,
 ) -> Tensor:
     """MS-TCN's loss: cross-entropy plus truncated smoothing, summed over the stages.
 
@@ -34,12 +40,20 @@ def segmentation_loss(
         smoothing: The weight of the smoothing term.
         cap: The upper limit of Δ².
         weights: (batch, frames). They make the cross-entropy a weighted mean, and get no gradient.
+        class_weights: (classes,). Each frame's weight is multiplied by that of its label.
+        pooled: Whether the cross-entropy is one mean over the batch's frames, as torch's is.
+        over: The axis of the smoothing term's softmax. ASRF's code has "frames": it compares the
+            softmax of all frames but the first with that of all but the last, and detaches neither.
+        features: (batch, channels, frames), for ASRF's smoothing. Each Δ² is weighted by
+            exp(−‖x[t] − x[t−1]‖ / (2·sigma²)) after the cap. It needs `over="frames"`.
+        sigma: The width of that similarity.
 
     Returns:
         A scalar: the mean of the videos' own losses. Videos without frames are left out.
     """
     stages = list(stages)
     _check(stages, labels, weights)
+    _check_options(stages[0], class_weights, over, features, sigma)
     lengths, classes = checks.checked_lengths(lengths, stages[0]), stages[0].shape[1]
     if checks.can_read_values(labels):
         labelled = labelled_frames(labels, frame_counts(stages[0], lengths))
@@ -48,7 +62,43 @@ def segmentation_loss(
                 f"labels must be from 0 to {classes - 1} or be {IGNORED_LABEL}, "
                 f"not {int(labels[unknown][0])}"
             )
+    if class_weights is not None:
+        own = class_weights[labels.clamp(0, classes - 1)]
+        weights = own if weights is None else own * weights
+    weights = None if weights is None else weights.detach()
+    smoothing, cap, pools = float(smoothing), float(cap), pooled and labels.shape[0] > 1
+    if over == "classes" and not pools:
+        return _dispatch(stages, labels, lengths, weights, smoothing, cap)
 
+    videos = (stages, labels, lengths, weights)
+    entropy = _dispatch(*(_as_one_video(*videos) if pools else videos), 0.0, cap)
+    if over == "frames":
+        return entropy + frame_smoothing(stages, features, lengths, smoothing, cap, float(sigma))
+    unlabelled = torch.full_like(labels, IGNORED_LABEL)
+    return entropy + _dispatch(stages, unlabelled, lengths, None, smoothing, cap)
+
+
+def _as_one_video(
+    stages: list[Tensor], labels: Tensor, lengths: Tensor | None, weights: Tensor | None
+) -> tuple[list[Tensor], Tensor, Tensor | None, Tensor | None]:
+    """The videos end to end, their padding unlabelled."""
+    labelled = labelled_frames(labels, frame_counts(stages[0], lengths))
+    return (
+        [zero_padding(stage, lengths).transpose(0, 1).flatten(1)[None] for stage in stages],
+        labels.where(labelled, IGNORED_LABEL).flatten()[None],
+        None,
+        None if weights is None else weights.flatten()[None],
+    )
+
+
+def _dispatch(
+    stages: list[Tensor],
+    labels: Tensor,
+    lengths: Tensor | None,
+    weights: Tensor | None,
+    smoothing: float,
+    cap: float,
+) -> Tensor:
     def describe() -> Variant:
         return Variant.of(
             "segmentation_loss",
@@ -58,9 +108,8 @@ def segmentation_loss(
             gradients=library.wants_gradients(*stages),
         )
 
-    weights = None if weights is None else weights.detach()
     backend = dispatch.select(stages[0], "segmentation_loss", describe)
-    return _run(backend, stages, labels, lengths, weights, float(smoothing), float(cap))
+    return _run(backend, stages, labels, lengths, weights, smoothing, cap)
 
 
 def _run(
@@ -106,6 +155,34 @@ def _check(stages: list[Tensor], labels: Tensor, weights: Tensor | None) -> None
             )
     if labels.dtype != torch.int64:
         raise TypeError(f"labels must be int64, not {labels.dtype}")
+
+
+def _check_options(
+    logits: Tensor, class_weights: Tensor | None, over: str, features: Tensor | None, sigma: float
+) -> None:
+    (videos, classes, frames), device = logits.shape, logits.device
+    if class_weights is not None and (class_weights.shape, class_weights.device) != (
+        (classes,),
+        device,
+    ):
+        raise ValueError(
+            f"class_weights must have shape ({classes},) on {device}, "
+            f"not {tuple(class_weights.shape)} on {class_weights.device}"
+        )
+    if over not in ("classes", "frames"):
+        raise ValueError(f'over must be "classes" or "frames", not {over!r}')
+    if features is None:
+        return
+    if over != "frames":
+        raise ValueError('features weight ASRF\'s smoothing, so they need over="frames"')
+    checks.check_input(features, "features")
+    if features.shape[::2] != (videos, frames) or features.device != device:
+        raise ValueError(
+            f"features must have shape ({videos}, channels, {frames}) on {device}, "
+            f"not {tuple(features.shape)} on {features.device}"
+        )
+    if not sigma > 0:
+        raise ValueError(f"sigma must be positive, not {sigma}")
 
 
 def _fake_forward(

@@ -37,6 +37,8 @@ RELU = Activation("relu")
 
 
 def checked_activation(activation: str | Activation) -> Activation:
+    if activation == RELU and isinstance(activation, Activation):
+        return activation  # Modules ask once per layer and call.
     if isinstance(activation, str):
         activation = Activation(activation, _DEFAULT_SLOPES.get(activation, 0.0))
     elif not isinstance(activation, Activation):

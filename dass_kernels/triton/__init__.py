@@ -16,6 +16,7 @@ OPS = frozenset(
         "dilated_conv1d",
         "dilated_stack",
         "dropout_add",
+        "frame_smoothing",
         "ltam",
         "segmentation_loss",
         "span_max_pool",
