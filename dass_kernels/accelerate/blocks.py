@@ -302,8 +302,10 @@ def _take_sum(chain: _Chain) -> None:
 
 
 def _take_mask(chain: _Chain) -> None:
+    """After a bare convolution, torch's own product is as fast."""
     mask, nodes = mask_after(chain.end), list(chain.end.users)
-    if mask and len(nodes) == 1 and not nodes[0].meta["changes"] and chain.take(nodes):
+    has_tail = chain.norm or chain.activation or chain.dropout or chain.residual or chain.post
+    if mask and has_tail and len(nodes) == 1 and not nodes[0].meta["changes"] and chain.take(nodes):
         chain.mask = mask
 
 

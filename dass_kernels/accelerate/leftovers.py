@@ -26,10 +26,10 @@ def unmentioned(
         for path in survey.outcomes[module].plans[0].program.convolutions
     }
     for name, module in modules.items():
-        if is_container(module) or any(outer in fused for outer in _lineage(name)):
+        if is_container(module) or any(outer in fused for outer in lineage(name)):
             continue
-        told = [refused[outer] for outer in _lineage(name) if outer in refused]
-        callers = [modules[outer] for outer in _lineage(name)]
+        told = [refused[outer] for outer in lineage(name) if outer in refused]
+        callers = [modules[outer] for outer in lineage(name)]
         line = next(filter(None, map(forward_line, callers)), None)
         if isinstance(module, nn.Conv1d):
             if module.kernel_size[0] > 1 and not told and name not in traced:
@@ -81,9 +81,9 @@ def layers_of(model: nn.Module, whole: Collection[str]) -> Callable[[str], str]:
         for key, item in items
         if _is_block(item, [sibling for _, sibling in items])
     }
-    holders = {outer for name in (*blocks, *whole) for outer in _lineage(name) if outer != name}
+    holders = {outer for name in (*blocks, *whole) for outer in lineage(name) if outer != name}
     layers = blocks - holders
-    return lambda name: next((outer for outer in _lineage(name) if outer in layers), name)
+    return lambda name: next((outer for outer in lineage(name) if outer in layers), name)
 
 
 def _is_block(item: nn.Module, siblings: list[nn.Module]) -> bool:
@@ -93,7 +93,7 @@ def _is_block(item: nn.Module, siblings: list[nn.Module]) -> bool:
     return is_repeated and holds_weights and not isinstance(item, nn.Conv1d)
 
 
-def _lineage(name: str) -> Iterator[str]:
+def lineage(name: str) -> Iterator[str]:
     """The name of a module, and then those of the modules around it."""
     parts = name.split(".") if name else []
     return (".".join(parts[:count]) for count in range(len(parts), -1, -1))

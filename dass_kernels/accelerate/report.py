@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from dass_kernels import dispatch
-from dass_kernels.accelerate.leftovers import layers_of, unmentioned
+from dass_kernels.accelerate.leftovers import layers_of, lineage, unmentioned
 from dass_kernels.accelerate.patching import MIXES_VIDEOS
 from dass_kernels.accelerate.survey import Outcome, Survey
 from dass_kernels.accelerate.tallies import TALLIES
@@ -81,7 +81,11 @@ class Report:
         for name, (module, outcome) in self._patched.items():
             tally = TALLIES[module]
             for index, plan in enumerate(outcome.plans):
-                for layer in found.keys() & {join(name, path) for path in plan.program.fused}:
+                # With other arguments, a whole layer may be fused in parts.
+                fused = {
+                    outer for path in plan.program.fused for outer in lineage(join(name, path))
+                }
+                for layer in found.keys() & (fused - set(lineage(name)) | fused & {name}):
                     found[layer].fused += tally.fused[index]
                     # A stage that runs its own code calls its layers, which then decide again.
                     found[layer].unfused = dict(tally.unfused)

@@ -26,7 +26,8 @@ class Reads:
         self.functions.append(function)
         for code in _codes(function.__code__):
             docstring = function.__doc__
-            self.strings |= {c for c in code.co_consts if isinstance(c, str) and c != docstring}
+            groups = [c if isinstance(c, tuple | frozenset) else [c] for c in code.co_consts]
+            self.strings |= {c for own in groups for c in own if isinstance(c, str)} - {docstring}
             self.names.update(code.co_names)
 
     def outside(self) -> Iterator[tuple[Any, str]]:

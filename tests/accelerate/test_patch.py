@@ -133,7 +133,7 @@ def test_a_pickle_holds_no_recording_of_code_that_may_change(monkeypatch):
     layer, x = c.Plain(1, 8), video(8)
     dk.accelerate(layer)
     stored = pickle.dumps(layer)
-    monkeypatch.setattr(c.Plain, "branch", lambda self, x: self.narrow(self.wide(x).tanh()))
+    monkeypatch.setattr(c.Plain, "branch", lambda self, x: print() or self.narrow(self.wide(x)))
     assert calls(pickle.loads(stored), x) == {"conv1d": 2}
     assert calls(copy.copy(layer), x) == {"conv1d": 2}
 

@@ -34,7 +34,7 @@ def warnings_of(run, times=4):
 
 def test_the_report_is_a_short_table():
     model = c.MSTCN(stages=4, depth=10)
-    model.stages[3].layers[9].wide.padding_mode = "circular"
+    model.stages[3].layers[9].wide.register_forward_hook(print)
     assert re.sub(r" \(.*\)", "", str(dk.accelerate(model))).splitlines() == [
         "Fused 39 layers, refused 1.",
         "",
@@ -42,7 +42,7 @@ def test_the_report_is_a_short_table():
         "stages.*.layers.*  39     residual layer, stacked  cpu",
         "",
         "Refused            Count  Why",
-        "stages.3.layers.9  1      it has circular padding, and not zeros",
+        "stages.3.layers.9  1      it has a hook on Conv1d",
     ]
 
 
@@ -57,7 +57,9 @@ def test_each_layers_fused_calls_are_counted_once(make):
 
 class Switched(c.Plain):
     def forward(self, x, scaled=False):
-        return x + (self.branch(x) / 2 if scaled else self.branch(x))
+        if scaled:
+            x = x / x.max().item()
+        return x + self.branch(x)
 
 
 def test_a_model_that_never_runs_fused_says_why_and_warns_once():
@@ -66,8 +68,8 @@ def test_a_model_that_never_runs_fused_says_why_and_warns_once():
     (warning,) = warnings_of(lambda: [layer(video(8), scaled=True) for layer in layers])
     assert "No call of this model has run fused" in warning and "scaled=True" in warning
     ((reason, count),) = report.calls["1"].unfused.items()
-    assert count == 4 and reason.startswith("with scaled=True, it has a factor")
-    assert reason.endswith(line_with("/ 2", Switched.forward))
+    assert count == 4 and reason.startswith("with scaled=True, its Python code calls .item()")
+    assert reason.endswith(line_with("item", Switched.forward))
     assert "0 of 12 calls" in str(report) and reason in str(report)
 
 
@@ -112,11 +114,11 @@ class Lone(nn.Conv1d):
         return super().forward(x) if x.sum() else x
 
 
-@pytest.mark.parametrize("kind", [Padded, Lone])
-def test_a_subclass_of_conv1d_is_listed(kind):
-    model = nn.ModuleDict({"first": kind(8, 8, 3), "layer": c.Plain(1, 8)})
-    _, report = pair(model)
-    assert list(report.refused) == ["first"] and "test_report.py:" in report.refused["first"]
+def test_each_subclass_of_conv1d_is_listed():
+    parts = {"padded": Padded(8, 8, 3), "lone": Lone(8, 8, 3), "plain": nn.Conv1d(8, 8, 3)}
+    _, report = pair(nn.ModuleDict(parts))
+    assert (list(report.accelerated), list(report.refused)) == (["padded"], ["lone", "plain"])
+    assert report.refused["lone"].endswith(line_with("x.sum()", Lone.forward))
 
 
 class Shifted(c.Plain):
@@ -148,7 +150,7 @@ class Block(nn.Module):
     def __init__(self, dilation, width):
         super().__init__()
         self.first, self.second = (
-            nn.Sequential(c.dilated(width, dilation, groups=2), nn.Softplus()) for _ in range(2)
+            nn.Sequential(c.dilated(width, dilation, groups=8), nn.Softplus()) for _ in range(2)
         )
         self.attention = Attending(width)
 
