@@ -99,7 +99,9 @@ def guesses(signature: Signature, widths: list[int], strings: Collection[str]) -
         for width in widths
         for axes in ((VIDEOS, width, FRAMES), (VIDEOS, FRAMES, width), (FRAMES, VIDEOS, width))
     ]
-    features = [Input((VIDEOS, width, FRAMES)) for width in widths]
+    # A second input may be joined to the first along the channels.
+    rests = [width - widths[0] for width in widths[1:2] if width > widths[0]]
+    features = [Input((VIDEOS, width, FRAMES)) for width in dict.fromkeys([*widths, *rests])]
     others = [*_MASKS[:2], *features, *_MASKS[2:], None, False, *_likely(strings)]
     choices: list[list[Any]] = [firsts]
     for name in signature.names[1:]:

@@ -6,7 +6,7 @@ a row of its mask is empty. Each is accepted only if probes show that it changes
 
 import dis
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,15 +14,16 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from dass_kernels.accelerate import calls, graphs, regions
-from dass_kernels.accelerate.errors import at
+from dass_kernels.accelerate.errors import NeedsFrames, at
 from dass_kernels.accelerate.graphs import kind
+from dass_kernels.accelerate.sizes import at_length
 from dass_kernels.guards.reads import Reads
 from dass_kernels.guards.refusals import Refusal
 from dass_kernels.torch_internals import BUFFERS
 
 BRANCHES = "its Python code branches on a tensor's value, which a fused form cannot repeat"
 # A larger number in the code is taken for a limit, and not for the size of a window.
-_MAX_NUMBER = 4096
+_MAX_NUMBER, _MAX_TESTED = 4096, 1024
 _MISSING = object()
 
 
@@ -60,16 +61,15 @@ class Attributes:
         again = self.changes()
         self.restore()
         run()
-        loaded = {
-            op.argval
-            for each in reads
-            for function in each.functions
-            for op in dis.get_instructions(function)
-            if op.opname == "LOAD_ATTR"
-        }
         names = {name for name, _ in first}
         is_cache = _same(first, again, _equal) and _same(first, self.changes(), _equal)
-        return names if is_cache and names <= loaded else set()
+        return names if is_cache and names <= named(reads, "LOAD_ATTR") else set()
+
+
+def named(reads: Iterable[Reads], operation: str) -> set[str]:
+    """The names on which the code does a bytecode operation."""
+    functions = {function for each in reads for function in each.functions}
+    return {op.argval for f in functions for op in dis.get_instructions(f) if op.opname == operation}
 
 
 def _own(holder: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -112,6 +112,17 @@ def largest_number(modules: Iterable[nn.Module], reads: Callable[[nn.Module], Re
             is_settings = isinstance(fields, dict) and not callable(item)
             numbers += [fields[n] for n in own.names & {*fields}] if is_settings else [item]
     return max(n for n in numbers if type(n) is int and n <= _MAX_NUMBER)
+
+
+def check_lengths(tests: Iterable[tuple[Any, ...]], frames: int, widths: Collection[int]) -> None:
+    """Refuses code that would take another branch on a longer video than the probes have."""
+    for size, comparison, other, outcome in tests:
+        for length in (2 * _MAX_TESTED, 2**40):
+            sides = [at_length(side, frames, length, widths) for side in (size, other)]
+            if None not in sides and comparison(*sides) != outcome:
+                if length == 2**40 or frames > _MAX_TESTED:
+                    raise Refusal("its Python code depends on the number of frames")
+                raise NeedsFrames(2 * frames)
 
 
 def check_branch(node: Node) -> None:

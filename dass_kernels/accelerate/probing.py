@@ -171,12 +171,20 @@ class Prober:
                 self._mark_attention(recording)
                 rough_ops = idioms.rough_ops(recording.graph) if recording.branches else set()
                 program = rewrite(recording, self.fused_children, self.computed)
+                if any(region.form for region in program.regions):
+                    idioms.check_lengths(recording.length_tests, recording.frames, self.widths)
                 break
             except NeedsFrames as need:
                 frames = need.frames
                 if frames > _MAX_FRAMES:
                     raise Refusal("its window is too long to test") from need
         self._recorded = recording
+        for path in program.constants:
+            # If the host filled this table before, a longer video shows that it is only a cache.
+            if path.rpartition(".")[2] in idioms.named(self._own_reads, "STORE_ATTR"):
+                longer = max(frames, *operator.attrgetter(path)(self.twin).shape) + 1
+                with suppress(DoesNotRun, NeedsFrames):
+                    self._record(call, self._distinct_length(min(longer, _MAX_FRAMES)))
         if any(path.rpartition(".")[2] in self._caches for path in program.paths):
             raise Refusal("it keeps state between calls")
         state = self._state(program if program.constants or program.absorbed else None)

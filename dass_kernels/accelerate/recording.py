@@ -52,6 +52,8 @@ class Recording:
     reads_length: bool = False
     # The Python code depends on the length in a way that no SizeComparison can check.
     branches_on_length: bool = False
+    # The comparisons that caused that, with their outcomes.
+    length_tests: list[tuple[Size, Any, Any, bool]] = field(default_factory=list)
     largest_number: int = 1
     # What is accepted only as a part of attention that gets replaced: each branch's place and
     # outcome, the tensors whose making was not recorded, and the refusal of the kept state.
@@ -115,6 +117,8 @@ class Recorder(OnCpu):
             self.graph.output(self._argument(result))
         finally:
             self.nodes.clear()
+            # The host may have kept a Size, and compare it later.
+            self.paused = True
         if python_generators() != generators:
             raise Refusal("its Python code draws random numbers")
         if printed.getvalue():
@@ -175,6 +179,8 @@ class Recorder(OnCpu):
         is_length = node is not None and plain(size) == self.recording.frames
         if isinstance(other, Size) or not (is_length or (node and "argument" in node.meta)):
             self.escaped(size)
+            if comparison not in (operator.eq, operator.ne) or not isinstance(other, Size):
+                self.recording.length_tests.append((size, comparison, other, outcome))
             return
         if is_length and plain(size) <= other <= _MAX_THRESHOLD:
             raise NeedsFrames(int(other) + 1)
@@ -232,7 +238,8 @@ class Recorder(OnCpu):
         name, frames = graphs.kind(node), self.recording.frames
         if _contexts() != self.contexts:
             raise Refusal("it switches gradients, autocast or checkpointing")
-        if name in ("bool", "unbind") and "argument" in node.all_input_nodes[0].meta:
+        is_unpacked = name == "unbind" or (name == "bool" and not results)
+        if is_unpacked and "argument" in node.all_input_nodes[0].meta:
             raise TypeError("a flag or a tuple was given a tensor")
         if not results and not node.meta["changes"]:
             action = "branches on a tensor's value" if name == "bool" else f"calls .{name}()"

@@ -83,7 +83,8 @@ def rewrite(
 
     alone = len(layers) + len(blocks.temporal) + len(program.refused) + len(program.regions) == 1
     for region in program.regions:
-        program.fused["" if alone else region.softmax.name] = region.kind
+        name = _scope(region.softmax) if region.form else region.softmax.name
+        program.fused["" if alone else name] = region.kind
     for run in runs:
         for layer in run:
             name = _name(layer, layers, alone)

@@ -1,7 +1,7 @@
 """Tensor sizes as the host's code sees them in a recording: ints that remember their origin."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
 
@@ -45,6 +45,23 @@ class Size(int):
 
 def plain(value: Any) -> Any:
     return int.__add__(value, 0) if isinstance(value, Size) else value
+
+
+def at_length(size: Any, recorded: int, frames: int, widths: Collection[int]) -> Any:
+    """About what `size` would be on a video of `frames`, or None if it does not simply grow."""
+    if not isinstance(size, Size):
+        return size
+    if size.function is None:
+        node, _ = size.operands
+        if node.op == "get_attr":
+            return None
+        # A padded axis grows with the video.
+        is_fixed = plain(size) != recorded and (plain(size) in widths or plain(size) < recorded)
+        return plain(size) if is_fixed else plain(size) - recorded + frames
+    operands = [at_length(each, recorded, frames, widths) for each in size.operands]
+    if None in operands or size.function is operator.mod:
+        return None
+    return size.function(*operands) if size.function is not operator.floordiv or operands[1] else None
 
 
 def _arithmetic(function: Any, reflected: bool) -> Callable[..., Any]:

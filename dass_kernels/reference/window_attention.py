@@ -150,7 +150,7 @@ def _in_chunks(
     if window.mask == HARD:
         seen = seen & near
         if biases is not None:
-            seen = seen & (candidates(biases).mT == 0)
+            seen = seen & (candidates(biases).mT > -torch.inf)
         # A padding frame, or one with no key, sees itself, so that its softmax is not empty.
         alone = t >= length if biases is None else ~seen.any(3, keepdim=True)
         weights = torch.where(seen | (j == t) & alone, scores, -torch.inf).softmax(3)

@@ -283,8 +283,9 @@ class RebuiltAttention(nn.Module):
 class AdvancedLayer(nn.Module):
     """UVAST's."""
 
-    def __init__(self, block, width):
+    def __init__(self, block, width, rate):
         super().__init__()
+        self.rate = rate
         self.first, self.second = (
             nn.Sequential(dilated(width, block), nn.GELU()) for _ in range(2)
         )
@@ -294,18 +295,18 @@ class AdvancedLayer(nn.Module):
     def forward(self, x, mask, is_training):
         out = self.first(x)
         out = out + self.attention(self.inner_norm(out), mask)
-        out = F.dropout(self.narrow(out), 0.5, training=is_training)
+        out = F.dropout(self.narrow(out), self.rate, training=is_training)
         return self.outer_norm(x + self.second(out)) * mask[:, 0:1, :]
 
 
 class UVAST(nn.Module):
     """Its encoder, which labels the frames."""
 
-    def __init__(self, inputs=5, classes=4, width=16, depth=3):
+    def __init__(self, inputs=5, classes=4, width=16, depth=3, rate=0.5):
         super().__init__()
         self.channels = nn.Dropout1d(0.4)
         self.head, self.tail = nn.Conv1d(inputs, width, 1), nn.Conv1d(width, classes, 1)
-        self.layers = nn.ModuleList(AdvancedLayer(2**i, width) for i in range(depth))
+        self.layers = nn.ModuleList(AdvancedLayer(2**i, width, rate) for i in range(depth))
 
     def forward(self, x, mask):
         x = self.head(self.channels(x))
