@@ -107,19 +107,31 @@ def guesses(signature: Signature, widths: list[int], strings: Collection[str]) -
         # A mask may be needed though it has a default.
         choices.append(others if default is others else [default, *_MASKS[:2] * (default is None)])
     ranks = itertools.islice(itertools.product(*(range(len(c)) for c in choices)), 50_000)
-    for rank in sorted(ranks, key=sum)[:_MAX_GUESSES]:
+    for number, rank in enumerate(sorted(ranks, key=sum)[:_MAX_GUESSES]):
         yield {name: c[i] for name, c, i in zip(signature.names, choices, rank, strict=True)}
+        if number == 0 and sum(c is others for c in choices) > 1:
+            # Several required arguments are often options that are switched off.
+            first, *rest = signature.names
+            yield {first: firsts[0]} | {name: signature.defaults.get(name) for name in rest}
 
 
 def variations(
-    call: Call, unused: Collection[str], strings: Collection[str], inspects_tensors: bool
+    call: Call,
+    unused: Collection[str],
+    strings: Collection[str],
+    inspects_tensors: bool,
+    widths: list[int],
 ) -> Iterator[list[Call]]:
     """Groups of calls that differ from `call` in one argument. One of each group is enough."""
     first, *names = call
     for name in names:
         value, alternatives = call[name], []
         if value is None:
-            alternatives.append([*_MASKS, call[first]])
+            # An embedding may be given for each frame, or for each video.
+            others = [width for width in widths if width not in call[first].axes]
+            per_frame = [Input((VIDEOS, width, FRAMES)) for width in others]
+            alternatives.append([*_MASKS, call[first], *per_frame])
+            alternatives.append([Input((VIDEOS, width)) for width in others])
         if isinstance(value, Input):
             alternatives.append([None])
             alternatives += [[mask] for mask in _MASKS if value.is_mask and inspects_tensors]
@@ -141,9 +153,10 @@ def observed(signature: Signature, values: list[Any], frames: int) -> Call | Non
     for name, value in zip(signature.names, values, strict=True):
         if isinstance(value, Tensor):
             axes: list[int | str] = list(value.shape)
-            if axes.count(frames) != 1 or 1 not in axes:
+            if axes.count(frames) > 1 or 1 not in axes or not (call or frames in axes):
                 return None
-            axes[axes.index(frames)], axes[axes.index(1)] = FRAMES, VIDEOS
+            axes[axes.index(1)] = VIDEOS
+            axes = [FRAMES if axis == frames else axis for axis in axes]
             value = Input(tuple(axes), not value.requires_grad, value.dtype)
         elif type(value) not in PLAIN:
             return None

@@ -116,7 +116,7 @@ class Prober:
             return plans
         # An attention module's strings name its stage and kind, and are not arguments.
         strings = set() if plans[0].program.regions else strings
-        groups = calls.variations(call, unused, strings, recorded.inspects_arguments)
+        groups = calls.variations(call, unused, strings, recorded.inspects_arguments, widths)
         for group in ([other] for other in siblings) if siblings and not failures else groups:
             for other in (other for other in group if other not in tried):
                 tried.append(other)

@@ -213,7 +213,9 @@ class Survey:
                 self._opaque |= helpers
                 return self._probe(module, widths)
             if roles & {Role.LAYERS, Role.ATTENTION, Role.STAGE, Role.UNTRIED}:
-                outcome = Outcome(Role.OTHER, failure=reason)
+                # Its parent knows the arguments that could not be guessed.
+                role = Role.UNTRIED if isinstance(error, DoesNotRun) else Role.OTHER
+                outcome = Outcome(role, failure=reason)
                 outcome.has_fused_layers = bool(roles & {Role.LAYERS, Role.ATTENTION})
             else:
                 role = Role.UNTRIED if isinstance(error, DoesNotRun) else Role.REFUSED

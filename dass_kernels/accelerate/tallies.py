@@ -75,5 +75,5 @@ def _misfits(call: calls.Call, values: list[Any]) -> list[str]:
 
 def _describe(value: Any) -> str:
     if isinstance(value, Tensor):
-        return f"a {value.dim()}-D tensor of that shape"
-    return repr(value) if type(value) in calls.PLAIN else f"a {type(value).__name__}"
+        return f"<this {value.dim()}-D tensor>"
+    return repr(value) if type(value) in calls.PLAIN else f"<{type(value).__name__}>"

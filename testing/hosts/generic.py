@@ -115,10 +115,10 @@ class OptionsBlock(nn.Module):
             return norm(x.transpose(1, 2)).transpose(1, 2)
         return x if norm is None else norm(x)
 
-    def forward(self, x, embedding=None, streaming=False):
+    def forward(self, x, embedding, streaming):
         out = self.normed(self.norm1, self.conv1(x, streaming=streaming))
         if embedding is not None:
-            out = out + self.embed(embedding)
+            out = out + self.embed(embedding if embedding.dim() == 3 else embedding.unsqueeze(2))
         out = self.normed(self.norm2, self.conv2(self.drop1(self.act1(out)), streaming=streaming))
         out = self.drop2(self.act2(out))
         return self.last(out + (x if self.down is None else self.down(x))), out
@@ -132,10 +132,10 @@ class TCN(nn.Module):
         )
         self.skips, self.classify = skips, nn.Linear(width, classes)
 
-    def forward(self, x, *embedding):
+    def forward(self, x, embedding=None):
         branches = []
         for block in self.network:
-            x = block(x, *embedding)
+            x = block(x, embedding, False) if isinstance(block, OptionsBlock) else block(x)
             if isinstance(x, tuple):
                 x, branch = x
                 branches.append(branch)

@@ -52,11 +52,13 @@ def test_a_host_is_fused_and_keeps_its_results_and_statistics(name):
     torch.testing.assert_close(model.state_dict(), original.state_dict())
 
 
-def test_an_embedding_may_be_one_for_all_frames():
+def test_an_embedding_may_be_for_each_frame_or_each_video():
     model = options(embedding=6)()
     original, _ = pair(model)
-    for frames in (41, 1):
-        assert_same(model, original, video(videos=2), torch.randn(2, 6, frames))
+    for embedding in (torch.randn(2, 6, 41), torch.randn(2, 6)):
+        assert calls(model, video(videos=2), embedding)["conv1d"] == 0
+        assert_same(model, original, video(videos=2), embedding)
+    assert_same(model, original, video(videos=2), torch.randn(2, 6, 1))
 
 
 def test_a_sum_may_broadcast_over_videos():
@@ -76,7 +78,7 @@ def test_streaming_runs_the_hosts_code():
     original, _ = pair(block)
     for _ in range(2):
         x = video()
-        assert_close(block(x, streaming=True)[0], original(x, streaming=True)[0], GOLDEN_OUTPUT)
+        assert_close(block(x, None, True)[0], original(x, None, True)[0], GOLDEN_OUTPUT)
 
 
 def test_channel_dropout_drops_whole_channels_at_its_rate():
@@ -174,7 +176,7 @@ def test_a_change_to_a_parametrised_convolution_is_heeded(change):
     dk.accelerate(blocks[0])
     for block in blocks:
         change(block.conv2)
-    assert_same(*blocks, video())
+    assert_same(*blocks, video(), None, False)
 
 
 def test_torch_compile_takes_blocks_and_computed_weights_in_one_graph():
