@@ -88,11 +88,7 @@ def table(maker, forms: list[str], size: int, rounds: int, memory: bool) -> list
     for row in rows if memory else ():
         row.append(f"{machine.peak_memory(maker, row[0], size) / 1e6:.0f}")
     print(
-        *(
-            lines := docs.table(
-                ["Form", "ms", "Against fused", *["Peak MB"] * memory], rows
-            )
-        ),
+        *(lines := docs.table(["Form", "ms", "Against fused", *["Peak MB"] * memory], rows)),
         sep="\n",
     )
     return lines

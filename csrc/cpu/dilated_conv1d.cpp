@@ -91,12 +91,17 @@ struct Convolution {
   PackedParameters packed;
   View from, to;
 
-  void over_frames(const Taps& taps) const {
+  // With `adds`, to what `to` holds.
+  void over_frames(const Tiling& tiling, bool adds) const {
     const WeightShape& shape = packed.shape;
     const ChannelsLast source(from, batch, shape.in), target(to, batch, shape.out);
     const Convolver convolver(shape, parts.count());
     copy_frames(parts, from, source.frames.view(), shape.in);
-    share_slot_tiles(parts, taps, [&](Index part, const SlotTile& tile) {
+    if (adds) copy_frames(parts, to, target.frames.view(), shape.out);
+    share_slot_tiles(parts, tiling, [&](Index part, const SlotTile& tile) {
+      if (adds)
+        return convolver.add_to(part, tile, source.frames, packed.weight.data, target.frames,
+                                target.frames);
       Lookahead lookahead;
       tile.look_at_next_sources(lookahead, source.frames, shape.in);
       tile.pairing.look_at(lookahead, target.frames, shape.out, tile.next());
@@ -138,46 +143,84 @@ struct Convolution {
   }
 };
 
-WeightShape shape_of(const Conv& call) {
-  return {call.out_channels, call.in_channels, call.taps.count,
-          takes_pairs(call.taps, call.batch.frames)};
+// Frames are the output and the input's gradient.
+enum class Result { frames, weight_grads };
+
+Tiling tiling_of(const Conv& call, const Taps& taps, Result result) {
+  // Three taps go as in the fused layers. With few channels, the transforms of others would cost
+  // more than they save.
+  if (call.taps.count == 1 || call.taps.count == 3 || taps.spread != 0 ||
+      min(call.in_channels, call.out_channels) < 16)
+    return taps;
+  // Bundles of four would show a causal convolution the rounding of later frames.
+  const bool two_sided = taps.first < 0 && taps.offset(taps.count - 1) > 0;
+  const Index bundle = two_sided || result == Result::weight_grads ? 4 : 2;
+  // The parts of a dual layer save less for each matrix that they pack.
+  return {taps, bundle, (taps.count < call.taps.count ? 3 : 1) * kShortestBundled};
 }
 
-void forward(const ConvForward& call) {
-  const WeightShape shape = shape_of(call);
-  const FrameParts parts(call.batch);
+// One sweep over the frames, with all of a convolution's taps or some of them.
+struct Sweep {
+  Tiling tiling;
+  WeightShape shape;
+  FrameParts parts;
+  bool adds;  // to an earlier sweep's frames
+};
+
+// A wide dual layer has two: its outer and its inner taps, which are each evenly spaced.
+template <class Visit>
+void for_each_sweep(const Conv& call, Result result, Visit visit) {
+  const Taps& all = call.taps;
+  const auto sweep = [&](const Taps& taps, Index tap_stride, bool adds) {
+    const Tiling tiling = tiling_of(call, taps, result);
+    const WeightShape shape{
+        call.out_channels, call.in_channels, taps.count, tiling.bundles(call.batch.frames),
+        tiling.bundle,     all.count,        tap_stride};
+    visit(Sweep{tiling, shape, FrameParts(call.batch, max(2, tiling.bundle)), adds});
+  };
+  if (all.spread == 0 || all.count != 5 || min(call.in_channels, call.out_channels) < 128)
+    return sweep(all, 1, false);
+  sweep({2, all.offset(0), all.offset(4) - all.offset(0), 0}, 4, false);
+  sweep({3, all.offset(1), all.step, 0}, 1, true);
+}
+
+void output(const ConvForward& call, const Sweep& sweep) {
+  const WeightShape& shape = sweep.shape;
+  const Parameters parameters{call.parameters.weight, sweep.adds ? nullptr : call.parameters.bias};
   const Buffers weights(1, shape.size());
   parallel(call.batch.threads, output_vectors(shape),
-           [&](Index vector) { pack(shape, call.parameters, weights[0], vector); });
-  const Convolution convolution{call.batch, parts, {shape, weights[0]}, call.x, call.y};
+           [&](Index vector) { pack(shape, parameters, weights[0], vector); });
+  const Convolution convolution{call.batch, sweep.parts, {shape, weights[0]}, call.x, call.y};
   if (reads_blocks(call.x, shape.in, call))
     convolution.over_blocks(call.input_dropout, Dropout{});
   else
-    convolution.over_frames(call.taps);
+    convolution.over_frames(sweep.tiling, sweep.adds);
 }
 
-void input_grad(const ConvBackward& call, const FrameParts& parts, const Frames& grad_y) {
-  const WeightShape shape = shape_of(call);
+void input_grad(const ConvBackward& call, const Sweep& sweep, const Frames& grad_y) {
+  const WeightShape& shape = sweep.shape;
   const Buffers weights(1, shape.mirrored().size());
   parallel(call.batch.threads, output_vectors(shape),
            [&](Index vector) { pack_mirrored(shape, call.parameters.weight, weights[0], vector); });
   const Convolution convolution{
-      call.batch, parts, {shape.mirrored(), weights[0]}, grad_y.view(), call.grad_x};
+      call.batch, sweep.parts, {shape.mirrored(), weights[0]}, grad_y.view(), call.grad_x};
   if (reads_blocks(call.grad_x, shape.out, call))
     convolution.over_blocks(Dropout{}, call.input_dropout);
   else
-    convolution.over_frames(call.taps.mirrored());
+    convolution.over_frames(sweep.tiling.mirrored(), sweep.adds);
 }
 
-void sum_over_frames(const ConvBackward& call, const FrameParts& parts, const Frames& grad_y,
+void sum_over_frames(const ConvBackward& call, const Sweep& sweep, const Frames& grad_y,
                      const Buffers& sums) {
-  const WeightShape shape = shape_of(call);
+  const WeightShape& shape = sweep.shape;
+  const Tiling& tiling = sweep.tiling;
+  const FrameParts& parts = sweep.parts;
   const Index row = padded_row(shape.out);
   const ChannelsLast x(call.x, call.batch, shape.in);
   const Convolver convolver(shape, parts.count());
-  const Buffers grads(parts.count(), kTileSlots * row);
+  const Buffers grads(parts.count(), tiling.slots() * row);
   copy_frames(parts, call.x, x.frames.view(), shape.in);
-  for_each_slot_tile(parts, call.taps, [&](Index part, const SlotTile& tile) {
+  for_each_slot_tile(parts, tiling, [&](Index part, const SlotTile& tile) {
     Lookahead lookahead;
     tile.look_at_next_sources(lookahead, x.frames, shape.in);
     tile.pairing.look_at(lookahead, grad_y, shape.out, tile.next());
@@ -187,9 +230,10 @@ void sum_over_frames(const ConvBackward& call, const FrameParts& parts, const Fr
   });
 }
 
-void sum_over_blocks(const ConvBackward& call, const FrameParts& parts, const Frames& grad_y,
+void sum_over_blocks(const ConvBackward& call, const Sweep& sweep, const Frames& grad_y,
                      const Buffers& sums) {
-  const WeightShape shape = shape_of(call);
+  const WeightShape& shape = sweep.shape;
+  const FrameParts& parts = sweep.parts;
   const Index row = padded_row(shape.out);
   const Buffers blocks(parts.count(), InputBlock::kSize), grads(parts.count(), kBlockFrames * row);
   const DropoutMask mask(call.input_dropout, 0);
@@ -208,21 +252,31 @@ void sum_over_blocks(const ConvBackward& call, const FrameParts& parts, const Fr
   });
 }
 
-void backward(const ConvBackward& call) {
-  const WeightShape shape = shape_of(call);
-  const FrameParts parts(call.batch);
-  const ChannelsLast grad_y(call.grad_y, call.batch, shape.out);
-  copy_frames(parts, call.grad_y, grad_y.frames.view(), shape.out);
-  if (call.grad_x.data) input_grad(call, parts, grad_y.frames);
-  if (!call.grads.weight) return;
-
-  const Buffers sums(parts.count(), shape.size());
-  clear(sums, parts.count(), call.batch.threads);
-  (reads_blocks(call.x, shape.in, call) ? sum_over_blocks : sum_over_frames)(call, parts,
-                                                                             grad_y.frames, sums);
+void weight_grads(const ConvBackward& call, const Sweep& sweep, const Frames& grad_y) {
+  const WeightShape& shape = sweep.shape;
+  const Index parts = sweep.parts.count();
+  const Buffers sums(parts, shape.size());
+  clear(sums, parts, call.batch.threads);
+  (reads_blocks(call.x, shape.in, call) ? sum_over_blocks : sum_over_frames)(call, sweep, grad_y,
+                                                                             sums);
   parallel(call.batch.threads, output_vectors(shape), [&](Index vector) {
-    take_grads(shape, sums[0], parts.count(), sums.stride(), call.grads, vector);
+    take_grads(shape, sums[0], parts, sums.stride(), call.grads, vector);
   });
+}
+
+void forward(const ConvForward& call) {
+  for_each_sweep(call, Result::frames, [&](const Sweep& sweep) { output(call, sweep); });
+}
+
+void backward(const ConvBackward& call) {
+  const ChannelsLast grad_y(call.grad_y, call.batch, call.out_channels);
+  copy_frames(FrameParts(call.batch), call.grad_y, grad_y.frames.view(), call.out_channels);
+  if (call.grad_x.data)
+    for_each_sweep(call, Result::frames,
+                   [&](const Sweep& sweep) { input_grad(call, sweep, grad_y.frames); });
+  if (call.grads.weight)
+    for_each_sweep(call, Result::weight_grads,
+                   [&](const Sweep& sweep) { weight_grads(call, sweep, grad_y.frames); });
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 //
 //   hidden = relu(dilated_conv(x) + b1)        y = (x + dropout(w2 · hidden + b2)) · mask
 //
-// in one pass over tiles of slots (see pairs.h), with channels last from the first layer to the
+// in one pass over tiles of slots (see bundles.h), with channels last from the first layer to the
 // last. `saved` holds each layer's x in frame order and its hidden in slot order. Backward reads
 // those, and recomputes the dropout mask.
 

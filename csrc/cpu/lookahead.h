@@ -37,8 +37,15 @@ class Lookahead {
                                        : Region{start, lines, kLine, rows, stride};
   }
 
+  // Goes before all else, in place of what did so far.
+  void hurry(const float* data, Index floats) {
+    urgent_ = reinterpret_cast<std::uintptr_t>(data), urgent_end_ = urgent_ + 4 * floats;
+  }
+
   // Up to `lines` lines. When none is left, one that is in the cache.
   DASS_INLINE Trail take(Index lines) {
+    if (urgent_ < urgent_end_)
+      return {std::exchange(urgent_, urgent_ + lines * kLine), kLine, urgent_end_};
     const auto self = reinterpret_cast<std::uintptr_t>(this);
     if (current_ == count_ || lines == 0) return {self, 0, self};
     Region& region = regions_[current_];
@@ -73,6 +80,7 @@ class Lookahead {
   Region regions_[kMostRegions];
   int count_ = 0, current_ = 0;
   Index done_ = 0;
+  std::uintptr_t urgent_ = 0, urgent_end_ = 0;
 };
 
 }  // namespace dass::DASS_ISA

@@ -111,12 +111,18 @@ void multiply(const Product& product, Lookahead& lookahead, const Finish& finish
     multiply_panel<kPanelVectors>(product, panel, lookahead, finish);
 }
 
-// total += left · right
-inline void accumulate(const Product& product, Lookahead& lookahead, const Panels total) {
-  multiply(product, lookahead, [total](Index row, Index column, Vec sum, Index) DASS_INLINE {
+struct Accumulate {
+  Panels total;
+
+  DASS_INLINE void operator()(Index row, Index column, Vec sum, Index) const {
     float* target = total.at(row, column);
     store(target, load(target) + sum);
-  });
+  }
+};
+
+// total += left · right
+inline void accumulate(const Product& product, Lookahead& lookahead, const Panels total) {
+  multiply(product, lookahead, Accumulate{total});
 }
 
 // total += the sum of the rows, which hold whole vectors.

@@ -62,7 +62,8 @@ struct Tile {
 // Shares a batch's real frames equally among at most one part per thread.
 class FrameParts {
  public:
-  explicit FrameParts(const Batch& batch) : batch_(batch) {
+  // Parts meet at multiples of `bundle` frames, so that no tile parts a bundle of slots.
+  explicit FrameParts(const Batch& batch, Index bundle = 2) : batch_(batch), bundle_(bundle) {
     Index frames = 0;
     for (Index video = 0; video < batch.videos; ++video) frames += batch.length(video);
     count_ = clamp(frames / kFewestFrames, 1, batch.threads);
@@ -102,9 +103,10 @@ class FrameParts {
   void walk(Index part, Index size, Visit visit) const {
     Index begin = part * share_, end = begin + share_;
     for (Index video = 0; video < batch_.videos && end > 0; ++video) {
-      // Parts meet at even frames, so that no tile parts a pair of slots.
       const Index length = batch_.length(video);
-      const auto cut = [length](Index at) { return at < length ? max(at, 0) / 2 * 2 : length; };
+      const auto cut = [&](Index at) {
+        return at < length ? max(at, 0) / bundle_ * bundle_ : length;
+      };
       for (Index first = cut(begin), stop = cut(end); first < stop; first += size)
         visit(Tile{video, first, min(size, stop - first)});
       begin -= length;
@@ -116,7 +118,7 @@ class FrameParts {
   // With fewer, a thread would spend longer on its partial sums than on its frames.
   static constexpr Index kFewestFrames = 48;
   Batch batch_;
-  Index count_, share_;
+  Index bundle_, count_, share_;
 };
 
 }  // namespace dass::DASS_ISA

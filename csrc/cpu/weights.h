@@ -2,23 +2,41 @@
 #pragma once
 
 #include "matmul.h"
-#include "pairs.h"
+#include "winograd.h"
 
 namespace dass::DASS_ISA {
 
 // Rows (matrix, in) by columns (out), then the bias. Gradients are summed in this form too.
 //
-// Each tap has a matrix. Pairs of frames need two more: ½ (w₀ + w₁ + w₂) and ½ (w₀ − w₁ + w₂).
+// Each tap has a matrix. For bundles of frames, each group of taps has one more for each of its
+// products but the first two.
 struct WeightShape {
   Index out, in, taps;
-  bool paired = false;
+  bool bundled = false;
+  Index bundle = 2;
+  // The taps may be only some of nn.Conv1d's: `stride` apart, in the middle of `plain_taps`.
+  Index plain_taps = taps, stride = 1;
 
-  static constexpr Index kSum = 3, kAlternating = 4;
+  struct Group {
+    Index first_tap, taps, products, first_matrix;
 
-  Index matrices() const { return paired ? 5 : taps; }
+    Index matrix(Index product) const {
+      return product >= kFirstPoint ? first_matrix + product - kFirstPoint
+                                    : first_tap + product * (taps - 1);
+    }
+  };
+  Index groups() const { return bundled ? ceil_div(taps, kMostGroupTaps) : 0; }
+  // As equal as can be, the longer ones first.
+  Group group(Index index) const {
+    const Index size = taps / groups(), longer = taps % groups();
+    const Index first = index * size + min(index, longer), own = size + (index < longer);
+    return {first, own, bundle + own - 1, taps + first + index * (bundle - 1 - kFirstPoint)};
+  }
+
+  Index matrices() const { return bundled ? group(groups()).first_matrix : taps; }
   Index size() const { return Panels::packed_size(matrices() * in, out) + round_up(out, kLanes); }
   // That of the convolution that carries gradients to the input.
-  WeightShape mirrored() const { return {in, out, taps, paired}; }
+  WeightShape mirrored() const { return {in, out, taps, bundled, bundle, plain_taps, stride}; }
 };
 
 struct PackedParameters {
@@ -36,12 +54,31 @@ struct PackedParameters {
     return weight.at(matrix * shape.in + in, out);
   }
 
-  DASS_INLINE void add_pair_matrices(Index in, Index out) const {
-    if (!shape.paired) return;
-    const Vec outer = 0.5f * load(at(0, in, out)) + 0.5f * load(at(2, in, out));
-    const Vec middle = 0.5f * load(at(1, in, out));
-    store(at(shape.kSum, in, out), outer + middle);
-    store(at(shape.kAlternating, in, out), outer - middle);
+  // Calls visit(winograd, group) for each group of taps.
+  template <class Visit>
+  DASS_INLINE void for_each_group(Visit visit) const {
+    for (Index index = 0; index < shape.groups(); ++index) {
+      const WeightShape::Group group = shape.group(index);
+      with_winograd(shape.bundle, group.taps, [&](auto winograd) { visit(winograd, group); });
+    }
+  }
+
+  // Fills the groups' matrices from those of the taps, for one vector of outputs.
+  void transform(const Range ins, Index out) const {
+    const Index row = weight.row_stride, plane = shape.in * row;
+    for_each_group([&](auto winograd, const WeightShape::Group& group) {
+      using W = decltype(winograd);
+      const float* from = at(group.first_tap, ins.begin, out);
+      float* to = at(group.first_matrix, ins.begin, out);
+      for (Index in = ins.size(); in > 0; --in, from += row, to += row) {
+        Vec taps[W::kTaps];
+        DASS_UNROLL
+        for (int k = 0; k < W::kTaps; ++k) taps[k] = load(from + k * plane);
+        DASS_UNROLL
+        for (int p = kFirstPoint; p < W::kProducts; ++p)
+          store(to + (p - kFirstPoint) * plane, W::weight(p, taps));
+      }
+    });
   }
 };
 
@@ -51,11 +88,15 @@ class WeightSquare {
   WeightSquare(const WeightShape& shape, float* weight, Index out, Index in)
       : outs(min(kLanes, shape.out - out)),
         ins(min(kLanes, shape.in - in)),
-        taps_(shape.taps),
-        plain_(weight + (out * shape.in + in) * shape.taps),
-        stride_(shape.in * shape.taps) {}
+        taps_(shape.plain_taps),
+        first_tap_((taps_ - 1 - (shape.taps - 1) * shape.stride) / 2),
+        tap_stride_(shape.stride),
+        plain_(weight + (out * shape.in + in) * taps_),
+        stride_(shape.in * taps_) {}
 
-  Vec& operator()(Index in, Index tap) { return columns_[in * taps_ + tap]; }
+  Vec& operator()(Index in, Index tap) {
+    return columns_[in * taps_ + first_tap_ + tap * tap_stride_];
+  }
   void read() { copy_padded({plain_, 1, stride_}, floats(), kLanes, ins * taps_, outs); }
   void write() { transpose(floats(), kLanes, plain_, stride_, ins * taps_, outs); }
 
@@ -66,7 +107,7 @@ class WeightSquare {
 
   float* floats() { return reinterpret_cast<float*>(columns_); }
 
-  Index taps_;
+  Index taps_, first_tap_, tap_stride_;
   float* plain_;
   Index stride_;
   Vec columns_[kLanes * kMostTaps];
@@ -74,7 +115,7 @@ class WeightSquare {
 
 // A square's short rows would each wait for memory.
 inline void fetch_outputs(const WeightShape& shape, float* weight, Index out) {
-  const Index row = shape.in * shape.taps, floats = min(kLanes, shape.out - out) * row;
+  const Index row = shape.in * shape.plain_taps, floats = min(kLanes, shape.out - out) * row;
   for (Index i = 0; i < floats; i += 16) __builtin_prefetch(weight + out * row + i);
 }
 
@@ -92,8 +133,8 @@ inline void pack(const WeightShape& shape, const Parameters& parameters, float* 
     for (Index i = 0; i < square.ins; ++i) {
       for (Index tap = 0; tap < shape.taps; ++tap)
         store(packed.at(tap, in + i, out), square(i, tap));
-      packed.add_pair_matrices(in + i, out);
     }
+    packed.transform({in, in + square.ins}, out);
   }
   store(packed.bias + out, parameters.bias ? load(parameters.bias + out, shape.out - out) : Vec{});
 }
@@ -115,7 +156,7 @@ inline void pack_mirrored(const WeightShape& shape, float* weight, float* memory
       for (int o = 0; o < kLanes; ++o)
         if (o < square.outs) store(packed.at(shape.taps - 1 - tap, out + o, in), rows[o]);
     }
-    for (Index o = 0; o < square.outs; ++o) packed.add_pair_matrices(out + o, in);
+    packed.transform({out, out + square.outs}, in);
     if (vector == 0) store(packed.bias + in, Vec{});
   }
 }
@@ -136,16 +177,21 @@ inline void take_grads(const WeightShape& shape, float* sums, Index parts, Index
   fetch_outputs(shape, grads.weight, out);
   for (Index in = 0; in < shape.in; in += kLanes) {
     WeightSquare square(shape, grads.weight, out, in);
-    for (Index i = 0; i < square.ins; ++i) {
+    if (shape.taps < shape.plain_taps) square.read();  // to keep the other taps
+    for (Index i = 0; i < square.ins; ++i)
       for (Index tap = 0; tap < shape.taps; ++tap)
         square(i, tap) = take(packed.at(tap, in + i, out));
-      if (!shape.paired) continue;
-      const Vec sum = 0.5f * take(packed.at(shape.kSum, in + i, out));
-      const Vec alternating = 0.5f * take(packed.at(shape.kAlternating, in + i, out));
-      square(i, 0) += sum + alternating;
-      square(i, 1) += sum - alternating;
-      square(i, 2) += sum + alternating;
-    }
+    packed.for_each_group([&](auto winograd, const WeightShape::Group& group) {
+      using W = decltype(winograd);
+      for (Index i = 0; i < square.ins; ++i) {
+        Vec grads[W::kProducts] = {};
+        DASS_UNROLL
+        for (int p = kFirstPoint; p < W::kProducts; ++p)
+          grads[p] = take(packed.at(group.matrix(p), in + i, out));
+        DASS_UNROLL
+        for (int k = 0; k < W::kTaps; ++k) square(i, group.first_tap + k) += W::tap_grad(k, grads);
+      }
+    });
     square.write();
   }
   store(grads.bias + out, take(packed.bias + out), shape.out - out);

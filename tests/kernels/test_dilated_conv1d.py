@@ -1,9 +1,15 @@
+import functools
+import itertools
+
 import pytest
 import torch
 from hypothesis import strategies as st
 
 import dass_kernels as dk
+from dass_kernels import cpu
 from testing import strategies, tensors
+from testing.compare import assert_all_close, assert_all_equal
+from testing.targets import Target
 
 
 @strategies.given_on_each_target(
@@ -103,3 +109,88 @@ def test_a_projection_of_many_channels_with_nan_in_its_padding(target, frames):
         return dk.projection(padded, weight, bias, dropout=0.5, training=True, lengths=lengths)
 
     target.check(project, parameters, torch.randn(2, 5, frames))
+
+
+# The CPU's bundles of frames, which need 16 channels and 64 frames.
+@pytest.fixture(params=cpu.instruction_sets())
+def on_the_cpu(request):
+    with Target("cpu", request.param).active():
+        yield Target("cpu", request.param)
+
+
+LONG_KERNELS = [(2, True), (4, True), (5, True), (7, True), (5, False), (7, False), (25, False)]
+long_kernels = pytest.mark.parametrize(("taps", "causal"), LONG_KERNELS)
+
+
+@long_kernels
+def test_bundles_at_every_dilation_and_length(on_the_cpu, taps, causal):
+    lengths = torch.tensor([403, 63, 64, 0, 194, 257])
+    x, grad_y = (tensors.nan_padded(torch.randn(6, width, 403), lengths) for width in (17, 19))
+    parameters = tensors.convolution(19, 17, taps)
+    for dilation in (1, 2, 3, 7, 16, 47, 49, 64, 120, 500):
+        convolve = functools.partial(dk.dilated_conv1d, dilation=dilation, causal=causal)
+        padded = functools.partial(convolve, lengths=lengths)
+        torch.set_num_threads(3)
+        together = on_the_cpu.run(padded, [x, *parameters], grad_y)
+        torch.set_num_threads(1)
+        assert_all_close(together, on_the_cpu.reference(padded, [x, *parameters], grad_y))
+        for video in (1, 4):
+            own = (slice(video, video + 1), slice(None), slice(lengths[video]))
+            alone = on_the_cpu.run(convolve, [x[own], *parameters], grad_y[own])
+            assert_all_equal([result[own] for result in together[:2]], alone[:2])
+
+
+@pytest.mark.parametrize(("widths", "taps"), [((300, 270), 3), ((530, 230), 9)])
+def test_wide_weights_are_taken_in_chunks(on_the_cpu, widths, taps):
+    inputs = [torch.randn(1, widths[0], 70), *tensors.convolution(widths[1], widths[0], taps)]
+    on_the_cpu.check(lambda *t: dk.dilated_conv1d(*t, 2), inputs, torch.randn(1, widths[1], 70))
+
+
+@pytest.mark.parametrize(("dilations", "layout"), [((1, 9), "transposed"), ((5, 4), "contiguous")])
+def test_a_wide_dual_layer_is_taken_in_two_sweeps(on_the_cpu, dilations, layout):
+    x, parameters = torch.randn(2, 130, 203), tensors.dual_layer(130)
+    lengths = torch.tensor([203, 30])
+    tensors.steer_dual_clear_of_zero(x, parameters, dilations, lengths)
+    on_the_cpu.check(
+        lambda *inputs: dk.dual_residual(*inputs, dilations, lengths=lengths),
+        [tensors.arranged(tensors.nan_padded(x, lengths), layout), *parameters],
+        torch.randn_like(x),
+    )
+
+
+@long_kernels
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_nan_and_infinity_stay_within_their_taps(on_the_cpu, taps, causal, value):
+    x, grad_y = torch.randn(2, 4, 16, 150)
+    for video in range(4):
+        x[video, 3, 70 + 2 * video] = grad_y[video, 5, 90 + 2 * video] = value
+    convolve = functools.partial(dk.dilated_conv1d, dilation=2, causal=causal)
+    inputs = [x, *tensors.convolution(16, 16, taps)]
+    actual = on_the_cpu.run(convolve, inputs, grad_y)[:2]
+    expected = on_the_cpu.reference(convolve, inputs, grad_y)[:2]
+    assert_all_close(actual, expected)
+    assert_all_equal([u.isnan() for u in actual], [u.isnan() for u in expected])
+
+
+@pytest.mark.parametrize("taps", [2, 3, 4, 5, 7, 25])
+def test_later_frames_do_not_even_round_a_causal_result(on_the_cpu, taps):
+    x, parameters = torch.randn(1, 16, 100), tensors.convolution(16, 16, taps)
+    convolve = functools.partial(dk.dilated_conv1d, dilation=1, causal=True)
+    y = convolve(x, *parameters)
+    for now, value in itertools.product(range(60, 64), (1e3, torch.nan)):
+        changed, grad_y = x.clone(), torch.randn_like(x)
+        changed[..., now:], grad_y[..., now:] = value, 0
+        changed_y, grad_x, *_ = on_the_cpu.run(convolve, [changed, *parameters], grad_y)
+        assert torch.equal(changed_y[..., :now], y[..., :now])
+        assert not grad_x[..., now:].any()
+
+
+@pytest.mark.parametrize("dilation", [1, 2, 8])
+@pytest.mark.parametrize("side", [0, -1])
+def test_a_long_kernels_taps_in_the_padding_get_exactly_no_gradient(on_the_cpu, dilation, side):
+    x, grad_y = torch.randn(1, 16, 224), torch.zeros(1, 16, 224)
+    grad_y[..., side] = torch.randn(16)
+    inputs = [x, *tensors.convolution(16, 16, 9)]
+    grad = on_the_cpu.run(lambda *t: dk.dilated_conv1d(*t, dilation), inputs, grad_y)[2]
+    grad = grad.flip(2) if side else grad
+    assert grad[..., 4:].all() and not grad[..., :4].any()
