@@ -62,7 +62,10 @@ class Layer:
     @property
     def min_frames(self) -> int:
         """On a CPU, with fewer frames, packing or folding the weights costs more than it saves."""
-        return 0 if self.attention else shape(self.x)[1] ** 2 // (128 if self.is_dual else 512)
+        width = shape(self.x)[1]
+        if self.is_dual:
+            return min(width**2 // 128, 2 * width)
+        return 0 if self.attention else min_frames(width)
 
     @property
     def owner(self) -> str:
@@ -109,6 +112,11 @@ class _Branch:
         start = crop_of(self.ahead, self.nodes[-1])
         self.first_tap += start or 0
         return start is not None
+
+
+def min_frames(width: int) -> int:
+    """The fewest frames for which a convolution of this width is worth fusing on a CPU."""
+    return min(width**2 // 512, 128)
 
 
 def find_layers(graph: Graph) -> list[Layer]:

@@ -10,7 +10,7 @@ from dass_kernels.accelerate import graphs
 from dass_kernels.accelerate.absorbing import WholeAttention, whole_attention
 from dass_kernels.accelerate.attention import ATTENTION, Region, fuse_regions
 from dass_kernels.accelerate.blocks import BLOCK, fuse_blocks
-from dass_kernels.accelerate.layers import Layer, find_layers
+from dass_kernels.accelerate.layers import Layer, find_layers, min_frames
 from dass_kernels.accelerate.layouts import choose_layouts
 from dass_kernels.accelerate.parts import Convolution, ungroup
 from dass_kernels.accelerate.recording import Recording
@@ -92,7 +92,7 @@ def rewrite(
             _absorb(program, layer)
     for convolution in blocks.temporal:
         _add(program, convolution.path, BLOCK, [convolution], fused_children)
-        program.min_frames = max(program.min_frames, program.widths[convolution.path] ** 2 // 512)
+        program.min_frames = max(program.min_frames, min_frames(program.widths[convolution.path]))
     if not (program.fused or called & set(fused_children)):
         return program
     if not program.regions and recording.branches_on_length:
