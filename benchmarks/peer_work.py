@@ -67,6 +67,24 @@ def block_attention(form: str, frames: int, block: int, device: torch.device = C
     )
 
 
+def other_attention(form: str, frames: int, name: str, device: torch.device = CPU) -> Work:
+    """DiffAct's "taps" at width 64, or LTContext's "blocks" or "stride" at width 32."""
+    torch.manual_seed(0)
+    *inputs, grad_y = torch.randn(4, 1, 64 if name == "taps" else 32, frames).to(device)
+    cases: dict[str, Any] = {
+        "taps": ({"window": 5, "dilation": 16, "soft": True}, 5, plain.taps_by_slices, (5, 16)),
+        "blocks": ({"window": 64, "overlap": (32, 32)}, 128, plain.overlapping_blocks, (64, form)),
+        "stride": ({"dilation": 64}, frames / 64, plain.strided, (64, form)),
+    }
+    options, keys, theirs, sizes = cases[name]
+
+    def ours(*qkv: Tensor) -> Tensor:
+        return dk.window_attention(*qkv, **options)
+
+    function = ours if form == FUSED else lambda *qkv: theirs(*qkv, *sizes)
+    return _op_work(function, ours, inputs, grad_y, 2 * ATTENTION_PRODUCTS * grad_y.numel() * keys)
+
+
 def gtam(form: str, frames: int, device: torch.device = CPU) -> Work:
     torch.manual_seed(0)
 

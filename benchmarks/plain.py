@@ -105,18 +105,19 @@ class Model(nn.Module):
         return torch.stack(losses).sum()
 
 
+def _windows(u: Tensor, block: int) -> Tensor:
+    after = -u.shape[2] % block + block // 2
+    halves = F.pad(u[0].T, (0, 0, block // 2, after)).unflatten(0, (-1, block))
+    return torch.cat([halves[:-1], halves[1:]], 1)
+
+
 def _block_windows(q: Tensor, k: Tensor, v: Tensor, block: int) -> tuple[Tensor, ...]:
     """ASFormer's released mask for one video, as (blocks, frames, channels), and its bias."""
     spare = -q.shape[2] % block
-
-    def windows(u: Tensor) -> Tensor:
-        halves = F.pad(u[0].T, (0, 0, block // 2, spare + block // 2)).unflatten(0, (-1, block))
-        return torch.cat([halves[:-1], halves[1:]], 1)
-
-    mask = windows(torch.ones_like(q[:, :1]))
+    mask = _windows(torch.ones_like(q[:, :1]), block)
     mask[:, -1] = 0
     queries = F.pad(q[0].T, (0, 0, 0, spare)).unflatten(0, (-1, block))
-    return queries, windows(k), windows(v) * mask, (mask.mT + 1e-6).log()
+    return queries, _windows(k, block), _windows(v, block) * mask, (mask.mT + 1e-6).log()
 
 
 def attention_bmm(q: Tensor, k: Tensor, v: Tensor, block: int) -> Tensor:
@@ -143,3 +144,41 @@ def asrf_class_loss(stages: list[Tensor], labels: Tensor, x: Tensor, weights: Te
         total = total + F.cross_entropy(logits, labels, weights)
         total = total + (similarity * jumps.clamp(0, 16)).mean()
     return total
+
+
+def taps_by_slices(q: Tensor, k: Tensor, v: Tensor, window: int, dilation: int) -> Tensor:
+    """DiffAct's attention, without the copies of k and v that its gathered form makes."""
+    frames, reach = q.shape[2], window // 2 * dilation
+
+    def taps(u: Tensor) -> list[Tensor]:
+        padded = F.pad(u, (reach, reach))
+        return [padded.narrow(2, tap * dilation, frames) for tap in range(window)]
+
+    bias = (torch.cat(taps(torch.ones_like(q[:, :1])), 1) + 1e-6).log()
+    scores = torch.stack([(q * keys).sum(1) for keys in taps(k)], 1) * q.shape[1] ** -0.5
+    terms = [w * u for w, u in zip((scores + bias).softmax(1).split(1, 1), taps(v), strict=True)]
+    return sum(terms[1:], terms[0])
+
+
+def _in_groups(form: str, q: Tensor, k: Tensor, v: Tensor, real: Tensor) -> Tensor:
+    """On (groups, frames, channels). `real` is zero for the keys that are padding."""
+    bias = real.mT.log()
+    if form == "SDPA":
+        heads = [u.contiguous()[:, None] for u in (q, k, v, bias)]
+        return F.scaled_dot_product_attention(*heads)[:, 0]
+    return torch.baddbmm(bias, q, k.mT, alpha=q.shape[2] ** -0.5).softmax(2) @ v
+
+
+def overlapping_blocks(q: Tensor, k: Tensor, v: Tensor, block: int, form: str) -> Tensor:
+    """LTContext's blocks for one video, with half a block of overlap on each side."""
+    queries = F.pad(q[0].T, (0, 0, 0, -q.shape[2] % block)).unflatten(0, (-1, block))
+    others = [_windows(u, block) for u in (k, v, torch.ones_like(q[:, :1]))]
+    return _in_groups(form, queries, *others).flatten(0, 1)[: q.shape[2]].T[None]
+
+
+def strided(q: Tensor, k: Tensor, v: Tensor, stride: int, form: str) -> Tensor:
+    groups = [
+        F.pad(u[0].T, (0, 0, 0, -q.shape[2] % stride)).unflatten(0, (-1, stride)).transpose(0, 1)
+        for u in (q, k, v, torch.ones_like(q[:, :1]))
+    ]
+    return _in_groups(form, *groups).transpose(0, 1).flatten(0, 1)[: q.shape[2]].T[None]

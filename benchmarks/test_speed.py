@@ -99,6 +99,19 @@ def test_ops_block_attention(measure, sized, block):
 
 
 @gpu
+@pytest.mark.parametrize(
+    ("name", "title", "forms"),
+    [
+        ("taps", "DiffAct's attention, 5 taps", ["slices"]),
+        ("blocks", "LTContext's attention, blocks of 64", ["bmm", "SDPA"]),
+        ("stride", "LTContext's attention, every 64th frame", ["bmm", "SDPA"]),
+    ],
+)
+def test_ops_other_attention(measure, sized, name, title, forms):
+    measure(title, peer_work.other_attention, forms, sized(6000), name, backends=[])
+
+
+@gpu
 def test_ops_gtam(measure, sized):
     measure("GTAM", peer_work.gtam, [REFERENCE], sized(6000), memory=True, backends=["triton"])
 

@@ -55,6 +55,9 @@ def model_steps(stored, frames):
     q = x[:, :32].clone().requires_grad_()
     options = {"blocks": "released", "lengths": lengths, "mask": x}
     dk.window_attention(q, q, q, frames // 2 * 2, **options).sum().backward()
+    options = {"lengths": lengths, "mask": x > 0, "dropout": 0.2, "training": True}
+    for window in (5, None):
+        dk.window_attention(q, q, q, window, dilation=8, **options).sum().backward()
     dk.span_max_pool(q[..., :256], lengths=lengths.clamp(max=256)).sum().backward()
 
 

@@ -6,7 +6,8 @@ host's modules with random weights. The work has three steps:
 1. `survey` walks the host, and picks the modules that could get faster.
 2. `probing` records a twin's torch calls as a graph (`recording`), replaces the layers in it with
    fused ops (`rewriting`), and checks the new program against the twin (`confirming`). `layers`,
-   `attention` and `parts` find what to replace, and `steps` has the replacements.
+   `attention` and `parts` find what to replace, and `steps` has the replacements. `idioms` has what
+   only attention code may do, and `window_probes` the further checks that this takes.
 3. `patching` makes the module run that program whenever its `guards` hold, and the host's own code
    otherwise.
 """

@@ -55,6 +55,8 @@ def fuse_regions(
     for node in [node for node in graph.nodes if kind(node) == "softmax"]:
         if node in done:
             continue
+        for source in regions.cone(node, regions.is_boundary)[1]:
+            _part(source)
         inside, frontier = regions.cone(node, regions.is_boundary)
         pair = [source for source in frontier if projection_of(source)]
         try:
@@ -67,6 +69,32 @@ def fuse_regions(
         except Refusal as refusal:
             refusals[node] = at(node, refusal)
     return found, refusals
+
+
+def _part(joint: Node) -> None:
+    """Rewrites one projection that is cut into queries, keys and values as a projection for each."""
+    users, given = graphs.users(joint), projection_of(joint)
+    if given is None or [kind(user) in ("chunk", "split") for user in users] != [True]:
+        return
+    axis, pieces = 1 if kind(joint) == "conv1d" else -1, list(users[0].users)
+    widths = [shape(piece)[axis] for piece in pieces]
+    if (
+        sum(widths) != shape(joint)[axis]
+        or len(pieces) < 2
+        or not graphs.can_merge([joint, *pieces])
+    ):
+        return
+    for index, piece in enumerate(pieces):
+        start, rows = sum(widths[:index]), []
+        with joint.graph.inserting_before(piece):
+            for whole in filter(None, given[1:]):
+                rows.append(
+                    joint.graph.call_function(torch.narrow, (whole, 0, start, widths[index]))
+                )
+                own = value(whole).narrow(0, start, widths[index])
+                rows[-1].meta = whole.meta | {"value": own}
+        piece.target, piece.args = F.conv1d if axis == 1 else F.linear, (given[0], *rows)
+        piece.meta = joint.meta | piece.meta | {"storage": id(piece)}
 
 
 def _multiplies(nodes: list[Node], pair: list[Node]) -> bool:
@@ -112,7 +140,7 @@ def _fuse_attention(region: Attending, form: AttentionForm, sources: list[Source
 
     q, k, v = map(projected, sources)
     rate = parts.rate_of(region.dropout) if region.dropout else 0.0
-    mask = region.mask and value(region.mask)
+    mask = None if region.mask is None else value(region.mask)
     result = attend(value(q), value(k), value(v), mask, 0.0, form)
     y = add(end, attend, q, k, v, region.mask, rate, graphs.Constant(form), result=result)
     for node in region.tail:

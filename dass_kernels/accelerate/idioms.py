@@ -69,7 +69,9 @@ class Attributes:
 def named(reads: Iterable[Reads], operation: str) -> set[str]:
     """The names on which the code does a bytecode operation."""
     functions = {function for each in reads for function in each.functions}
-    return {op.argval for f in functions for op in dis.get_instructions(f) if op.opname == operation}
+    return {
+        op.argval for f in functions for op in dis.get_instructions(f) if op.opname == operation
+    }
 
 
 def _own(holder: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -108,7 +110,7 @@ def largest_number(modules: Iterable[nn.Module], reads: Callable[[nn.Module], Re
         given += [c for function in own.functions for c in function.__code__.co_consts]
         given += [holder[name] for holder, name in own.outside() if isinstance(holder, dict)]
         for item in given if not isinstance(module, nn.Conv1d) else ():
-            fields = vars(item) if hasattr(item, "__dict__") else item
+            fields: Any = vars(item) if hasattr(item, "__dict__") else item
             is_settings = isinstance(fields, dict) and not callable(item)
             numbers += [fields[n] for n in own.names & {*fields}] if is_settings else [item]
     return max(n for n in numbers if type(n) is int and n <= _MAX_NUMBER)
@@ -149,16 +151,3 @@ def rough_ops(graph: Graph) -> set[tuple[str, Any]]:
         for node in regions.reached(graph.nodes, arguments)
         if kind(node) not in regions.SMOOTH | regions.NAN_OPS and regions.is_activation(node)
     }
-
-
-def with_masks(call: calls.Call, videos: int, frames: int) -> Iterator[list[Any]]:
-    """Arguments whose masks are full, padded, sparse and empty."""
-    is_mask = [isinstance(given, calls.Input) and given.is_mask for given in call.values()]
-    positions = torch.arange(frames)
-    patterns = [positions >= 0, positions <= frames // 4, positions % 7 == 1, positions < 0]
-    for pattern in patterns if any(is_mask) else patterns[:1]:
-        values = calls.make(call, videos, frames)
-        for index, given in enumerate(call.values()):
-            if is_mask[index]:
-                values[index].movedim(given.axes.index(calls.FRAMES), -1).copy_(pattern)
-        yield values

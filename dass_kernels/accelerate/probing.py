@@ -14,7 +14,6 @@ from torch.fx import Node
 
 from dass_kernels.accelerate import calls, idioms
 from dass_kernels.accelerate.absorbing import ChildAttention
-from dass_kernels.accelerate.attention import WINDOW_ATTENTION
 from dass_kernels.accelerate.calls import Call, Signature
 from dass_kernels.accelerate.computed import MARK, TwinWalk
 from dass_kernels.accelerate.confirming import HostFails, confirm
@@ -25,6 +24,7 @@ from dass_kernels.accelerate.recording import Recorder, Recording
 from dass_kernels.accelerate.rewriting import Program, rewrite
 from dass_kernels.accelerate.sizes import SizeComparison
 from dass_kernels.accelerate.twin import OnCpu, twin_of
+from dass_kernels.accelerate.window_probes import confirm_windows
 from dass_kernels.guards.checks import first_difference
 from dass_kernels.guards.modules import join
 from dass_kernels.guards.reads import Reads
@@ -32,7 +32,7 @@ from dass_kernels.guards.refusals import Refusal, first_line
 from dass_kernels.guards.state import Checker, State
 
 _MIN_FRAMES, _MAX_FRAMES = 13, 2**15
-_FIRST_GUESSES, _LONG_FRAMES = 8, 2048
+_FIRST_GUESSES = 8
 # A factor on the query and key weights, so that scores differ by more than a soft mask's penalty.
 _SHARPENING = 6
 
@@ -183,8 +183,7 @@ class Prober:
             # If the host filled this table before, a longer video shows that it is only a cache.
             if path.rpartition(".")[2] in idioms.named(self._own_reads, "STORE_ATTR"):
                 longer = max(frames, *operator.attrgetter(path)(self.twin).shape) + 1
-                with suppress(DoesNotRun, NeedsFrames):
-                    self._record(call, self._distinct_length(min(longer, _MAX_FRAMES)))
+                self._record_if_it_runs(call, self._distinct_length(min(longer, _MAX_FRAMES)), None)
         if any(path.rpartition(".")[2] in self._caches for path in program.paths):
             raise Refusal("it keeps state between calls")
         state = self._state(program if program.constants or program.absorbed else None)
@@ -201,13 +200,20 @@ class Prober:
         structure = (type(self.twin), training, *(node.target for node in recording.graph.nodes))
         if program.run is not None and not (only_parts and structure in self.confirmed_structures):
             try:
-                self._confirm_windows(plan, training, recording, rough_ops)
+                self._set_mode(training)
+                record = functools.partial(self._record_if_it_runs, call)
+                confirm_windows(plan, recording, rough_ops, self._check, record)
                 self._confirm(plan, training, recording)
             finally:
                 self._attributes.restore()
             self.confirmed_structures.add(structure)
         self._confirmed[key] = plan
         return plan
+
+    def _record_if_it_runs(self, call: Call, frames: int, values: Any) -> Recording | None:
+        with suppress(DoesNotRun, NeedsFrames):
+            return self._record(call, frames, values)
+        return None
 
     def _record(self, call: Call, frames: int, values: list[Any] | None = None) -> Recording:
         """Records a first call, and leaves the twin's attributes as they were."""
@@ -291,36 +297,6 @@ class Prober:
                     and plan.checker.holds(child)
                 ):
                     node.meta["attention"] = ChildAttention(node, whole, arguments, plan.one_video)
-
-    def _confirm_windows(
-        self, plan: Plan, training: bool, recording: Recording, rough_ops: set[Any]
-    ) -> None:
-        """Tries an inferred window on more lengths and masks, and each branch on both sides."""
-        forms = [r.form for r in plan.program.regions if r.kind == WINDOW_ATTENTION and r.form]
-        if not (forms or recording.branches or self._caches):
-            return
-        frames, size = recording.frames, max(region.size for region in plan.program.regions)
-        # A window that seems unbounded may end at the product of two of the code's numbers.
-        is_unbounded = any(form.window is None for form in forms)
-        long = min(self._largest**2, _LONG_FRAMES) * is_unbounded + 2 * self._largest + 3
-        short, sides = self._distinct_length(min(frames // 2, 3 * size)), set(recording.branches)
-        self._set_mode(training)
-        # The lengths rise and fall, so a table that the host keeps is both rebuilt and reused.
-        for length in (short, max(long, frames + 1), 3 * size + 3 * (size == 1), 6):
-            is_long = length > max(frames, 3 * size)
-            for values in itertools.islice(idioms.with_masks(plan.call, 1, length), 1 if is_long else 4):
-                with suppress(HostFails):
-                    self._check(plan, values)
-                if recording.branches and not is_long and plan.takes(values):
-                    with suppress(DoesNotRun, NeedsFrames):
-                        other = self._record(plan.call, length, values)
-                        sides |= other.branches
-                        if not idioms.rough_ops(other.graph) <= rough_ops:
-                            raise Refusal(idioms.BRANCHES)
-        has_mask = any(isinstance(v, calls.Input) and v.is_mask for v in plan.call.values())
-        for scope, line, outcome in sides if has_mask else ():
-            if (scope, line, not outcome) not in sides:
-                raise at(line, Refusal(f"{idioms.BRANCHES}, and no test input takes its other side"))
 
     def _check(self, plan: Plan, values: list[Any]) -> None:
         program = plan.program

@@ -138,9 +138,8 @@ class Recorder(OnCpu):
             name = func.__self__.__name__  # type: ignore[attr-defined]
         if (answer := self._metadata(name, args, kwargs, run)) is not None:
             return answer
-        if self.may_attend and name in ("tensor", "as_tensor") and hasattr(args[0], "__array__"):
-            if not isinstance(args[0], Tensor):
-                return run()
+        if self.may_attend and name in ("tensor", "as_tensor") and _is_array(args):
+            return run()
         if name in _OPERATORS:
             self._check_slices(args[0], args[1])
             return self._call("call_function", _OPERATORS[name], args, kwargs, run)
@@ -363,6 +362,10 @@ def _foreign(tensor: Tensor) -> str:
         f"it uses {names[0] if names else 'a tensor'}, which comes from a global, a list, a dict, "
         "NumPy or torch.Tensor(); make that a buffer of the module"
     )
+
+
+def _is_array(args: Any) -> bool:
+    return bool(args) and type(args[0]).__module__ == "numpy"
 
 
 def _tensors_in(values: Iterable[Any]) -> list[Tensor]:

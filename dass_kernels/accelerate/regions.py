@@ -212,7 +212,9 @@ class Attending:
 
         def result(node: Node) -> Any:
             if node not in results:
-                is_given = "is_foreign" in node.meta or (node not in inside and "value" in node.meta)
+                is_given = "is_foreign" in node.meta or (
+                    node not in inside and "value" in node.meta
+                )
                 found = value(node).clone() if is_given else _call(node, result)
                 results[node] = changes[node](found) if node in changes else found
             return results[node]

@@ -61,7 +61,9 @@ def at_length(size: Any, recorded: int, frames: int, widths: Collection[int]) ->
     operands = [at_length(each, recorded, frames, widths) for each in size.operands]
     if None in operands or size.function is operator.mod:
         return None
-    return size.function(*operands) if size.function is not operator.floordiv or operands[1] else None
+    return (
+        size.function(*operands) if size.function is not operator.floordiv or operands[1] else None
+    )
 
 
 def _arithmetic(function: Any, reflected: bool) -> Callable[..., Any]:

@@ -84,7 +84,9 @@ def stage(
             if (y := try_stage(x, layers, None, mask, entry=(weight, bias), **ends)) is not None:
                 return y
         # The fused layers are fastest channels last.
-        x = projection(x, weight, bias, dropout=current_rate(rate), training=True, channels_last=True)
+        x = projection(
+            x, weight, bias, dropout=current_rate(rate), training=True, channels_last=True
+        )
     if layers is not None:
         y = try_stage(x, layers, None, mask, classifier=classifier, channels_last=channels_last)
         if y is not None:
@@ -211,7 +213,11 @@ def block(
     form: BlockForm,
     channels_last: bool | None,
 ) -> Tensor:
-    start: dict[str, Any] = {"norm": norm, "activation": form.activation, "dropout": current_rate(rate)}
+    start: dict[str, Any] = {
+        "norm": norm,
+        "activation": form.activation,
+        "dropout": current_rate(rate),
+    }
     start |= {"channel_dropout": form.drops_channels, "training": True}
     videos, channels, frames = x.shape
     if weight is not None:

@@ -77,6 +77,8 @@ class Survey:
         self._opaque: set[nn.Module] = set()
         # Whether a recording traces into children that hold a part of some attention.
         self._opens_attention = True
+        # Such children whose arguments could not be guessed. Guessing again would take long.
+        self._untried: dict[Any, Outcome] = {}
         with probing():
             self._visit(model, [])
 
@@ -93,7 +95,10 @@ class Survey:
         ):
             outcome = Outcome(Role.PART if module.kernel_size[0] > 1 else Role.OTHER)
         elif self._could_gain(module):
-            outcome = self._reuse(module) or self._probe(module, widths)
+            key = self._key(module), *(p.shape for p in module.parameters())
+            outcome = self._reuse(module) or self._untried.get(key) or self._probe(module, widths)
+            if outcome.role == Role.UNTRIED and self._is_attention_part(module):
+                self._untried[key] = outcome
         else:
             outcome = Outcome(Role.OTHER)
         self.outcomes[module] = outcome
@@ -117,7 +122,8 @@ class Survey:
             return "dropout" in own or any(type(child) is nn.Dropout for child in children)
         inner = [*children, *(child for _, child, _ in self._children(module))]
         names = own.union(*(self.reads_of(child).names for child in inner))
-        projects = sum(isinstance(child, nn.Conv1d | nn.Linear) for child in set(inner)) >= 3
+        count = sum(isinstance(child, nn.Conv1d | nn.Linear) for child in set(inner))
+        projects = count >= 3 or (count > 0 and bool(names & {"chunk", "split"}))
         unfolds = bool(names & {"unfold", "as_strided"})
         return "conv1d" in own or ("softmax" in names and (projects or unfolds))
 

@@ -75,10 +75,13 @@ def _find_window(region: Attending, keys: int, largest: int) -> AttentionForm:
 
     def seen_by(frame: int) -> list[int]:
         (grad,) = torch.autograd.grad(y[0, :, frame] @ torch.rand(y.shape[1]), leaf, None, True)
-        return as_video(grad, frames)[0].any(0).nonzero()[:, 0].tolist()  # type: ignore[no-any-return]
+        return as_video(grad, frames)[0].any(0).nonzero()[:, 0].tolist()
 
     def needs_more() -> Exception:
-        if frames > 8 * max(largest, 8) * min(keys, 16) or min(keys, frames) > 8 * _MAX_DENSE_FRAMES:
+        if (
+            frames > 8 * max(largest, 8) * min(keys, 16)
+            or min(keys, frames) > 8 * _MAX_DENSE_FRAMES
+        ):
             return Refusal("its attention has no regular window")
         return NeedsFrames(max(frames * 3 // 2, min(2 * largest, 2**40 * (keys < frames)) + 1))
 
@@ -126,7 +129,9 @@ class _Trials:
         if ((holes < _SOFT_SCORE) & (holes > _HARD_SCORE)).any():
             raise Refusal("its attention's mask is neither hard nor ASFormer's soft one")
         # The scale times a head's width.
-        self.gain = float(scores(ones, torch.ones_like).max() - scores(ones, torch.zeros_like).max())
+        self.gain = float(
+            scores(ones, torch.ones_like).max() - scores(ones, torch.zeros_like).max()
+        )
         if not 0 < self.gain < math.inf:
             raise Refusal("its attention's scores are not products of queries and keys")
         self.shift = math.sqrt(_LOWERING / self.gain)
@@ -196,7 +201,7 @@ def _projected(source: Source, frames: int) -> Tensor:
 def _applied(node: Node, video: Tensor) -> Tensor:
     """A projection or an activation of the region, applied to a whole video."""
     if (given := projection_of(node)) is not None:
-        weight, bias = value(given[1]), given[2] and value(given[2])
+        weight, bias = value(given[1]), None if given[2] is None else value(given[2])
         return F.conv1d(video, weight.reshape(*weight.shape[:2], 1), bias)
     function, args, kwargs = activation_call(node)
     return function(video, *args, **kwargs)  # type: ignore[no-any-return]

@@ -10,7 +10,14 @@ from dass_kernels.gpu.variant import Variant
 from dass_kernels.ops import checks, library
 from dass_kernels.ops.library import draw_seed
 from dass_kernels.reference import window_attention as reference
-from dass_kernels.reference.window_attention import CORRECTED, HARD, RELEASED, SOFT, UNBOUNDED, Window
+from dass_kernels.reference.window_attention import (
+    CORRECTED,
+    HARD,
+    RELEASED,
+    SOFT,
+    UNBOUNDED,
+    Window,
+)
 
 Blocks = Literal["released", "corrected"]
 MAX_WINDOW = 2**20
@@ -92,7 +99,7 @@ def window_attention(
             q,
             widths=[v.shape[1]],
             channels_last=[layout.is_channels_last(v)],
-            whole_video=window is None,
+            whole_video=window is None and dilation == 1 and mask is None and rate == 0,
             few_taps=has_few_taps(reach, max(q.shape[1], v.shape[1])),
             dilation=dilation > 1,
             dropout=rate > 0,
@@ -125,7 +132,9 @@ def _run(
     rate: float,
 ) -> Tensor:
     if backend == "reference":
-        y: Tensor = reference.window_attention(q, k, v, window, scale, lengths, biases, dilation, rate, seed)
+        y: Tensor = reference.window_attention(
+            q, k, v, window, scale, lengths, biases, dilation, rate, seed
+        )
         return layout.arrange_like(y, v)
     # torch.compile refuses one tensor as two arguments of an autograd function.
     options = (tuple(window), scale, dilation, seed, rate)
@@ -241,7 +250,9 @@ class _Attention(torch.autograd.Function):
         seed: Tensor | None,
         rate: float,
     ) -> Any:
-        y, log_sums = _forward(backend, q, k, v, lengths, biases, window, scale, dilation, seed, rate)
+        y, log_sums = _forward(
+            backend, q, k, v, lengths, biases, window, scale, dilation, seed, rate
+        )
         ctx.save_for_backward(q, k, v, y, log_sums, lengths, biases, seed)
         ctx.backend, ctx.options, ctx.rate = backend, (window, scale, dilation), rate
         return y

@@ -95,7 +95,7 @@ def window_attention(
 def _by_class(u: Tensor, dilation: int) -> Tensor:
     """Makes a video of each class of frames that are equal modulo the dilation."""
     padded = F.pad(u, (0, -u.shape[2] % dilation))
-    return padded.unflatten(2, (-1, dilation)).permute(0, 3, 1, 2).flatten(0, 1)
+    return torch.unflatten(padded, 2, (-1, dilation)).permute(0, 3, 1, 2).flatten(0, 1)
 
 
 def _whole_video(

@@ -73,7 +73,7 @@ def pair_factors(
     threshold: tl.tensor,
     keep_scale: tl.tensor,
 ) -> tl.tensor:
-    """The mask's factor for each pair of a frame and a channel, where `t` and `c` have one shape."""
+    """The mask's factor for each pair of a frame and a channel. `t` and `c` have one shape."""
     factors = tl.full(t.shape, 1.0, tl.float32)
     if seed is not None:
         stream, frames = frame_keys(video, t, seed, offset)

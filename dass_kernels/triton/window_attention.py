@@ -161,7 +161,9 @@ def attend(
     for done in range(0, loop_bound(count), STEP):
         j = first + done + tl.arange(0, STEP)
         columns = _frames(j, residue, dilation)
-        scores = _pairs(q, k, video, rows, columns, length, frames, D, LAST, PRECISION) * (scale * LOG2_E)
+        scores = _pairs(q, k, video, rows, columns, length, frames, D, LAST, PRECISION) * (
+            scale * LOG2_E
+        )
         bias = _key_biases(biases, video, columns, length, frames)[None, :]
         scores, allowed = _masked(scores, bias, t[:, None], j[None, :], size, window)
         top = tl.maximum(largest, tl.max(scores, 1))
@@ -233,7 +235,9 @@ def query_grads(
     for done in range(0, loop_bound(count), STEP):
         j = first + done + tl.arange(0, STEP)
         columns = _frames(j, residue, dilation)
-        scores = _pairs(q, k, video, rows, columns, length, frames, D, LAST, PRECISION) * (scale * LOG2_E)
+        scores = _pairs(q, k, video, rows, columns, length, frames, D, LAST, PRECISION) * (
+            scale * LOG2_E
+        )
         bias = _key_biases(biases, video, columns, length, frames)[None, :]
         scores, allowed = _masked(scores, bias, t[:, None], j[None, :], size, window)
         grads = _pairs(grad_y, v, video, rows, columns, length, frames, DV, LAST, PRECISION)
@@ -292,7 +296,9 @@ def key_grads(
         t = first + done + tl.arange(0, QUERIES)
         rows = _frames(t, residue, dilation)
         at = video.to(tl.int64) * frames + rows
-        scores = _pairs(k, q, video, columns, rows, length, frames, D, LAST, PRECISION) * (scale * LOG2_E)
+        scores = _pairs(k, q, video, columns, rows, length, frames, D, LAST, PRECISION) * (
+            scale * LOG2_E
+        )
         bias = _key_biases(biases, video, columns, length, frames)[:, None]
         scores, allowed = _masked(scores, bias, t[None, :], j[:, None], size, window)
         weights = tl.exp2(scores - tl.load(log_sums + at, t < size, other=0.0)[None, :])

@@ -1,4 +1,4 @@
-"""ASFormer's attention as its forks write it, other attention layers, and LTAM by unfolding."""
+"""ASFormer's attention as its forks write it, and LTAM by unfolding."""
 
 import math
 
@@ -68,12 +68,6 @@ class GatheredAttention(BlockAttention):
         return padded[:, :, index].transpose(1, 2).flatten(0, 1)
 
 
-class GeluAttention(BlockAttention):
-    """UVAST's advanced layer."""
-
-    activation = staticmethod(F.gelu)
-
-
 class AttentionLayer(nn.Module):
     def __init__(self, block, width, alpha=1.0, decodes=False, attention=BlockAttention, **options):
         super().__init__()
@@ -119,40 +113,6 @@ class ASFormer(nn.Module):
             outputs.append(out)
             x, memory = F.softmax(out, dim=1) * mask[:, 0:1, :], memory * mask[:, 0:1, :]
         return torch.stack(outputs)
-
-
-class Mixed(nn.Module):
-    """DiffAct: dropout first, then a convolution beside attention over dilated taps."""
-
-    def __init__(self, dilation, width):
-        super().__init__()
-        self.dilation, self.thin = dilation, nn.Dropout()
-        self.wide, self.norm = dilated(width, dilation, 5), nn.InstanceNorm1d(width)
-        self.q, self.k, self.v, self.a, self.b = (nn.Conv1d(width, width, 1) for _ in range(5))
-
-    def taps(self, u):
-        reach = 2 * self.dilation
-        return F.pad(u, (reach, reach)).unfold(2, 2 * reach + 1, 1)[..., :: self.dilation]
-
-    def forward(self, x):
-        u = self.thin(x)
-        weights = (self.q(u)[..., None] * self.taps(self.k(u))).sum(1, keepdim=True).softmax(3)
-        out = self.wide(u) + (weights * self.taps(self.v(u))).sum(3)
-        return x + self.b(F.relu(self.a(self.norm(out))))
-
-
-class Windowed(nn.Module):
-    """LTContext: GELU, and a hard mask of minus infinity."""
-
-    def __init__(self, dilation, width):
-        super().__init__()
-        self.wide = dilated(width, dilation)
-        self.q, self.k, self.v, self.out = (nn.Conv1d(width, width, 1) for _ in range(4))
-
-    def forward(self, x, masks):
-        u = F.gelu(self.wide(x))
-        scores = (self.q(u).mT @ self.k(u)).masked_fill(masks[:, :1] == 0, -torch.inf)
-        return (x + self.out(self.v(u) @ scores.softmax(2).mT)) * masks[:, :1]
 
 
 class UnfoldedLtam(nn.Module):

@@ -85,9 +85,6 @@ ACCEPTED = {
 REFUSED = {
     "SVTAS memory": (lambda: c.MaskedStage(c.Remembering), masked, "state"),
     "MuCon first stage": (lambda: c.DualStage(pools=True), plain, "number of frames"),
-    "UVAST": (lambda: a.ASFormer(attention=a.GeluAttention), masked, "gelu"),
-    "DiffAct": (lambda: c.Stage(a.Mixed, width=24), plain, "local attention"),
-    "LTContext": (lambda: c.MaskedStage(a.Windowed), masked, "not over ASFormer's blocks"),
 }
 
 

@@ -96,6 +96,21 @@ def cached_by_length(self, q, k, v, mask):
     return v @ weights.mT
 
 
+class Joint(nn.Module):
+    """One projection for all three, on (videos, frames, channels)."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(8, 12), nn.Linear(4, 8)
+
+    def forward(self, x, mask):
+        q, k, v = self.qkv(x.mT).chunk(3, -1)
+        k, v = (F.pad(u, (0, 0, 4, 0)).unfold(1, 5, 1) for u in (k, v))
+        real = F.pad(mask[:, 0], (4, 0)).unfold(1, 5, 1)
+        weights = ((q.unsqueeze(2) @ k).squeeze(2) + (real + 1e-6).log()).softmax(-1) * real
+        return self.out((v @ weights.unsqueeze(3)).squeeze(3)).mT
+
+
 def band(t, j):
     return (t - j).abs() <= 2
 
@@ -107,6 +122,7 @@ RELATIVES = {
         dense(lambda t, j: ((t - j) % 4 == 0) & ((t - j).abs() < 50))
     ),
     "blocks of 5": lambda: attention(dense(lambda t, j: t // 5 == j // 5)),
+    "one projection and causal soft taps": Joint,
     "shifted taps": lambda: attention(shifted_taps),
     "a loop over classes": lambda: attention(looped_classes),
     "a mask kept for each length": lambda: attention(cached_by_length),
@@ -118,7 +134,7 @@ def test_a_relative_is_fused(name):
     module = RELATIVES[name]()
     original, report = pair(module)
     assert [layer.kind for layer in report.accelerated.values()] == ["window attention"], report
-    assert not module.cache
+    assert not getattr(module, "cache", None)
     for frames in (7, 60):
         args = video(8, frames, 2), padded(frames, 2).float()
         assert calls(module, *args)["window_attention"] == 1

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.without_gpu
 MAX_SHARED_BYTES = 99 * 1024
 WITHOUT_PRODUCTS = (
     *("_make_taps", "_drop_and_add", "_loss_and_gradient", "_pool_spans", "_unpool_spans"),
-    *("_sum_splits", "add_tiles"),
+    *("_sum_splits", "add_tiles", "attend_taps", "tap_grads"),
 )
 # Plain matrix-product loops, which are right with Hopper's wgmma when they have 4 warps.
 MAY_USE_WGMMA = ("_convolve", "_weight_grads")
@@ -70,7 +70,7 @@ def test_triton_kernels_fit(cards, precision):
     kernels = compiled(cards, precision)
     assert_tile_rule(kernels)
     # Strict float32 has no kernels for narrow layers.
-    assert len({kernel["kernel"] for kernel in kernels}) == (21 if precision == "float32" else 23)
+    assert len({kernel["kernel"] for kernel in kernels}) == (23 if precision == "float32" else 25)
     for kernel in kernels:
         assert kernel["spilled"] == 0 and kernel["shared"] <= MAX_SHARED_BYTES, kernel
         assert not kernel["atomics"], kernel

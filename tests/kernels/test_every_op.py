@@ -92,7 +92,9 @@ def test_the_output_keeps_the_layout(target, op, layout):
 
 
 # Attention's NaN spreads over a tile, and its own tests bound that.
-exact_about_nan = pytest.mark.parametrize("op", OPS[:-1], ids=str)
+exact_about_nan = pytest.mark.parametrize(
+    "op", [op for op in OPS if "attention" not in op.name], ids=str
+)
 
 
 @exact_about_nan

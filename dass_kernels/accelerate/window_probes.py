@@ -1,0 +1,75 @@
+"""Further probes for attention whose window was inferred, or whose code has `idioms`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from dass_kernels.accelerate import calls, idioms
+from dass_kernels.accelerate.attention import WINDOW_ATTENTION
+from dass_kernels.accelerate.confirming import HostFails
+from dass_kernels.accelerate.errors import at
+from dass_kernels.accelerate.plans import Plan
+from dass_kernels.accelerate.recording import Recording
+from dass_kernels.guards.refusals import Refusal
+
+_LONG_FRAMES, _FEW_FRAMES = 2048, 6
+
+
+def confirm_windows(
+    plan: Plan,
+    recording: Recording,
+    rough_ops: set[Any],
+    check: Callable[[Plan, list[Any]], None],
+    record: Callable[[int, list[Any]], Recording | None],
+) -> None:
+    """Tries more lengths and masks, and each branch on both sides.
+
+    `check` compares the plan with the host. `rough_ops` are those of the unchanged recording.
+    """
+    regions = [region for region in plan.program.regions if region.form]
+    is_inferred = any(region.kind == WINDOW_ATTENTION for region in regions)
+    if not (is_inferred or recording.branches or recording.keeps_state):
+        return
+    frames, largest = recording.frames, recording.largest_number
+    # A window that seems unbounded may end at the product of two of the code's numbers.
+    is_unbounded = any(region.form and region.form.window is None for region in regions)
+    long = max(min(largest**2, _LONG_FRAMES) * is_unbounded + 2 * largest + 3, frames + 1)
+    whole = max(region.size for region in regions) * 3
+    sides, has_mask = set(recording.branches), any(map(_is_mask, plan.call.values()))
+    # The lengths rise and fall, so a table that the host keeps is both rebuilt and reused.
+    for length in (
+        max(min(frames // 2, whole), _FEW_FRAMES) | 1,
+        long,
+        max(whole, 12),
+        _FEW_FRAMES,
+    ):
+        for values in _with_masks(plan.call, length, has_mask and length != long):
+            with suppress(HostFails):
+                check(plan, values)
+            wanted = recording.branches and length != long and plan.takes(values)
+            if wanted and (other := record(length, values)):
+                sides |= other.branches
+                if not idioms.rough_ops(other.graph) <= rough_ops:
+                    raise Refusal(idioms.BRANCHES)
+    # Without a mask, only the length can decide a branch.
+    for scope, line, outcome in sides if has_mask else ():
+        if (scope, line, not outcome) not in sides:
+            raise at(line, Refusal(f"{idioms.BRANCHES}, and no test input takes its other side"))
+
+
+def _is_mask(given: Any) -> bool:
+    return isinstance(given, calls.Input) and given.is_mask
+
+
+def _with_masks(call: calls.Call, frames: int, varies: bool) -> Iterator[list[Any]]:
+    """Arguments whose masks are full and, with `varies`, also padded, sparse and empty."""
+    positions = torch.arange(frames)
+    patterns = [positions >= 0, positions <= frames // 4, positions % 7 == 1, positions < 0]
+    for pattern in patterns if varies else patterns[:1]:
+        values = calls.make(call, 1, frames)
+        for value, given in zip(values, call.values(), strict=True):
+            if _is_mask(given):
+                value.movedim(given.axes.index(calls.FRAMES), -1).copy_(pattern)
+        yield values
