@@ -72,13 +72,13 @@ def _dropout_add(rate):
     return Op("dropout_add", call, lambda width: [], rate=rate)
 
 
-def _attention(name, window, rate=0.0, **options):
+def _attention(window, rate=0.0, **options):
     def call(x, lengths=None):
         return dk.window_attention(
             x, x, x, window, scale=0.02, dropout=rate, training=True, lengths=lengths, **options
         )
 
-    return Op(name, call, lambda width: [], rate=rate)
+    return Op("window_attention", call, lambda width: [], rate=rate)
 
 
 OPS = [
@@ -87,14 +87,14 @@ OPS = [
     _projection(0.0),
     Op("dilated_residual", _residual, lambda width: tensors.layers(1, width), (2,)),
     _stack(0.0),
-    _attention("attention_taps", 5, dilation=3, soft=True),
+    _attention(5, dilation=3, soft=True),
     Op("dual_residual", _dual, tensors.dual_layer, (16, 2)),
     _dropout_add(0.0),
-    _attention("window_attention", 8, blocks="released"),
+    _attention(8, blocks="released"),
 ]
 DROPOUT_OPS = [
     _projection(0.5),
     _stack(0.5),
     _dropout_add(0.5),
-    _attention("attention_classes", None, 0.5, dilation=3),
+    _attention(None, 0.5, dilation=3),
 ]

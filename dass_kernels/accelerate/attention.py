@@ -72,7 +72,7 @@ def fuse_regions(
 
 
 def _part(joint: Node) -> None:
-    """Rewrites one projection that is cut into queries, keys and values as a projection for each."""
+    """Rewrites one projection that is cut into queries, keys and values as one for each."""
     users, given = graphs.users(joint), projection_of(joint)
     if given is None or [kind(user) in ("chunk", "split") for user in users] != [True]:
         return
@@ -145,7 +145,14 @@ def _fuse_attention(region: Attending, form: AttentionForm, sources: list[Source
     y = add(end, attend, q, k, v, region.mask, rate, graphs.Constant(form), result=result)
     for node in region.tail:
         y = apply(node, y)
-    end.replace_all_uses_with(y if shape(end)[2] == frames else add(end, torch.transpose, y, 1, 2))
+    if kind(y) != "conv1d" and _may_change(end):
+        # Backward needs the result of attention or of an activation as it is.
+        y = add(end, torch.clone, y)
+    y.meta["storage"] = end.meta["storage"]
+    if shape(end)[2] != frames:
+        y = add(end, torch.transpose, y, 1, 2)
+        y.meta["storage"] = end.meta["storage"]
+    end.replace_all_uses_with(y)
     return Region(
         BLOCK_ATTENTION if form.blocks else WINDOW_ATTENTION,
         region.softmax,
@@ -155,6 +162,18 @@ def _fuse_attention(region: Attending, form: AttentionForm, sources: list[Source
         [region.mask.meta["argument"]] if region.mask else [],
         [str(source.weight.target) for source in sources[:2] if source.weight.op == "get_attr"],
         bool(region.dropout) or any(kind(node) == "dropout" for node in region.tail),
+    )
+
+
+def _may_change(end: Node) -> bool:
+    """Whether later code changes the result in place, or code that was not recorded gets it."""
+    storage = end.meta["storage"]
+    return any(
+        node.meta.get("in_place")
+        or storage in node.meta.get("changes", ())
+        or kind(node) in ("output", "module")
+        for node in end.graph.nodes
+        if node > end and any(each.meta.get("storage") == storage for each in node.all_input_nodes)
     )
 
 

@@ -217,6 +217,7 @@ class Prober:
 
     def _record(self, call: Call, frames: int, values: list[Any] | None = None) -> Recording:
         """Records a first call, and leaves the twin's attributes as they were."""
+        self._attributes.restore()
         try:
             recording = self._record_once(call, frames, values)
             if recording.foreign:

@@ -24,7 +24,7 @@ def padded(frames, videos=1):
     ("make", "masks", "count"),
     [
         (lambda: h.DiffAct(depths=(2, 1), tapped=(0, 1)), lambda *_: [], 3),
-        (lambda: h.LTContext(depth=1), lambda *sizes: [padded(*sizes)], 4),
+        (lambda: h.LTContext(stages=1, depth=2), lambda *sizes: [padded(*sizes)], 4),
         (lambda: h.UVAST(depth=2, rate=0), lambda *sizes: [holes(*sizes)], 2),
     ],
 )
@@ -167,6 +167,16 @@ def test_a_table_that_the_host_keeps_does_not_stop_the_fused_form(has_run):
         layer(video(8, 30))
     assert calls(layer, video(8, 50))["window_attention"] == 1
     assert_same_now(layer, original, 30 * video(8, 50))
+
+
+def test_the_caller_may_change_the_result_in_place():
+    module, x = attention(dense(band)), video(8).requires_grad_()
+    original, _ = pair(module)
+    grads = [
+        torch.autograd.grad(m(x, holes() >= 0).mul_(2).sum(), x)[0] for m in (module, original)
+    ]
+    assert calls(module, x, holes())["window_attention"] == 1
+    assert torch.allclose(*grads, atol=1e-5)
 
 
 def guarded(condition, change):

@@ -190,15 +190,15 @@ class Clamped(a.GatheredAttention):
 
 class OtherWindow(a.BlockAttention):
     def make_window(self, corrected):
-        return torch.ones_like(super().make_window(corrected))
+        return super().make_window(corrected).index_fill(2, torch.tensor(9), 0)
 
 
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: HardPadding(16, 8, False), "another result"),
+        (lambda: HardPadding(16, 8, False), "neither hard nor"),
         (lambda: Clamped(16, 8, False), "its attention has clamp"),
-        (lambda: OtherWindow(16, 64, False), "neither of ASFormer's"),
+        (lambda: OtherWindow(16, 64, False), "its attention"),
         (lambda: a.EinsumLtam(9, mode="reflect"), "not LTAM"),
         (lambda: c.Plain(2, 2), "would get slower"),
     ],
@@ -332,7 +332,7 @@ def test_a_stage_with_other_attention_keeps_it_and_stacks_its_layers():
     stage = Global(c.Plain)
     stage.keys = nn.Conv1d(5, 16, 1)
     original, report = pair(stage)
-    assert "not over ASFormer's blocks" in report.refused[""]
+    assert "its attention has" in report.refused[""]
     assert calls(stage, video())["dilated_stack"] == 1
     assert_same(stage, original, video())
 

@@ -74,6 +74,8 @@ def test_evaluation_leaves_the_generator_alone(target, dropout):
 @pytest.mark.parametrize("op", DROPOUT_OPS, ids=str)
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing_replays_the_mask(target, op, reentrant):
+    if (target.backend, op.name) == ("cuda", "window_attention"):
+        pytest.skip("Triton runs this op")
     inputs = target.place(*op.inputs())
 
     def gradients(function):

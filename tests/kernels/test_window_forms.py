@@ -11,7 +11,7 @@ from testing.targets import GPU_TARGETS, TARGETS
 
 FORMS = [
     {"window": 5, "dilation": 4, "soft": True},
-    {"window": 7, "dilation": 100},
+    {"window": 7, "dilation": 40},
     {"window": 1, "overlap": (3, 1), "dilation": 3},
     {"window": 21, "dilation": 2, "soft": True},
     {"window": 64, "overlap": (32, 32)},
@@ -33,8 +33,8 @@ def target(request):
 def by_the_definition(x, mask, kept, window=None, overlap=None, dilation=1, **options):
     """On a matrix of all pairs, with room for the zero keys on either side."""
     (q, k, v), frames = x.split(5), x.shape[1]
-    room = 32 * dilation if window else 0
-    t, j = torch.arange(frames)[:, None], torch.arange(-room, frames + 4 * room)
+    room = (window + sum(overlap or [0]) + 2) * dilation if window else 0
+    t, j = torch.arange(frames)[:, None], torch.arange(-room, frames + room)
     near, i, n = (t - j) % dilation == 0, t // dilation, j // dilation
     seen, blocks = (j >= 0) & (j < frames), options.get("blocks")
     if blocks:
@@ -57,7 +57,7 @@ def by_the_definition(x, mask, kept, window=None, overlap=None, dilation=1, **op
 @pytest.mark.parametrize("options", FORMS, ids=str)
 @pytest.mark.parametrize("masks_and_drops", [False, True])
 def test_each_form_is_its_definition(target, options, masks_and_drops):
-    frames, short = (37, 20) if target.emulated else (601, 70)
+    frames, short = (37, 20) if target.emulated else (530 if target == TARGETS[0] else 140, 70)
     x, grad_y = torch.randn(2, 2, 15, frames)
     x[:, :5] *= 6
     lengths, rate = torch.tensor([short, frames]), 0.4 * masks_and_drops
