@@ -24,6 +24,8 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 import dass_kernels as dk
 from dass.models import asformer, build
+from dass_kernels.ops.frame_smoothing import frame_smoothing
+from dass_kernels.reference.attention_residual import convolution_shapes
 from dass_kernels.triton.repeated import Repeated
 from testing import emulation, tensors
 from testing.targets import tf32
@@ -65,6 +67,18 @@ def wide_layers(stored):
     )
     options = {"dropout": 0.5, "training": True, "lengths": torch.tensor([100]), "mask": x.detach()}
     dk.dilated_stack(x, tensors.in_fours(parameters), [1, 2], **options).backward(x.detach())
+
+
+def other_forms(stored):
+    """The layers with their longest activation, and ASRF's smoothing."""
+    x, lengths = torch.zeros(1, 100, 64, dtype=stored, requires_grad=True).mT, torch.tensor([100])
+    options = {"dropout": 0.5, "training": True, "lengths": lengths, "mask": x.detach()}
+    layers = tensors.in_fours([tensor.to(stored) for tensor in tensors.layers(2, 64)])
+    y = dk.dilated_stack(x, layers, [1, 2], activation="gelu", **options)
+    shapes = convolution_shapes(64, 32, 32)
+    layer = [[tensor.to(stored) for tensor in tensors.convolution(*shape)] for shape in shapes]
+    y = asformer.attention_layers(y, [layer] * 4, [1, 2, 4, 8], activation="gelu", **options)
+    frame_smoothing([y], torch.zeros(1, 2048, 100), lengths, 1.0, 16.0, 1.0).backward()
 
 
 def describe_code(kernel, card):
@@ -154,6 +168,9 @@ def main(capabilities, *precisions):
             stored, dtype, allowed = PRECISIONS[name]
             torch.backends.cuda.matmul.allow_tf32 = allowed
             with tf32(allowed), torch.autocast("cpu", dtype, enabled=dtype != stored):
+                if os.environ.get("DASS_TEST_OTHER_FORMS"):
+                    other_forms(stored)
+                    continue
                 # A channels-first 1×1 has two kernels, which the first-use check compiles together.
                 model_steps(stored, 100)
                 model_steps(stored, 101)

@@ -21,8 +21,9 @@ from dass_kernels.torch_internals import (
     storage_id,
 )
 
-# A layer's (rate, causal, kernel size, activation), its dilation, and its four parameters.
-_Layer = tuple[tuple[float, bool, int, Activation], int, Any]
+# A layer's (rate, causal, kernel size, activation, slope), its dilation, and its four parameters.
+# torch.compile cannot group by a key that holds an `Activation`.
+_Layer = tuple[tuple[float, bool, int, str, float], int, Any]
 _KINDS = (DilatedConv1d, Projection, nn.Dropout)
 
 
@@ -108,8 +109,8 @@ class DilatedStack(nn.ModuleList):
         """The layers as `try_stage` takes them, or None if one op would behave differently."""
         if not is_plain(self, DilatedStack) or (layers := self._as_one()) is None:
             return None
-        rate, causal, kernel_size, activation = layers[0][0]
-        if activation.name != "relu":
+        rate, causal, kernel_size, activation, _ = layers[0][0]
+        if activation != "relu":
             return None
         parameters = [self.flat_parameters]
         if self.flat_parameters is None:
@@ -133,7 +134,8 @@ class DilatedStack(nn.ModuleList):
         self, flat: Tensor, x: Tensor, mask: Tensor | None, lengths: Tensor | None
     ) -> Tensor:
         if (layers := self._as_one()) is not None:
-            rate, causal, kernel_size, activation = layers[0][0]
+            rate, causal, kernel_size, name, slope = layers[0][0]
+            activation = Activation(name, slope)
             dilations = [layer[1] for layer in layers]
             return flat_stack(
                 x, flat, kernel_size, dilations, rate, causal, lengths, mask, activation
@@ -175,16 +177,14 @@ def _read(layer: Any) -> _Layer | None:
     if weights is None or pointwise.dropout:
         return None
     rate = dropout.p if dropout.training else 0.0
-    settings = rate, dilated.causal, dilated.kernel_size[0], checked_activation(layer.activation)
+    settings = rate, dilated.causal, dilated.kernel_size[0], *checked_activation(layer.activation)
     return settings, dilated.dilation[0], weights
 
 
 def _run(layers: list[_Layer], x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> Tensor:
     """Runs consecutive layers with equal settings as one op. Normally that is all of them."""
-    for (rate, causal, _, activation), members in itertools.groupby(
-        layers, key=lambda layer: layer[0]
-    ):
-        group = list(members)
+    for settings, members in itertools.groupby(layers, key=lambda layer: layer[0]):
+        (rate, causal, _, name, slope), group = settings, list(members)
         x = dilated_stack(
             x,
             [weights for _, _, weights in group],
@@ -192,7 +192,7 @@ def _run(layers: list[_Layer], x: Tensor, mask: Tensor | None, lengths: Tensor |
             dropout=rate,
             training=True,
             causal=causal,
-            activation=activation,
+            activation=Activation(name, slope),
             lengths=lengths,
             mask=mask,
         )

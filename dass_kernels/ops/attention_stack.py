@@ -91,6 +91,8 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
             bias = 4 * bias.clamp(max=0) + 2
         else:
             weight, bias = weight / (4 if part == 5 else 1.5), bias / 4 * (part != 2)
+        if part in (1, 2) and activation.name != "relu":
+            weight /= 2  # No channel is closed, so the scores would be larger.
         parameters += [sample.parameter(weight), sample.parameter(bias)]
     windows, seeds = [checked_window(n, False, "released") for n in sizes], sample.seeds(len(sizes))
     if (mask := sample.mask()) is not None:

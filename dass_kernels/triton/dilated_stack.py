@@ -148,7 +148,8 @@ def _layer_backward(
     video, t, length = locate(lengths, frames)
     c = tl.arange(0, BLOCK_N)
     sums = load_tile(upstream, video, t, c, length, frames, C, True).to(tl.float32)
-    output = load_tile(hidden, video, t, c, length, frames, C, True).to(tl.float32)
+    if ACTIVATION == 0:
+        output = load_tile(hidden, video, t, c, length, frames, C, True).to(tl.float32)
     if hidden_grad_above is not None:
         sums = _add_taps(
             sums, hidden_grad_above, weights_above, video, t, length, frames, first, step, C, TAPS
@@ -162,10 +163,12 @@ def _layer_backward(
     store_tile(branch_grad, sums, video, t, c, frames, C, True)
     right = load_weights(pointwise, 0, c, c, C, C)
     sums = dot(sums.to(right.dtype), right, tl.zeros(sums.shape, tl.float32), "tf32")
+    if ACTIVATION != 0:
+        # Loaded this late, because the longer code would otherwise spill registers.
+        output = load_tile(hidden, video, t, c, length, frames, C, True).to(tl.float32)
+        store_tile(activated, activate(output, slope, ACTIVATION), video, t, c, frames, C, True)
     sums = activation_grad(output, sums, slope, ACTIVATION)
     store_tile(hidden_grad, sums, video, t, c, frames, C, True)
-    if ACTIVATION != 0:
-        store_tile(activated, activate(output, slope, ACTIVATION), video, t, c, frames, C, True)
 
 
 @triton.jit(do_not_specialize=RUN_TIME)

@@ -80,6 +80,15 @@ def test_triton_kernels_fit(cards, precision):
         assert kernel["tensor_cores"] == (multiplies and not strict), kernel
 
 
+def test_the_kernels_of_other_activations_and_of_asrfs_loss_fit():
+    kernels = compiled("90", "tf32", DASS_TEST_OTHER_FORMS="1")
+    assert_tile_rule(kernels)
+    assert {"_layer_backward", "gate", "_smooth_rows"} <= {kernel["kernel"] for kernel in kernels}
+    for kernel in kernels:
+        assert kernel["spilled"] == 0 and kernel["shared"] <= MAX_SHARED_BYTES, kernel
+        assert not kernel["atomics"], kernel
+
+
 @pytest.fixture(scope="module")
 def cuobjdump():
     """Reads the module that is shipped, with the tool in Triton's wheel."""
