@@ -1,7 +1,7 @@
 """The elementwise activations that the layers take."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,7 +28,7 @@ class Activation(NamedTuple):
         return NAMES.index(self.name)
 
     @property
-    def flags(self) -> dict[str, bool]:
+    def flags(self) -> dict[str, Any]:
         """For `Variant.of`. ReLU is the plain form, and is not listed."""
         return {self.name: self.name != "relu"}
 
