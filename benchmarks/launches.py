@@ -109,10 +109,10 @@ def _stubbed(step: Callable[[], Any]) -> Iterator[Counter[str]]:
 
 
 class Counts:
-    """Of one step. Each of torch's ops counts as one launch."""
+    """Of one step of a named model, or of a function. Each of torch's ops counts as one launch."""
 
-    def __init__(self, name: str, dtype: torch.dtype = torch.float32) -> None:
-        step = _step(name, 64, dtype)
+    def __init__(self, work: str | Callable[[], Any], dtype: torch.dtype = torch.float32) -> None:
+        step = _step(work, 64, dtype) if isinstance(work, str) else work
         with _stubbed(step) as triton_launches:
             state, native = emulation.cuda_state(), mock.Mock(wraps=cuda.native())
             native.MAX_SLOTS, before = cuda.native().MAX_SLOTS, state.launches

@@ -72,6 +72,11 @@ def _dropout_add(rate):
     return Op("dropout_add", call, lambda width: [], rate=rate)
 
 
+def _block(x, weight, bias, lengths=None):
+    options = {"activation": "gated_tanh", "residual": x, "post": "silu", "lengths": lengths}
+    return dk.conv_block(x, weight, bias, dilation=3, padding=(2, 1), **options)
+
+
 def _attention(x, lengths=None):
     return dk.window_attention(x, x, x, 8, blocks="released", scale=0.02, lengths=lengths)
 
@@ -82,6 +87,7 @@ OPS = [
     _projection(0.0),
     Op("dilated_residual", _residual, lambda width: tensors.layers(1, width), (2,)),
     _stack(0.0),
+    Op("conv_block", _block, lambda width: tensors.convolution(2 * width, width, 2)),
     Op("dual_residual", _dual, tensors.dual_layer, (16, 2)),
     _dropout_add(0.0),
     Op("window_attention", _attention, lambda width: []),

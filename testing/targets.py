@@ -91,8 +91,15 @@ class Target:
         def dropout(x, rate):
             return self.dropout(rate)(x, next(offsets)) if rate else x
 
+        def channel_dropout(x, rate):
+            return x * dropout(x.new_ones(*x.shape[:2], 1), rate)
+
         doubles = [None if tensor is None else tensor.cpu().double() for tensor in inputs]
-        with dk.backend("reference"), mock.patch("torch.nn.functional.dropout", dropout):
+        with (
+            dk.backend("reference"),
+            mock.patch("torch.nn.functional.dropout", dropout),
+            mock.patch("torch.nn.functional.dropout1d", channel_dropout),
+        ):
             return outputs_and_gradients(function, doubles, grad_y)
 
     def check(self, function, inputs, grad_y, tolerance=None):

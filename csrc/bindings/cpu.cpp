@@ -214,12 +214,53 @@ void bind_dilated_stack(py::module_& module) {
   });
 }
 
+using TailArg = std::tuple<int, bool, float, int, float, bool, double, bool, int, float>;
+// The norm's weight and bias, its moments, and the mask.
+using TailAddresses = std::tuple<Address, Address, Address, Address>;
+
+Tail tail(const BatchArg& videos, Index channels, const TailArg& options, std::uint64_t seed,
+          const TailAddresses& addresses, const ViewArg& x, const ViewArg& residual) {
+  const auto [norm, measures, epsilon, code, slope, gated, rate, channel_dropout, post,
+              post_slope] = options;
+  const auto [weight, bias, moments, mask] = addresses;
+  const auto optional = [](int kind, float own_slope) -> std::optional<Activation> {
+    if (kind < 0) return std::nullopt;
+    return Activation{Activation::Kind(kind), own_slope};
+  };
+  return {batch(videos),
+          channels,
+          Tail::Norm(norm),
+          measures,
+          epsilon,
+          optional(code, slope),
+          optional(post, post_slope),
+          gated,
+          channel_dropout,
+          {rate, seed},
+          {pointer(weight), pointer(bias)},
+          pointer(moments),
+          pointer(mask),
+          view(x),
+          view(residual)};
+}
+
 void bind_dropout_add(py::module_& module) {
-  module.def("dropout_add", [](BatchArg videos, Index channels, bool channels_last, DropoutArg drop,
-                               ViewArg x, ViewArg gate, ViewArg residual, ViewArg y) {
-    launch(DropoutAdd{batch(videos), channels, channels_last, dropout(drop), view(x), view(gate),
-                      view(residual), view(y)});
-  });
+  module.def("tail_forward",
+             [](BatchArg videos, Index channels, TailArg options, std::uint64_t seed,
+                TailAddresses addresses, ViewArg x, ViewArg residual, bool has_moments, ViewArg y) {
+               launch(TailForward{tail(videos, channels, options, seed, addresses, x, residual),
+                                  has_moments, view(y)});
+             });
+  module.def("tail_backward",
+             [](BatchArg videos, Index channels, TailArg options, std::uint64_t seed,
+                TailAddresses addresses, ViewArg x, ViewArg residual, ViewArg grad_y,
+                ViewArg grad_x, ViewArg grad_residual, Address grads) {
+               launch(TailBackward{tail(videos, channels, options, seed, addresses, x, residual),
+                                   view(grad_y),
+                                   view(grad_x),
+                                   view(grad_residual),
+                                   {pointer(grads), grads ? pointer(grads) + channels : nullptr}});
+             });
 }
 
 template <class Call>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace dass {
 
@@ -117,12 +118,28 @@ struct CausalStream {
   Index position, frames;  // how many came before, and how many now
 };
 
-struct DropoutAdd {
+// dass_kernels/arguments.py describes the options, as `TailPass`.
+struct Tail {
   Batch batch;
-  Index channels;
-  bool channels_last;  // or else frames are contiguous, in every view
+  Index channels;  // of x
+  enum Norm { none = -1, batch_norm, instance, layer, max_norm } norm;
+  bool measures;
+  float epsilon;
+  std::optional<Activation> activation, post;
+  bool gated, channel_dropout;
   Dropout dropout;
-  View x, gate, residual, y;  // gate.data and residual.data may be null
+  Parameters affine;  // the norm's; both may be null
+  float* moments;     // (3, groups, channels), for batch and instance norm
+  const float* mask;  // (videos, frames); may be null
+  View x, residual;   // the data of residual may be null, and in backward that of x
+};
+struct TailForward : Tail {
+  bool has_moments;  // or else it writes them
+  View y;
+};
+struct TailBackward : Tail {
+  View grad_y, grad_x, grad_residual;  // grad_residual.data is null when it is not wanted
+  Parameters grads;                    // likewise grads.weight
 };
 
 // dass_kernels/reference/window_attention.py defines these two.

@@ -1,4 +1,4 @@
-// Instance norm, per channel over each video's own frames:
+// Instance norm, per channel over each video's own frames, or pooled over the batch as batch norm:
 //
 //   n = (x − mean) · factor        factor = 1/√(variance + ε)
 //
@@ -6,6 +6,7 @@
 // batch or the threads.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -53,44 +54,72 @@ inline DASS_INLINE void for_each_vector(Index rows, Index columns, Visit visit) 
 
 class InstanceNorm {
  public:
-  // `statistics` is (videos, 2, channels): the means and the factors.
-  InstanceNorm(const Batch& batch, const FixedTiles& tiles, Index channels, float* statistics)
-      : batch_(batch),
-        tiles_(tiles),
+  // `statistics` is (groups, 2, channels): the means and the factors. A group is a video, or the
+  // whole batch if `pooled`.
+  InstanceNorm(const Batch& batch, const FixedTiles& tiles, Index channels, float* statistics,
+               bool pooled = false)
+      : tiles_(tiles),
         channels_(channels),
+        groups_(pooled ? 1 : batch.videos),
         statistics_(statistics),
+        counts_(groups_),
         partials_(2 * tiles.count(), channels),
-        grad_means_(2 * batch.videos, channels) {}
+        grad_means_(2 * groups_, channels) {
+    for (Index video = 0; video < batch.videos; ++video)
+      counts_[group(video)] += batch.length(video);
+  }
 
   void measure(const View& x, float epsilon) const {
-    tiles_.for_each([&](Index, Index index) {
-      const Tile tile = tiles_[index];
-      const Matrix rows = frames_of(x, tile);
-      for (Index column = 0; column < channels_; column += kLanes) {
-        const Index lanes = channels_ - column;
-        Vec mean{}, squares{};
-        for (Index row = 0; row < tile.count; ++row) mean += load(rows[row] + column, lanes);
-        mean /= float(tile.count);
-        for (Index row = 0; row < tile.count; ++row) {
-          const Vec gap = load(rows[row] + column, lanes) - mean;
-          squares += gap * gap;
-        }
-        store(partials_[2 * index] + column, mean);
-        store(partials_[2 * index + 1] + column, squares);
+    tiles_.for_each([&](Index, Index index) { add_moments(index, frames_of(x, tiles_[index])); });
+    finish_moments(epsilon, nullptr);
+  }
+
+  void add_moments(Index index, const Matrix rows) const {
+    const Index count = tiles_[index].count;
+    for (Index column = 0; column < channels_; column += kLanes) {
+      const Index lanes = channels_ - column;
+      Vec mean{}, squares{};
+      for (Index row = 0; row < count; ++row) mean += load(rows[row] + column, lanes);
+      mean /= float(count);
+      for (Index row = 0; row < count; ++row) {
+        const Vec gap = load(rows[row] + column, lanes) - mean;
+        squares += gap * gap;
       }
-    });
+      store(partials_[2 * index] + column, mean);
+      store(partials_[2 * index + 1] + column, squares);
+    }
+  }
+
+  // `moments` may be null. It is (3, groups, channels): means, variances and unbiased variances.
+  void finish_moments(float epsilon, float* moments) const {
     average(
         [&](Index i, Index channel) { return double(partials_[2 * i][channel]) * tiles_[i].count; },
-        [&](Index video, Index channel, double mean) { means(video)[channel] = mean; });
+        [&](Index group, Index channel, double mean) { means(group)[channel] = mean; });
     average(
         [&](Index i, Index channel) {
           const double gap = double(partials_[2 * i][channel]) - means(tiles_[i].video)[channel];
           return partials_[2 * i + 1][channel] + gap * gap * tiles_[i].count;
         },
-        [&](Index video, Index channel, double variance) {
-          factors(video)[channel] = 1 / std::sqrt(variance + epsilon);
+        [&](Index group, Index channel, double variance) {
+          factors(group)[channel] = 1 / std::sqrt(variance + epsilon);
+          if (!moments) return;
+          const Index at = group * channels_ + channel, plane = groups_ * channels_;
+          moments[at] = means(group)[channel], moments[plane + at] = variance;
+          moments[2 * plane + at] = variance * counts_[group] / max(1, counts_[group] - 1);
         });
   }
+
+  // Takes the means and variances from `moments`, in place of measuring.
+  void adopt(const float* moments, float epsilon) const {
+    for (Index group = 0; group < groups_; ++group)
+      for (Index channel = 0; channel < channels_; ++channel) {
+        const double variance = moments[(groups_ + group) * channels_ + channel];
+        means(group)[channel] = moments[group * channels_ + channel];
+        factors(group)[channel] = 1 / std::sqrt(variance + epsilon);
+      }
+  }
+
+  float* factors(Index video) const { return means(video) + channels_; }
 
   // The rows of `n` hold whole vectors.
   void apply(const Tile& tile, const Matrix x, const Matrix n) const {
@@ -106,7 +135,7 @@ class InstanceNorm {
     for (Index column = 0, rows = tiles_[index].count; column < channels_; column += kLanes) {
       Vec sum{}, products{};
       for (Index row = 0; row < rows; ++row) {
-        const Vec grad = load(grad_n[row] + column);
+        const Vec grad = load(grad_n[row] + column, channels_ - column);
         sum += grad, products += grad * load(n[row] + column);
       }
       store(partials_[2 * index] + column, sum);
@@ -116,15 +145,26 @@ class InstanceNorm {
   void finish_grad_sums() const {
     for (Index which = 0; which < 2; ++which)
       average([&](Index i, Index channel) { return partials_[2 * i + which][channel]; },
-              [&](Index video, Index channel, double mean) {
-                grad_means_[2 * video + which][channel] = mean;
+              [&](Index group, Index channel, double mean) {
+                grad_means_[2 * group + which][channel] = mean;
               });
+  }
+  // After `add_grad_sums` with the gradient of n · weight + bias.
+  void affine_grads(const Parameters& grads) const {
+    for (Index which = 0; which < 2; ++which) {
+      std::vector<double> sums(channels_);
+      for (Index i = 0; i < tiles_.count(); ++i)
+        for (Index channel = 0; channel < channels_; ++channel)
+          sums[channel] += partials_[2 * i + which][channel];
+      std::copy(sums.begin(), sums.end(), which == 0 ? grads.bias : grads.weight);
+    }
   }
   // A function of (x, grad_n, column, lanes).
   auto input_grad(Index video) const {
-    return [mean = means(video), factors = factors(video), grad_mean = grad_means_[2 * video],
-            product_mean = grad_means_[2 * video + 1]](Vec x, Vec grad_n, Index column,
-                                                       Index lanes) DASS_INLINE {
+    return [mean = means(video), factors = factors(video),
+            grad_mean = grad_means_[2 * group(video)],
+            product_mean = grad_means_[2 * group(video) + 1]](Vec x, Vec grad_n, Index column,
+                                                              Index lanes) DASS_INLINE {
       const Vec factor = load(factors + column, lanes);
       const Vec n = (x - load(mean + column, lanes)) * factor;
       return factor *
@@ -133,25 +173,26 @@ class InstanceNorm {
   }
 
  private:
-  float* means(Index video) const { return statistics_ + 2 * video * channels_; }
-  float* factors(Index video) const { return means(video) + channels_; }
+  Index group(Index video) const { return groups_ == 1 ? 0 : video; }
+  float* means(Index video) const { return statistics_ + 2 * group(video) * channels_; }
 
-  // Calls finish(video, channel, Σ term(tile, channel) / frames).
+  // Calls finish(group, channel, Σ term(tile, channel) / frames).
   template <class Term, class Finish>
   void average(Term term, Finish finish) const {
-    std::vector<double> sums(batch_.videos * channels_);
-    for (Index i = 0; i < tiles_.count(); ++i)
+    std::vector<double> sums(groups_ * channels_);
+    for (Index i = 0; i < tiles_.count(); ++i) {
+      double* own = sums.data() + group(tiles_[i].video) * channels_;
+      for (Index channel = 0; channel < channels_; ++channel) own[channel] += term(i, channel);
+    }
+    for (Index group = 0; group < groups_; ++group)
       for (Index channel = 0; channel < channels_; ++channel)
-        sums[tiles_[i].video * channels_ + channel] += term(i, channel);
-    for (Index video = 0; video < batch_.videos; ++video)
-      for (Index channel = 0; channel < channels_; ++channel)
-        finish(video, channel, sums[video * channels_ + channel] / max(1, batch_.length(video)));
+        finish(group, channel, sums[group * channels_ + channel] / max(1, counts_[group]));
   }
 
-  const Batch& batch_;
   const FixedTiles& tiles_;
-  const Index channels_;
+  const Index channels_, groups_;
   float* statistics_;
+  std::vector<Index> counts_;  // of each group's frames
   const Buffers partials_, grad_means_;
 };
 

@@ -9,6 +9,7 @@ from dass_kernels import extension
 
 OPS = frozenset(
     {
+        "conv_block",
         "dilated_conv1d",
         "dilated_stack",
         "dropout_add",

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dass_kernels import layout
 from dass_kernels.ops import checks, dilated_conv1d, dropout_add, library
+from dass_kernels.ops.tail_passes import Tail
 from dass_kernels.reference import conv_block as reference
 from dass_kernels.reference.activation import Activation, checked_activation
 from dass_kernels.reference.conv_block import GATES, NORMS, Norm
@@ -93,7 +94,7 @@ def conv_block(
         post = _checked_norm("post", post, x, channels, training)
     if norm is not None:
         norm = _checked_norm("norm", norm, x, x.shape[1], training)
-    tail = dropout_add.Tail(norm, activation, rate, bool(channel_dropout), post)
+    tail = Tail(norm, activation, rate, bool(channel_dropout) and rate > 0, post)
     return dropout_add.run_tail(x, tail, residual, lengths, mask, last)
 
 
@@ -189,11 +190,11 @@ def _checked_norm(name: str, given: AnyNorm, x: Tensor, channels: int, training:
             f"Expected more than 1 {what} when training, got input size "
             f"{(x.shape[0], channels, x.shape[2])}"
         )
-    if isinstance(given, nn.BatchNorm1d) and given.training and norm.running_mean is not None:
-        if (count := given.num_batches_tracked) is not None:
-            count.add_(1)
-            if given.momentum is None:
-                norm = Norm(*norm[:5], 1 / float(count), *norm[6:])
+    counts = isinstance(given, nn.BatchNorm1d) and given.training and given.track_running_stats
+    if counts and (count := given.num_batches_tracked) is not None:
+        count.add_(1)
+        if given.momentum is None:
+            norm = Norm(*norm[:5], 1 / float(count), *norm[6:])
     return norm
 
 

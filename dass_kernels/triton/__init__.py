@@ -13,6 +13,7 @@ from dass_kernels.gpu.variant import Variant
 OPS = frozenset(
     {
         "attention_stack",
+        "conv_block",
         "dilated_conv1d",
         "dilated_stack",
         "dropout_add",

@@ -20,12 +20,12 @@ def op(request):
 
 
 def pytest_collection_modifyitems(items):
-    """Attention is the one op that the cuda backend does not have."""
+    """The cuda backend has neither attention nor a block's tail."""
 
     def exists(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         backend = getattr(given.get("target"), "backend", None)
-        return (str(given.get("op")), backend) != ("window_attention", "cuda")
+        return backend != "cuda" or str(given.get("op")) not in ("window_attention", "conv_block")
 
     items[:] = filter(exists, items)
 

@@ -41,7 +41,7 @@ def test_registration_passes_opcheck(op, layout):
             [tensors.arranged(x, layout), *parameters],
             x,
         )
-    assert len(recorded.calls) == (4 if op.name == "dual_residual" else 2)
+    assert len(recorded.calls) == (4 if op.name in ("dual_residual", "conv_block") else 2)
     for func, args in recorded.calls:
         torch.library.opcheck(
             func, torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, args)
