@@ -81,6 +81,13 @@ def test_ops_layer(measure, place, sized, channels):
     measure(title, work.layer, forms, sized(6000), sized(channels, 128), memory=channels == 64)
 
 
+@gpu
+@pytest.mark.parametrize("norm", [None, "batch"])
+def test_ops_conv_block(measure, sized, norm):
+    title = "Block with batch norm" if norm else "Block with dropout and a sum"
+    measure(title, work.block, ["eager"], sized(6000), norm, backends=[])
+
+
 @gpu_only
 def test_ops_ltam_batches(measure, sized):
     measure("LTAM, batch 32", work.ltam, ["FFT"], sized(6000, 200), sized(32, 2))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dass_kernels as dk
@@ -104,6 +105,36 @@ def layer(
 
     flops = 3 * 2 * 4 * channels * x.numel()
     return Work(lambda: torch.autograd.grad(call(x), leaves, grad_y), check, flops)
+
+
+def block(form: str, frames: int, norm: str | None, device: torch.device = CPU) -> Work:
+    """64 channels and five taps: gelu(batch_norm(conv)), or else gelu(x + dropout(gelu(conv)))."""
+    torch.manual_seed(0)
+    x, grad_y = torch.randn(2, 1, 64, frames).to(device)
+    # Batch norm would cancel a bias.
+    leaves = [u.to(device).requires_grad_() for u in (x, tensors.convolution(64, 64, 5)[0])]
+
+    def fused(x: Tensor, weight: Tensor, rate: float = 0.0) -> Tensor:
+        more: dict[str, Any] = {"dropout": rate, "residual": x, "post": "gelu"}
+        more = {"norm": dk.Norm("batch")} if norm else more
+        return dk.conv_block(x, weight, dilation=4, activation="gelu", training=True, **more)
+
+    def eager(x: Tensor, weight: Tensor, rate: float = 0.0) -> Tensor:
+        z = F.conv1d(x, weight, padding=8, dilation=4)
+        if norm:
+            return F.gelu(F.batch_norm(z, None, None, training=True))
+        return F.gelu(x + F.dropout(F.gelu(z), rate))
+
+    function = fused if form == FUSED else eager
+
+    def check() -> None:
+        actual = outputs_and_gradients(function, leaves, grad_y)
+        assert_all_close(actual, exactly(eager, leaves, grad_y), convolution_tolerance(x))
+
+    flops = 3 * 2 * 5 * 64 * x.numel()
+    return Work(
+        lambda: torch.autograd.grad(function(x, leaves[1], 0.2), leaves, grad_y), check, flops
+    )
 
 
 # The options that make `mstcn` a DASS of the standard size, with MS-TCN's recipe and no priors.

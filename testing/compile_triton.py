@@ -67,6 +67,15 @@ def wide_layers(stored):
     dk.dilated_stack(x, tensors.in_fours(parameters), [1, 2], **options).backward(x.detach())
 
 
+def blocks(stored):
+    """The tails that hold the most in registers, with each kind of norm."""
+    x, residual = (torch.zeros(1, 100, n, dtype=stored).mT.requires_grad_() for n in (256, 128))
+    options = {"activation": "glu", "dropout": 0.5, "training": True, "residual": residual}
+    for norm in (torch.nn.BatchNorm1d(256), torch.nn.LayerNorm(256)):
+        y = dk.conv_block(x, norm=norm, post="gelu", lengths=torch.tensor([100]), **options)
+        y.backward(y.detach())
+
+
 def describe_code(kernel, card):
     return {
         "kernel": kernel.name,
@@ -162,6 +171,9 @@ def main(capabilities, *precisions):
                     model_steps(stored, frames)
                 assert len(kernels) == count, "a video's length caused a compilation"
                 wide_layers(stored)
+                # A tail has no products, so it compiles alike in every precision.
+                if stored != torch.float32:
+                    blocks(stored)
 
 
 if __name__ == "__main__":

@@ -69,11 +69,10 @@ def conv_block(
     if padding_mode not in ("zeros", "replicate"):
         raise ValueError(f'padding_mode must be "zeros" or "replicate", not {padding_mode!r}')
     last = layout.is_channels_last(x) if channels_last is None else channels_last
-    has_tail = rate > 0 or any(u is not None for u in (norm, activation, residual, post, mask))
+    has_tail = rate > 0 or not (norm is activation is residual is post is mask is None)
     if weight is not None:
         # The convolution is fastest channels last, and the tail can turn its result on the way.
-        inner = last or (has_tail and dilated_conv1d.inner_layout(x) is not None)
-        replicate = padding_mode == "replicate"
+        inner, replicate = last or has_tail, padding_mode == "replicate"
         x, lengths = _convolve(x, weight, bias, dilation, padding, replicate, lengths, inner)
         if not has_tail:
             return layout.arrange(x, last)

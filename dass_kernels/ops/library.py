@@ -44,8 +44,8 @@ def register(op: str, direction: str, schema: str, fake: Callable[..., Any]) -> 
     overload: Callable[..., Any] = getattr(torch.ops.dass_kernels, name).default
 
     def call(backend: str, x: Tensor, *args: Any) -> Any:
-        # Eager GPU calls skip torch's dispatcher, which takes as long as five kernel launches.
-        is_direct = backend != "cpu" and not _is_traced(x)
+        # Eager calls skip torch's dispatcher, which takes as long as five kernel launches.
+        is_direct = not _is_traced(x)
         try:
             return run(backend, x, *args) if is_direct else overload(backend, x, *args)
         except RuntimeError as error:

@@ -96,13 +96,20 @@ class _Pass(NamedTuple):
     def update(self, moments: Tensor, lengths: Tensor | None) -> None:
         if self.mean is None or self.variance is None:
             return
-        for running, values in ((self.mean, moments[0]), (self.variance, moments[2])):
-            if lengths is None and len(values) == 1:
-                running.lerp_(values[0].to(running.dtype), self.momentum)
-            else:
-                counted = values.new_ones(len(values)) if lengths is None else lengths > 0
-                counted = counted.any(0, keepdim=True) if len(values) == 1 else counted
-                reference.update(running, values, counted[:, None], self.momentum)
+        groups = moments.shape[1]
+        if (
+            lengths is None
+            and groups == 1
+            and self.mean.dtype == self.variance.dtype == moments.dtype
+        ):
+            mean, _, variance = moments.view(3, -1).unbind()
+            self.mean.lerp_(mean, self.momentum)
+            self.variance.lerp_(variance, self.momentum)
+            return
+        counted = moments.new_ones(groups) if lengths is None else lengths > 0
+        counted = counted.any(0, keepdim=True) if groups == 1 else counted
+        reference.update(self.mean, moments[0], counted[:, None], self.momentum)
+        reference.update(self.variance, moments[2], counted[:, None], self.momentum)
 
 
 def _code_of(part: Norm | Activation | None) -> tuple[int, float]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dass_kernels import layout
 from dass_kernels.arguments import TailPass
-from dass_kernels.gpu.arguments import Dropout
+from dass_kernels.gpu.arguments import TILE, Dropout
 from dass_kernels.reference.activation import NAMES
 from dass_kernels.reference.conv_block import NORMS
 from dass_kernels.triton import norms
@@ -166,7 +166,8 @@ def _programs(
     like: Tensor, channels: int, tail: TailPass
 ) -> tuple[tuple[int, int], dict[str, Any]]:
     """The grid, and the options that all launches share."""
-    columns = block(channels)
+    # A norm or a gate holds more tiles at once, and wider ones would spill registers.
+    columns = block(channels, TILE >> (tail.gated + (tail.norm >= 0)))
     whole_frames = tail.norm >= 0 and not tail.has_moments
     span = ceil_div(channels, columns) * columns if whole_frames else columns
     pooled = not (tail.measures and NORMS[tail.norm] == "instance")

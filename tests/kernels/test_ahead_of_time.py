@@ -18,9 +18,10 @@ pytestmark = pytest.mark.without_gpu
 
 # The least that any card gives a block.
 MAX_SHARED_BYTES = 99 * 1024
+NORM_KERNELS = {"_tile_moments", "_add_tiles", "norm_grad"}
 WITHOUT_PRODUCTS = (
-    *("_make_taps", "_drop_and_add", "_loss_and_gradient", "_pool_spans", "_unpool_spans"),
-    *("_sum_splits", "add_tiles"),
+    *("_make_taps", "_tail", "_loss_and_gradient", "_pool_spans", "_unpool_spans"),
+    *("_sum_splits", "add_tiles", *NORM_KERNELS),
 )
 # Plain matrix-product loops, which are right with Hopper's wgmma when they have 4 warps.
 MAY_USE_WGMMA = ("_convolve", "_weight_grads")
@@ -70,7 +71,9 @@ def test_triton_kernels_fit(cards, precision):
     kernels = compiled(cards, precision)
     assert_tile_rule(kernels)
     # Strict float32 has no kernels for narrow layers.
-    assert len({kernel["kernel"] for kernel in kernels}) == (21 if precision == "float32" else 23)
+    names = {kernel["kernel"] for kernel in kernels}
+    assert (names >= NORM_KERNELS) == (precision == "float16")
+    assert len(names - NORM_KERNELS) == (21 if precision == "float32" else 23)
     for kernel in kernels:
         assert kernel["spilled"] == 0 and kernel["shared"] <= MAX_SHARED_BYTES, kernel
         assert not kernel["atomics"], kernel
