@@ -60,6 +60,14 @@ def is_batched(value: object) -> bool:
     )
 
 
+def any_is_lazy(values: tuple[object, ...]) -> bool:
+    """Whether some tensor's memory does not hold its values, until torch's dispatcher fills it."""
+    for value in values:  # noqa: SIM110 (a generator would take twice as long)
+        if type(value) is Tensor and (value.is_neg() or value._is_zerotensor()):
+            return True
+    return False
+
+
 def has_global_hooks() -> bool:
     """Whether a hook is registered for all modules."""
     return (

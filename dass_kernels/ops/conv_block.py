@@ -69,7 +69,7 @@ def conv_block(
     if padding_mode not in ("zeros", "replicate"):
         raise ValueError(f'padding_mode must be "zeros" or "replicate", not {padding_mode!r}')
     last = layout.is_channels_last(x) if channels_last is None else channels_last
-    has_tail = rate > 0 or not (norm is activation is residual is post is mask is None)
+    has_tail = rate > 0 or any(u is not None for u in (activation, norm, residual, post, mask))
     if weight is not None:
         # The convolution is fastest channels last, and the tail can turn its result on the way.
         inner, replicate = last or has_tail, padding_mode == "replicate"
@@ -189,8 +189,9 @@ def _checked_norm(name: str, given: AnyNorm, x: Tensor, channels: int, training:
             f"Expected more than 1 {what} when training, got input size "
             f"{(x.shape[0], channels, x.shape[2])}"
         )
-    counts = isinstance(given, nn.BatchNorm1d) and given.training and given.track_running_stats
-    if counts and (count := given.num_batches_tracked) is not None:
+    if not (isinstance(given, nn.BatchNorm1d) and given.training and given.track_running_stats):
+        return norm
+    if (count := given.num_batches_tracked) is not None:
         count.add_(1)
         if given.momentum is None:
             norm = Norm(*norm[:5], 1 / float(count), *norm[6:])

@@ -169,6 +169,7 @@ def _trial(backend: str, sample: first_use.Sample) -> Tensor:
     width = channels // 2 if activation is not None and activation.name in GATES else channels
     # No mean equals one of two values, so rounding cannot flip the sign of a ReLU's input.
     values = 1.5 * sample.integers(sample.videos, channels, sample.frames).abs() - 0.625
+    values[:, -1] = 0.25 - values[:, 0]  # so that each frame has both
     x, residual = sample.input(values=values), None
     if sample.has("residual"):
         values = 0.71875 * sample.integers(sample.videos, width, sample.frames)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dass_kernels import flat_parameters
 from dass_kernels.gpu.arguments import MAX_FRAMES, on_device_of
-from dass_kernels.torch_internals import count_dispatch_modes, is_batched
+from dass_kernels.torch_internals import any_is_lazy, count_dispatch_modes, is_batched
 
 _LIBRARY = torch.library.Library("dass_kernels", "DEF")
 
@@ -45,7 +45,7 @@ def register(op: str, direction: str, schema: str, fake: Callable[..., Any]) -> 
 
     def call(backend: str, x: Tensor, *args: Any) -> Any:
         # Eager calls skip torch's dispatcher, which takes as long as five kernel launches.
-        is_direct = not _is_traced(x)
+        is_direct = not (_is_traced(x) or any_is_lazy((x, *args)))
         try:
             return run(backend, x, *args) if is_direct else overload(backend, x, *args)
         except RuntimeError as error:

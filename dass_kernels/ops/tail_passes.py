@@ -182,9 +182,8 @@ class _Tail(torch.autograd.Function):
             y, post_moments = run(
                 passes[1], s, (None, *affine[2:]), mask, None, dtype, channels_last
             )
-        if not first.options.reads_input:
-            kept = (None, None, s)
-        else:
+        kept: tuple[Tensor | None, ...] = (None, None, s)
+        if first.options.reads_input:
             kept = (x, residual if first.options.post >= 0 or s is not None else None, None)
         ctx.save_for_backward(*kept, moments, post_moments, lengths, mask, seed, *affine)
         return y

@@ -160,4 +160,4 @@ def tail(
         y = normalise(zero_padding(y, lengths), post, lengths)
     else:
         y = activate_or_gate(y, post)
-    return zero_padding(y if mask is None else y * mask, lengths)
+    return zero_padding(y if mask is None else y * zero_padding(mask, lengths), lengths)

@@ -58,7 +58,8 @@ def _store_grad(
     FIXED: tl.constexpr,
 ) -> None:
     """`tiles` is (v's gradient, n, its factors). With `FIXED` moments, this stores x's gradient."""
-    (video, t, length, frames), (grad, n, factor) = place, tiles
+    video, t, length, frames = place
+    grad, n, factor = tiles
     real = inside(t, c, length, C)
     if tile_sums is not None:
         grad = tl.where(real, grad, 0.0)

@@ -85,6 +85,7 @@ def test_a_tail_matches_the_reference(target, index):
     padded = [index % 2 == 0] if target.emulated else [False, True]
     for has_padding, turn in itertools.product(padded, range(1 if target.emulated else 6)):
         lengths, mask = LENGTHS if has_padding else None, torch.rand(3, 1, 70) * 2
+        mask = tensors.nan_padded(mask, lengths)
         options = {"lengths": lengths, "channels_last": (index + turn) % 4 < 2}
         call, inputs, grad_y = tail_of(
             TAILS[index], mask=mask if turn % 3 == index % 2 else None, **options
