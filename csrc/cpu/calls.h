@@ -95,6 +95,7 @@ struct Stack {
   Index channels, depth;
   const Layer* layers;  // (depth)
   const Taps* taps;     // (depth)
+  Activation activation;
   Dropout dropout;
   const float* mask;  // (videos, frames); may be null
   float* saved;       // (depth, 2, videos, frames, channels); null when no backward follows
@@ -170,6 +171,7 @@ struct AttentionResidual {
   Taps taps;
   Window window;
   float scale, alpha, epsilon;
+  Activation activation;
   Dropout dropout;
   float* saved;
   View x, memory;                        // memory.data may be null
@@ -194,6 +196,16 @@ struct Loss {
   const float* entropy_weights;
   const float* jump_weights;  // (videos)
   float *losses, *grad;       // `losses` is (stages, videos, frames)
+};
+
+// All but the features are contiguous.
+struct FrameSmoothing {
+  Batch batch;
+  Index stages, classes, channels;
+  float smoothing, cap, sigma;
+  View features;         // data may be null; either the channels or the frames are contiguous
+  const float* logits;   // (stages, videos, classes, frames), and so is `grad`
+  float *losses, *grad;  // `losses` is (stages, videos, classes)
 };
 
 // All are contiguous rows of channels. The batch's frames are the clips.

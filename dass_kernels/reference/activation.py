@@ -27,11 +27,18 @@ class Activation(NamedTuple):
         """The number by which the kernels know the activation."""
         return NAMES.index(self.name)
 
+    @property
+    def flags(self) -> dict[str, bool]:
+        """For `Variant.of`. ReLU is the plain form, and is not listed."""
+        return {self.name: self.name != "relu"}
+
 
 RELU = Activation("relu")
 
 
 def checked_activation(activation: str | Activation) -> Activation:
+    if activation == RELU and isinstance(activation, Activation):
+        return activation  # Modules ask once per layer and call.
     if isinstance(activation, str):
         activation = Activation(activation, _DEFAULT_SLOPES.get(activation, 0.0))
     elif not isinstance(activation, Activation):
