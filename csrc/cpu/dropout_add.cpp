@@ -21,16 +21,15 @@ namespace {
 
 constexpr Index kRowFrames = 1024;
 
-// Calls visit(value, grad) with an activation's two functions. The commonest get their own loops.
+// Calls visit(value, grad) with an activation's two functions, or with those of the identity.
 template <class Visit>
-void with_activation(const std::optional<Activation>& given, Visit visit) {
+void with_functions(const std::optional<Activation>& given, Visit visit) {
   if (!given)
     return visit([](Vec x) DASS_INLINE { return x; }, [](Vec, Vec g) DASS_INLINE { return g; });
-  if (given->kind == Activation::relu)
-    return visit([](Vec x) DASS_INLINE { return relu(x); },
-                 [](Vec x, Vec g) DASS_INLINE { return relu_grad(x, g); });
-  visit([own = *given](Vec x) DASS_INLINE { return activate(own, x).value; },
-        [own = *given](Vec x, Vec g) DASS_INLINE { return activation_grad(own, x, g); });
+  with_activation(*given, [&](auto own) {
+    visit([own](Vec x) DASS_INLINE { return activate(own, x).value; },
+          [own](Vec x, Vec g) DASS_INLINE { return activation_grad(own, x, g); });
+  });
 }
 
 // What all tiles of a call share.
@@ -97,7 +96,7 @@ class Steps {
     const Matrix v = normalise(read_x()), s = room_for(y, Plan::kY);
     add_branch(v, s);
     if (call_.post || call_.mask)
-      with_activation(call_.post, [&](auto value, auto) {
+      with_functions(call_.post, [&](auto value, auto) {
         each_masked(s, [=](Index row, Index column, Index lanes, float mask)
                            DASS_INLINE { return value(load(s[row] + column, lanes)) * mask; });
       });
@@ -202,7 +201,7 @@ class Steps {
   void add_branch(const Matrix v, const Matrix s) const {
     const Matrix residual = read(call_.residual, plan_.width, Plan::kResidual);
     const Index gates = call_.gated ? plan_.width : 0;
-    with_activation(call_.activation, [&](auto value, auto) {
+    with_functions(call_.activation, [&](auto value, auto) {
       each_dropped([=](Index row, Index at, Index lanes, auto drop) DASS_INLINE {
         Vec branch = value(load(v[row] + at, lanes));
         if (gates) branch = branch * sigmoid(load(v[row] + gates + at, lanes)).value;
@@ -227,7 +226,7 @@ class Steps {
     const Matrix s = call_.post ? slot(Plan::kY) : grad_y;
     const Matrix grad_s = room_for(call.grad_residual, Plan::kGradS);
     if (call_.post) add_branch(v, s);
-    with_activation(call_.post, [&](auto, auto grad) {
+    with_functions(call_.post, [&](auto, auto grad) {
       each_masked(grad_s, [=](Index row, Index at, Index lanes, float mask) DASS_INLINE {
         return grad(load(s[row] + at, lanes), load(grad_y[row] + at, lanes) * mask);
       });
@@ -240,7 +239,7 @@ class Steps {
     // Without an activation x is not saved, and the values of v do not matter.
     const Matrix v = given.data ? given : grad_s;
     const Index gates = call_.gated ? plan_.width : 0;
-    with_activation(call_.activation, [&](auto value, auto grad) {
+    with_functions(call_.activation, [&](auto value, auto grad) {
       each_dropped([=](Index row, Index at, Index lanes, auto drop) DASS_INLINE {
         const Vec own = load(v[row] + at, lanes);
         Vec incoming = drop(load(grad_s[row] + at, lanes));
