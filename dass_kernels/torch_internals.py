@@ -62,7 +62,7 @@ def is_batched(value: object) -> bool:
 
 def any_is_lazy(values: tuple[object, ...]) -> bool:
     """Whether some tensor's memory does not hold its values, until torch's dispatcher fills it."""
-    for value in values:  # noqa: SIM110 (a generator would take twice as long)
+    for value in values:
         if type(value) is Tensor and (value.is_neg() or value._is_zerotensor()):
             return True
     return False
