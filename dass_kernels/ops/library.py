@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from dass_kernels import flat_parameters
 from dass_kernels.gpu.arguments import MAX_FRAMES, on_device_of
@@ -46,6 +47,8 @@ def register(op: str, direction: str, schema: str, fake: Callable[..., Any]) -> 
     def call(backend: str, x: Tensor, *args: Any) -> Any:
         # Eager calls skip torch's dispatcher, which takes as long as five kernel launches.
         is_direct = not (_is_traced(x) or any_is_lazy((x, *args)))
+        # On the CPU that costs little enough to let a `TorchFunctionMode` see the op.
+        is_direct = is_direct and not (backend == "cpu" and has_torch_function((x,)))
         try:
             return run(backend, x, *args) if is_direct else overload(backend, x, *args)
         except RuntimeError as error:
