@@ -108,8 +108,8 @@ def measure(form: Form, frames: int) -> tuple[float, float, float]:
     arguments = (x, x.new_ones(1, 1, frames)) if form.takes_mask else (x,)
     inputs = arguments, torch.randint(CLASSES, (1, frames))
     with FlopCounterMode(display=False) as counter:
-        expected = _observe(models[0], *inputs)
-    check_step(_observe(models[1], *inputs), expected, x)
+        _loss(models[0].eval(), *inputs).backward()
+    check_step(_observe(models[1], *inputs), _observe(models[0], *inputs), x)
 
     optimizers = [torch.optim.Adam(model.parameters(), 1e-4, fused=True) for model in models]
     times: list[list[float]] = [[], []]

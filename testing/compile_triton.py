@@ -81,6 +81,15 @@ def other_forms(stored):
     frame_smoothing([y], torch.zeros(1, 2048, 100), lengths, 1.0, 16.0, 1.0).backward()
 
 
+def blocks(stored):
+    """The tails that hold the most in registers, with each kind of norm."""
+    x, residual = (torch.zeros(1, 100, n, dtype=stored).mT.requires_grad_() for n in (256, 128))
+    options = {"activation": "glu", "dropout": 0.5, "training": True, "residual": residual}
+    for norm in (torch.nn.BatchNorm1d(256), torch.nn.LayerNorm(256)):
+        y = dk.conv_block(x, norm=norm, post="gelu", lengths=torch.tensor([100]), **options)
+        y.backward(y.detach())
+
+
 def describe_code(kernel, card):
     return {
         "kernel": kernel.name,
@@ -179,6 +188,9 @@ def main(capabilities, *precisions):
                     model_steps(stored, frames)
                 assert len(kernels) == count, "a video's length caused a compilation"
                 wide_layers(stored)
+                # A tail has no products, so it compiles alike in every precision.
+                if stored != torch.float32:
+                    blocks(stored)
 
 
 if __name__ == "__main__":
