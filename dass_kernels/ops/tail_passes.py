@@ -103,8 +103,8 @@ class _Pass(NamedTuple):
             and self.mean.dtype == self.variance.dtype == moments.dtype
         ):
             mean, _, variance = moments.view(3, -1).unbind()
-            self.mean.lerp_(mean, self.momentum)
-            self.variance.lerp_(variance, self.momentum)
+            reference.unversioned(self.mean).lerp_(mean, self.momentum)
+            reference.unversioned(self.variance).lerp_(variance, self.momentum)
             return
         counted = moments.new_ones(groups) if lengths is None else lengths > 0
         counted = counted.any(0, keepdim=True) if groups == 1 else counted

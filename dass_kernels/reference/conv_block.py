@@ -117,10 +117,15 @@ def normalise(x: Tensor, norm: Norm, lengths: Tensor | None) -> Tensor:
     return (y if bias is None else y + bias[:, None]).to(x.dtype)
 
 
+def unversioned(running: Tensor) -> Tensor:
+    """torch's norms save their statistics for backward, so an update must not count as a change."""
+    return running if torch.compiler.is_compiling() else running.data
+
+
 def update(running: Tensor, values: Tensor, counted: Tensor, momentum: float) -> None:
     """Moves a running statistic towards the mean of the rows of `values` that are `counted`."""
     gaps = (values.detach() - running) * counted
-    running.add_(gaps.sum(0) / counted.sum().clamp(min=1), alpha=momentum)
+    unversioned(running).add_(gaps.sum(0) / counted.sum().clamp(min=1), alpha=momentum)
 
 
 def activate_or_gate(x: Tensor, activation: Activation | None) -> Tensor:

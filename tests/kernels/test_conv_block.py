@@ -323,3 +323,12 @@ def test_the_launches_of_a_block_on_a_gpu(options, triton, torchs):
 def test_bad_arguments_are_refused(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         dk.conv_block(**{"x": torch.ones(2, 4, 9), "weight": torch.ones(3, 4, 3)} | options)
+
+
+@pytest.mark.parametrize("lengths", [None, torch.tensor([20, 9])])
+def test_a_norm_may_be_shared_with_a_call_of_its_own(lengths):
+    norm, x = torch.nn.BatchNorm1d(8), torch.randn(2, 8, 20, requires_grad=True)
+    earlier = norm(x).square().sum()
+    (expected,) = torch.autograd.grad(earlier, x, retain_graph=True)
+    dk.conv_block(x, norm=norm, lengths=lengths)
+    assert torch.equal(torch.autograd.grad(earlier, x)[0], expected)
