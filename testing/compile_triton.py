@@ -24,6 +24,8 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 import dass_kernels as dk
 from dass.models import asformer, build
+from dass_kernels.ops.frame_smoothing import frame_smoothing
+from dass_kernels.reference.attention_residual import convolution_shapes
 from dass_kernels.triton.repeated import Repeated
 from testing import emulation, tensors
 from testing.targets import tf32
@@ -68,6 +70,27 @@ def wide_layers(stored):
     )
     options = {"dropout": 0.5, "training": True, "lengths": torch.tensor([100]), "mask": x.detach()}
     dk.dilated_stack(x, tensors.in_fours(parameters), [1, 2], **options).backward(x.detach())
+
+
+def other_forms(stored):
+    """The layers with their longest activation, and ASRF's smoothing."""
+    x, lengths = torch.zeros(1, 100, 64, dtype=stored, requires_grad=True).mT, torch.tensor([100])
+    options = {"dropout": 0.5, "training": True, "lengths": lengths, "mask": x.detach()}
+    layers = tensors.in_fours([tensor.to(stored) for tensor in tensors.layers(2, 64)])
+    y = dk.dilated_stack(x, layers, [1, 2], activation="gelu", **options)
+    shapes = convolution_shapes(64, 32, 32)
+    layer = [[tensor.to(stored) for tensor in tensors.convolution(*shape)] for shape in shapes]
+    y = asformer.attention_layers(y, [layer] * 4, [1, 2, 4, 8], activation="gelu", **options)
+    frame_smoothing([y], torch.zeros(1, 2048, 100), lengths, 1.0, 16.0, 1.0).backward()
+
+
+def blocks(stored):
+    """The tails that hold the most in registers, with each kind of norm."""
+    x, residual = (torch.zeros(1, 100, n, dtype=stored).mT.requires_grad_() for n in (256, 128))
+    options = {"activation": "glu", "dropout": 0.5, "training": True, "residual": residual}
+    for norm in (torch.nn.BatchNorm1d(256), torch.nn.LayerNorm(256)):
+        y = dk.conv_block(x, norm=norm, post="gelu", lengths=torch.tensor([100]), **options)
+        y.backward(y.detach())
 
 
 def describe_code(kernel, card):
@@ -157,6 +180,9 @@ def main(capabilities, *precisions):
             stored, dtype, allowed = PRECISIONS[name]
             torch.backends.cuda.matmul.allow_tf32 = allowed
             with tf32(allowed), torch.autocast("cpu", dtype, enabled=dtype != stored):
+                if os.environ.get("DASS_TEST_OTHER_FORMS"):
+                    other_forms(stored)
+                    continue
                 # A channels-first 1×1 has two kernels, which the first-use check compiles together.
                 model_steps(stored, 100)
                 model_steps(stored, 101)
@@ -165,6 +191,9 @@ def main(capabilities, *precisions):
                     model_steps(stored, frames)
                 assert len(kernels) == count, "a video's length caused a compilation"
                 wide_layers(stored)
+                # A tail has no products, so it compiles alike in every precision.
+                if stored != torch.float32:
+                    blocks(stored)
 
 
 if __name__ == "__main__":

@@ -94,6 +94,9 @@ class Target:
         def dropout(x, rate):
             return self.dropout(rate)(x, next(offsets)) if rate else x
 
+        def channel_dropout(x, rate):
+            return x * dropout(x.new_ones(*x.shape[:2], 1), rate)
+
         doubles = [None if tensor is None else tensor.cpu().double() for tensor in inputs]
         seed = self.seed()
         with (
@@ -101,6 +104,7 @@ class Target:
             mock.patch("torch.nn.functional.dropout", dropout),
             # Attention's weights have no frame axis to hash, so its reference takes the seed.
             mock.patch.object(window_attention, "draw_seed", lambda *_: seed),
+            mock.patch("torch.nn.functional.dropout1d", channel_dropout),
         ):
             return outputs_and_gradients(function, doubles, grad_y)
 

@@ -42,6 +42,7 @@ class Region:
     score_weights: list[str] = field(default_factory=list)
     # Whether the step drops other elements than the host's ops would from the same random numbers.
     moves_dropout: bool = False
+    limits: set[int] = field(default_factory=set)
 
 
 def fuse_regions(
@@ -162,6 +163,7 @@ def _fuse_attention(region: Attending, form: AttentionForm, sources: list[Source
         [region.mask.meta["argument"]] if region.mask else [],
         [str(source.weight.target) for source in sources[:2] if source.weight.op == "get_attr"],
         bool(region.dropout) or any(kind(node) == "dropout" for node in region.tail),
+        region.limits(),
     )
 
 

@@ -22,8 +22,8 @@ from dass_kernels.guards.refusals import Refusal
 from dass_kernels.torch_internals import BUFFERS
 
 BRANCHES = "its Python code branches on a tensor's value, which a fused form cannot repeat"
-# A larger number in the code is taken for a limit, and not for the size of a window.
-_MAX_NUMBER, _MAX_TESTED = 4096, 1024
+# Probes go past each number in the code up to the first. The second bounds other retries.
+MAX_NUMBER, _MAX_TESTED = 4096, 1024
 _MISSING = object()
 
 
@@ -101,8 +101,8 @@ def _same(a: Any, b: Any, tensors: Callable[[Tensor, Tensor], bool]) -> bool:
     return a is b or (is_plain and not isinstance(b, Tensor) and bool(a == b))
 
 
-def largest_number(modules: Iterable[nn.Module], reads: Callable[[nn.Module], Reads]) -> int:
-    """The largest integer that the code names, and so could use as a window's size."""
+def numbers_of(modules: Iterable[nn.Module], reads: Callable[[nn.Module], Reads]) -> set[int]:
+    """The positive integers that the code names, and so could use as a window's size."""
     numbers: list[Any] = [1]
     for module in modules:
         own = reads(module)
@@ -113,7 +113,7 @@ def largest_number(modules: Iterable[nn.Module], reads: Callable[[nn.Module], Re
             fields: Any = vars(item) if hasattr(item, "__dict__") else item
             is_settings = isinstance(fields, dict) and not callable(item)
             numbers += [fields[n] for n in own.names & {*fields}] if is_settings else [item]
-    return max(n for n in numbers if type(n) is int and n <= _MAX_NUMBER)
+    return {n for n in numbers if type(n) is int and n > 0}
 
 
 def check_lengths(tests: Iterable[tuple[Any, ...]], frames: int, widths: Collection[int]) -> None:

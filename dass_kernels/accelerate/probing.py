@@ -84,7 +84,7 @@ class Prober:
         ]
         self._may_attend = any("softmax" in reads(inner).names for inner in own)
         self._own_reads, self._attributes = list(map(reads, own)), idioms.Attributes(own)
-        self._largest = idioms.largest_number(own, reads)
+        self._numbers = idioms.numbers_of(own, reads)
         # The names of the attributes in which its attention keeps tables. They get no guards.
         self._caches: set[str] = set()
         self._cache_refusal: Refusal | None = None
@@ -240,7 +240,7 @@ class Prober:
         except Exception as error:
             raise DoesNotRun(first_line(error)) from error
         self.child_calls += [(*seen, frames) for seen in recording.child_calls]
-        recording.largest_number = self._largest
+        recording.numbers = self._numbers
         if (after := self._state()) != state:
             refusal = self._keeps_state(state, after)
 

@@ -54,12 +54,16 @@ class Recording:
     branches_on_length: bool = False
     # The comparisons that caused that, with their outcomes.
     length_tests: list[tuple[Size, Any, Any, bool]] = field(default_factory=list)
-    largest_number: int = 1
+    numbers: set[int] = field(default_factory=set)
     # What is accepted only as a part of attention that gets replaced: each branch's place and
     # outcome, the tensors whose making was not recorded, and the refusal of the kept state.
     branches: set[tuple[Any, Any, bool]] = field(default_factory=set)
     foreign: dict[fx.Node, Refusal] = field(default_factory=dict)
     keeps_state: Refusal | None = None
+
+    @property
+    def largest_number(self) -> int:
+        return max((n for n in self.numbers if n <= idioms.MAX_NUMBER), default=1)
 
     def check_replaced(self, attends: bool, why_not: Refusal | None) -> None:
         """Refuses a rewritten graph that still needs any of those."""

@@ -190,6 +190,8 @@ class Attending:
         masks = [node for node in others if node.op == "placeholder"]
         if len(masks) > 1 or any(map(graphs.takes_gradient, others)):
             raise Refusal("its attention has inputs other than queries, keys, values and a mask")
+        if dropouts and value(dropouts[0]).numel() != value(softmax).numel():
+            raise Refusal("its attention's dropout is not on single weights")
         active = reached(nodes, videos)
         finds_nan = {node for node in weighted - mixed if kind(node) in NAN_OPS}
         flags = {node for node in reached(nodes, finds_nan) if kind(node) in _LOGIC}
@@ -202,6 +204,12 @@ class Attending:
         constants = [node for node in others if node.op == "get_attr"]
         mask, dropout = next(iter(masks), None), next(iter(dropouts), None)
         return Attending(frames, softmax, end, nodes, sources, mask, constants, dropout, tail)
+
+    def limits(self) -> set[int]:
+        """Lengths at which the window might change: compared numbers, and stored masks' sizes."""
+        compared = [arg for node in self.nodes if kind(node) in _COMPARISONS for arg in node.args]
+        numbers = [abs(int(n)) for n in compared if type(n) in (int, float) and abs(n) < 2**31]
+        return {*numbers, *(size for node in self.constants for size in shape(node))}
 
     def run(
         self, mask: Tensor | None, changes: Mapping[Node, Callable[[Tensor], Tensor]]

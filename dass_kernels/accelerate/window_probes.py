@@ -1,5 +1,6 @@
 """Further probes for attention whose window was inferred, or whose code has `idioms`."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,9 +13,10 @@ from dass_kernels.accelerate.confirming import HostFails
 from dass_kernels.accelerate.errors import at
 from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.recording import Recording
+from dass_kernels.accelerate.sizes import SizeComparison
 from dass_kernels.guards.refusals import Refusal
 
-_LONG_FRAMES, _FEW_FRAMES = 2048, 6
+_LONG_FRAMES, _FEW_FRAMES = 4096, 6
 
 
 def confirm_windows(
@@ -36,6 +38,18 @@ def confirm_windows(
     # A window that seems unbounded may end at the product of two of the code's numbers.
     is_unbounded = any(region.form and region.form.window is None for region in regions)
     long = max(min(largest**2, _LONG_FRAMES) * is_unbounded + 2 * largest + 3, frames + 1)
+    # A table that is rebuilt for a longer video sets no limit.
+    limits = set[int]().union(
+        *(r.limits for r in regions if not (recording.keeps_state and r.constants))
+    )
+    for limit in sorted(n for n in limits if frames < n <= idioms.MAX_NUMBER)[-1:]:
+        # A stored mask may allow no more frames than it has.
+        for length in (limit, limit + 2):
+            with suppress(HostFails):
+                check(plan, next(_with_masks(plan.call, length, False)))
+    _guard(
+        plan, limits | (recording.numbers if is_unbounded else set()), max(long, idioms.MAX_NUMBER)
+    )
     whole = max(region.size for region in regions) * 3
     sides, has_mask = set(recording.branches), any(map(_is_mask, plan.call.values()))
     # The lengths rise and fall, so a table that the host keeps is both rebuilt and reused.
@@ -57,6 +71,17 @@ def confirm_windows(
     for scope, line, outcome in sides if has_mask else ():
         if (scope, line, not outcome) not in sides:
             raise at(line, Refusal(f"{idioms.BRANCHES}, and no test input takes its other side"))
+
+
+def _guard(plan: Plan, limits: set[int], tested: int) -> None:
+    """Leaves to the host the lengths and the masks that could make it do something else."""
+    axes = [getattr(given, "axes", ()) for given in plan.call.values()]
+    if untested := [limit for limit in limits if limit > tested]:
+        axis = axes[0].index(calls.FRAMES)
+        plan.comparisons.append(SizeComparison(0, axis, operator.le, min(untested), True))
+    for index in plan.program.masks:
+        if axes[index] == (calls.VIDEOS, 1, calls.FRAMES):
+            plan.comparisons.append(SizeComparison(index, 1, operator.eq, 1, True))
 
 
 def _is_mask(given: Any) -> bool:

@@ -179,6 +179,14 @@ def test_the_caller_may_change_the_result_in_place():
     assert torch.allclose(*grads, atol=1e-5)
 
 
+def test_a_limit_beyond_the_probes_is_checked_at_each_call():
+    module = attention(dense(lambda t, j: band(t, j) & (t < 4500)))
+    pair(module)
+    (plan,) = (plan for plan in module._dass_outcome.plans if plan.takes([video(8), holes()]))
+    assert plan.takes([video(8, 4500), holes(4500)])
+    assert not plan.takes([video(8, 4501), holes(4501)])
+
+
 def guarded(condition, change):
     def attend(self, q, k, v, mask):
         y = dense(band)(self, q, k, v, mask)
@@ -219,6 +227,7 @@ NEAR_MISSES = {
     "kept queries": (keeps(lambda s, q, m: q.detach()), "keeps state"),
     "the first call's mask": (first_mask, "keeps state"),
     "a global mask": (dense(lambda t, j: band(t, j) & (SHARED > 0)), "SHARED"),
+    "another window later": (dense(lambda t, j: band(t, j) & (j < 300)), "another result"),
     "a mild mask": (dense(band, fill=-50.0), "neither hard"),
     "a window with a gap": (dense(lambda t, j: band(t, j) & (j != t + 1)), "its attention"),
     "renormalised dropout": (dense(band, after=renormalised), "its attention"),

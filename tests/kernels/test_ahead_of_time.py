@@ -18,9 +18,10 @@ pytestmark = pytest.mark.without_gpu
 
 # The least that any card gives a block.
 MAX_SHARED_BYTES = 99 * 1024
+NORM_KERNELS = {"_tile_moments", "_add_tiles", "norm_grad"}
 WITHOUT_PRODUCTS = (
-    *("_make_taps", "_drop_and_add", "_loss_and_gradient", "_pool_spans", "_unpool_spans"),
-    *("_sum_splits", "add_tiles", "attend_taps", "tap_grads"),
+    *("_make_taps", "_tail", "_loss_and_gradient", "_pool_spans", "_unpool_spans"),
+    *("_sum_splits", "add_tiles", "attend_taps", "tap_grads", *NORM_KERNELS),
 )
 # Plain matrix-product loops, which are right with Hopper's wgmma when they have 4 warps.
 MAY_USE_WGMMA = ("_convolve", "_weight_grads")
@@ -70,7 +71,9 @@ def test_triton_kernels_fit(cards, precision):
     kernels = compiled(cards, precision)
     assert_tile_rule(kernels)
     # Strict float32 has no kernels for narrow layers.
-    assert len({kernel["kernel"] for kernel in kernels}) == (23 if precision == "float32" else 25)
+    names = {kernel["kernel"] for kernel in kernels}
+    assert (names >= NORM_KERNELS) == (precision == "float16")
+    assert len(names - NORM_KERNELS) == (23 if precision == "float32" else 25)
     for kernel in kernels:
         assert kernel["spilled"] == 0 and kernel["shared"] <= MAX_SHARED_BYTES, kernel
         assert not kernel["atomics"], kernel
@@ -78,6 +81,15 @@ def test_triton_kernels_fit(cards, precision):
         assert not strict or precision == "float32", kernel
         multiplies = kernel["kernel"] not in WITHOUT_PRODUCTS and kernel["has_input"]
         assert kernel["tensor_cores"] == (multiplies and not strict), kernel
+
+
+def test_the_kernels_of_other_activations_and_of_asrfs_loss_fit():
+    kernels = compiled("90", "tf32", DASS_TEST_OTHER_FORMS="1")
+    assert_tile_rule(kernels)
+    assert {"_layer_backward", "gate", "_smooth_rows"} <= {kernel["kernel"] for kernel in kernels}
+    for kernel in kernels:
+        assert kernel["spilled"] == 0 and kernel["shared"] <= MAX_SHARED_BYTES, kernel
+        assert not kernel["atomics"], kernel
 
 
 @pytest.fixture(scope="module")
