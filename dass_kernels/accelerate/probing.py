@@ -184,6 +184,7 @@ class Prober:
             if path.rpartition(".")[2] in idioms.named(self._own_reads, "STORE_ATTR"):
                 longer = max(frames, *operator.attrgetter(path)(self.twin).shape) + 1
                 self._record_if_it_runs(call, self._distinct_length(min(longer, _MAX_FRAMES)), None)
+                recording.keeps_state = self._cache_refusal
         if any(path.rpartition(".")[2] in self._caches for path in program.paths):
             raise Refusal("it keeps state between calls")
         state = self._state(program if program.constants or program.absorbed else None)

@@ -207,7 +207,9 @@ class Attending:
 
     def limits(self) -> set[int]:
         """Lengths at which the window might change: compared numbers, and stored masks' sizes."""
-        compared = [arg for node in self.nodes if kind(node) in _COMPARISONS for arg in node.args]
+        compared: list[Any] = [
+            arg for node in self.nodes if kind(node) in _COMPARISONS for arg in node.args
+        ]
         numbers = [abs(int(n)) for n in compared if type(n) in (int, float) and abs(n) < 2**31]
         return {*numbers, *(size for node in self.constants for size in shape(node))}
 
