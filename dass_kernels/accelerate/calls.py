@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -143,6 +143,13 @@ def variations(
             alternatives += [[string] for string in _likely(strings)]
         for group in alternatives:
             yield [call | {name: other} for other in group]
+
+
+def with_boolean_masks(call: Call) -> Call:
+    return {
+        name: replace(v, dtype=torch.bool) if isinstance(v, Input) and v.is_mask else v
+        for name, v in call.items()
+    }
 
 
 def _likely(strings: Collection[str]) -> list[str]:

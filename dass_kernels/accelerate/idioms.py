@@ -7,7 +7,7 @@ a row of its mask is empty. Each is accepted only if probes show that it changes
 import dis
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,13 @@ BRANCHES = "its Python code branches on a tensor's value, which a fused form can
 # Probes go past each number in the code up to the first. The second bounds other retries.
 MAX_NUMBER, _MAX_TESTED = 4096, 1024
 _MISSING = object()
+_FALLING = {"invert", "logical_not", "bitwise_not"}
+_RISING = {
+    *graphs.MOVES,
+    *regions.UNFOLDS,
+    *("pad", "cat", "stack", "repeat", "repeat_interleave", "expand", "expand_as", "sum", "any"),
+    *("all", "and", "or", "logical_and", "logical_or", "bool", "long", "int", "item"),
+}
 
 
 class Attributes:
@@ -127,7 +134,18 @@ def check_lengths(tests: Iterable[tuple[Any, ...]], frames: int, widths: Collect
                 raise NeedsFrames(2 * frames)
 
 
-def check_branch(node: Node) -> None:
+class Branch(NamedTuple):
+    scope: tuple[str, ...]
+    line: str | None
+    outcome: bool
+    # Whether hiding more frames can change the outcome in only one direction. If a full and an
+    # empty mask then take the same side, so does every mask.
+    is_monotone: bool
+    # The numbers that it compares indices with.
+    limits: frozenset[int]
+
+
+def branch_of(node: Node, outcome: bool) -> Branch:
     """A condition may read only masks, and whether a softmax gave NaN."""
 
     def finds_nan(other: Node) -> bool:
@@ -140,7 +158,30 @@ def check_branch(node: Node) -> None:
     inputs = [other for other in frontier if not finds_nan(other)]
     if any(other.op == "get_attr" or graphs.takes_gradient(other) for other in inputs):
         raise at(node, Refusal(BRANCHES))
-    regions.check_mask_ops(regions.reached(inside, frontier))
+    varying = regions.reached(inside, frontier)
+    regions.check_mask_ops(varying)
+    rises: dict[Node, bool] = dict.fromkeys(inputs, True)
+    for each in sorted(varying):
+        ways = {
+            rises.get(source)
+            for source in regions.inputs_of(each)
+            if source in varying or source in frontier
+        }
+        if len(ways) == 1 and None not in ways and (keeps := _keeps_order(each)) is not None:
+            rises[each] = ways.pop() == keeps
+    is_monotone = node in rises and not any(each.meta.get("changes") for each in varying)
+    limits = frozenset(regions.compared_numbers(inside))
+    return Branch(node.meta["scope"], node.meta["line"], outcome, is_monotone, limits)
+
+
+def _keeps_order(node: Node) -> bool | None:
+    """True if the op's result rises with its inputs, False if it falls, and None if unknown."""
+    name = kind(node)
+    if name in ("eq", "ne"):
+        return name == "ne" if node.args[1] == 0 else None
+    if name in ("gt", "ge", "lt", "le"):
+        return None if isinstance(node.args[1], Node) else name in ("gt", "ge")
+    return True if name in _RISING else False if name in _FALLING else None
 
 
 def rough_ops(graph: Graph) -> set[tuple[str, Any]]:

@@ -147,6 +147,11 @@ class Prober:
         if plans[0].program.run is None:
             reasons = [*plans[0].program.refused.values(), Refusal("it has no layer to fuse")]
             self.declined.append((call, reason_of(reasons[0], self.twin)))
+        elif plans[0].reads_dtype and plans[0].program.masks:
+            # The masks that are guessed first are floats, but hard ones are mostly boolean.
+            with suppress(Refusal):
+                other = self._plans(calls.with_boolean_masks(call))
+                plans += [plan for plan in other if plan.program.run and plan.call != call]
         return plans
 
     def _plans(self, call: Call) -> list[Plan]:

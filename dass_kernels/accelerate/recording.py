@@ -55,9 +55,9 @@ class Recording:
     # The comparisons that caused that, with their outcomes.
     length_tests: list[tuple[Size, Any, Any, bool]] = field(default_factory=list)
     numbers: set[int] = field(default_factory=set)
-    # What is accepted only as a part of attention that gets replaced: each branch's place and
-    # outcome, the tensors whose making was not recorded, and the refusal of the kept state.
-    branches: set[tuple[Any, Any, bool]] = field(default_factory=set)
+    # What is accepted only as a part of attention that gets replaced: its branches,
+    # the tensors whose making was not recorded, and the refusal of the kept state.
+    branches: set[idioms.Branch] = field(default_factory=set)
     foreign: dict[fx.Node, Refusal] = field(default_factory=dict)
     keeps_state: Refusal | None = None
 
@@ -69,7 +69,7 @@ class Recording:
         """Refuses a rewritten graph that still needs any of those."""
         needs = [why for node, why in self.foreign.items() if node in self.graph.nodes]
         if not attends:
-            needs += [at(line, Refusal(idioms.BRANCHES)) for _, line, _ in self.branches]
+            needs += [at(each.line, Refusal(idioms.BRANCHES)) for each in self.branches]
             needs += [*self.foreign.values(), *filter(None, [self.keeps_state])]
         if needs:
             raise why_not or needs[0]
@@ -230,8 +230,7 @@ class Recorder(OnCpu):
         is_flag = any("argument" in source.meta for source in node.all_input_nodes)
         is_branch = type(result) is bool and graphs.kind(node) in ("bool", "item") and not is_flag
         if is_branch and self.may_attend:
-            idioms.check_branch(node)
-            self.recording.branches.add((self.scope, node.meta["line"], result))
+            self.recording.branches.add(idioms.branch_of(node, result))
             return result
         self._check(node, tensors, results)
         return self._results(result, node, [t for t in tensors if not any(t is c for c in changed)])

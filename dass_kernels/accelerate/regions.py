@@ -53,6 +53,13 @@ _ACTIVATIONS = {
 DROPOUT_FACTOR = 1.5
 
 
+def inputs_of(node: Node) -> list[Node]:
+    """The nodes whose values it reads, and not only their shape or dtype."""
+    if kind(node) in ("expand_as", "view_as", "reshape_as", "type_as", "to"):
+        return node.all_input_nodes[:1]
+    return [] if kind(node) in _MAKERS else node.all_input_nodes
+
+
 def cone(end: Node, stops: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
     """The ops whose values reach `end`, in order, and the nodes at which the search stopped."""
     writers: dict[int, list[Node]] = {}
@@ -61,8 +68,7 @@ def cone(end: Node, stops: Callable[[Node], bool]) -> tuple[list[Node], list[Nod
             writers.setdefault(storage, []).append(node)
     inside, seen, frontier = [end], {end}, list[Node]()
     for current in inside:
-        sources = [] if kind(current) in _MAKERS else current.all_input_nodes
-        for source in (*sources, *writers.get(current.meta.get("storage", 0), ())):
+        for source in (*inputs_of(current), *writers.get(current.meta.get("storage", 0), ())):
             if source not in seen:
                 seen.add(source)
                 is_leaf = source.op in ("placeholder", "get_attr")
@@ -74,10 +80,7 @@ def reached(nodes: Iterable[Node], starts: Collection[Node]) -> set[Node]:
     """Those of the ordered `nodes` whose values depend on those of `starts`."""
     found, written = set(starts), set[int]()
     for node in nodes:
-        if kind(node) not in _MAKERS and any(
-            source in found or source.meta.get("storage") in written
-            for source in node.all_input_nodes
-        ):
+        if any(each in found or each.meta.get("storage") in written for each in inputs_of(node)):
             found.add(node)
             written |= node.meta.get("changes", set())
     return found - set(starts)
@@ -123,6 +126,11 @@ def check_mask_ops(nodes: Collection[Node]) -> None:
     for node in (node for node in nodes if kind(node) in _COMPARISONS):
         if any(not isinstance(arg, Node) and arg not in (0, 1) for arg in node.args):
             raise at(node, Refusal("its attention compares its mask with a threshold"))
+
+
+def compared_numbers(nodes: Iterable[Node]) -> set[int]:
+    args: list[Any] = [arg for node in nodes if kind(node) in _COMPARISONS for arg in node.args]
+    return {abs(int(n)) for n in args if type(n) in (int, float) and abs(n) < 2**31}
 
 
 @dataclass
@@ -207,11 +215,8 @@ class Attending:
 
     def limits(self) -> set[int]:
         """Lengths at which the window might change: compared numbers, and stored masks' sizes."""
-        compared: list[Any] = [
-            arg for node in self.nodes if kind(node) in _COMPARISONS for arg in node.args
-        ]
-        numbers = [abs(int(n)) for n in compared if type(n) in (int, float) and abs(n) < 2**31]
-        return {*numbers, *(size for node in self.constants for size in shape(node))}
+        sizes = {size for node in self.constants for size in shape(node)}
+        return compared_numbers(self.nodes) | sizes
 
     def run(
         self, mask: Tensor | None, changes: Mapping[Node, Callable[[Tensor], Tensor]]

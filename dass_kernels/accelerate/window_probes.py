@@ -42,6 +42,7 @@ def confirm_windows(
     limits = set[int]().union(
         *(r.limits for r in regions if not (recording.keeps_state and r.constants))
     )
+    limits.update(*(branch.limits for branch in recording.branches))
     for limit in sorted(n for n in limits if frames < n <= idioms.MAX_NUMBER)[-1:]:
         # A stored mask may allow no more frames than it has.
         for length in (limit, limit + 2):
@@ -68,8 +69,9 @@ def confirm_windows(
                 if not idioms.rough_ops(other.graph) <= rough_ops:
                     raise Refusal(idioms.BRANCHES)
     # Without a mask, only the length can decide a branch.
-    for scope, line, outcome in sides if has_mask else ():
-        if (scope, line, not outcome) not in sides:
+    taken = {(branch.scope, branch.line, branch.outcome) for branch in sides}
+    for scope, line, outcome, is_monotone, _ in sides if has_mask else ():
+        if not is_monotone and (scope, line, not outcome) not in taken:
             raise at(line, Refusal(f"{idioms.BRANCHES}, and no test input takes its other side"))
 
 

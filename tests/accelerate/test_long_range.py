@@ -157,6 +157,29 @@ def test_linear_projections_heads_and_uneven_overlaps(make):
     assert_same(module, original, *args)
 
 
+class Assigning(h.DotProduct):
+    """Masks in place, behind a branch that the padding of the first block always takes."""
+
+    def forward(self, q, k, v, mask):
+        scores = torch.einsum("bhnd,bhmd->bhnm", q, k) * q.shape[-1] ** -0.5
+        hidden = (mask == 0)[:, None, None].expand_as(scores)
+        if hidden.any():
+            scores[hidden] = -torch.inf
+        empty = hidden.all(-1)
+        scores[empty] = 0
+        weights = self.thin(scores.softmax(-1) * ~empty[..., None])
+        return torch.einsum("bhnm,bhmd->bhnd", weights, v)
+
+
+def test_a_branch_that_every_mask_takes_alike():
+    module = h.BlockedAttention(8, 4)
+    module.attention.core = Assigning(0.1)
+    original, report = pair(module)
+    args = video(8, 30, 2), None, padded(30, 2)
+    assert calls(module, *args)["window_attention"] == 1, report
+    assert_same(module, original, *args)
+
+
 @pytest.mark.parametrize("has_run", [False, True])
 def test_a_table_that_the_host_keeps_does_not_stop_the_fused_form(has_run):
     layer = h.TapLayer(2, 8, taps=3).eval()
