@@ -82,9 +82,10 @@ def _following(node: Node, skipped: Collection[str]) -> list[Node]:
 class Blocks:
     """What `fuse_blocks` did."""
 
-    # The blocks that have a temporal convolution, and how many others there are.
+    # The blocks that have a temporal convolution, and how many have a 1×1 or no convolution.
     temporal: list[Convolution] = field(default_factory=list)
-    others: int = 0
+    pointwise: int = 0
+    tails: int = 0
     refused: dict[Node, Refusal] = field(default_factory=dict)
     absorbed: list[Node] = field(default_factory=list)
     has_norm: bool = False
@@ -337,10 +338,12 @@ def _fuse(chain: _Chain, found: Blocks) -> None:
 def _replace(chain: _Chain, found: Blocks, *call: Any) -> Node:
     step = graphs.replace(chain.end, *call)
     found.absorbed += [node for node in chain.nodes if kind(node) == "module"]
-    if chain.convolution is not None and chain.convolution.size > 1:
-        found.temporal.append(chain.convolution)
+    if chain.convolution is None:
+        found.tails += 1
+    elif chain.convolution.size == 1:
+        found.pointwise += 1
     else:
-        found.others += 1
+        found.temporal.append(chain.convolution)
     for node in reversed(chain.nodes):
         node.graph.erase_node(node)
     return step

@@ -164,7 +164,7 @@ def crop_of(node: Node, source: Node) -> int | None:
     before, after = source.meta["tensor"], node.meta["tensor"]
     if after.stride() != before.stride() or node.meta["storage"] != source.meta["storage"]:
         return None
-    return int(after.storage_offset() - before.storage_offset()) // before.stride(2)
+    return int((after.storage_offset() - before.storage_offset()) // before.stride(2))
 
 
 def ungroup(graph: Graph) -> None:

@@ -100,10 +100,11 @@ def rewrite(
 
     calls_children = any(graphs.kind(node) == "module" for node in graph.nodes)
     program.inlined = recording.traced | program.absorbed
-    has_parts = bool(ends or (blocks.others and not blocks.temporal))
+    has_parts = bool(ends or (blocks.pointwise and not blocks.temporal))
     program.is_only_layers = not (has_parts or calls_children or program.regions)
     if (
         has_parts
+        or blocks.tails
         or program.stacked
         or blocks.temporal
         or program.fused.keys() - set(fused_children)

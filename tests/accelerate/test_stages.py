@@ -20,7 +20,7 @@ from tests.accelerate.checks import assert_same, calls, holes, observe, pair, vi
         ("MS-TCN", 8, 0, 30, 135),
         ("MS-TCN++", 8, 0, 14, 125),
         ("ASRF", 14, 4, 27, 220),
-        ("DASS", 8, 4, 23, 140),
+        ("DASS", 8, 6, 23, 140),
         ("ASFormer", 0, 14, 73, 510),
     ],
 )
