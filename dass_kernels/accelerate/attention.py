@@ -43,6 +43,8 @@ class Region:
     # Whether the step drops other elements than the host's ops would from the same random numbers.
     moves_dropout: bool = False
     limits: set[int] = field(default_factory=set)
+    # The path of the module that computes the scores.
+    scope: str = ""
 
 
 def fuse_regions(
@@ -164,6 +166,7 @@ def _fuse_attention(region: Attending, form: AttentionForm, sources: list[Source
         [str(source.weight.target) for source in sources[:2] if source.weight.op == "get_attr"],
         bool(region.dropout) or any(kind(node) == "dropout" for node in region.tail),
         region.limits(),
+        region.softmax.all_input_nodes[0].meta["scope"][-1],
     )
 
 

@@ -83,7 +83,7 @@ def rewrite(
 
     alone = len(layers) + len(blocks.temporal) + len(program.refused) + len(program.regions) == 1
     for region in program.regions:
-        name = _scope(region.softmax.all_input_nodes[0]) if region.form else region.softmax.name
+        name = region.scope if region.form else region.softmax.name
         program.fused["" if alone else name] = region.kind
     for run in runs:
         for layer in run:

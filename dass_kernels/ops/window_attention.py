@@ -21,8 +21,6 @@ from dass_kernels.reference.window_attention import (
 
 Blocks = Literal["released", "corrected"]
 MAX_WINDOW = 2**20
-# Up to these sizes, the GPU's kernels visit a window one tap at a time.
-MAX_TAPS, MAX_TAP_WIDTH = 16, 512
 _BLOCK_MASKS = {"released": RELEASED, "corrected": CORRECTED}
 
 
@@ -100,7 +98,7 @@ def window_attention(
             widths=[v.shape[1]],
             channels_last=[layout.is_channels_last(v)],
             whole_video=window is None and dilation == 1 and mask is None and rate == 0,
-            few_taps=has_few_taps(reach, max(q.shape[1], v.shape[1])),
+            few_taps=reach.has_few_taps(max(q.shape[1], v.shape[1])),
             dilation=dilation > 1,
             dropout=rate > 0,
             lengths=lengths is not None,
@@ -111,11 +109,6 @@ def window_attention(
     backend = dispatch.select(q, "window_attention", describe)
     seed = draw_seed(backend, q, rate)
     return _run(backend, q, k, v, lengths, biases, reach, scale, dilation, seed, rate)
-
-
-def has_few_taps(window: Window, width: int) -> bool:
-    taps = window.before + window.after
-    return window.block == 1 and taps <= MAX_TAPS and width <= MAX_TAP_WIDTH
 
 
 def _run(

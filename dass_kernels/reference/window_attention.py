@@ -15,6 +15,7 @@ HARD, RELEASED, CORRECTED, SOFT = range(4)
 UNBOUNDED = 2**30 - 64
 SOFT_WEIGHT = 1e-6
 _CHUNK = 64
+_MAX_TAPS, _MAX_TAP_WIDTH = 16, 512
 
 # drop(weights, queries, keys) applies dropout. The last two are each weight's frames.
 _Drop = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -37,6 +38,10 @@ class Window(NamedTuple):
     before: int
     after: int
     mask: int
+
+    def has_few_taps(self, width: int) -> bool:
+        """Whether the GPU's kernels visit it one tap at a time, for this many channels."""
+        return self.block == 1 and self.before + self.after <= _MAX_TAPS and width <= _MAX_TAP_WIDTH
 
 
 def key_biases(mask: Tensor, dtype: torch.dtype) -> Tensor:

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from dass_kernels import layout
 from dass_kernels.gpu.arguments import Dropout, Precision
-from dass_kernels.ops.window_attention import has_few_taps
 from dass_kernels.reference import window_attention as reference
 from dass_kernels.reference.window_attention import Window
 from dass_kernels.triton import window_taps
@@ -161,9 +160,8 @@ def attend(
     for done in range(0, loop_bound(count), STEP):
         j = first + done + tl.arange(0, STEP)
         columns = _frames(j, residue, dilation)
-        scores = _pairs(q, k, video, rows, columns, length, frames, D, LAST, PRECISION) * (
-            scale * LOG2_E
-        )
+        scores = _pairs(q, k, video, rows, columns, length, frames, D, LAST, PRECISION)
+        scores *= scale * LOG2_E
         bias = _key_biases(biases, video, columns, length, frames)[None, :]
         scores, allowed = _masked(scores, bias, t[:, None], j[None, :], size, window)
         top = tl.maximum(largest, tl.max(scores, 1))
@@ -232,12 +230,13 @@ def query_grads(
     c = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     sums = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
     first, count = _keys_of(t, size, window)
-    for done in range(0, loop_bound(count), STEP):
-        j = first + done + tl.arange(0, STEP)
+    # With these, a whole step would spill registers.
+    KEYS: tl.constexpr = STEP if seed is None and dilation is None else STEP // 2
+    for done in range(0, loop_bound(count), KEYS):
+        j = first + done + tl.arange(0, KEYS)
         columns = _frames(j, residue, dilation)
-        scores = _pairs(q, k, video, rows, columns, length, frames, D, LAST, PRECISION) * (
-            scale * LOG2_E
-        )
+        scores = _pairs(q, k, video, rows, columns, length, frames, D, LAST, PRECISION)
+        scores *= scale * LOG2_E
         bias = _key_biases(biases, video, columns, length, frames)[None, :]
         scores, allowed = _masked(scores, bias, t[:, None], j[None, :], size, window)
         grads = _pairs(grad_y, v, video, rows, columns, length, frames, DV, LAST, PRECISION)
@@ -296,9 +295,8 @@ def key_grads(
         t = first + done + tl.arange(0, QUERIES)
         rows = _frames(t, residue, dilation)
         at = video.to(tl.int64) * frames + rows
-        scores = _pairs(k, q, video, columns, rows, length, frames, D, LAST, PRECISION) * (
-            scale * LOG2_E
-        )
+        scores = _pairs(k, q, video, columns, rows, length, frames, D, LAST, PRECISION)
+        scores *= scale * LOG2_E
         bias = _key_biases(biases, video, columns, length, frames)[:, None]
         scores, allowed = _masked(scores, bias, t[None, :], j[:, None], size, window)
         weights = tl.exp2(scores - tl.load(log_sums + at, t < size, other=0.0)[None, :])
@@ -362,7 +360,7 @@ def forward(
         last = layout.is_channels_last(y)
         options = (last, lengths, biases, Window(*window), scale, dilation, Dropout.of(rate, seed))
         inputs = [arranged(tensor, last) for tensor in (q, k, v)]
-        if has_few_taps(Window(*window), max(q.shape[1], v.shape[1])):
+        if Window(*window).has_few_taps(max(q.shape[1], v.shape[1])):
             window_taps.launch(window_taps.attend_taps, [*inputs, y, log_sums], *options)
         else:
             _launch(attend, [*inputs, y, log_sums], v.shape[1], *options)
@@ -390,7 +388,7 @@ def backward(
         options = (last, lengths, biases, Window(*window), scale, dilation, Dropout.of(rate, seed))
         q, k, v, y, grad_y = (arranged(tensor, last) for tensor in (q, k, v, y, grad_y))
         widest, log_sums = max(q.shape[1], v.shape[1]), log_sums.contiguous()
-        if has_few_taps(Window(*window), widest):
+        if Window(*window).has_few_taps(widest):
             tensors = [q, k, v, y, grad_y, *grads, log_sums]
             window_taps.launch(window_taps.tap_grads, tensors, *options)
         else:
