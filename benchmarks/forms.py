@@ -19,10 +19,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dass_kernels as dk
 from benchmarks import docs, machine
-from benchmarks.work import CLASSES, check_step
-from testing.hosts import convolutional, generic
+from benchmarks.work import CLASSES
+from testing.compare import assert_close
+from testing.hosts import convolutional, generic, long_range
 
 LENGTHS, _ROUNDS, _LEAST_SECONDS = (1500, 6000), 3, 1.0
+_GRADIENT_TOLERANCE = 5e-3
 
 
 class Form(NamedTuple):
@@ -30,7 +32,7 @@ class Form(NamedTuple):
     make: Callable[..., nn.Module]
     # The number of input channels. A wide input would hide the layers behind its projection.
     inputs: int = 64
-    takes_mask: bool = False
+    mask: torch.dtype | None = None
 
 
 def _tcn(block: Any, width: int, depth: int, **options: Any) -> Callable[..., nn.Module]:
@@ -43,6 +45,10 @@ def _stage(layer: Any, width: int, **options: Any) -> Callable[..., nn.Module]:
 
 def _dual(width: int) -> Callable[..., nn.Module]:
     return functools.partial(convolutional.DualStage, width=width, depth=10, skips_last=True)
+
+
+def _published(host: Any) -> Callable[..., nn.Module]:
+    return functools.partial(host, **long_range.PUBLISHED_SIZES[host])
 
 
 FORMS = {
@@ -82,6 +88,17 @@ FORMS = {
     "DLC2Action": Form("Residual layer, both ways, width 128", _stage(generic.BothWays, 128)),
     "FACT, 256": Form("Dual layer, width 256", _dual(256)),
     "FACT, 512": Form("Dual layer, width 512", _dual(512)),
+    "DiffAct": Form(
+        "Attention over 5 dilated taps, widths 64 and 24", _published(long_range.DiffAct)
+    ),
+    "LTContext": Form(
+        "Attention over blocks and every 64th frame, width 64",
+        _published(long_range.LTContext),
+        mask=torch.bool,
+    ),
+    "UVAST": Form(
+        "ASFormer's attention with GELU, width 64", _published(long_range.UVAST), mask=torch.float32
+    ),
 }
 
 
@@ -92,6 +109,7 @@ def _loss(model: nn.Module, arguments: tuple[Tensor, ...], labels: Tensor) -> Te
 
 
 def _observe(model: nn.Module, *inputs: Any) -> tuple[Tensor, Tensor]:
+    torch.manual_seed(1)  # for the noise that DiffAct draws
     loss = _loss(model.eval(), *inputs)
     grads = torch.autograd.grad(loss, list(model.train().parameters()), allow_unused=True)
     return loss.detach(), torch.cat([grad.flatten() for grad in grads if grad is not None])
@@ -105,11 +123,14 @@ def measure(form: Form, frames: int) -> tuple[float, float, float]:
         models.append(form.make(inputs=form.inputs, classes=CLASSES))
     dk.accelerate(models[1])
     x = torch.randn(1, form.inputs, frames)
-    arguments = (x, x.new_ones(1, 1, frames)) if form.takes_mask else (x,)
+    arguments = (x, torch.ones(1, 1, frames, dtype=form.mask)) if form.mask else (x,)
     inputs = arguments, torch.randint(CLASSES, (1, frames))
     with FlopCounterMode(display=False) as counter:
         _loss(models[0].eval(), *inputs).backward()
-    check_step(_observe(models[1], *inputs), _observe(models[0], *inputs), x)
+    (expected_loss, expected), (loss, gradient) = (_observe(model, *inputs) for model in models)
+    assert_close(loss, expected_loss)
+    # Among a million ReLUs, rounding flips a few, so single elements of the gradient may differ.
+    assert torch.dist(gradient, expected) < _GRADIENT_TOLERANCE * expected.norm()
 
     optimizers = [torch.optim.Adam(model.parameters(), 1e-4, fused=True) for model in models]
     times: list[list[float]] = [[], []]
