@@ -114,7 +114,7 @@ class DiffAct(nn.Module):
     def forward(self, x, step=None, noisy=None):
         logits, condition = self.encoder(x)
         step = x.new_full(x.shape[:1], 500) if step is None else step
-        noisy = torch.rand_like(logits) if noisy is None else noisy
+        noisy = logits.detach().softmax(1) if noisy is None else noisy
         return torch.stack([logits, self.decoder(condition, step, noisy)])
 
 
@@ -231,7 +231,7 @@ class ContextStage(nn.Module):
 
 
 class LTContext(nn.Module):
-    """`masks` is boolean, (videos, 1, frames). The stages after the first are half as wide."""
+    """`masks` is (videos, 1, frames). The stages after the first are half as wide."""
 
     def __init__(self, inputs=5, classes=4, stages=2, width=16, depth=2, **options):
         super().__init__()
