@@ -27,7 +27,7 @@ class Fused:
 
     Attributes:
         kind: "residual layer", "causal layer", "dual layer", "attention layer" or "LTAM".
-            A layer that is fused in parts lists them, as in "conv block and block attention".
+            A layer that is fused in parts lists them, as in "conv block and window attention".
         backend: The backend for the model's current device and dtype, or None if the model's own
             code runs there.
         stacked: Whether it runs as one op with the other layers of its stage.
