@@ -4,8 +4,8 @@ import dis
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +16,13 @@ from dass_kernels.accelerate import calls, idioms
 from dass_kernels.accelerate.absorbing import ChildAttention
 from dass_kernels.accelerate.calls import Call, Signature
 from dass_kernels.accelerate.computed import MARK, TwinWalk
-from dass_kernels.accelerate.confirming import HostFails, confirm
 from dass_kernels.accelerate.errors import NeedsFrames, at, line_of, reason_of
 from dass_kernels.accelerate.graphs import kind, shape, value
 from dass_kernels.accelerate.plans import Plan
 from dass_kernels.accelerate.recording import Recorder, Recording
 from dass_kernels.accelerate.rewriting import Program, rewrite
 from dass_kernels.accelerate.sizes import SizeComparison
+from dass_kernels.accelerate.trials import MAX_FRAMES, MIN_FRAMES, Trials
 from dass_kernels.accelerate.twin import OnCpu, twin_of
 from dass_kernels.accelerate.window_probes import confirm_windows
 from dass_kernels.guards.checks import first_difference
@@ -31,10 +31,7 @@ from dass_kernels.guards.reads import Reads
 from dass_kernels.guards.refusals import Refusal, first_line
 from dass_kernels.guards.state import Checker, State
 
-_MIN_FRAMES, _MAX_FRAMES = 13, 2**15
 _FIRST_GUESSES = 8
-# A factor on the query and key weights, so that scores differ by more than a soft mask's penalty.
-_SHARPENING = 6
 
 # All that matters of these children once a step has absorbed them. The step reads the rest,
 # such as their mode, on each call.
@@ -72,6 +69,7 @@ class Prober:
         self.names = {name for inner in module.modules() for name in reads(inner).names}
         self.twin = twin_of(module, called, self.names)
         self.widths = {size for parameter in self.twin.parameters() for size in parameter.shape}
+        self.trials = Trials(self.twin, self.signature, self.widths)
         self.computed = {
             join(path, name)
             for path, inner in self.twin.named_modules()
@@ -92,7 +90,7 @@ class Prober:
         # The calls that run but cannot be fused, and why.
         self.declined: list[tuple[Call, str]] = []
         self._confirmed: dict[Any, Plan] = {}
-        self._recorded, self._min_frames = Recording(0), _MIN_FRAMES
+        self._recorded, self._min_frames = Recording(0), MIN_FRAMES
 
     def guess(self, widths: list[int], siblings: list[Call]) -> list[Plan]:
         """The plans for the first guessed call that runs, and for its variations.
@@ -106,9 +104,9 @@ class Prober:
         convolutions = (m for m in self.twin.modules() if isinstance(m, nn.Conv1d))
         long = max([128, *(m.dilation[0] * m.kernel_size[0] for m in convolutions)])
         for call, self._min_frames in itertools.chain(
-            ((call, _MIN_FRAMES) for call in likeliest),
-            ((call, min(long, _MAX_FRAMES)) for call in likeliest),
-            ((call, _MIN_FRAMES) for call in guesses),
+            ((call, MIN_FRAMES) for call in likeliest),
+            ((call, min(long, MAX_FRAMES)) for call in likeliest),
+            ((call, MIN_FRAMES) for call in guesses),
         ):
             try:
                 plans = self.plans(call)
@@ -165,11 +163,11 @@ class Prober:
         return [training, evaluation]
 
     def _plan(self, call: Call, training: bool) -> Plan:
-        self._set_mode(training)
+        self.trials.set_mode(training)
         key, frames = None, self._min_frames
         while True:
             try:
-                recording = self._record(call, self._distinct_length(frames))
+                recording = self._record(call, self.trials.distinct_length(frames))
                 key = key or (training, _fingerprint(recording))
                 if key in self._confirmed:
                     return replace(self._confirmed[key], call=call)
@@ -181,14 +179,16 @@ class Prober:
                 break
             except NeedsFrames as need:
                 frames = need.frames
-                if frames > _MAX_FRAMES:
+                if frames > MAX_FRAMES:
                     raise Refusal("its window is too long to test") from need
         self._recorded = recording
         for path in program.constants:
             # If the host filled this table before, a longer video shows that it is only a cache.
             if path.rpartition(".")[2] in idioms.named(self._own_reads, "STORE_ATTR"):
                 longer = max(frames, *operator.attrgetter(path)(self.twin).shape) + 1
-                self._record_if_it_runs(call, self._distinct_length(min(longer, _MAX_FRAMES)), None)
+                self._record_if_it_runs(
+                    call, self.trials.distinct_length(min(longer, MAX_FRAMES)), None
+                )
                 recording.keeps_state = self._cache_refusal
         if any(path.rpartition(".")[2] in self._caches for path in program.paths):
             raise Refusal("it keeps state between calls")
@@ -206,10 +206,10 @@ class Prober:
         structure = (type(self.twin), training, *(node.target for node in recording.graph.nodes))
         if program.run is not None and not (only_parts and structure in self.confirmed_structures):
             try:
-                self._set_mode(training)
+                self.trials.set_mode(training)
                 record = functools.partial(self._record_if_it_runs, call)
-                confirm_windows(plan, recording, rough_ops, self._check, record)
-                self._confirm(plan, training, recording)
+                confirm_windows(plan, recording, rough_ops, self.trials.check, record)
+                self.trials.confirm(plan, training, recording)
             finally:
                 self._attributes.restore()
             self.confirmed_structures.add(structure)
@@ -305,71 +305,6 @@ class Prober:
                 ):
                     node.meta["attention"] = ChildAttention(node, whole, arguments, plan.one_video)
 
-    def _check(self, plan: Plan, values: list[Any]) -> None:
-        program = plan.program
-        if plan.takes(values) and program.run is not None:
-            drops = program.has_dropout and self.twin.training
-            held = [operator.attrgetter(path)(self.twin) for path in program.paths]
-            run = functools.partial(program.run, self.twin, held)
-            scales = any(region.moves_dropout for region in program.regions)
-            confirm(self.twin, self.signature, run, values, drops, scales)
-
-    def _confirm(self, plan: Plan, training: bool, recording: Recording) -> None:
-        program, frames = plan.program, recording.frames
-        # The host's code may be the same in both modes, but its dropout is not.
-        other_mode = training and "training" in plan.state.names
-        blocks = [region.size for region in program.regions if region.form]
-
-        # Code that never asks for a size makes the same calls at every size.
-        knows_sizes = recording.reads_sizes or bool(program.regions)
-
-        def check(videos: int, frames: int, training: bool, **widths: int) -> None:
-            self._set_mode(training)
-            self._check(plan, calls.make(plan.call, videos, frames, **widths))
-
-        check(1, self._distinct_length(max(frames, min(program.reach + 1, _MAX_FRAMES))), training)
-        try:
-            videos = 2 if (knows_sizes or program.fused) and not plan.one_video else 1
-            check(videos, frames, other_mode)
-        except Refusal as refusal:
-            if knows_sizes:
-                plan.one_video = True
-                plan.mixes_videos = bool(blocks) and not isinstance(refusal, HostFails)
-            else:
-                check(1 if isinstance(refusal, HostFails) else 2, frames, other_mode)
-        if knows_sizes:
-            # Also check a length that fills whole blocks, and one shorter than any window.
-            whole = max(blocks) * -(-_MIN_FRAMES // max(blocks)) if blocks else frames + 3
-            # A norm of two frames would only amplify rounding.
-            few = 6 if program.has_norm else 2
-            with self._sharpened(plan):
-                for length, rows in ((whole, 1), (few, 5))[: 1 if whole > 64 and blocks else 2]:
-                    with suppress(HostFails):
-                        check(1, length, other_mode, rows=rows)
-        if not self.widths:
-            plan.any_width = True
-            try:
-                check(1, frames, other_mode, width=5)
-            except Refusal:
-                plan.any_width = False
-
-    @contextmanager
-    def _sharpened(self, plan: Plan) -> Iterator[None]:
-        names = [name for region in plan.program.regions for name in region.score_weights]
-        weights = [self.twin.get_parameter(name).data for name in names]
-        for weight in weights:
-            weight *= _SHARPENING
-        try:
-            yield
-        finally:
-            for weight in weights:
-                weight /= _SHARPENING
-
-    def _set_mode(self, training: bool) -> None:
-        # Avoid `train()`, which a host may override to do more.
-        for module in self.twin.modules():
-            vars(module)["training"] = training
-
     def _state(self, program: Program | None = None) -> State:
         def reads(module: nn.Module) -> Reads:
             if program is not None and type(module) in _SETTINGS:
@@ -381,13 +316,6 @@ class Prober:
             return TwinWalk(self.twin, self.called, reads).state
         called = self.called.keys() - program.absorbed
         return TwinWalk(self.twin, called, reads, program.constants).state
-
-    def _distinct_length(self, frames: int) -> int:
-        """The first length from `frames` on that cannot be mistaken for a width or a block size."""
-        frames |= 1
-        while frames in self.widths:
-            frames += 2
-        return frames
 
 
 def _fingerprint(recording: Recording) -> Any:
