@@ -17,9 +17,16 @@ _UNTOUCHED = {
     "GTEA 3, 4": ("gtea", "34"),
     "Accelerometers 2 to 5": ("50salads_mid_accel", "2345"),
     "HAPT": ("hapt", "1"),
+    "UTKinect 2 to 5": ("utkinect", "2345"),
+    "Sleep 3 to 5": ("sleep_watch", "345"),
+    "Finch song 2, 3": ("finch_song", "23"),
+    "ECG 2, 3": ("ludb_ecg", "23"),
+    "50 Salads, video 1": ("50salads_mid_spatialcnn", "1"),
+    "Synthetic": ("synthetic", "1"),
 }
 _CHOOSING = {"GTEA": ("gtea", "12"), "Accel.": ("50salads_mid_accel", "1")}
-_MODELS = ("dass", "mstcn", "mstcn2", "asformer", "asrf", "bcn", "edtcn")
+_MODELS = {"dass": "dass", "dass-fixed": "dass --no-adapt"}
+_MODELS |= {name: name for name in ("mstcn", "mstcn2", "asformer", "asrf", "bcn", "edtcn")}
 _ABLATED = {
     "mstcn": "MS-TCN",
     "dropout": "+ input dropout",
@@ -32,7 +39,7 @@ _ABLATED = {
     "mstcn2-best": "+ the best of the above",
     "asrf": "ASRF",
     "asrf-best": "+ the best of the above",
-    "dass": "`dass`, with its recipe",
+    "dass-fixed": "`dass --no-adapt`",
 }
 
 
@@ -49,14 +56,25 @@ def _spread(seeds: Sequence[Sequence[Run]], key: str) -> Spread:
     return Spread.of([statistics.fmean(float(run[key]) for run in own) for own in seeds])
 
 
+def _where_measured(seeds: Sequence[Sequence[Run]], key: str) -> Spread | str:
+    measured = [own for own in seeds if all(run[key] for run in own)]
+    return _spread(measured, key) if measured else ""
+
+
 def _untouched(runs: Sequence[Run]) -> list[str]:
     rows = [
-        [title, f"`{model}`", len(seeds), *(_spread(seeds, key) for key in KEYS)]
+        [
+            title,
+            f"`{name}`",
+            len(seeds),
+            *(_where_measured(seeds, key) for key in (*KEYS, "cut_acc")),
+        ]
         for title, where in _UNTOUCHED.items()
-        for model in _MODELS
+        for model, name in _MODELS.items()
         if (seeds := by_seed(runs, model, *where))
     ]
-    return docs.table(["Splits", "Model", "Seeds", *(HEADLINE[key] for key in KEYS)], rows)
+    scores = (*(HEADLINE[key] for key in KEYS), "Accuracy, cut in six")
+    return docs.table(["Splits", "Model", "Seeds", *scores], rows)
 
 
 def _ablation(runs: Sequence[Run]) -> list[str]:

@@ -1,6 +1,7 @@
 """How long work reports its progress. Subclass a monitor, and override the methods you need."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dass.data.dataset import Split
@@ -29,6 +30,9 @@ class Monitor(BaseMonitor):
 
 class TrainingMonitor(BaseMonitor):
     """Follows the training of a segmentation model."""
+
+    def planned(self, epochs: int, chosen: Mapping[str, tuple[Any, str]]) -> None:
+        """The run will have `epochs`. `chosen` has each value that suits the data, and why."""
 
     def started(self, videos: "Split", where: str, epochs_done: int, steps_per_epoch: int) -> None:
         """Training begins. `where` names the device, and a resumed run has `epochs_done`."""

@@ -1,9 +1,10 @@
 """Shows progress as a bar on a terminal, and as occasional lines in a log file."""
 
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import progress
 
@@ -64,13 +65,17 @@ def working(flags: Flags) -> Iterator[TerminalMonitor]:
 class TerminalTrainingMonitor(TrainingMonitor):
     """A log file gets a line for each epoch."""
 
-    def __init__(self, terminal: TerminalMonitor, epochs: int) -> None:
-        self.terminal, self.bars, self.task, self.epochs = (
-            terminal,
-            terminal.bars,
-            terminal.task,
-            epochs,
-        )
+    def __init__(self, terminal: TerminalMonitor) -> None:
+        self.terminal, self.bars, self.task, self.epochs = terminal, terminal.bars, terminal.task, 0
+
+    def planned(self, epochs: int, chosen: Mapping[str, tuple[Any, str]]) -> None:
+        self.epochs, by_reason = epochs, defaultdict(list)
+        for name, (value, reason) in chosen.items():
+            by_reason[reason].append(f"{name}={value:g}")
+        if by_reason:
+            say("Chosen for this data (a flag or --option overrides each):")
+        for reason, settings in by_reason.items():
+            say(f"  {', '.join(settings)}, because {reason}.")
 
     def checked_file(self, done: int, total: int) -> None:
         self.terminal.checked_file(done, total)

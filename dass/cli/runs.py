@@ -163,5 +163,5 @@ def import_checkpoint(
         f"Wrote {out}: {record.config.model}, {record.channels} channels, {len(record.classes)} "
         "classes."
     )
-    if record.config.subsample == 1:
+    if record.subsample == 1:
         say("If it was trained on every second frame, as for 50 Salads, import with --subsample 2.")

@@ -102,12 +102,8 @@ def _train_and_report(config: TrainConfig, out: Path, heading: str, **options: A
     from dass import training
     from dass.cli.progress import TerminalMonitor
     from dass.runs.processes import is_main_process
-    from dass.runs.record import recipe_for
 
-    monitor, start = (
-        TerminalTrainingMonitor(TerminalMonitor(), recipe_for(config).epochs),
-        time.perf_counter(),
-    )
+    monitor, start = TerminalTrainingMonitor(TerminalMonitor()), time.perf_counter()
     if not is_main_process():
         training.train(config, out, **options)
         return

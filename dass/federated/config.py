@@ -54,7 +54,7 @@ class Config(Settings):
     options: dict[str, Any] = same_as(TrainConfig, "options")
     learning_rate: Positive | None = same_as(TrainConfig, "learning_rate")
     batch_size: Count | None = setting(None, "By default 1 video, or 8 images.", TRAINING_FLAGS)
-    subsample: Count = same_as(TrainConfig, "subsample")
+    subsample: Count = setting(1, "Run the model on every Nth frame.", TRAINING_FLAGS)
     seed: Whole = seed_setting()
 
     @property
@@ -98,6 +98,7 @@ class Config(Settings):
                 learning_rate=self.learning_rate,
                 batch_size=self.batch_size or 1,
                 subsample=self.subsample,
+                adapt=False,
             )
         )
 

@@ -26,7 +26,7 @@ class _Exported(nn.Module):
 
     def __init__(self, predictor: Predictor, labels: bool) -> None:
         super().__init__()
-        self.model, self.step = copy.deepcopy(predictor.model), predictor.record.config.subsample
+        self.model, self.step = copy.deepcopy(predictor.model), predictor.record.subsample
         self.model.use_onnx_forms()
         self.mean, self.deviation = map(predictor.normalization.get, ("mean", "deviation"))
         self.labels = labels
@@ -90,7 +90,7 @@ def convert(predictor: Predictor, *, labels: bool = True) -> Any:
 
     from dass.models.onnx_forms import FUNCTIONS, OPSET
 
-    example = torch.zeros(1, predictor.record.channels, 1021 * predictor.record.config.subsample)
+    example = torch.zeros(1, predictor.record.channels, 1021 * predictor.record.subsample)
     # They log each optional package that is missing, and each constant that is not folded.
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -128,7 +128,7 @@ def _check(content: bytes, predictor: Predictor, out: Path) -> None:
     for frames in (37, 1500):
         # Noise on steps, so that there are segments to decode.
         x, steps = random.standard_normal((2, record.channels, frames), np.float32)
-        x = (0.6 * x + 0.8 * steps[:, np.arange(frames) // 25]).repeat(record.config.subsample, 1)
+        x = (0.6 * x + 0.8 * steps[:, np.arange(frames) // 25]).repeat(record.subsample, 1)
         x = x[:, 1:] * scaling.get("deviation", 1) + scaling.get("mean", 0)
         opened = predictor.open(x, layout="channels-first")
         actual, *labels = session.run(None, {"features": x[None]})

@@ -133,7 +133,7 @@ class Predictor:
         )
 
     def check_length(self, frames: int, source: object) -> None:
-        stages.check_length(self.model, -(-frames // self.record.config.subsample), source)
+        stages.check_length(self.model, -(-frames // self.record.subsample), source)
 
     def _stretch(self, features: Features) -> float:
         """The number of these frames that last as long as one of the training frames."""
@@ -143,7 +143,7 @@ class Predictor:
 
     def _sampled(self, features: Features) -> Features:
         """The frames that the model reads."""
-        step, stretch = self.record.config.subsample, self._stretch(features)
+        step, stretch = self.record.subsample, self._stretch(features)
         if stretch == 1:
             return features.every(step)
         if (frames := math.ceil(features.frames / stretch)) > MAX_FRAMES:
@@ -190,7 +190,7 @@ class Predictor:
         return self._on_every_frame(labels, features), self._on_every_frame(confidence, features)
 
     def _on_every_frame(self, values: Tensor, features: Features) -> NDArray[Any]:
-        step, array = self.record.config.subsample, values.numpy()
+        step, array = self.record.subsample, values.numpy()
         if (stretch := self._stretch(features)) != 1:
             places = (np.arange(features.frames) + 0.5) / (stretch * step)
             return array.take(places.astype(np.int64), -1, mode="clip")

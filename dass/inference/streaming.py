@@ -24,7 +24,7 @@ class Stream:
         self, stages: CausalStream, record: RunRecord, normalization: Normalization, layout: str
     ) -> None:
         self.classes, self.channels, self.frames = record.classes, record.channels, 0
-        self._layout, self._step = ReadOptions(layout=layout).layout, record.config.subsample
+        self._layout, self._step = ReadOptions(layout=layout).layout, record.subsample
         self._stages = stages
         self._scaling = [
             normalization[name].T.numpy() for name in ("mean", "deviation") if normalization

@@ -106,6 +106,7 @@ DASS = ModelSpec(
         swap=0.5,
         warp=0.5,
         class_noise=1.5,
+        adapt=True,
     ),
     PeerFormat(
         lambda keys: has_key(keys, r"(stage1\.)?(layers|conv_fusion)\.|stages\."),

@@ -1,6 +1,7 @@
 """Decoding with what the training labels show: which class follows which, and for how long."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ _OBSERVATIONS = 10
 _CELLS_IN_A_SEGMENT = 4
 _MIN_SEGMENTS = 4
 _UNSEEN_COUNT = 0.1
-_MIN_SPREAD = 0.2
+_MIN_SPREAD, _BRIEF_SPREAD = 0.2, 0.4
 # The log-probability that a class follows itself, which lets an action last any length.
 _LOG_REPEAT = -3.0
 _MAX_PIECES_IN_A_SEGMENT = 256
@@ -23,11 +24,11 @@ _MAX_PIECES_IN_A_SEGMENT = 256
 
 def typical_length(videos: Iterable[Tensor]) -> float:
     """The median of the labelled segments' lengths."""
-    lengths = torch.cat([_runs(labels)[1] for labels in videos])
+    lengths = torch.cat([runs_of(labels)[1] for labels in videos])
     return float(lengths.median()) if len(lengths) else 0.0
 
 
-def _runs(labels: Tensor) -> tuple[Tensor, Tensor]:
+def runs_of(labels: Tensor) -> tuple[Tensor, Tensor]:
     classes, lengths = labels.cpu().unique_consecutive(return_counts=True)
     return classes[classes != IGNORED_LABEL], lengths[classes != IGNORED_LABEL]
 
@@ -42,13 +43,16 @@ class SegmentPriors(nn.Module):
         self.log_length = nn.Buffer(torch.zeros(n_classes))
         self.log_length_spread = nn.Buffer(torch.ones(n_classes))
         self.typical_length = nn.Buffer(torch.zeros(()))
+        # A factor on the evidence of a frame, by the class that the network finds likeliest there.
+        self.frame_weights = nn.Buffer(torch.ones(n_classes))
+        self.register_load_state_dict_pre_hook(_add_frame_weights)
 
     @property
     def is_fitted(self) -> bool:
         return bool(self.typical_length > 0)
 
     def fit(self, videos: Sequence[Tensor]) -> None:
-        edge, runs = len(self.log_length), [_runs(labels) for labels in videos]
+        edge, runs = len(self.log_length), [runs_of(labels) for labels in videos]
         counts = torch.full((edge + 1, edge + 1), _UNSEEN_COUNT)
         for classes, _ in runs:
             order = nn.functional.pad(classes, (1, 1), value=edge)
@@ -66,8 +70,12 @@ class SegmentPriors(nn.Module):
         means = class_means(logs, logs.mean())
         variances = class_means((logs - means[classes]).square(), logs.var(correction=0))
         self.log_length.copy_(means)
-        self.log_length_spread.copy_(variances.sqrt().clamp(min=_MIN_SPREAD))
         self.typical_length.fill_(typical_length(videos))
+        # A brief action has few frames to show itself in, so each of them counts for more. It is
+        # also let off for its length, which a few frames more or less change by a large factor.
+        self.frame_weights.copy_((self.typical_length / means.exp()).clamp(min=1))
+        least = (_BRIEF_SPREAD * self.frame_weights.log()).clamp(min=_MIN_SPREAD)
+        self.log_length_spread.copy_(variances.sqrt().maximum(least.to(variances)))
 
     def decode(self, logits: Iterable[Tensor], likeliest: Tensor) -> Tensor:
         """The best labelling of a video. `logits` is (classes, frames) in consecutive parts, and
@@ -79,7 +87,8 @@ class SegmentPriors(nn.Module):
         pieces, done = torch.arange(len(sizes)).repeat_interleave(sizes), 0
         evidence = torch.zeros(len(sizes), len(self.log_length))
         for part in logits:
-            rows = part.float().log_softmax(0).T.cpu()
+            weights = self.frame_weights[likeliest[done : done + part.shape[1]]]
+            rows = (part.float().log_softmax(0) * weights).T.cpu()
             evidence.index_add_(0, pieces[done : done + len(rows)], rows)
             done += len(rows)
         classes = self.best_classes(cuts, evidence.mul_(_OBSERVATIONS / typical).numpy())
@@ -129,6 +138,12 @@ class SegmentPriors(nn.Module):
         return classes
 
 
+def _add_frame_weights(priors: SegmentPriors, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Priors that were stored before format version 7 weigh all frames alike."""
+    if f"{prefix}typical_length" in state:
+        state.setdefault(f"{prefix}frame_weights", torch.ones_like(priors.frame_weights))
+
+
 class OnnxPriors(SegmentPriors):
     """Fitted priors for an export, whose `decode` is the one in `onnx_forms`."""
 
@@ -137,6 +152,7 @@ class OnnxPriors(SegmentPriors):
         ring = np.full((len(fitted.log_length), _MAX_PIECES_IN_A_SEGMENT), -np.inf)
         self.constants = [torch.tensor(own) for own in (*fitted.tables(), ring)]
         self.typical_length = nn.Buffer(fitted.typical_length.double())
+        self.frame_weights = nn.Buffer(fitted.frame_weights.clone())
 
     @property
     def is_fitted(self) -> bool:
@@ -149,7 +165,8 @@ class OnnxPriors(SegmentPriors):
         longest = torch.scalar_tensor(frames, dtype=torch.float64) / _MIN_SEGMENTS
         typical = self.typical_length.minimum(longest)
         cell = (typical / _CELLS_IN_A_SEGMENT).long().clamp(min=1)
-        running = whole.log_softmax(0).T.double().cumsum(0) * (_OBSERVATIONS / typical)
+        evidence = whole.log_softmax(0) * self.frame_weights[likeliest]
+        running = evidence.T.double().cumsum(0) * (_OBSERVATIONS / typical)
         return call("decode", (likeliest, cell, running, *self.constants), torch.long, frames)
 
 

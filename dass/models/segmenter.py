@@ -27,6 +27,9 @@ class Recipe:
     swap: float = 0.0
     warp: float = 0.0
     class_noise: float = 0.0
+    crop: float = 0.0
+    subsample: int = 1
+    adapt: bool = False
     pretrain_epochs: int = 0
     pretrain_rate: float = 0.0  # zero for a model that has no pretraining
     halve_on_plateau: bool = False

@@ -32,7 +32,8 @@ LAST, VALIDATION, TEST = EPOCH_CHOICES = ("last", "validation", "test")
 OPTION_HELP = "A model option, such as n_layers=8. Repeatable."
 
 # Versions 2, 4, 5 and 6 only add fields, whose defaults are what earlier runs did.
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
+_ABSENT_BEFORE_7 = {"crop": 0.0, "adapt": False, "subsample": 1}
 _ABSENT_BEFORE_3 = {
     "swap": 0.0,
     "warp": 0.0,
@@ -82,9 +83,16 @@ class TrainConfig(ReadOptions):
     class_noise: NonNegative | None = _from_recipe(
         "The largest strength of the noise that mixes other classes into training features."
     )
+    crop: Annotated[float, Ge(0), Le(1)] | None = _from_recipe(
+        "The chance that a step trains on a random stretch of its video."
+    )
+    adapt: bool | None = _from_recipe(
+        "Choose the epochs, subsampling, augmentation, input dropout and sparse sampling from the "
+        "training data, unless they are given."
+    )
     accumulate: Count = setting(1, "Batches whose gradients make one step.", TRAINING_FLAGS)
-    subsample: Count = setting(
-        1, "Run the model on every Nth frame. Predictions still cover every frame.", TRAINING_FLAGS
+    subsample: Count | None = _from_recipe(
+        "Run the model on every Nth frame. Predictions still cover every frame."
     )
     labelled: Annotated[list[str], MinLen(1)] | None = setting(
         None,
@@ -114,6 +122,8 @@ class TrainConfig(ReadOptions):
 
 def migrated_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     """The settings that an earlier release stored, in today's format."""
+    if version < 7:
+        config = _ABSENT_BEFORE_7 | config
     if version < 3:
         config = _ABSENT_BEFORE_3 | config
         if config.get("model") == "dass" and isinstance(config.get("options"), dict):

@@ -65,7 +65,9 @@ def import_run(
         )
 
     config = TrainConfig("", model=model, options=imported.options, fps=fps, subsample=subsample)
-    config = dataclasses.replace(resolve_config(config), standardize=False, average=False)
+    config = dataclasses.replace(
+        resolve_config(config), standardize=False, average=False, adapt=False
+    )
     record = RunRecord(config, classes, imported.channels, {}, checkpoint.name)
     with locked(folder.path):
         folder.check_request(resume=False, overwrite=overwrite)

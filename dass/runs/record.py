@@ -88,6 +88,8 @@ class RunRecord(BaseRecord):
     additions: list[str] = field(default_factory=list)
     # Before version 5, a run's fps could contradict the clock of its own training tables.
     fps_follows_clock: bool = True
+    # Why each setting or model option that was chosen from the data has its value.
+    choices: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
@@ -97,6 +99,15 @@ class RunRecord(BaseRecord):
     @property
     def videos_per_step(self) -> int:
         return self.config.batch_size * self.config.accumulate * self.processes
+
+    @property
+    def subsample(self) -> int:
+        return self.config.subsample or 1
+
+    def chosen(self) -> dict[str, tuple[Any, str]]:
+        """The value of each setting or option that was chosen from the data, and the reason."""
+        values = self.config.as_dict() | self.config.options
+        return {name: (values[name], reason) for name, reason in self.choices.items()}
 
     def learned_features(self) -> dict[str, str]:
         """The digests of the features that decided the weights or the epoch."""

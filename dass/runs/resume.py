@@ -1,5 +1,6 @@
 """Whether a stored run may be continued, and which settings it passes on."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +34,15 @@ def as_resumed(config: TrainConfig, record: RunRecord | None) -> TrainConfig:
     unset = [name for name in RECIPE_SETTINGS if name != "epochs" and getattr(config, name) is None]
     inherited = {name: getattr(stored, name) for name in unset}
     return replace(config, **inherited, options=merge_options(stored.options, config.options))
+
+
+def as_requested(records: Sequence[RunRecord]) -> TrainConfig:
+    """The settings of several runs, with those left open that each run chose from its own data."""
+    # A command that asked for more epochs may have been stopped.
+    config = max((record.config for record in records), key=lambda own: own.epochs or 0)
+    chosen = set.intersection(*(set(record.choices) for record in records))
+    options = {name: value for name, value in config.options.items() if name not in chosen}
+    return replace(config, **dict.fromkeys(chosen.intersection(RECIPE_SETTINGS)), options=options)
 
 
 def stored_inputs(record: BaseRecord | None) -> dict[str, Any]:

@@ -94,6 +94,11 @@ class _OtherRun(DassError):
 
 def _plan_row(name: str, config: TrainConfig, plan: Plan, out: Path, fresh: bool) -> list[Planned]:
     runs = []
+    folders = (run_folder(out, name, split, seed) for split in plan.splits for seed in plan.seeds)
+    begun = None if fresh else next(filter(None, (run.resumable_record() for run in folders)), None)
+    if begun is not None and config.adapt is None:
+        # A row keeps its recipe, also if it began in a release that chose nothing from the data.
+        config = replace(config, adapt=begun.config.adapt)
     for split in plan.splits:
         record, videos = plan_run(replace(config, split=split), plan.data)
         with exclusive_generators():

@@ -13,6 +13,7 @@ from dass.errors import DassError, one_line
 from dass.files import read_text, write_json
 from dass.runs.config import TrainConfig, check_version
 from dass.runs.record import SegmentationFolder
+from dass.runs.resume import as_requested
 
 MARKER = "study.json"
 # Version 1, from release 0.5.0, does not state its version.
@@ -82,9 +83,7 @@ def earlier_rows(
             own = [run_folder(out, folder.name, k, s) for k in stored.splits for s in stored.seeds]
             runs = [run for run in own if run.record.exists()]
             runs = runs or [SegmentationFolder(records[0].parent)]
-            # A command that asked for more epochs may have been stopped.
-            configs = [run.read_record().config for run in runs]
-            rows[folder.name] = max(configs, key=lambda config: config.epochs or 0)
+            rows[folder.name] = as_requested([run.read_record() for run in runs])
         else:
             unfinished.append(folder.name)
     return rows, unfinished

@@ -128,7 +128,7 @@ def summarise(jobs: Sequence[Job], data: DataSet, failures: Sequence[tuple[Job, 
     for name in dict.fromkeys(job.name for job in jobs if job.name not in failed):
         own = [job for job in jobs if job.name == name]
         runs = [_read_run(job, data, protocol) for job in own]
-        models.append(Model(name, own[0].config.epochs or 0, runs))
+        models.append(Model(name, max(job.config.epochs or 0 for job in own), runs))
     tested = (name for split in protocol.splits for name in data.folds[split].test)
     return Summary(
         data.root.name,

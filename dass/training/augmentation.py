@@ -1,4 +1,4 @@
-"""Augments each training video anew in each epoch: swapped segments, time warps and noise."""
+"""Augments each training video anew in each epoch: swapped segments, warps, crops and noise."""
 
 import functools
 from collections import Counter, defaultdict
@@ -23,6 +23,8 @@ _SEPARABLE, _PREDICTABLE = (0.5, 0.85), (0.05, 0.2)
 _CLEAN_SHARE = 0.3
 # An augmented video is at most this many times the longest one, which bounds a step's memory.
 _MAX_GROWTH = 1.25
+# A crop is at least this share of its video, and this many typical segments.
+_LEAST_CROP, _SEGMENTS_IN_A_CROP = 0.1, 3
 
 
 class ClassNoise:
@@ -106,6 +108,7 @@ class Augmenter:
 
     def __init__(self, examples: Examples, n_classes: int, recipe: Recipe) -> None:
         self.examples, self.swap, self.warp = examples, recipe.swap, recipe.warp
+        self.crop = recipe.crop
         labels = [video.labels for video in examples.videos]
         self.typical = typical_length(map(torch.from_numpy, labels))
         longest = max(map(len, labels))
@@ -144,7 +147,20 @@ class Augmenter:
         ends = np.exp(self.warp * pace).cumsum()
         count = min(max(1, round(ends[-1])), self.max_frames)
         frames = ends.searchsorted((np.arange(count) + 0.5) * (ends[-1] / count))
-        return _Plan(spans, frames, int(random.integers(2**63)))
+        noise_seed = int(random.integers(2**63))
+        return _Plan(spans, self._cropped(frames, random), noise_seed)
+
+    def _cropped(self, frames: NDArray[np.int64], random: np.random.Generator) -> NDArray[np.int64]:
+        """A network that sees only whole videos learns to tell classes by their place in one."""
+        least = max(_LEAST_CROP * len(frames), _SEGMENTS_IN_A_CROP * self.typical)
+        if random.random() >= self.crop or least >= len(frames):
+            return frames
+        size = round(least * (len(frames) / least) ** random.random())
+        # A crop may overhang either end, so that the first and last frames are seen as often.
+        start = int(
+            np.clip(random.integers(-size // 2, len(frames) - size // 2), 0, len(frames) - size)
+        )
+        return frames[start : start + size]
 
     def make(self, plan: _Plan) -> Example:
         example = self.examples.join(plan.spans, plan.frames)

@@ -19,6 +19,7 @@ from dass.models import Segmenter
 from dass.models.stages import check_length
 from dass.runs.config import TEST, VALIDATION, TrainConfig
 from dass.runs.record import RunRecord, feature_digests, label_digest, resolve_config
+from dass.training.adapting import adapt
 
 
 class Videos(NamedTuple):
@@ -32,7 +33,7 @@ def plan_run(
     config: TrainConfig, data: DataSet, processes: int = 1, validated: Collection[str] = ()
 ) -> tuple[RunRecord, Videos]:
     """A resumed run passes the videos that it `validated` on, and keeps them."""
-    config = resolve_config(dataclasses.replace(config, fps=data.fps))
+    config = dataclasses.replace(config, fps=data.fps)
     data.classes.background(config.background)
     split, held_out = data.split(config.split), []
     train = split.train
@@ -45,9 +46,12 @@ def plan_run(
         return {video.name: label_digest(video, data.classes.names) for video in videos}
 
     labelled = labelled_by_video(config.labelled, train, data) if config.labelled else None
+    classes = learnable_classes(data.classes.names, labelled) if labelled else data.classes.names
+    visible = hide_labels(train, data.classes.names, classes, labelled) if labelled else train
+    config, choices = adapt(config, visible)
     record = RunRecord(
-        config,
-        learnable_classes(data.classes.names, labelled) if labelled else data.classes.names,
+        resolve_config(config),
+        classes,
         data.channels,
         digests(train),
         validation_videos=digests(held_out),
@@ -57,15 +61,15 @@ def plan_run(
         labelled=labelled,
         features=feature_digests([*split.train, *split.test]),
         additions=data.division.additions,
+        choices=choices,
     )
     selection_videos = split.test if config.choose_epoch == TEST else held_out
     if labelled:
         if selection_videos and open_sets(record.classes, labelled):
             raise DassError("--choose-epoch needs the same labelled classes in every video")
-        train = hide_labels(train, data.classes.names, record.classes, labelled)
         alike = dict.fromkeys((video.name for video in selection_videos), labelled[train[0].name])
         selection_videos = hide_labels(selection_videos, data.classes.names, record.classes, alike)
-    return record, Videos(train, selection_videos, split.test)
+    return record, Videos(visible, selection_videos, split.test)
 
 
 def _validation_videos(videos: list[Video], data: DataSet, share: float) -> list[Video]:
@@ -104,5 +108,5 @@ def check_lengths(model: Segmenter, videos: Iterable[Video], subsample: int) -> 
 
 def checked_model(record: RunRecord, videos: Videos, device: torch.device) -> Segmenter:
     model = tried_model(record, device)
-    check_lengths(model, (video for part in videos for video in part), record.config.subsample)
+    check_lengths(model, (video for part in videos for video in part), record.subsample)
     return model

@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,6 +69,8 @@ def train(
             )
             validated = group.gather(stored.validation_videos if stored else {})[0]
             record, videos = plan_run(config, data, group.size, validated)
+            # Another machine may round a measure of the data differently.
+            record = replace(record, **group.gather(_decided(record))[0])
             trainer = Trainer(record, videos, group, graphs)
             _check_same_data(record, group)
             if group.is_main:
@@ -75,6 +78,7 @@ def train(
             run.start(record, trainer, data)
 
             split = Split(data, videos.train, videos.test)
+            monitor.planned(trainer.epochs, record.chosen())
             monitor.started(split, _describe(group), len(trainer.losses), trainer.steps_in(1))
             start = time.perf_counter()
             written = folder if group.is_main else None
@@ -104,7 +108,13 @@ def train(
 def _agreed(config: TrainConfig, group: ProcessGroup) -> TrainConfig:
     """Gives every process the recipe and options of the main one, which may have resumed them."""
     inherited = {name: getattr(config, name) for name in ("options", *RECIPE_SETTINGS)}
-    return resolve_config(replace(config, **group.gather(inherited)[0])).absolute()
+    config = replace(config, **group.gather(inherited)[0]).absolute()
+    resolve_config(config)  # so that a wrong option is refused before the data is read
+    return config
+
+
+def _decided(record: RunRecord) -> dict[str, Any]:
+    return {"config": record.config, "choices": record.choices}
 
 
 def _check_same_data(record: RunRecord, group: ProcessGroup) -> None:

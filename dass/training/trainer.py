@@ -40,7 +40,7 @@ class Trainer(BaseTrainer):
         self.record, self.config, self.recipe = record, record.config, recipe_for(record.config)
         super().__init__(self.recipe.epochs)
         self.group, self.device = group, group.device
-        self.videos = [video.every(self.config.subsample) for video in videos.train]
+        self.videos = [video.every(self.recipe.subsample) for video in videos.train]
         self.selection_videos = videos.selection_videos
         self.scores: list[dict[str, float]] = []
         self.chosen: dict[str, Tensor] = {}
@@ -80,7 +80,9 @@ class Trainer(BaseTrainer):
         return seeded([self.config.seed, epoch], self.device, self.group.rank if epoch else 0)
 
     def prepare(self) -> None:
-        augments = bool(self.recipe.swap or self.recipe.warp or self.recipe.class_noise)
+        augments = bool(
+            self.recipe.swap or self.recipe.warp or self.recipe.class_noise or self.recipe.crop
+        )
         labels = len(self.record.classes) + len(self.sets)
         with self.explaining_memory():
             self.examples = Examples(
@@ -97,7 +99,7 @@ class Trainer(BaseTrainer):
             video = max((self.videos[index] for index in indices), key=lambda v: len(v.labels))
             return f"{video.path}: training on its {len(video.labels):,} frames"
 
-        remedy = f"pass --subsample {2 * self.config.subsample} or more, or cut the recording up"
+        remedy = f"pass --subsample {2 * self.recipe.subsample} or more, or cut the recording up"
         if self.config.batch_size > 1:
             remedy = f"lower --batch-size and raise --accumulate, or {remedy}"
         return explaining_memory(work, remedy)

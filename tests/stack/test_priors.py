@@ -96,6 +96,16 @@ def test_a_sure_network_overrules_the_priors(runs):
     assert torch.equal(decoded(fitted(IN_ORDER), sure_of(truth)), truth)
 
 
+def test_a_brief_action_survives_also_if_it_is_briefer_than_any_in_training():
+    videos = [labelled((0, 200 + n), (2, 12), (1, 190), (0, 210), (1, 200)) for n in range(10)]
+    model, truth = fitted(videos), labelled((1, 200), (0, 220), (2, 3), (1, 200), (0, 200))
+    assert torch.equal(decoded(model, sure_of(truth, margin=3.0)), truth)
+    # Priors from before the frame weights were stored decode as they did.
+    state = {key: value for key, value in model.state_dict().items() if key != "frame_weights"}
+    model.load_state_dict(state)
+    assert 2 not in decoded(model, sure_of(truth, margin=3.0))
+
+
 def test_a_video_in_parts_is_decoded_as_a_whole_one():
     logits, model = torch.randn(3, 3000).cumsum(1).sin() * 3, fitted(IN_ORDER)
     whole = decoded(model, logits)

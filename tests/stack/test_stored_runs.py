@@ -28,7 +28,7 @@ def write_data(root, training_videos):
 
 @pytest.mark.parametrize(
     ("version", "videos"),
-    [(1, ["train"]), *((version, ["train", "other"]) for version in (2, 3, 4, 5, 6))],
+    [(1, ["train"]), *((version, ["train", "other"]) for version in (2, 3, 4, 5, 6, 7))],
 )
 def test_a_stored_run_predicts_and_resumes(tmp_path, version, videos):
     run = shutil.copytree(Path(__file__).parent / f"stored_runs/format_{version}", tmp_path / "run")
