@@ -51,7 +51,11 @@ def run(data: Path, row: str, repeat: int, out: Path) -> dict:
     if not (folder / "measured.json").exists():
         (changes, options), watch = _ROWS[row], _Stopwatch()
         if (data.name, row) == (_VIDEOS, _CENTRAL):
-            train(TrainConfig(str(data), split=repeat, seed=repeat), folder, overwrite=True)
+            train(
+                TrainConfig(str(data), split=repeat, seed=repeat, adapt=False),
+                folder,
+                overwrite=True,
+            )
         else:
             options = options | {"split": repeat, "overwrite": True, "monitor": watch}
             simulate(data, folder, Config(seed=repeat, **changes), **options)

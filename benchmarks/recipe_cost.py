@@ -37,7 +37,7 @@ def write_data(root: Path, channels: int, frames: int) -> None:
 def seconds_a_step(root: Path) -> list[float]:
     data, trainers = DataSet(root, ReadOptions()), []
     for config in (
-        TrainConfig(str(root)),
+        TrainConfig(str(root), adapt=False),
         TrainConfig(str(root), model="mstcn", options=FOUR_STAGES),
     ):
         trainers.append(Trainer(*plan_run(config, data), ProcessGroup(torch.device("cpu"))))

@@ -65,7 +65,9 @@ def train_labeller(
     """Trains the labeller as an ordinary segmentation run. It seeds torch's generators."""
     videos = [Video("a track", track_features(track), np.array(own)) for track, own in examples]
     epochs = -(-_STEPS // len(videos))
-    config = resolve_config(TrainConfig("", options=_OPTIONS, epochs=epochs, seed=seed))
+    config = resolve_config(
+        TrainConfig("", options=_OPTIONS, epochs=epochs, seed=seed, adapt=False)
+    )
     record = RunRecord(config, [*classes, _NO_ACTION], videos[0].stored.channels, {})
     trainer = Trainer(record, Videos(videos, [], []), ProcessGroup(device))
     trainer.prepare()

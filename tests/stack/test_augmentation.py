@@ -132,8 +132,9 @@ def test_a_strength_out_of_range_is_refused(setting):
         TrainConfig("", **setting)
 
 
-@pytest.mark.parametrize("setting", ["swap", "warp", "class_noise", "warmup_epochs"])
+@pytest.mark.parametrize("setting", ["swap", "warp", "class_noise", "crop", "warmup_epochs"])
 def test_each_part_of_the_recipe_can_be_turned_off(config, data, tmp_path, setting):
+    config = replace(config, adapt=False, crop=0.5)
     labels = np.repeat([0, 1, 0, 2, 3], 30)
     for video in dass.data.read_split(data, 1).train:
         np.save(video.path, np.eye(10)[labels].T)
