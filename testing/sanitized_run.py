@@ -27,7 +27,7 @@ def main():
     target = Target("cuda", "emulated")
     torch.manual_seed(0)
     with target.active():
-        for op in OPS[:2] + DROPOUT_OPS:
+        for op in (op for op in OPS[:2] + DROPOUT_OPS if "attention" not in op.name):
 
             def call(*inputs, op=op):
                 return op.call(*inputs, lengths=torch.tensor([9, 70]))

@@ -42,7 +42,8 @@ def as_requested(records: Sequence[RunRecord]) -> TrainConfig:
     config = max((record.config for record in records), key=lambda own: own.epochs or 0)
     chosen = set.intersection(*(set(record.choices) for record in records))
     options = {name: value for name, value in config.options.items() if name not in chosen}
-    return replace(config, **dict.fromkeys(chosen.intersection(RECIPE_SETTINGS)), options=options)
+    unset: dict[str, Any] = dict.fromkeys(chosen.intersection(RECIPE_SETTINGS))
+    return replace(config, **unset, options=options)
 
 
 def stored_inputs(record: BaseRecord | None) -> dict[str, Any]:

@@ -1,4 +1,3 @@
-import itertools
 from typing import Any
 
 from torch import Tensor, nn
@@ -183,8 +182,14 @@ def _read(layer: Any) -> _Layer | None:
 
 def _run(layers: list[_Layer], x: Tensor, mask: Tensor | None, lengths: Tensor | None) -> Tensor:
     """Runs consecutive layers with equal settings as one op. Normally that is all of them."""
-    for settings, members in itertools.groupby(layers, key=lambda layer: layer[0]):
-        (rate, causal, _, name, slope), group = settings, list(members)
+    # torch.compile cannot trace itertools.groupby on rates, which it makes symbolic.
+    groups: list[list[_Layer]] = []
+    for layer in layers:
+        if not groups or groups[-1][0][0] != layer[0]:
+            groups.append([])
+        groups[-1].append(layer)
+    for group in groups:
+        rate, causal, _, name, slope = group[0][0]
         x = dilated_stack(
             x,
             [weights for _, _, weights in group],

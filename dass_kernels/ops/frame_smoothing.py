@@ -32,7 +32,9 @@ def frame_smoothing(
             gradients=library.wants_gradients(*stages),
         )
 
-    backend = dispatch.select(stages[0], "frame_smoothing", describe)
+    # The rest of the loss runs on `cuda`, so forcing that backend must not refuse this one term.
+    is_cuda = dispatch.requested() == "cuda"
+    backend = "reference" if is_cuda else dispatch.select(stages[0], "frame_smoothing", describe)
     return _run(backend, stages, features, lengths, smoothing, cap, sigma)
 
 
