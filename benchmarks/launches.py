@@ -132,11 +132,15 @@ def host_milliseconds(step: Callable[[], Any], rounds: int = 100) -> float:
         return 1e3 * statistics.median(timeit.repeat(step, number=1, repeat=rounds))
 
 
+def host_seconds(name: str) -> float:
+    """With eight channels and frames, so that torch's ops on the CPU compute next to nothing."""
+    return host_milliseconds(_step(name, 8)) / 1e3
+
+
 def main() -> None:
     torch.set_num_threads(1)
-    # With eight channels and frames, torch's ops on the CPU compute next to nothing.
     for name in sys.argv[1:] or (*MODELS, *host_work.HOSTS):
-        counts, time = Counts(name), f"{host_milliseconds(_step(name, 8)):.2f} ms on the host"
+        counts, time = Counts(name), f"{1e3 * host_seconds(name):.2f} ms on the host"
         if name in host_work.HOSTS:
             time += f" ({host_milliseconds(_hosts_passes(name, 8, False), 20):.2f} as it is)"
         print(

@@ -156,7 +156,7 @@ def loss_and_gradient(model: Any, loss: Tensor) -> tuple[Tensor, Tensor]:
     # A joined stack's flat leaf gets the gradient of its parameters.
     owners: dict[Tensor, Tensor] = {parameter: parameter for parameter in model.parameters()}
     for stack in model.modules():
-        if getattr(stack, "joined", None) is not None:
+        if getattr(stack, "flat_parameters", None) is not None:
             owners |= dict.fromkeys(stack.parameters(), stack.flat_parameters)
     gradients = torch.autograd.grad(loss, list(dict.fromkeys(owners.values())))
     return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
@@ -172,7 +172,7 @@ def evaluated(model: Any, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 def in_float64(model: Any) -> Any:
     twin = copy.deepcopy(model).double()
     for stack in twin.modules():
-        vars(stack).pop("joined", None)
+        vars(stack).pop("flat_parameters", None)
     return twin
 
 

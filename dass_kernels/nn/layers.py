@@ -21,7 +21,6 @@ from dass_kernels.torch_internals import (
 )
 
 # A layer's (rate, causal, kernel size, activation, slope), its dilation, and its four parameters.
-# torch.compile cannot group by a key that holds an `Activation`.
 _Layer = tuple[tuple[float, bool, int, str, float], int, Any]
 _KINDS = (DilatedConv1d, Projection, nn.Dropout)
 
