@@ -17,8 +17,7 @@ from dass_kernels.accelerate.parts import Convolution, pointwise
 from dass_kernels.guards.modules import join
 from dass_kernels.guards.refusals import Refusal
 from dass_kernels.ops.window_attention import Blocks
-
-_NORM_EPSILON = 1e-5
+from dass_kernels.reference.instance_norm import EPSILON
 
 
 @dataclass(frozen=True)
@@ -126,14 +125,14 @@ def _is_instance_norm(node: Node) -> bool:
     if kind(node) == "instance_norm":
         given = graphs.arguments(
             node, input=None, running_mean=None, running_var=None, weight=None, bias=None,
-            use_input_stats=True, momentum=0.1, eps=_NORM_EPSILON,
+            use_input_stats=True, momentum=0.1, eps=EPSILON,
         )  # fmt: skip
         tensors = [given[name] for name in ("running_mean", "running_var", "weight", "bias")]
-        return not any(tensors) and given["use_input_stats"] and given["eps"] == _NORM_EPSILON
+        return not any(tensors) and given["use_input_stats"] and given["eps"] == EPSILON
     norm = node.meta.get("module")
     return (
         type(norm) is nn.InstanceNorm1d
         and node.meta["label"] == "InstanceNorm1d"
         and not (norm.affine or norm.track_running_stats)
-        and norm.eps == _NORM_EPSILON
+        and norm.eps == EPSILON
     )

@@ -22,9 +22,8 @@ from dass_kernels.ops.conv_block import Norm
 from dass_kernels.reference.activation import Activation
 
 BLOCK = "conv block"
-_COPIES = ("clone", "contiguous")
-_TRANSPOSES = ("permute", "transpose", "mT", "movedim", "swapaxes", *_COPIES)
-_GATE_OPS = ("chunk", "split", "getitem", "narrow", "tanh", "sigmoid", "mul", *_COPIES)
+_TRANSPOSES = ("permute", "transpose", "mT", "movedim", "swapaxes", *graphs.COPIES)
+_GATE_OPS = ("chunk", "split", "getitem", "narrow", "tanh", "sigmoid", "mul", *graphs.COPIES)
 _CHANNEL_DROPOUTS = (nn.Dropout1d, nn.Dropout2d)
 _CHANNEL_NORMS = (nn.BatchNorm1d, nn.InstanceNorm1d)
 _MAX_REGION = 8
@@ -57,7 +56,7 @@ class _Chain:
         """The one op that reads the latest value, after any copies of it, or nothing."""
         if not self.nodes:
             return [self.first] if self.first else []
-        return _following(self.end, _COPIES)
+        return _following(self.end, graphs.COPIES)
 
     def take(self, nodes: list[Node] | None) -> bool:
         """Adds the nodes, unless another op changes a tensor in place between them and the rest."""
@@ -184,7 +183,7 @@ def _is_call_of(node: Node, kinds: Collection[type]) -> bool:
 def _take_dropout_before_relu(chain: _Chain) -> None:
     """A ReLU, leaky or not, gives the same before and after a factor that is not negative."""
     nodes = chain.following()
-    after = _following(nodes[-1], _COPIES) if _is_dropout(nodes) else []
+    after = _following(nodes[-1], graphs.COPIES) if _is_dropout(nodes) else []
     activation = parts.activation_of(after[-1]) if after else None
     if activation and activation.name in ("relu", "leaky_relu") and chain.take(nodes + after):
         chain.dropout, chain.activation = nodes[-1], activation

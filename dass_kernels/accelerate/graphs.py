@@ -12,6 +12,7 @@ from dass_kernels.accelerate.computed import compute
 from dass_kernels.accelerate.errors import at
 from dass_kernels.guards.refusals import Refusal
 
+COPIES = ("clone", "contiguous")
 # These only move or copy values.
 MOVES = {
     *("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),

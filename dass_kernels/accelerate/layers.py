@@ -19,7 +19,6 @@ from dass_kernels.accelerate.parts import (
 from dass_kernels.guards.refusals import Refusal
 from dass_kernels.reference.activation import RELU, Activation
 
-_COPIES = ("clone", "contiguous")
 MIN_CHANNELS = 4
 
 
@@ -85,7 +84,7 @@ class _Branch:
     def peek(self) -> str:
         while True:
             self.ahead = graphs.sole_user(self.nodes[-1])
-            if kind(self.ahead) not in _COPIES and not self._crops():
+            if kind(self.ahead) not in graphs.COPIES and not self._crops():
                 return kind(self.ahead)
             self.nodes.append(self.ahead)
 
@@ -217,7 +216,7 @@ def _join(cat: Node) -> tuple[Node, list[Convolution], steps.Direction, _Branch]
     given = graphs.arguments(cat, tensors=None, dim=0)
     starts = []
     for source in given["tensors"]:
-        while kind(source) in ("getitem", "narrow", *_COPIES):
+        while kind(source) in ("getitem", "narrow", *graphs.COPIES):
             source = source.args[0]
         starts += [_start(source)] if kernel_size(source) > 1 else []
     if len(given["tensors"]) != 2 or len(starts) != 2 or given.get("axis", given["dim"]) % 3 != 1:
