@@ -6,18 +6,32 @@ from typing import TYPE_CHECKING, Any
 from dass.errors import DassError
 
 if TYPE_CHECKING:
-    from dass import data, metrics, models, report, study, training
+    from dass import analysis, data, metrics, models, report, study, training
     from dass.inference.predictor import load
+    from dass.training.estimator import SequenceClassifier
 
     __version__: str
 
-__all__ = ["DassError", "data", "load", "metrics", "models", "report", "study", "training"]
+__all__ = [
+    "DassError",
+    "SequenceClassifier",
+    "analysis",
+    "data",
+    "load",
+    "metrics",
+    "models",
+    "report",
+    "study",
+    "training",
+]
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use: torch takes seconds, and `dass score` does not need it.
     if name == "load":
         return importlib.import_module("dass.inference.predictor").load
+    if name == "SequenceClassifier":
+        return importlib.import_module("dass.training.estimator").SequenceClassifier
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version("dass")
     if name in __all__:

@@ -16,7 +16,7 @@ _EXTRAS = {
     "export": ("onnx", "onnxruntime", "onnxscript"),
     "federated": ("flwr",),
     "moments": ("transformers",),
-    "video": ("av", "cv2", "PIL", "sklearn", "transformers"),
+    "video": ("av", "cv2", "PIL", "transformers"),
 }
 
 

@@ -82,13 +82,16 @@ class Settings:
         object.__setattr__(self, "_given", frozenset(names))
         return self
 
+    def was_given(self, name: str) -> bool:
+        return name in vars(self).get("_given", self.as_dict())
+
     def as_dict(self) -> dict[str, Any]:
         return {own.name: getattr(self, own.name) for own in fields(self)}
 
     def inheriting(self, stored: Self) -> Self:
         """A resumed run's settings: those that were given, and the stored run's for the rest."""
         given = {}
-        for name in vars(self).get("_given", self.as_dict()):
+        for name in filter(self.was_given, self.as_dict()):
             value = getattr(self, name)
             given[name] = (
                 value.inheriting(getattr(stored, name)) if isinstance(value, Settings) else value

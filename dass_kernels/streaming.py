@@ -26,9 +26,10 @@ class CausalStream:
 
     Args:
         stages: One or more `SingleStageTCN`s, each built with `causal=True`.
+        multi_label: Whether each class has its own sigmoid, in place of the softmax.
     """
 
-    def __init__(self, stages: Sequence[SingleStageTCN]) -> None:
+    def __init__(self, stages: Sequence[SingleStageTCN], *, multi_label: bool = False) -> None:
         if not stages:
             raise ValueError("a stream needs one or more stages")
         for stage in stages:
@@ -37,7 +38,8 @@ class CausalStream:
         # For each stage: its input 1×1, its layers and its output 1×1. A layer is (taps, dilation,
         # w1, w2, past frames).
         self._stages: list[tuple[Tensor, list[Any], Tensor]] = []
-        plan, self._widest, self._position = [width, len(stages)], 0, 0
+        plan, self._widest, self._position = [int(multi_label), width, len(stages)], 0, 0
+        self._multi_label = multi_label
         for stage in stages:
             first, last = (
                 _rows(stage.conv_in, width),
@@ -95,7 +97,7 @@ class CausalStream:
                 past.copy_(both[len(x) :])
                 gathered = torch.cat([both[tap * dilation :][: len(x)] for tap in range(taps)], 1)
                 x = x + apply(w2, apply(w1, gathered).relu())
-            x = apply(last, x).softmax(1)
+            x = apply(last, x).sigmoid() if self._multi_label else apply(last, x).softmax(1)
         return x
 
 

@@ -32,7 +32,7 @@ ORDER = """
     dass.training
     dass.study
     dass.video
-    dass.moments dass.tubes dass.federated dass.video.two_stream
+    dass.analysis dass.moments dass.tubes dass.federated dass.video.two_stream
     dass.cli
     testing
     benchmarks
@@ -49,6 +49,8 @@ FRONTS = {"dass", "dass.__main__", "dass_kernels"}
 
 PUBLIC = """
     dass:load dass:DassError dass:__version__ dass.data:check dass.metrics:evaluate
+    dass:SequenceClassifier dass.analysis:summarize dass.analysis:review
+    dass.metrics:evaluate_tracks
     dass.study:run_study dass.models:build dass.models:import_state_dict dass.models:MultiStageTCN
     dass.models:Output dass.models:Segmenter.loss dass.models:Segmenter.decode
     dass.models:Segmenter.fit_loss_weights dass.training:TrainConfig dass.training:train

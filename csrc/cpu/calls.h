@@ -110,8 +110,8 @@ struct StackBackward : Stack {
 
 // All contiguous.
 struct CausalStream {
-  // The input's width and the number of stages; for each stage its channels, classes and number
-  // of layers; and for each layer its taps and dilation.
+  // 1 for a sigmoid, the input's width and the number of stages; for each stage its channels,
+  // classes and number of layers; and for each layer its taps and dilation.
   const Index* plan;
   // Each convolution has a row for each (tap, input) and one for its bias, padded to 16 floats.
   float *weights, *rings, *x, *y;

@@ -2,9 +2,9 @@
 //
 //   x[t] += w2 · relu(Σ_k w1[k] · x[t − (taps − 1 − k) · dilation] + b1) + b2
 //
-// then another 1×1 and a softmax. Each layer keeps, in a ring buffer, the past inputs that its
-// first tap will still read. One call takes a tile of frames through every stage, because on a
-// single frame a call from Python costs more than a layer does.
+// then another 1×1, and a softmax or sigmoid. Each layer keeps, in a ring buffer, the past inputs
+// that its first tap will still read. One call takes a tile of frames through every stage, because
+// on a single frame a call from Python costs more than a layer does.
 
 #include <cmath>
 
@@ -53,9 +53,13 @@ class TilePass {
   }
 
   // Returns the probabilities, which last until the next stage's first layer.
-  float* project_out(Index channels, Index classes) {
+  float* project_out(Index channels, Index classes, bool sigmoid) {
     apply(x_, channels, hidden_, classes,
           [](Vec value, const float*, Index) DASS_INLINE { return value; });
+    if (sigmoid) {
+      for (Index i = 0; i < count_ * classes; ++i) hidden_[i] = 1 / (1 + expf(-hidden_[i]));
+      return hidden_;
+    }
     for (float* row = hidden_; row < hidden_ + count_ * classes; row += classes) {
       float largest = row[0], total = 0;
       for (Index k = 1; k < classes; ++k) largest = row[k] > largest ? row[k] : largest;
@@ -91,6 +95,7 @@ void advance(const CausalStream& call) {
     const Index count = min(kTileFrames, call.frames - first);
     TilePass pass(call, tiles, first, count);
     const Index* next = call.plan;
+    const bool sigmoid = *next++;
     Index width = *next++;
     float* values = call.x + first * width;
     for (Index stages = *next++; stages > 0; --stages) {
@@ -98,7 +103,7 @@ void advance(const CausalStream& call) {
       pass.project_in(values, width, channels);
       for (Index layers = *next++; layers > 0; --layers, next += 2)
         pass.layer(channels, next[0], next[1]);
-      values = pass.project_out(channels, classes);
+      values = pass.project_out(channels, classes, sigmoid);
       width = classes;
     }
     std::memcpy(call.y + first * width, values, count * width * sizeof(float));

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import dass
-from dass.cli import check, federate, info, moments, runs, train, tubes, two_stream, video
+from dass.cli import analysis, check, federate, info, moments, runs, train, tubes, two_stream, video
 from dass.cli.common import say
 from dass.errors import DassError
 
@@ -31,6 +31,8 @@ app.command("eval")(runs.evaluate)
 app.command("predict")(runs.predict)
 app.command("render")(video.render)
 app.command("score")(runs.score)
+app.command("summarize")(analysis.summarize)
+app.command("review")(analysis.review)
 app.command("export")(runs.export)
 app.command("import")(runs.import_checkpoint)
 app.command("info")(info.info)

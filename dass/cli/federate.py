@@ -12,6 +12,8 @@ from dass.cli.flags import (
     FEATURES,
     LABELS,
     NEW_RUN,
+    PLAIN_READING,
+    SPLIT,
     Flags,
     argument,
     flag,
@@ -20,17 +22,14 @@ from dass.cli.flags import (
     with_flags,
 )
 from dass.cli.progress import TerminalMonitor, working
-from dass.data.options import ReadOptions
 from dass.federated.config import Config
 from dass.report.tables import figures_table, scores_table
-from dass.runs.config import TrainConfig
 
 if TYPE_CHECKING:
     from dass.federated.rounds import Scored
 
 app = typer.Typer(help="Train across sites that keep their data (FedSeg).", no_args_is_help=True)
 
-_SPLIT = {"split": flags_of(TrainConfig)["split"]}
 _LISTENER = {
     "host": flag(str, "By default 127.0.0.1. Any but loopback needs a certificate and site keys."),
     "port": flag(int, "By default 8642."),
@@ -44,9 +43,9 @@ _CLASSES_HELP = "A mapping.txt with every site's classes, or a data set with one
 @app.command()
 @with_flags(
     NEW_RUN,
-    _SPLIT,
+    SPLIT,
     flags_of(Config),
-    flags_of(ReadOptions),
+    PLAIN_READING,
     sites=flag(int, "How many sites share the examples and classes. By default 4."),
     classes_per_site=flag(int, "Classes that each site labels. By default each has one site."),
     alone=flag(int, "Train only this site, counted from 1, as a baseline."),
@@ -67,7 +66,7 @@ def simulate(
 @with_flags(
     _LISTENER,
     NEW_RUN,
-    _SPLIT,
+    SPLIT,
     flags_of(Config),
     FEATURES | LABELS,
     round_seconds=flag(float, "A site that takes longer misses the round. By default 3600."),
@@ -89,7 +88,7 @@ def serve(
 
 @app.command()
 @with_flags(
-    DEVICE | _SPLIT | FEATURES | LABELS,
+    DEVICE | SPLIT | FEATURES | LABELS,
     server=flag(str, "The server's address. By default 127.0.0.1.", metavar="HOST[:PORT]"),
     labelled=flag(list[str], "A class that was annotated here. Repeatable. By default all."),
     ignored=flag(list[str], "A label that marks frames of unknown class. Repeatable."),
@@ -109,7 +108,7 @@ def print_scores(scored: "Scored") -> None:
     from dass.training import Evaluation
 
     if isinstance(scored, Evaluation):
-        results.print(scores_table(scored.scores, scored.title, scored.notes))
+        results.print(scores_table(scored.comparison, scored.title, scored.notes))
     else:
         figures = {"Pixel accuracy": scored.accuracy, "Mean IoU": scored.mean_iou}
         results.print(figures_table(figures, "Test images", scored.notes))

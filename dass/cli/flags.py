@@ -16,9 +16,9 @@ from typing import Annotated, Any
 
 import typer
 
-from dass.data.options import FEATURE_FLAGS, LABEL_FLAGS, ReadOptions
+from dass.data.options import ALL, FEATURE_FLAGS, FOLD_FLAGS, LABEL_FLAGS, TRACK_FLAGS, ReadOptions
 from dass.errors import DassError
-from dass.settings import Settings, about
+from dass.settings import DATA_FLAGS, Settings, about
 
 Flags = dict[str, Any]
 
@@ -89,6 +89,17 @@ def take(flags: Flags, wanted: type[Settings] | Iterable[str]) -> Flags:
     return {name: flags.pop(name) for name in names if name in flags}
 
 
+def split_flag(text: str) -> Any:
+    """--split, for a command that also takes "all"."""
+
+    def parse(value: str) -> int | str:
+        if value.lower() != ALL and not value.isdecimal():
+            raise typer.BadParameter(f"{value!r} is neither a split's number nor {ALL}")
+        return int(value) if value.isdecimal() else ALL
+
+    return flag(str, text, DATA_FLAGS, parser=parse, metavar="N|all")
+
+
 def parse_options(texts: list[str]) -> dict[str, Any]:
     """Parses NAME=VALUE. A value that is not JSON is taken as text."""
     options: dict[str, Any] = {}
@@ -104,6 +115,11 @@ def parse_options(texts: list[str]) -> dict[str, Any]:
 
 FEATURES = flags_of(ReadOptions, FEATURE_FLAGS)
 LABELS = flags_of(ReadOptions, LABEL_FLAGS)
+TRACKS = flags_of(ReadOptions, TRACK_FLAGS)
+UNKNOWN_FRAMES = flags_of(ReadOptions, TRACK_FLAGS, without=["multi_label"])
+# For the tasks that need one known class for each frame.
+PLAIN_READING = FEATURES | LABELS | flags_of(ReadOptions, FOLD_FLAGS)
+SPLIT = {"split": flag(int, "Which split's train and test lists to use. By default 1.", DATA_FLAGS)}
 DEVICE = {
     "device": flag(str, "cpu, cuda or cuda:N. By default a GPU if there is one."),
     "threads": flag(int, "CPU threads. By default one per core.", min=1),

@@ -18,6 +18,7 @@ from dass.cli.flags import (
     MOVED_WEIGHTS,
     NEW_RUN,
     OVERWRITE,
+    PLAIN_READING,
     RUNS_OWN_DATA,
     Flags,
     argument,
@@ -30,7 +31,7 @@ from dass.cli.progress import working
 from dass.data import features, video_files
 from dass.data.options import ReadOptions
 from dass.moments.config import PRESETS, Config, Source
-from dass.report.timeline import check_picture
+from dass.report.figures import check_picture
 
 if TYPE_CHECKING:
     from dass.moments import Evaluation, Finder, Moment
@@ -50,7 +51,7 @@ _MAX_MARKS = 10
 
 @app.command()
 @with_flags(
-    NEW_RUN | BACKEND | flags_of(Source) | flags_of(ReadOptions),
+    NEW_RUN | BACKEND | flags_of(Source) | PLAIN_READING,
     flags_of(Config, presets=[own for model in PRESETS.values() for own in model.values()]),
     options=flag(dict[str, Any], "Any other setting, as clips=128. Repeatable.", name="--option"),
 )

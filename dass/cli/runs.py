@@ -1,5 +1,6 @@
 """The commands that use a run or its predictions: predict, eval, score, export and import."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,33 +18,54 @@ from dass.cli.flags import (
     MOVED_WEIGHTS,
     OVERWRITE,
     RUNS_OWN_DATA,
+    TRACKS,
+    UNKNOWN_FRAMES,
     Flags,
     argument,
     flag,
     flags_of,
+    split_flag,
     take,
     with_flags,
 )
 from dass.cli.progress import working
 from dass.data import features, video_files
+from dass.metrics.comparison import Comparison
 from dass.report.folders import score_folders
 from dass.report.tables import scores_as_json, scores_table
-from dass.report.timeline import check_picture, write_timeline
+from dass.report.timeline import Pictures
 from dass.runs.config import TrainConfig
 
 if TYPE_CHECKING:
     from dass.federated.rounds import Scored
 
 _OUT_HELP = (
-    "A file of segments (.csv, .json, ELAN's .eaf, WebVTT's .vtt), of a label per frame (.txt) or "
-    "with a timeline (.png). For a folder of inputs, a folder."
+    "A file of segments (.csv, .json, ELAN's .eaf, WebVTT's .vtt, BORIS's .boris), of a label per "
+    "frame (.txt), of probabilities (.npy) or with a timeline (.png, .svg, .pdf). For a folder of "
+    "inputs, a folder."
 )
-_FORMAT_HELP = "One of those endings, by default txt in a folder; or mstcn, for MS-TCN's files."
+_FORMAT_HELP = (
+    "One of those endings, by default txt in a folder; probabilities, for a .csv with a row for "
+    "each frame; or mstcn, for MS-TCN's files."
+)
 _IMPORT_HELP = (
     "What the weights do not show: first_stage, first_dilation, window and scale for dass; "
     "dataset, num_soft_lbp and use_lbp for bcn; window for asformer. Repeatable."
 )
-_TIMELINE = {"timeline": flag(Path, "Also draw a timeline in this .png file.")} | OVERWRITE
+_TIMELINE = {
+    "timeline": flag(Path, "Also draw a timeline of every video, in this .png, .svg or .pdf file."),
+    "ethogram": flag(Path, "The same, with a row for each class."),
+} | OVERWRITE
+
+
+def _take_pictures(flags: Flags) -> Pictures:
+    pictures = Pictures(**take(flags, Pictures._fields))
+    pictures.check(flags.pop("overwrite", False))
+    return pictures
+
+
+def _draw(pictures: Pictures, compared: Comparison, title: str, classes: Iterable[str]) -> None:
+    pictures.write({"truth": compared.true, "prediction": compared.predicted}, title, classes)
 
 
 @with_flags(
@@ -85,14 +107,15 @@ def predict(
 
 
 @with_flags(
-    RUNS_OWN_DATA | _TIMELINE | DEVICE | BACKEND | FEATURES | LABELS,
+    RUNS_OWN_DATA | _TIMELINE | DEVICE | BACKEND | FEATURES | LABELS | UNKNOWN_FRAMES,
+    {"split": split_flag("The split, or all for every video. By default the run's.")},
     protocol=flag(str, "mstcn or legacy, as for `dass train`. By default the run's."),
 )
 def evaluate(flags: Flags, run: Run, as_json: AsJson = False) -> None:
     """Score a run on a split's test videos."""
     from dass.runs.folder import is_image_run
 
-    check_picture(timeline := flags.pop("timeline", None), flags.pop("overwrite", False))
+    pictures = _take_pictures(flags)
     result: Scored
     with computing(flags):
         if is_image_run(run):
@@ -101,17 +124,14 @@ def evaluate(flags: Flags, run: Run, as_json: AsJson = False) -> None:
             result = images.evaluate(images.ImageModel(run, flags.get("device")), flags.get("data"))
         else:
             result = dass.training.evaluate_run(run, **flags)
-            if timeline:
-                write_timeline(
-                    timeline, result.predictions, result.truths, result.title, result.classes
-                )
+            _draw(pictures, result.comparison, result.title, result.classes)
     if as_json:
         print_json(result.as_json())
     else:
         print_scores(result)
 
 
-@with_flags(_TIMELINE | take(flags_of(TrainConfig), ["protocol"]) | FEATURES | LABELS)
+@with_flags(_TIMELINE | take(flags_of(TrainConfig), ["protocol"]) | FEATURES | LABELS | TRACKS)
 def score(
     flags: Flags,
     truth: Annotated[Path, argument("TRUTH", "A label file, a folder of them, or a data set.")],
@@ -119,16 +139,14 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Score prediction files, from any model, against true labels."""
-    check_picture(timeline := flags.pop("timeline", None), flags.pop("overwrite", False))
+    pictures = _take_pictures(flags)
     result = score_folders(truth, predictions, **flags)
-    if timeline:
-        write_timeline(
-            timeline, result.predictions, result.truths, str(predictions), result.classes()
-        )
+    if any(pictures):
+        _draw(pictures, result.comparison, str(predictions), result.classes())
     if as_json:
-        print_json(scores_as_json(result.scores) | {"notes": result.notes})
+        print_json(scores_as_json(result.comparison) | {"notes": result.notes})
     else:
-        results.print(scores_table(result.scores, str(predictions), result.notes))
+        results.print(scores_table(result.comparison, str(predictions), result.notes))
 
 
 @with_flags(OVERWRITE)

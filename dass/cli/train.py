@@ -18,10 +18,12 @@ from dass.cli.flags import (
     argument,
     flag,
     flags_of,
+    split_flag,
     take,
     with_flags,
 )
 from dass.cli.progress import TerminalTrainingMonitor, working
+from dass.data.simulated_lab import write_simulated_lab
 from dass.data.synthetic import write_synthetic_data
 from dass.errors import DassError
 from dass.models.registry import MODELS, merge_options
@@ -45,6 +47,7 @@ _SHARED = {
     "graphs": flag(bool, "On a GPU, replay steps as CUDA graphs. By default on."),
     **BACKEND | _MODEL_OPTIONS,
 }
+_SPLIT = {"split": split_flag("Which split to use, or all to train on every video. By default 1.")}
 _Data = Annotated[Path | None, argument("DATA", common.DATA_HELP)]
 
 
@@ -68,7 +71,7 @@ def _layered(*layers: dict[str, Any]) -> TrainConfig:
     )
 
 
-@with_flags(NEW_RUN, flags_of(TrainConfig), _SHARED)
+@with_flags(NEW_RUN, flags_of(TrainConfig), _SPLIT, _SHARED)
 def train(flags: Flags, out: common.RunOut, data: _Data = None) -> None:
     """Train a model on one split, and score it on the test videos."""
     file, (stored, given) = flags.get("config"), _take_settings(flags, data)
@@ -83,13 +86,19 @@ def demo(
     out: Annotated[
         Path | None, typer.Option(help="A new folder. By default runs/demo-1, runs/demo-2, ...")
     ] = None,
+    lab: Annotated[
+        bool, typer.Option("--lab", help="Only make a behaviour lab's files, for the tutorial.")
+    ] = False,
 ) -> None:
     """Train on a small synthetic data set, to see everything work."""
-
     if out is None:
         out = next(p for n in itertools.count(1) if not (p := Path("runs", f"demo-{n}")).exists())
     if out.is_file() or any(out.glob("*")):
         raise DassError(f"{out}: already exists; choose a new or empty folder")
+    if lab:
+        write_simulated_lab(out)
+        say(f"Made poses and BORIS files of simulated mice in {out}.")
+        return
     write_synthetic_data(out / "data")
     say(f"Made a synthetic data set in {out / 'data'}. Its scores say nothing about real video.")
     config = TrainConfig(str(out / "data"), epochs=_DEMO_EPOCHS)
@@ -113,12 +122,16 @@ def _train_and_report(config: TrainConfig, out: Path, heading: str, **options: A
     except KeyboardInterrupt:
         say("Stopped. Repeat the command with --resume to go on from the last finished epoch.")
         raise
-    results.print(scores_table(evaluation.scores, heading + evaluation.title, evaluation.notes))
-    say(f"Took {time.perf_counter() - start:.0f} s. The picture is {out / 'timeline.png'}")
+    took = f"Took {time.perf_counter() - start:.0f} s."
+    if evaluation is None:
+        say(f"{took} Wrote {out}. It learned from every video, so it has no scores.")
+        return
+    results.print(scores_table(evaluation.comparison, heading + evaluation.title, evaluation.notes))
+    say(f"{took} The picture is {out / 'timeline.png'}")
 
 
 @with_flags(
-    flags_of(TrainConfig, without=("split", "model", "labelled")),
+    flags_of(TrainConfig, without=("split", "model", "labelled", "init")),
     _SHARED,
     models=flag(str, f"Comma-separated: {', '.join(MODELS)}, or the file's variants."),
     splits=flag(str, "Comma-separated numbers. By default all."),

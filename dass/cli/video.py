@@ -13,6 +13,7 @@ from dass.cli.flags import (
     LABELS,
     MOVED_WEIGHTS,
     OVERWRITE,
+    TRACKS,
     Flags,
     argument,
     flag,
@@ -66,7 +67,7 @@ def extract(
 
 
 @with_flags(
-    MOVED_WEIGHTS | OVERWRITE | DEVICE | LABELS,
+    MOVED_WEIGHTS | OVERWRITE | DEVICE | LABELS | TRACKS,
     truth=flag(Path, "True labels for a second timeline: a file, a folder or a data set."),
     fps=flag(float, "The frame rate of a folder of images, or of a video that states none."),
 )

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dass.data.options import FRAMES, FROM_ONE, INCLUSIVE, SECONDS, ReadOptions
-from dass.data.spans import Span, fill_gaps, refuse_all, round_to_frames
+from dass.data.overlaps import LabelRules
+from dass.data.spans import Span, refuse_all
 from dass.errors import DassError
 from dass.metrics.scores import FRAME_TOLERANCE
 
@@ -129,20 +130,20 @@ def on_frames(
     source: str,
     times: NDArray[np.float64] | None = None,
 ) -> Placement:
-    """Returns sorted spans in whole frames, with the gaps between them labelled as background.
+    """Returns sorted spans in whole frames, which leave no gap. `LabelRules` gives their labels.
 
     `source` describes the features in errors, such as "a.npy has shape (8, 100)". `times` has each
     frame's start and the last frame's end in seconds, if they are known.
     """
     annotation = annotation.at_own_rate(options)
     path, spans = annotation.path, sorted(annotation.spans, key=lambda span: span[1:3])
-    background = next(filter(None, options.background or []), "background")
+    rules = LabelRules(options)
     if (count := annotation.count) is not None:
         if abs(count - frames) > FRAME_TOLERANCE:
             cause = _whole_ratio(count, frames, options)
             cause = cause or f"they may differ by {FRAME_TOLERANCE} frames at most"
             raise DassError(f"{source}, but {path} has {count} labels; {cause}")
-        return Placement(fill_gaps(spans, min(frames, count), background), [])
+        return Placement(rules.place(path, spans, min(frames, count), 0.5, False)[0], [])
 
     units = _choose_units(annotation, spans, frames, options)
     scale = _choose_scale(annotation, units, frames, options, source, times)
@@ -156,7 +157,7 @@ def on_frames(
         early, frames, notes = _fit_sampling(annotation, sampling, scale, frames, options, source)
         late = -early
     exact, faults = [], []
-    for span in spans:
+    for span in itertools.filterfalse(rules.is_ignored, spans):
         start, end = scale.position(span.start - early), scale.position(span.end + late)
         at = f"{path}, {span.where}"
         if annotation.open_end and span is spans[-1]:
@@ -171,13 +172,13 @@ def on_frames(
             raise DassError(f"{at}: ends at frame {end:.0f}{scale.said}, but {source}{hint}")
         exact.append(span._replace(start=start, end=end))
     refuse_all(path, faults, "segments that cover no frame")
-    placed, lost = round_to_frames(path, exact, frames, margin, keep_short=not sampling)
+    placed, lost = rules.place(path, exact, frames, margin, keep_short=not sampling)
     if lost:
         notes.append(
             f"{path}: no frame is left for {len(lost)} of its segments, which are too short or "
             f"past the end. The first is {lost[0].label!r} of {lost[0].where}."
         )
-    return Placement(fill_gaps(placed, frames, background), notes)
+    return Placement(placed, notes)
 
 
 def _whole_ratio(count: float, frames: int, options: ReadOptions) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from dass.data.dataset import DataSet, OnProgress
-from dass.data.options import ReadOptions
-from dass.metrics.segments import segments
+from dass.data.options import ReadOptions, SplitName
+from dass.metrics.labelling import present_classes, stretches, track_of
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Checked:
         lengths: The number of frames, by video name.
         classes: A summary of each class, in the mapping's order.
         splits: The numbers of training and test videos, by split number.
-        folds: How the splits were made: "supplied", "by video" or "by subject".
+        folds: How the splits were made: "supplied", "by video", "by subject" or "by time".
     """
 
     problems: list[str]
@@ -41,7 +41,7 @@ class Checked:
     channels: int
     lengths: dict[str, int]
     classes: list[ClassSummary]
-    splits: dict[int, tuple[int, int]]
+    splits: dict[SplitName, tuple[int, int]]
     folds: str
 
 
@@ -65,8 +65,10 @@ def check(root: Path | str, *, on_progress: OnProgress | None = None, **options:
     durations: list[list[int]] = [[] for _ in names]
     videos_by_class: list[set[str]] = [set() for _ in names]
     for video in data.videos.values():
-        for label, start, end in segments(video.labels.tolist()):
-            durations[label].append(end - start)
+        for label in present_classes(video.labels):
+            durations[label] += np.diff(stretches(track_of(video.labels, label) == 1))[
+                :, 0
+            ].tolist()
             videos_by_class[label].add(video.name)
     classes = [
         ClassSummary(name, len(videos), len(own), sum(own), float(np.median(own or [0])))
@@ -74,7 +76,7 @@ def check(root: Path | str, *, on_progress: OnProgress | None = None, **options:
     ]
     return Checked(
         data.problems.found,
-        data.notes + _notes(data, videos_by_class),
+        data.notes + data.coverage + _notes(data, videos_by_class),
         data.channels,
         {name: len(video.labels) for name, video in data.videos.items()},
         classes,

@@ -8,13 +8,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from dass.data import limits
 from dass.data.limits import MAX_CLASSES
+from dass.data.overlaps import LabelRules
 from dass.data.readers.lines import loosen, quote, split_lines, unquote
-from dass.data.spans import Span
+from dass.data.spans import JOINT, UNSURE, Span
 from dass.errors import DassError
 from dass.files import read_text, write_atomically
+from dass.metrics.labelling import UNKNOWN, Labels
 
 _ENTRY = re.compile(r'"?(-?\d{1,18})"?[\s,;]+(.+)')
 
@@ -130,7 +132,24 @@ def class_of(span: Span, classes: ClassNames, path: Path) -> int:
     return index
 
 
-def resolve_labels(spans: Sequence[Span], classes: ClassNames, path: Path) -> NDArray[np.int64]:
-    """Returns the class number of each frame, from sorted spans that leave no gap."""
-    found = np.array([class_of(span, classes, path) for span in spans], dtype=np.int64)
-    return found.repeat([int(span.end - span.start) for span in spans])
+def resolve_labels(
+    spans: Sequence[Span], classes: ClassNames, path: Path, rules: LabelRules
+) -> Labels:
+    """Returns each frame's labels as `Labelling.values`, from sorted spans that leave no gap."""
+    lengths = [int(span.end - span.start) for span in spans]
+    if not rules.options.multi_label:
+        found = [UNKNOWN if s.label == UNSURE else class_of(s, classes, path) for s in spans]
+        return np.array(found, np.int64).repeat(lengths)
+    limits.check_tracks(sum(lengths), len(classes.names), path)
+    rows = np.zeros((len(spans), len(classes.names)), np.int8)
+    for row, span in zip(rows, spans, strict=True):
+        # Marks of unknown classes sort first, so a label that is given as well has the last word.
+        for label in sorted(span.label.split(JOINT)):
+            if label == UNSURE:
+                row[:] = UNKNOWN
+            elif label.startswith(UNSURE):
+                if (index := classes.find(label[1:])) is not None:
+                    row[index] = UNKNOWN
+            elif rules.is_class(label):
+                row[class_of(span._replace(label=label), classes, path)] = 1
+    return rows.repeat(lengths, 0)

@@ -1,5 +1,6 @@
 """Chooses which columns of a data set's tables are features."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -11,6 +12,7 @@ from dass.data.options import FRAMES_FIRST, ReadOptions
 from dass.data.orientation import Recording
 from dass.data.readers import tables
 from dass.data.readers.lines import loosen
+from dass.data.spans import UNSURE
 from dass.errors import DassError, some
 
 RESTATES_LABELS = "restate the labels"
@@ -82,8 +84,9 @@ def _values_by_label(recording: Recording) -> dict[str, dict[str, float] | None]
     )
     lowest, highest = (bound.reduceat(values, starts, 1) for bound in (np.fmin, np.fmax))
     found: dict[str, dict[str, float] | None] = dict.fromkeys(recording.file.names)
-    for column in np.flatnonzero(~(lowest < highest).any(1)):
-        pairs = zip(spans, lowest[column].tolist(), strict=True)
+    is_known = [UNSURE not in span.label for span in spans]
+    for column in np.flatnonzero(~((lowest < highest) & is_known).any(1)):
+        pairs = itertools.compress(zip(spans, lowest[column].tolist(), strict=True), is_known)
         seen = {(loosen(span.label), value) for span, value in pairs if math.isfinite(value)}
         found[recording.file.names[column]] = dict(seen) if len(dict(seen)) == len(seen) else None
     return found

@@ -1,57 +1,32 @@
 """A data set's classes, splits and videos. Every file is checked as it is read."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from dass.data.classes import ClassNames, class_of, classes_of, read_mapping, resolve_labels
 from dass.data.columns import chosen_by_user, find_non_features
+from dass.data.coverage import describe_coverage
 from dass.data.division import Division
 from dass.data.feature_files import FeatureFile, open_features
-from dass.data.features import Features, Scratch
+from dass.data.features import Scratch
 from dass.data.folder import DataFolder, Problems
-from dass.data.notes import common_rate, describe_recordings
-from dass.data.options import FRAMES_FIRST, ReadOptions
+from dass.data.notes import common_rate, describe_recordings, describe_unmet
+from dass.data.options import BACKGROUND, FRAMES_FIRST, ReadOptions, SplitName
 from dass.data.orientation import Alignment, LayoutVote, Recording, align
 from dass.data.origins import Extraction
+from dass.data.overlaps import LabelRules
+from dass.data.poses import PoseRecipe, find_poses
 from dass.data.readers.tables import matches_any
+from dass.data.spans import Span
 from dass.data.splits import Fold
+from dass.data.videos import Video
 from dass.errors import DassError
+from dass.metrics.labelling import UNKNOWN
 
 # Called with (steps done, steps in all). Each video takes two steps.
 OnProgress = Callable[[int, int], None]
-
-
-@dataclass(frozen=True)
-class Video:
-    """One recording's features and labels.
-
-    Attributes:
-        name: The name of its files, without their endings.
-        stored: Its features on disk; `features()` reads them.
-        labels: (frames,) class numbers, which index the data set's `classes.names`.
-    """
-
-    name: str
-    stored: Features
-    labels: NDArray[np.int64]
-
-    @property
-    def path(self) -> Path:
-        """The file that holds the features."""
-        return Path(self.stored.source)
-
-    def features(self) -> NDArray[np.float32]:
-        """Returns (channels, frames), memory-mapped, so a data set need not fit in memory."""
-        return self.stored.read()
-
-    def every(self, step: int) -> "Video":
-        """Returns the video with only every `step`-th frame, starting with the first."""
-        return Video(self.name, self.stored.every(step), self.labels[::step].copy())
 
 
 @dataclass(frozen=True)
@@ -83,7 +58,7 @@ class Split:
 
 def read_split(
     root: Path | str,
-    split: int,
+    split: SplitName,
     *,
     test_only: bool = False,
     on_progress: OnProgress | None = None,
@@ -93,7 +68,7 @@ def read_split(
 
     Args:
         root: The data set's folder.
-        split: The split's number, from 1.
+        split: The split's number, from 1, or "all" for every video.
         test_only: Whether to skip the split's list of training videos.
         on_progress: Called with (steps done, steps in all) as the files are read.
         **options: Fields of `ReadOptions`, such as `fps=30`.
@@ -123,8 +98,8 @@ class DataSet:
         test_only: Whether to skip the splits' lists of training videos.
         whole: If the folder has no splits, make none: all its videos are for training or, with
             `test_only`, for testing.
-        channels, columns: Those of a trained run, which feature tables must then give. By default
-            the columns are chosen from the tables.
+        channels, columns, poses: Those of a trained run, which feature tables must then give. By
+            default the columns are chosen from the tables.
         additions: Those of an earlier run or study. Videos that were labelled since are left out.
         collect_problems: Whether to list problems in `problems.found` instead of raising the first.
         on_progress: Called with (steps done, steps in all) as the files are read.
@@ -133,23 +108,27 @@ class DataSet:
         videos: The videos that were read, by name.
         folds: The names of the training and test videos, by split number.
         division: How the videos are divided, and how that came about.
-        classes: The classes; `classes.names` lists them in order.
+        mapping: The classes of mapping.txt.
+        classes: Those of them that a model learns; `classes.names` lists them in order.
         channels: The length of a frame's feature vector.
+        poses: How the features were derived from tracked points, or None if they were not.
         fps: The features' frame rate, or None if it is unknown or differs between videos.
         extraction: How `dass extract` made the features, or None if it did not make them.
         notes: Remarks for the user, such as columns that were left out.
+        coverage: Remarks on the frames that have no label, for the tasks that can leave them out.
     """
 
     def __init__(
         self,
         root: Path | str,
         options: ReadOptions,
-        numbers: Sequence[int] | None = None,
+        numbers: Sequence[SplitName] | None = None,
         *,
         test_only: bool = False,
         whole: bool = False,
         channels: int | None = None,
         columns: list[str] | None = None,
+        poses: PoseRecipe | None = None,
         additions: Collection[str] | None = None,
         collect_problems: bool = False,
         on_progress: OnProgress | None = None,
@@ -158,9 +137,11 @@ class DataSet:
         self.problems = Problems(collect_problems)
         self.folder = DataFolder(self.root, options, self.problems)
         self.notes: list[str] = []
+        self.coverage: list[str] = []
         self.videos: dict[str, Video] = {}
-        self.classes, self.channels, self.fps = ClassNames([], ""), 0, options.fps
-        self.columns, self._run_channels = columns, channels or (columns and len(columns)) or None
+        self.classes = self.mapping = ClassNames([], "")
+        self.channels, self.fps, self.columns, self.poses = 0, options.fps, columns, poses
+        self._run_channels = len(columns) if columns else channels
         self._left_out: dict[str, str] = {}
         self.extraction: Extraction | None = None
         self.division = division = Division(
@@ -169,23 +150,29 @@ class DataSet:
         self.makes_mapping = not (self.root / "mapping.txt").exists()
         if not self.makes_mapping:
             with self.problems.catch():
-                self.classes = division.classes_in_use(read_mapping(self.root / "mapping.txt"))
+                self.mapping = division.classes_in_use(read_mapping(self.root / "mapping.txt"))
+        self._rules = LabelRules(options.among(self.mapping.names))
         # New videos may add classes to a mapping that DASS made.
-        is_own = division.made and division.made.classes == self.classes.names
+        is_own = division.made and division.made.classes == self.mapping.names
         self._brought: dict[str, list[str]] = {v: [] for v in division.new if is_own}
         wanted = [n for k in numbers or self.folds for part in self.folds.get(k, ()) for n in part]
+        wanted = list(self.folder.videos) if division.parts else wanted
         # A mapping that is made must have the classes of every video.
         if self.makes_mapping or division.is_new or collect_problems:
             wanted += self.folder.videos
         self._read_videos(list(dict.fromkeys(wanted)), on_progress)
         digests = {name: video.stored.digest for name, video in self.videos.items()}
         self.notes += division.settle(digests, self._brought)
+        if division.parts:
+            with self.problems.catch():
+                parts = (video.in_parts(division.parts) for video in self.videos.values())
+                self.videos = {part.name: part for own in parts for part in own}
 
     @property
-    def folds(self) -> dict[int, Fold]:
+    def folds(self) -> dict[SplitName, Fold]:
         return self.division.folds
 
-    def split(self, number: int) -> Split:
+    def split(self, number: SplitName) -> Split:
         """Returns the videos of a split that was read."""
         return Split(self, *([self.videos[name] for name in part] for part in self.folds[number]))
 
@@ -195,7 +182,7 @@ class DataSet:
         Returns:
             A line for the user about each thing that was written.
         """
-        written = self.division.save(self.classes.names, self.makes_mapping)
+        written = self.division.save(self.mapping.names, self.makes_mapping)
         self.makes_mapping = False
         return written
 
@@ -207,18 +194,20 @@ class DataSet:
                 file = self._open(self.folder.features.find(name), scratch)
             with self.problems.catch():
                 annotation = self.folder.annotation(name)
-            if annotation and self.classes.names and name not in self._brought:
+            if annotation and self.mapping.names and name not in self._brought:
                 # Report each unknown label once, at its first occurrence.
-                for span in reversed({s.label: s for s in reversed(annotation.spans)}.values()):
+                spans = self._rules.named(annotation.spans)
+                for span in reversed({s.label: s for s in reversed(spans)}.values()):
                     with self.problems.catch():
-                        class_of(span, self.classes, annotation.path)
+                        if self._rules.is_class(span.label):
+                            class_of(span, self.mapping, annotation.path)
             if file and annotation:
                 with self.problems.catch():
-                    recordings[name] = align(file, annotation, self.options)
+                    recordings[name] = align(file, annotation, self._rules.options)
             if file and name not in recordings and not self.options.fill_gaps:
                 with self.problems.catch():
                     longest = max(file.orientations(self.options.layout), key=lambda f: f.frames)
-                    file.checked(longest, None, False, scratch)
+                    file.checked(longest, None, False, scratch, poses=self._poses_of(file))
             if on_progress:
                 on_progress(done, 2 * len(names))
         if not names:
@@ -236,6 +225,11 @@ class DataSet:
         file = open_features(path, self.options.for_run(self.columns), scratch)
         return file.for_run(self._run_channels, self.columns)
 
+    def _poses_of(self, file: FeatureFile) -> PoseRecipe | None:
+        if self._run_channels:
+            return self.poses
+        return find_poses(file.columns, file.is_tracked, self.options, file.source)
+
     def _choose_columns(self, recordings: dict[str, Recording]) -> None:
         """Leaves the answers and counters out of each recording's table."""
         headings = {name: None for r in recordings.values() for name in r.file.left_out}
@@ -244,13 +238,15 @@ class DataSet:
                 self.problems.add(
                     f"{self.root}: no table has a column for --drop-column {pattern!r}"
                 )
-        trainings = [fold.train or list(recordings) for fold in self.folds.values()]
+        folds = () if self.division.parts else self.folds.values()
+        trainings = [fold.train or list(recordings) for fold in folds]
         self._left_out = find_non_features(recordings, trainings or [recordings], self.options)
         for name, (file, annotation, alignments) in recordings.items():
             if alignments[0].features.layout == FRAMES_FIRST and self._left_out.keys() & set(
                 file.names
             ):
-                recordings[name] = align(file.without(self._left_out), annotation, self.options)
+                file = file.without(self._left_out)
+                recordings[name] = align(file, annotation, self._rules.options)
 
     def _build_videos(
         self, recordings: dict[str, Recording], scratch: Scratch, on_progress: OnProgress | None
@@ -266,23 +262,36 @@ class DataSet:
         for name, recording in recordings.items():
             with self.problems.catch():
                 alignments[name] = vote.choose(recording)
-        if self.makes_mapping or not self.classes.names:
+        if self._run_channels is None:
+            is_tracked = any(recording.file.is_tracked for recording in recordings.values())
+            self.poses = find_poses(self.columns, is_tracked, self.options, self.root)
+        self.channels = self.poses.channels if self.poses else self.channels
+        if self.makes_mapping or not self.mapping.names:
             with self.problems.catch():
-                spans = [(recordings[n].annotation.path, a.spans) for n, a in alignments.items()]
-                self.classes = classes_of(spans, str(self.root))
+                spans = [self._labelled(recordings[n], own) for n, own in alignments.items()]
+                self.mapping = classes_of(spans, str(self.root))
         for name in filter(alignments.__contains__, self._brought):
             with self.problems.catch():
                 self._add_classes(name, recordings[name], alignments[name])
+        source = self.mapping.source
+        self.classes = ClassNames(filter(self._rules.is_class, self.mapping.names), source)
+        if alignments and self.mapping.names and not self.classes.names:
+            self.problems.add(f"{source}: has no class but background and ignored ones")
         for done, (name, alignment) in enumerate(alignments.items(), start=1):
             self._add_video(name, recordings[name], alignment, scratch)
             if on_progress:
                 on_progress(len(alignments) + done, 2 * len(alignments))
         division = self.division
-        has_all = division.is_new or division.made or self._test_only
+        has_all = division.is_new or division.made or division.parts or self._test_only
         self.notes = [
             *describe_recordings(recordings, alignments, self._left_out, self.options),
             *self.folder.describe_unused(None if has_all else self.folds),
+            *([] if self._test_only else describe_unmet(recordings.values(), self.options)),
+            *([self.poses.describe()] if self.poses else []),
         ]
+        self.coverage = describe_coverage(
+            self.videos, alignments, len(self.classes.names), self.options
+        )
         self.fps = self.options.fps or common_rate(recordings.values(), self.options)
         if made := self.extraction:
             self.fps = made.fps
@@ -292,11 +301,20 @@ class DataSet:
                     "second; pass --fps to dass extract to resample them to one rate."
                 )
 
+    def _labelled(self, recording: Recording, alignment: Alignment) -> tuple[Path, list[Span]]:
+        """The spans that give a new mapping its classes. It must suit other options too."""
+        rules, annotation = self._rules, recording.annotation
+        spans = rules.named(alignment.spans)
+        if self.options.ignore_classes or self.options.prefer or self.options.gaps != BACKGROUND:
+            gaps = [s._replace(label=self.options.gap_class) for s in alignment.spans if s.is_gap]
+            spans += rules.named(annotation.spans, with_ignored=True) + gaps
+        return annotation.path, spans
+
     def _add_classes(self, name: str, recording: Recording, alignment: Alignment) -> None:
         """Appends a new video's unknown classes, so that the others keep their numbers."""
-        own = classes_of([(recording.annotation.path, alignment.spans)], "").names
-        self._brought[name] = [label for label in own if self.classes.find(label) is None]
-        self.classes = ClassNames([*self.classes.names, *self._brought[name]], self.classes.source)
+        own = classes_of([self._labelled(recording, alignment)], "").names
+        self._brought[name] = [label for label in own if self.mapping.find(label) is None]
+        self.mapping = ClassNames([*self.mapping.names, *self._brought[name]], self.mapping.source)
 
     def _add_video(
         self, name: str, recording: Recording, alignment: Alignment, scratch: Scratch
@@ -306,14 +324,34 @@ class DataSet:
             if self.makes_mapping or self._brought.get(name):
                 _refuse_title(recording, alignment)
             if self.classes.names:
-                labels = resolve_labels(alignment.spans, self.classes, recording.annotation.path)
+                path = recording.annotation.path
+                labels = resolve_labels(alignment.spans, self.classes, path, self._rules)
         with self.problems.catch():
             frames, fills = int(alignment.spans[-1].end), self.options.fill_gaps
             stored = recording.file.checked(
-                alignment.features, self.columns, fills, scratch, frames
+                alignment.features, self.columns, fills, scratch, frames, self.poses
             )
         if labels is not None and stored is not None:
             self.videos[name] = Video(name, stored, labels)
+
+
+class PlainDataSet(DataSet):
+    """For a task that needs one known class for each frame, whole videos, and their own columns."""
+
+    def __init__(
+        self, root: Path | str, options: ReadOptions, numbers: Sequence[int], **keywords: Any
+    ) -> None:
+        if options.multi_label or options.poses:
+            raise DassError("multi_label and poses are only for dass train and dass study")
+        super().__init__(root, replace(options, poses=False), numbers, **keywords)
+        if self.division.parts:
+            raise DassError(f"{root}: this needs at least 2 videos, and cannot split them in time")
+        for video in self.videos.values():
+            if (video.labels == UNKNOWN).any():
+                raise DassError(
+                    f"{self.folder.annotation(video.name).path}: marks frames as not annotated, "
+                    "which only dass train and dass study can leave out"
+                )
 
 
 def _refuse_title(recording: Recording, alignment: Alignment) -> None:

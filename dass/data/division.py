@@ -8,8 +8,9 @@ from dass.data import splits, subjects
 from dass.data.classes import ClassNames, read_mapping, write_mapping
 from dass.data.folder import DataFolder, Problems
 from dass.data.generated import MARKER, Generated, extend_splits, read_generated, writing
-from dass.data.options import BY_VIDEO
+from dass.data.options import ALL, BY_TIME, BY_VIDEO, SplitName
 from dass.data.splits import Fold
+from dass.data.videos import part_name
 from dass.errors import DassError, some
 from dass.files import names_a_table
 
@@ -27,6 +28,7 @@ class Division:
         made: The splits, if DASS made them.
         new: The videos that are being added to stored splits.
         late: The videos that `additions` leaves out.
+        parts: The number of parts that each recording is cut into, or 0 if they stay whole.
     """
 
     def __init__(
@@ -34,16 +36,23 @@ class Division:
         root: Path,
         folder: DataFolder,
         problems: Problems,
-        numbers: Sequence[int] | None,
+        numbers: Sequence[SplitName] | None,
         test_only: bool,
         whole: bool,
         additions: Collection[str] | None,
     ) -> None:
         self.root, self.folder, self.problems, self.options = root, folder, problems, folder.options
-        self._asked, self._test_only, self._where = numbers, test_only, root / "splits"
+        self._test_only, self._where = test_only, root / "splits"
+        self._asked = [number for number in numbers or () if number != ALL]
+        self._takes_all = ALL in (numbers or ())
         self.is_new, self.numbers = not any(self._where.glob("*")), splits.listed_splits(root)
-        self._stored = None if self.is_new else read_generated(root, self.options.group_by)
-        self.folds: dict[int, Fold] = {}
+        is_alone = self.is_new and len(folder.videos) == 1 and not (whole or test_only)
+        in_time = self.options.group_by == BY_TIME or (is_alone and not self.options.group_by)
+        self.parts = (self.options.folds or splits.DEFAULT_FOLDS) if in_time else 0
+        self._stored = (
+            None if self.is_new or in_time else read_generated(root, self.options.group_by)
+        )
+        self.folds: dict[SplitName, Fold] = {}
         self.groups = splits.read_groups(None, folder.videos)
         self.made: Generated | None = None
         self.new: list[str] = []
@@ -53,10 +62,15 @@ class Division:
             with problems.catch():
                 folder.features.find(name, str(folder.labels.paths[name][0]))
         with problems.catch():
-            self.groups = splits.read_groups(self.options.group_by, folder.videos)
-        if self.is_new and whole:
-            fold = Fold([], folder.videos) if test_only else Fold(folder.videos, [])
-            self.folds = dict.fromkeys(numbers or [1], fold)
+            self.groups = splits.read_groups(
+                None if in_time else self.options.group_by, folder.videos
+            )
+        if in_time:
+            self._cut_in_time()
+        elif self.is_new and (whole or self._takes_all):
+            self.folds = dict.fromkeys(numbers or [1], self._undivided(folder.videos))
+            if self._takes_all and self.options.group_by is None:
+                _, self.groups = subjects.choose_groups(root, None, folder.videos, asks=False)
         elif self.is_new:
             with problems.catch():
                 by, self.groups = subjects.choose_groups(
@@ -64,8 +78,32 @@ class Division:
                 )
                 self.made = Generated(by, self._rule(), self.groups, [])
                 self._deal(self.made)
+        elif self._takes_all:
+            # Generated splits take in new videos and classes now too. Supplied ones play no part.
+            if self._stored and not test_only:
+                self._read(additions)
+            videos = [video for video in folder.videos if video not in self.late]
+            self.folds = {ALL: self._undivided(videos)}
         else:
             self._read(additions)
+
+    def _undivided(self, videos: list[str]) -> Fold:
+        return Fold([], videos) if self._test_only else Fold(videos, [])
+
+    def _cut_in_time(self) -> None:
+        """Split k tests on the kth part of each recording. No list is stored."""
+        self.is_new, self.numbers = False, list(range(1, self.parts + 1))
+        if missing := set(self._asked) - set(self.numbers):
+            raise DassError(
+                f"{self.root}: is cut into {self.parts} parts, so there is no split {min(missing)}"
+            )
+        places = {part_name(v, k, self.parts): k for v in self.folder.videos for k in self.numbers}
+        self.groups = splits.read_groups(None, list(places))
+        if self._takes_all:
+            self.folds[ALL] = self._undivided(list(places))
+        for number in () if self._takes_all else self._asked or self.numbers:
+            train = [] if self._test_only else [part for part, k in places.items() if k != number]
+            self.folds[number] = Fold(train, [part for part, k in places.items() if k == number])
 
     @property
     def additions(self) -> list[str]:
@@ -74,7 +112,9 @@ class Division:
         return [video for video in placed if video not in self.late]
 
     def describe(self) -> str:
-        """How the folds were made: "supplied", "by video" or "by subject"."""
+        """How the folds were made: "supplied", "by video", "by subject" or "by time"."""
+        if self._takes_all or self.parts:
+            return "none" if self._takes_all else "by time, within each recording"
         by = self.made.by if self.made else subjects.SUPPLIED
         folds = self.made.folds() if self.made else self.folds
         return subjects.describe_folds(by, folds.values(), self.folder.videos) + self._warning
@@ -95,11 +135,14 @@ class Division:
             digests: Each video's digest.
             brought: The classes that each of the `new` videos adds to the mapping.
         """
+        if self.parts:
+            return []
         has_all = self.problems.collect or len(digests) == len(self.groups)
         if has_all and len(set(digests.values())) == 1 < len(digests):
             # Such a data set is a trial of the file formats, and its scores say so.
             digests, self._warning = {}, ", OF COPIES OF ONE RECORDING"
         own, self.groups = self.groups, subjects.with_copies(self.groups, digests)
+        folds = dict(self.folds)
         if self.made and self.is_new:
             with self.problems.catch():
                 self._deal(self.made)
@@ -108,7 +151,9 @@ class Division:
             classes = stored.classes and [*stored.classes, *sum(added.values(), [])]  # noqa: RUF017
             made = replace(stored.with_videos(self.groups), groups=own, classes=classes)
             self._use(replace(made, additions=stored.additions | added))
-        for number in self.folds.keys() & (self._asked or self.folds):
+        if self._takes_all:
+            self.folds = folds
+        for number in [] if self._takes_all else self.folds.keys() & (self._asked or self.folds):
             with self.problems.catch():
                 where = splits.list_path(self.root, "test", number)
                 subjects.check_copies(self.folds[number], digests, where)
@@ -167,7 +212,7 @@ class Division:
     def _deal(self, made: Generated) -> None:
         folds = splits.make_folds(self.root, self.groups, self.options.folds, self._asked or ())
         self.made = replace(made, tests=[fold.test for fold in folds.values()])
-        self.folds, self.numbers = folds, list(folds)
+        self.folds, self.numbers = dict(folds.items()), list(folds)
 
     def _use(self, made: Generated) -> None:
         self.made, folds = made, made.folds(frozenset(self.late))
@@ -183,7 +228,7 @@ class Division:
                 f"--folds asks; {remedy}"
             )
         stored, numbers = self._stored, self._asked or self.numbers or [1]
-        places: dict[int, dict[str, str]] = {}
+        places: dict[SplitName, dict[str, str]] = {}
         # If a video or a split is missing, reading the lists says so.
         if stored and stored.groups.keys() <= self.groups.keys() and {*numbers} <= {*self.numbers}:
             if self.options.group_by == BY_VIDEO != stored.by:
@@ -196,10 +241,10 @@ class Division:
                 train = {} if self._test_only else self._read_list("train", number)
                 places[number] = self._read_list("test", number)
                 self.folds[number] = Fold(list(train), list(places[number]))
-        for number, fold in self.folds.items():
+        for split, fold in self.folds.items():
             trained = {self.groups.get(name, name): name for name in fold.train}
             for name in fold.test:
-                at = places.get(number, {}).get(name) or splits.list_path(self.root, "test", number)
+                at = places.get(split, {}).get(name) or splits.list_path(self.root, "test", split)
                 if name in fold.train:
                     self.problems.add(f"{at}: {name} is in the training list too")
                 elif other := trained.get(self.groups.get(name, name)):

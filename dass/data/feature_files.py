@@ -12,6 +12,7 @@ from dass.data import limits
 from dass.data.features import ASK_FOR_LAYOUT, Features, Scratch, column_order
 from dass.data.options import CHANNELS_FIRST, FRAMES_FIRST, LAYOUTS, ReadOptions
 from dass.data.origins import Origin, origin_path, read_origin
+from dass.data.poses import PoseRecipe
 from dass.data.readers import tables
 from dass.data.readers.arrays import Column, Opener, StoredArray
 from dass.data.readers.registry import read_features
@@ -42,6 +43,11 @@ class FeatureFile:
     def columns(self) -> list[str] | None:
         """The names that a run stores, and matches other tables by."""
         return self.names if self.has_names else None
+
+    @property
+    def is_tracked(self) -> bool:
+        """Whether it has the form of a pose tracker's file."""
+        return any(column.is_tracked for column in self.table or ())
 
     def orientations(self, layout: str | None) -> list[Features]:
         """Returns the features in each possible layout. Named columns mean a row for each frame."""
@@ -114,19 +120,25 @@ class FeatureFile:
         fill_gaps: bool,
         scratch: Scratch,
         used_frames: int | None = None,
+        poses: PoseRecipe | None = None,
+        pace: float = 1,
     ) -> Features:
         """Orders the channels like `columns`, fills gaps if asked, and refuses NaN and infinity.
 
         With `used_frames`, the result is cut to that length and has a digest. The digest covers
-        the uncut features, so that it does not depend on the labels.
+        the uncut features, so that it does not depend on the labels. With `poses`, the result is
+        what that recipe derives at that `pace`, and points may be missing.
         """
-        table = self.table or []
-        problems = [own.fault for own in table] + ([] if fill_gaps else [own.gap for own in table])
+        table, order = self.table or [], column_order(self.columns, columns, self.source)
+        whole, gappy = features.reordered(order), [] if fill_gaps else table
+        if poses and gappy:
+            gappy = [gappy[order[index] if order else index] for index in poses.others]
+        problems = [own.fault for own in table] + [own.gap for own in gappy]
         if problem := next(filter(None, problems), None):
             raise DassError(problem)
-        whole = features.reordered(column_order(self.columns, columns, self.source))
         cut = replace(whole, frames=used_frames or whole.frames)
-        features = cut.without_gaps(scratch) if fill_gaps else cut
+        features = poses.applied(cut, scratch, pace) if poses else cut
+        features = features.without_gaps(scratch) if fill_gaps else features
         if not used_frames or features is not cut:
             features.check_finite()
         if not used_frames:
@@ -177,8 +189,8 @@ def open_features(path: Path, options: ReadOptions, scratch: Scratch) -> Feature
     return replace(file.without(dropped), left_out=[*file.left_out, *dropped])
 
 
-def wrap_features(array: NDArray[Any]) -> FeatureFile:
-    return FeatureFile("features", lambda: array, _checked_shape(array, "features"))
+def wrap_features(array: NDArray[Any], source: str = "features") -> FeatureFile:
+    return FeatureFile(source, lambda: array, _checked_shape(array, source))
 
 
 def _checked_shape(array: NDArray[Any], source: str) -> tuple[int, int]:

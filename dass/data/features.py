@@ -73,6 +73,7 @@ class Features:
     rate: float | None = None  # that clock's frames a second
     # Identifies the recording by its values. It is set for the videos of a data set.
     digest: str = ""
+    first: int = 0  # the stored frame at which it starts
 
     def read(
         self, start: int = 0, stop: int | None = None, *, frugal: bool = True
@@ -83,7 +84,8 @@ class Features:
         of the file out of memory.
         """
         stop = self.frames if stop is None else min(stop, self.frames)
-        frames, stored = slice(start * self.step, stop * self.step, self.step), self._stored()
+        frames = slice(self.first + start * self.step, self.first + stop * self.step, self.step)
+        stored = self._stored()
         part = stored[:, frames]
         if frugal and stop - start < self.frames and stored.strides[0] > stored.strides[1]:
             # Touching a row may page in megabytes of it, so map only a few rows at a time.
@@ -98,6 +100,10 @@ class Features:
 
     def every(self, step: int) -> "Features":
         return replace(self, step=self.step * step, frames=-(-self.frames // step))
+
+    def between(self, start: int, stop: int) -> "Features":
+        times = None if self.times is None else self.times[start : stop + 1]
+        return replace(self, first=self.first + start * self.step, frames=stop - start, times=times)
 
     def reordered(self, order: list[int] | None) -> "Features":
         if order is None:
@@ -148,7 +154,7 @@ class Features:
                 raise DassError(f"{self.source}: channel {channel} is NaN in every frame")
             values[channel] = np.interp(np.arange(self.frames), known, values[channel, known])
         opener = scratch.store(values, self.source)
-        return replace(self, opener=opener, layout=CHANNELS_FIRST, step=1, order=None)
+        return replace(self, opener=opener, layout=CHANNELS_FIRST, step=1, first=0, order=None)
 
 
 def column_order(

@@ -9,7 +9,7 @@ from pathlib import Path
 from dass.data import features
 from dass.data.annotations import Annotation
 from dass.data.classes import NameIndex
-from dass.data.options import ReadOptions
+from dass.data.options import ReadOptions, SplitName
 from dass.data.origins import ENDING
 from dass.data.readers.registry import (
     FEATURE_READERS,
@@ -117,7 +117,7 @@ class DataFolder:
         self.names = NameIndex(self.videos)
         self.skipped = [*self.labels.skipped, *self.features.skipped]
 
-    def describe_unused(self, folds: Mapping[int, Fold] | None) -> list[str]:
+    def describe_unused(self, folds: Mapping[SplitName, Fold] | None) -> list[str]:
         """Names each file and recording that is left out. `folds` are the splits that were read."""
         notes = []
         if skipped := [Path(path.parent.name, path.name) for path in self.skipped]:
@@ -129,7 +129,7 @@ class DataFolder:
         if folds and (
             unused := [n for n in [*self.videos, *self.without_features] if n not in listed]
         ):
-            where = "no split" if len(folds) > 1 else f"neither list of split {min(folds)}"
+            where = "no split" if len(folds) > 1 else f"neither list of split {next(iter(folds))}"
             notes.append(f"These videos are in {where}: {some(unused)}.")
         return notes
 

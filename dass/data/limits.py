@@ -8,6 +8,8 @@ from dass.errors import DassError
 MAX_FRAMES = 16_000_000
 MAX_CHANNELS = 65_536
 MAX_CLASSES = 10_000
+# Frames × classes of one video, if each class has a track.
+MAX_TRACK_CELLS = 2**29
 # For feature files other than .npy, which are read into memory whole.
 MAX_UNMAPPED_BYTES = 8 * 2**30
 
@@ -27,4 +29,12 @@ def check_extent(shape: tuple[int, ...], source: object) -> None:
         raise DassError(
             f"{source}: has shape {shape}, past the limit of {MAX_FRAMES:,} frames and "
             f"{MAX_CHANNELS:,} channels"
+        )
+
+
+def check_tracks(frames: int, classes: int, source: object) -> None:
+    if frames * classes > MAX_TRACK_CELLS:
+        raise DassError(
+            f"{source}: {frames:,} frames of {classes:,} overlapping classes pass the limit of "
+            f"{MAX_TRACK_CELLS:,} values; cut the recording up"
         )

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping
 from dass.data.columns import describe_left_out
 from dass.data.options import ReadOptions
 from dass.data.orientation import Alignment, Recording
+from dass.data.readers.lines import loosen
 from dass.data.readers.tables import matches_any
+from dass.data.spans import JOINT
 from dass.errors import some
 
 # Clocks whose rates differ by less than this share count as having one rate.
@@ -72,3 +74,14 @@ def describe_recordings(
     if hidden := len(of_labels[_MAX_FILE_NOTES:]):
         of_labels[_MAX_FILE_NOTES:] = [f"There are {hidden:,} more notes like these."]
     return notes + of_labels
+
+
+def describe_unmet(recordings: Iterable[Recording], options: ReadOptions) -> list[str]:
+    """Names each class in the options that no label has, since it may be misspelt."""
+    flags = {"ignore-class": options.ignore_classes, "prefer": options.prefer}
+    named = [
+        (flag, n) for flag, own in (flags | {"unknown": options.unknown}).items() for n in own or ()
+    ]
+    labels = {span.label for each in recordings for span in each.annotation.spans} if named else ()
+    met = {"", *(loosen(part) for label in labels for part in label.split(JOINT))}
+    return [f"No label matches --{flag} {n!r}." for flag, n in named if loosen(n) not in met]

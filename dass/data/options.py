@@ -1,9 +1,10 @@
 """The settings that say how to read a data set."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Self
+from typing import Annotated, Final, Literal, Self
 
-from annotated_types import Ge
+from annotated_types import Ge, Le
 
 from dass.files import names_a_table
 from dass.settings import Positive, Settings, setting
@@ -19,7 +20,14 @@ FRAMES, INCLUSIVE, FROM_ONE, SECONDS = UNITS = (
 )
 
 
-BY_VIDEO = "video"
+BY_VIDEO, BY_TIME = "video", "time"
+# In place of a split's number: every labelled video.
+ALL: Final = "all"
+SplitName = int | Literal["all"]
+BACKGROUND, _ = GAPS = ("background", "unknown")
+UNKNOWN_NAMES = ("unknown", "?")
+# These flags are only for the commands that segment recordings.
+TRACK_FLAGS, POSE_FLAGS = "Overlapping classes and unknown frames", "Poses"
 FEATURE_FLAGS, LABEL_FLAGS, FOLD_FLAGS = "Reading features", "Reading labels", "Making splits"
 GROUP_BY_HELP = (
     "Keeps each subject on one side of a split. Give a regular expression that finds the subject "
@@ -64,6 +72,11 @@ class ReadOptions(Settings):
     label_column: str | None = setting(
         None, "The heading of the column that holds the labels, in a table of labels.", LABEL_FLAGS
     )
+    video_column: str | None = setting(
+        None,
+        "The heading of the column that names the videos, if a table has several.",
+        LABEL_FLAGS,
+    )
     label_fps: Positive | None = setting(
         None,
         "The frame rate at which the labels count frames, if the features have another.",
@@ -85,10 +98,62 @@ class ReadOptions(Settings):
         "also labels the frames between segments. By default the class called background.",
         LABEL_FLAGS,
     )
+    ignore_classes: list[str] | None = setting(
+        None,
+        "A label to read as if it were not there, such as a marker. Repeatable.",
+        LABEL_FLAGS,
+        flag="--ignore-class",
+    )
+    prefer: list[str] | None = setting(
+        None,
+        "A class that wins where labels overlap. Repeat it to rank several, the strongest first.",
+        LABEL_FLAGS,
+    )
+    multi_label: bool = setting(
+        False, "Give each class a track of its own, so that classes may overlap.", TRACK_FLAGS
+    )
+    unknown: list[str] | None = setting(
+        None,
+        "A label that marks frames as not annotated. Repeat it for more, or give '' for none. By "
+        f"default {' and '.join(UNKNOWN_NAMES)}, unless mapping.txt lists them as classes.",
+        TRACK_FLAGS,
+    )
+    gaps: str = setting(
+        BACKGROUND,
+        "What frames without a label are: background, or unknown if nobody annotated them.",
+        TRACK_FLAGS,
+        choices=GAPS,
+    )
+    poses: bool | None = setting(
+        None,
+        "Turn tracked points into distances and speeds. By default on for DeepLabCut's and "
+        "SLEAP's files, and for any table whose points have a likelihood.",
+        POSE_FLAGS,
+    )
+    min_likelihood: Annotated[float, Ge(0), Le(1)] = setting(
+        0.3, "A point with a lower likelihood stays where it was last seen.", POSE_FLAGS
+    )
     folds: Annotated[int, Ge(2)] | None = setting(
         None, "How many splits to make, if the data set has none. By default 5.", FOLD_FLAGS
     )
-    group_by: str | None = setting(None, GROUP_BY_HELP, FOLD_FLAGS, is_path=names_a_table)
+    group_by: str | None = setting(
+        None,
+        f"{GROUP_BY_HELP} 'time' cuts each recording into consecutive parts, one for each fold. "
+        "That is the default for a single recording.",
+        FOLD_FLAGS,
+        is_path=names_a_table,
+    )
+
+    @property
+    def gap_class(self) -> str:
+        return next(filter(None, self.background or []), BACKGROUND)
+
+    def among(self, classes: Iterable[str]) -> Self:
+        """With the default marks of unknown frames, except those that are the names of classes."""
+        names = {name.casefold() for name in classes}
+        if self.unknown is not None or names.isdisjoint(UNKNOWN_NAMES):
+            return self
+        return replace(self, unknown=[mark for mark in UNKNOWN_NAMES if mark not in names])
 
     def for_run(self, columns: list[str] | None) -> Self:
         """For files that must give a trained run's columns, whatever they would be used for now."""

@@ -12,6 +12,7 @@ from dass.data.readers import tables
 from dass.data.splits import bare_name
 from dass.errors import DassError
 from dass.files import names_a_table
+from dass.metrics.labelling import renumbered
 
 # The one class that stands for all those that no video labels.
 UNLABELLED = "unlabelled"
@@ -89,5 +90,5 @@ def hide_labels(
         only_other = next((numbers[name] for name in classes if name not in own), 0)
         other = len(classes) + sets.index(own) if own in sets else only_other
         table = np.array([numbers[name] if name in own else other for name in names])
-        hidden.append(replace(video, labels=table[video.labels]))
+        hidden.append(replace(video, labels=renumbered(video.labels, table)))
     return hidden

@@ -11,6 +11,10 @@ from dass.errors import SeveralErrors
 
 # A file with more faults than this has a fault of another kind, and a longer list would hide it.
 MAX_FAULTS = 50
+# A span with several labels joins them with JOINT. UNSURE alone is the label of unknown frames, and
+# before a class's name says that only that class is unknown. No file can give either character.
+JOINT, UNSURE = "\n", "\0"
+_GAP = "the gap "
 
 
 class Span(NamedTuple):
@@ -20,6 +24,11 @@ class Span(NamedTuple):
     start: float
     end: float
     where: str  # such as "line 7"
+
+    @property
+    def is_gap(self) -> bool:
+        """Whether it only fills frames that the file gives no label."""
+        return self.where.startswith(_GAP)
 
 
 def refuse_all(path: Path, faults: Sequence[str], kind: str) -> None:
@@ -32,7 +41,8 @@ def refuse_all(path: Path, faults: Sequence[str], kind: str) -> None:
 def overlap(path: Path, span: Span, other: Span) -> str:
     return (
         f"{path}, {span.where}: {span.label!r} overlaps {other.label!r} of {other.where}, but a "
-        "frame can have only one label"
+        "frame can have only one label; pass --multi-label, or name one of them with --prefer or "
+        "--ignore-class"
     )
 
 
@@ -109,9 +119,9 @@ def fill_gaps(spans: list[Span], frames: int, background: str) -> list[Span]:
     filled, done = [], 0.0
     for span in (span for span in spans if span.start < frames):
         if span.start > done:
-            filled.append(Span(background, done, span.start, f"the gap before {span.where}"))
+            filled.append(Span(background, done, span.start, f"{_GAP}before {span.where}"))
         done = min(span.end, frames)
         filled.append(span._replace(end=done))
     if done < frames:
-        filled.append(Span(background, done, frames, "the gap at its end"))
+        filled.append(Span(background, done, frames, f"{_GAP}at its end"))
     return filled

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dass.data.classes import NameIndex, clean_name
-from dass.data.options import BY_VIDEO
+from dass.data.options import BY_VIDEO, SplitName
 from dass.data.readers import tables
 from dass.data.readers.lines import loosen, quote, split_lines, unquote
 from dass.data.readers.registry import FEATURE_READERS, LABEL_READERS
@@ -36,7 +36,7 @@ def bare_name(text: str) -> str:
     return stem if dot + ending.lower() in _ENDINGS else name
 
 
-def list_path(root: Path, part: str, split: int) -> Path:
+def list_path(root: Path, part: str, split: SplitName) -> Path:
     return root / "splits" / f"{part}.split{split}.bundle"
 
 
@@ -58,6 +58,12 @@ def read_list(root: Path, part: str, split: int) -> list[tuple[str, str]]:
 
 
 def read_groups(group_by: str | None, videos: Sequence[str]) -> dict[str, str]:
+    """As `spelled_groups`, without letter case."""
+    groups = spelled_groups(group_by, videos)
+    return groups if group_by in (None, BY_VIDEO) else {v: loosen(g) for v, g in groups.items()}
+
+
+def spelled_groups(group_by: str | None, videos: Sequence[str]) -> dict[str, str]:
     """Returns each video's subject, from --group-by: a table's path or a regular expression.
 
     Without --group-by, or with "video", each video is its own subject.
@@ -74,7 +80,7 @@ def read_groups(group_by: str | None, videos: Sequence[str]) -> dict[str, str]:
     for video in videos:
         if (match := pattern.search(video)) is None:
             raise DassError(f"--group-by {group_by!r} finds no subject in the name {video!r}")
-        groups[video] = loosen((match[1] if pattern.groups else match[0]) or "")
+        groups[video] = (match[1] if pattern.groups else match[0]) or ""
     return groups
 
 
@@ -86,10 +92,10 @@ def _groups_from_table(path: Path, videos: Sequence[str]) -> dict[str, str]:
         for row in tables.read_rows(path, delimiter, strict=False):
             found = [names.find(bare_name(row[column])) for column in (0, 1)]
             column = 0 if found[0] is not None else 1
-            index, subject = found[column], loosen(clean_name(row[1 - column]))
+            index, subject = found[column], clean_name(row[1 - column])
             if index is None or not subject:
                 continue
-            if groups.setdefault(videos[index], subject) != subject:
+            if loosen(groups.setdefault(videos[index], subject)) != loosen(subject):
                 raise DassError(f"{row.location}: {videos[index]} has two subjects")
         if groups:
             break

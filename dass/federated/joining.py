@@ -12,7 +12,7 @@ import torch
 from flwr.clientapp import ClientApp
 
 from dass.data.classes import ClassNames
-from dass.data.dataset import DataSet
+from dass.data.dataset import PlainDataSet
 from dass.data.options import ReadOptions
 from dass.data.partial_labels import class_names
 from dass.devices import choose_device
@@ -78,7 +78,7 @@ def join(
     if holds_images(root):
         own_data = read_images(root, "train")
     else:
-        videos = DataSet(root, ReadOptions(**options), [split], whole=True)
+        videos = PlainDataSet(root, ReadOptions(**options), [split], whole=True)
         own_data = Videos(videos, videos.split(split).train)
     own = ClassNames(own_data.names, f"the classes of {root}")
     left_out = class_names(ignored, own, "--ignored")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dass.data.classes import read_mapping
-from dass.data.dataset import DataSet
+from dass.data.dataset import PlainDataSet
 from dass.data.options import ReadOptions
 from dass.devices import choose_device
 from dass.errors import DassError
@@ -110,7 +110,7 @@ def serve(
     elif source.is_file():
         run = FrameRun(folder, read_mapping(source).names, where)
     else:
-        data = DataSet(source, ReadOptions(**options), [split], test_only=True, whole=True)
+        data = PlainDataSet(source, ReadOptions(**options), [split], test_only=True, whole=True)
         data.classes.background(data.options.background)
         run = FrameRun(folder, data.classes.names, where, data.split(split), split)
     check_buildable(config, run.classes)

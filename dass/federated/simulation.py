@@ -12,7 +12,7 @@ from flwr.app import DEFAULT_TTL, Message
 from flwr.clientapp import ClientApp
 from flwr.common.constant import HEARTBEAT_INTERVAL_INF
 
-from dass.data.dataset import DataSet
+from dass.data.dataset import PlainDataSet
 from dass.data.options import ReadOptions
 from dass.devices import choose_device
 from dass.errors import DassError
@@ -119,7 +119,9 @@ def simulate(
     site_data: list[SiteData]
     if isinstance(folder, SegmentationFolder):
         additions = stored_inputs(folder.resumable_record()).get("additions") if resume else None
-        videos = DataSet(root, ReadOptions(**options), [split], additions=additions).split(split)
+        videos = PlainDataSet(root, ReadOptions(**options), [split], additions=additions).split(
+            split
+        )
         videos.classes.background(videos.data.options.background)
         run = FrameRun(folder, videos.classes.names, where, videos, split, partition)
         shares = deal_examples(len(videos.train), sites, config.seed)

@@ -29,16 +29,19 @@ class _Exported(nn.Module):
         self.model, self.step = copy.deepcopy(predictor.model), predictor.record.subsample
         self.model.use_onnx_forms()
         self.mean, self.deviation = map(predictor.normalization.get, ("mean", "deviation"))
-        self.labels = labels
+        self.labels, self.poses = labels, predictor.record.poses
 
     def forward(self, features: Tensor) -> list[Tensor]:
         frames, x = features.shape[2], features
+        if self.poses:
+            x = self.poses.derive(x[0], torch)[0][None]
         if self.step > 1:
             x = x.index_select(2, torch.arange(0, frames, self.step))
         if self.mean is not None and self.deviation is not None:
             x = (x - self.mean) / self.deviation
         output = self.model(x)
-        results = [output.logits.softmax(1), *([self.model.decode(output)] if self.labels else [])]
+        results = [self.model.probabilities(output.logits)]
+        results += [self.model.decode(output)] if self.labels else []
         if self.step > 1:
             return [own.index_select(-1, torch.arange(frames) // self.step) for own in results]
         return results
@@ -52,7 +55,8 @@ def export_run(
     Args:
         run: The run's folder.
         out: The .onnx file to write. It maps `features` (1, channels, frames) to `probabilities`
-            (1, classes, frames) and `labels` (1, frames), for any number of frames.
+            (1, classes, frames) and `labels` (1, frames), for any number of frames. A multi-label
+            run's `labels` are 0 and 1, in the shape of its probabilities.
         labels: Whether the file has the output `labels`, which holds `predict`'s class indices.
         overwrite: Whether to replace `out` if it exists.
 
@@ -90,7 +94,7 @@ def convert(predictor: Predictor, *, labels: bool = True) -> Any:
 
     from dass.models.onnx_forms import FUNCTIONS, OPSET
 
-    example = torch.zeros(1, predictor.record.channels, 1021 * predictor.record.subsample)
+    example = torch.zeros(1, predictor.record.input_channels, 1021 * predictor.record.subsample)
     # They log each optional package that is missing, and each constant that is not folded.
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -127,9 +131,14 @@ def _check(content: bytes, predictor: Predictor, out: Path) -> None:
     record, random = predictor.record, np.random.default_rng(0)
     for frames in (37, 1500):
         # Noise on steps, so that there are segments to decode.
-        x, steps = random.standard_normal((2, record.channels, frames), np.float32)
+        x, steps = random.standard_normal((2, record.input_channels, frames), np.float32)
         x = (0.6 * x + 0.8 * steps[:, np.arange(frames) // 25]).repeat(record.subsample, 1)
-        x = x[:, 1:] * scaling.get("deviation", 1) + scaling.get("mean", 0)
+        x = x[:, 1:]
+        if poses := record.poses:
+            # Standardisation is of what is derived. Likelihoods fall on both sides of the cut-off.
+            x[poses.points] *= 10
+        else:
+            x = x * scaling.get("deviation", 1) + scaling.get("mean", 0)
         opened = predictor.open(x, layout="channels-first")
         actual, *labels = session.run(None, {"features": x[None]})
         error = np.abs(actual[0] - predictor.probabilities(opened)).max()
@@ -138,7 +147,7 @@ def _check(content: bytes, predictor: Predictor, out: Path) -> None:
                 f"{out}: not written, because a probability from ONNX Runtime is off by {error:.2g}"
             )
         for own in labels:
-            wrong = np.mean(np.take(record.classes, own[0]) != predictor.predict(opened))
+            wrong = np.mean(predictor.decode(opened).values != own[0].T)
             if wrong > _TIES:
                 raise DassError(
                     f"{out}: not written, because {wrong:.1%} of the labels from ONNX Runtime "

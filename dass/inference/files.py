@@ -3,19 +3,20 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dass.data import features
-from dass.data.features import Scratch
+from dass.data.features import Features, Scratch
 from dass.data.folder import feature_files
 from dass.data.origins import origin_path
 from dass.errors import DassError
 from dass.files import read_text, refuse_existing, visible_files
 from dass.inference.predictor import Predictor
+from dass.metrics.labelling import Labelling
 from dass.report import predictions
-from dass.report.predictions import TimedSegment
-from dass.report.timeline import MAX_VIDEOS, check_picture, write_timeline
+from dass.report.timeline import Pictures
 
 
 class _Journal:
@@ -63,7 +64,7 @@ class Outputs:
         is_folder: bool,
         has_times: bool,
         file_format: str | None,
-        timeline: Path | None,
+        pictures: Pictures,
         overwrite: bool,
     ) -> None:
         ending = out.suffix.lower().removeprefix(".")
@@ -71,30 +72,41 @@ class Outputs:
             raise DassError(
                 f"{out}: for a folder of inputs, give a folder as --out, and --format {ending}"
             )
-        self.format, self.timeline = file_format or ("txt" if is_folder else ending), timeline
-        predictions.check_format(out, self.format, predictor.classes, has_times)
-        ending = "" if self.format == "mstcn" else f".{self.format}"
+        self.format, self.pictures = file_format or ("txt" if is_folder else ending), pictures
+        is_multi = predictor.model.multi_label
+        predictions.check_format(out, self.format, predictor.classes, has_times, is_multi)
+        ending = predictions.FORMATS[self.format]
         self.targets = {name: out / f"{name}{ending}" if is_folder else out for name in inputs}
         details = sorted(options.items()), self.format
         self._journal = journal = _Journal(out, predictor, details) if is_folder else None
-        self.classes, self._overwrite = predictor.classes, overwrite
+        self.predictor, self._overwrite = predictor, overwrite
         self.pending: dict[str, Path] = {}
         self.written: list[Path] = []
-        for number, (name, target) in enumerate(self.targets.items()):
+        for name, target in self.targets.items():
             refuse_existing(target, self._may_replace(name), inputs[name])
-            is_drawn = timeline and number < MAX_VIDEOS
-            if journal and journal.lists(name, inputs[name]) and target.exists() and not is_drawn:
+            if (
+                journal
+                and journal.lists(name, inputs[name])
+                and target.exists()
+                and not any(pictures)
+            ):
                 self.written.append(target)
             else:
                 self.pending[name] = inputs[name]
-        check_picture(timeline, overwrite)
+        pictures.check(overwrite)
         self._stamps = {name: _stamp(path) for name, path in self.pending.items() if journal}
-        self._shown: dict[str, list[str]] = {}
+        self._shown: dict[str, Labelling] = {}
 
     def _may_replace(self, name: str) -> bool:
         return self._overwrite or bool(self._journal and self._journal.lists(name))
 
-    def write(self, name: str, segments: list[TimedSegment], fps: float | None) -> None:
+    def predict(self, features: Features, fps: float | None) -> Labelling:
+        every_class = self.format in predictions.OF_PROBABILITIES
+        return self.predictor.labels(features, fps=fps, every_class=every_class)
+
+    def write(
+        self, name: str, labels: Labelling, fps: float | None, media: Path | None = None
+    ) -> None:
         target = self.targets[name]
         if self._journal:
             # The entry comes first, so that a kill cannot leave an output that is not listed. An
@@ -102,16 +114,15 @@ class Outputs:
             if self._may_replace(name):
                 target.unlink(missing_ok=True)
             self._journal.add(name, self._stamps[name])
-        predictions.write_segments(target, self.format, segments, name, fps, self.classes)
+        background = self.predictor.background
+        predictions.write_prediction(target, self.format, labels, name, fps, background, media)
         self.written.append(target)
-        if self.timeline and len(self._shown) < MAX_VIDEOS:
-            self._shown[name] = predictions.by_frame(segments)
+        if any(self.pictures):
+            self._shown[name] = replace(labels, probabilities=None)
 
     def finish(self) -> None:
-        if self.timeline and self._shown:
-            shown, found = len(self._shown), len(self.written)
-            title = f"The first {shown} of {found} videos" if shown < found else ""
-            write_timeline(self.timeline, self._shown, title=title, classes=self.classes)
+        if self._shown:
+            self.pictures.write({"prediction": self._shown}, "", self.predictor.classes)
         if self._journal and len(self.written) == len(self.targets):
             self._journal.path.unlink(missing_ok=True)
 
@@ -123,6 +134,7 @@ def predict_files(
     *,
     file_format: str | None = None,
     timeline: Path | None = None,
+    ethogram: Path | None = None,
     fps: float | None = None,
     overwrite: bool = False,
     **options: Any,
@@ -132,7 +144,7 @@ def predict_files(
     For one file, the ending of `out` gives the format. For a folder, `out` is a folder too.
     """
     fps = predictor.record.config.fps if fps is None else fps
-    inputs = _inputs(source) if source.is_dir() else {features.video_name(source): source}
+    inputs = find_inputs(source)
     outputs = Outputs(
         inputs,
         out,
@@ -141,7 +153,7 @@ def predict_files(
         is_folder=source.is_dir(),
         has_times=fps is not None or all(origin_path(path).exists() for path in inputs.values()),
         file_format=file_format,
-        timeline=timeline,
+        pictures=Pictures(timeline, ethogram),
         overwrite=overwrite,
     )
     # Check all before writing any, so that one bad file leaves no half-filled folder.
@@ -151,12 +163,15 @@ def predict_files(
     }
     for name, each in opened.items():
         rate = each.origin.video_fps if each.origin else fps
-        outputs.write(name, predictor.segments(each, fps=fps), rate)
+        outputs.write(name, outputs.predict(each, fps), rate)
     outputs.finish()
     return outputs.written
 
 
-def _inputs(source: Path) -> dict[str, Path]:
+def find_inputs(source: Path) -> dict[str, Path]:
+    """A feature file, or those of a folder, by their videos' names."""
+    if not source.is_dir():
+        return {features.video_name(source): source}
     inputs = feature_files(source).paths
     for first, *others in inputs.values():
         if others:

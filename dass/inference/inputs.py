@@ -14,6 +14,7 @@ from dass.data.feature_files import open_features, wrap_features
 from dass.data.features import Features, Scratch
 from dass.data.options import ReadOptions
 from dass.data.origins import Extraction
+from dass.data.poses import PoseRecipe
 
 Source = NDArray[Any] | Tensor | Path | str | Features
 # Each channel's `mean` and `deviation` as (channels, 1), or empty if features are used as they are.
@@ -28,8 +29,14 @@ def open_input(
     extraction: Extraction | None,
     check_length: Callable[[int, str], None] = lambda frames, source: None,
     scratch: Scratch | None = None,
+    poses: PoseRecipe | None = None,
+    pace: Callable[[Features], float] = lambda features: 1,
+    with_digest: bool = False,
 ) -> Features:
-    """`check_length` may refuse a long video before its values are read."""
+    """`check_length` may refuse a long video before its values are read.
+
+    `channels` is the width of the source. `poses` are derived from it at its `pace`.
+    """
     if isinstance(source, Features):
         check_length(source.frames, source.source)
         return source
@@ -47,7 +54,8 @@ def open_input(
         file = wrap_features(np.asarray(source))
     features = file.for_width(channels, options.layout)
     check_length(features.frames, features.source)
-    return file.checked(features, columns, options.fill_gaps, scratch)
+    used = features.frames if with_digest else None
+    return file.checked(features, columns, options.fill_gaps, scratch, used, poses, pace(features))
 
 
 class ChannelStats(NamedTuple):

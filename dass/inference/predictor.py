@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dass.data.features import Features, Scratch
-from dass.data.limits import MAX_FRAMES
+from dass.data.limits import MAX_FRAMES, check_tracks
 from dass.data.options import CHANNELS_FIRST, ReadOptions
 from dass.devices import explaining_memory
 from dass.errors import DassError
 from dass.inference.inputs import Normalization, Source, model_input, open_input
 from dass.inference.streaming import Stream
-from dass.metrics.segments import segments
+from dass.metrics.labelling import Labelling
 from dass.models import chunks, stages
 from dass.models.chunks import FrameSource
 from dass.models.segmenter import Segmenter
-from dass.report.predictions import TimedSegment
+from dass.report.predictions import TimedSegment, timed_segments
 from dass.runs.record import RunRecord, SegmentationFolder, best_epoch
 
 # A video of up to this many chunks goes through the model whole.
@@ -57,10 +57,39 @@ class Predictor:
         """What a reader of its results should know."""
         return self.record.notes(self.epochs_trained)
 
-    def predict(self, features: Source, **options: Any) -> list[str]:
-        """The predicted class name of each frame, after any post-processing."""
-        labels, _ = self._decode(self.open(features, **options))
-        return [self.classes[index] for index in labels.tolist()]
+    @property
+    def background(self) -> str:
+        """The label of a stretch in which none of the overlapping classes is present."""
+        return self.record.config.gap_class
+
+    def predict(self, features: Source, **options: Any) -> list[Any]:
+        """The predicted class name of each frame, after any post-processing.
+
+        A multi-label run gives a tuple of names for each frame, which is empty for background.
+        """
+        return self.decode(self.open(features, **options)).names()
+
+    def labels(
+        self,
+        features: Source,
+        *,
+        fps: float | None = None,
+        every_class: bool = False,
+        **options: Any,
+    ) -> Labelling:
+        """The prediction as arrays. The arguments and the frames are those of `segments`.
+
+        With `every_class`, a single-label run also keeps the probabilities of all its classes.
+        """
+        opened = self.open(features, **options)
+        found = self.decode(opened, ReadOptions(fps=fps).fps, every_class)
+        if not (origin := opened.origin):
+            return found
+        assert found.probabilities is not None
+        vectors = origin.vector_of_each_frame()
+        return Labelling(
+            self.classes, found.values[vectors], origin.times, found.probabilities[vectors]
+        )
 
     def segments(
         self, features: Source, *, fps: float | None = None, **options: Any
@@ -75,24 +104,10 @@ class Predictor:
 
         Returns:
             For each segment its `label`, `start_frame`, `end_frame` (exclusive), `start_seconds`,
-            `end_seconds` and `confidence`, which is the label's mean probability.
+            `end_seconds` and `confidence`, which is the label's mean probability. Those of a
+            multi-label run may overlap, and background fills the frames that have no class.
         """
-        fps = ReadOptions(fps=self.record.config.fps if fps is None else fps).fps
-        opened = self.open(features, **options)
-        labels, confidence = self._decode(opened)
-        if origin := opened.origin:
-            vectors = origin.vector_of_each_frame()
-            labels, confidence = labels[vectors], confidence[vectors]
-        timed = []
-        for label, start, end in segments(labels.tolist()):
-            times = fps and start / fps, fps and end / fps
-            if origin:
-                times = float(origin.times[start]), float(origin.times[end])
-            elif opened.times is not None:
-                times = float(opened.times[start]), float(opened.times[end])
-            mean = float(confidence[start:end].mean(dtype=np.float64))
-            timed.append(TimedSegment(self.classes[label], start, end, *times, mean))
-        return timed
+        return timed_segments(self.labels(features, fps=fps, **options), self.background)
 
     def probabilities(self, features: Source, **options: Any) -> NDArray[np.float32]:
         """Probabilities as (classes, frames), in the order of `classes`, before post-processing."""
@@ -115,7 +130,13 @@ class Predictor:
         """
         return Stream(self.model.stream(), self.record, self.normalization, layout)
 
-    def open(self, source: Source, scratch: Scratch | None = None, **options: Any) -> Features:
+    def open(
+        self,
+        source: Source,
+        scratch: Scratch | None = None,
+        with_digest: bool = False,
+        **options: Any,
+    ) -> Features:
         """Checks the features against the model, without running it.
 
         Several files may share one `scratch`, so that they do not each keep a file open.
@@ -125,11 +146,14 @@ class Predictor:
         return open_input(
             source,
             given,
-            record.channels,
+            record.input_channels,
             record.columns,
             record.extraction,
             self.check_length,
             scratch,
+            record.poses,
+            self._stretch,
+            with_digest,
         )
 
     def check_length(self, frames: int, source: object) -> None:
@@ -179,15 +203,30 @@ class Predictor:
                     f"{features.source}: the model's output is not finite; are values too large?"
                 )
             place = slice(first, first + part.shape[2])
-            yield place, part[0].softmax(0).cpu(), labels[place].cpu()
+            yield place, model.probabilities(part)[0].cpu(), labels[..., place].cpu()
 
-    def _decode(self, features: Features) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """Each frame's class, and that class's probability."""
-        frames = self._sampled(features).frames
-        labels, confidence = torch.empty(frames, dtype=torch.long), torch.empty(frames)
+    def decode(
+        self, features: Features, fps: float | None = None, every_class: bool = False
+    ) -> Labelling:
+        """The prediction for each frame of features that `open` gave."""
+        frames, is_multi = self._sampled(features).frames, self.model.multi_label
+        wide = (len(self.classes), frames)
+        if is_multi:
+            check_tracks(features.frames, len(self.classes), features.source)
+        labels = (
+            torch.empty(wide, dtype=torch.int8)
+            if is_multi
+            else torch.empty(frames, dtype=torch.long)
+        )
+        kept = torch.empty(wide if is_multi or every_class else frames)
         for place, probabilities, own in self._run(features):
-            labels[place], confidence[place] = own, probabilities.gather(0, own[None])[0]
-        return self._on_every_frame(labels, features), self._on_every_frame(confidence, features)
+            labels[..., place] = own
+            kept[..., place] = (
+                probabilities.gather(0, own[None])[0] if kept.dim() == 1 else probabilities
+            )
+        values, chances = (self._on_every_frame(each, features).T for each in (labels, kept))
+        found = Labelling(self.classes, values, features.times, chances)
+        return found.at_rate(fps or self.record.config.fps)
 
     def _on_every_frame(self, values: Tensor, features: Features) -> NDArray[Any]:
         step, array = self.record.subsample, values.numpy()

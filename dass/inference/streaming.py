@@ -10,6 +10,7 @@ from torch import Tensor
 from dass.data.options import CHANNELS_FIRST, ReadOptions
 from dass.errors import DassError
 from dass.inference.inputs import Normalization
+from dass.metrics.labelling import Labelling
 from dass.runs.record import RunRecord
 from dass_kernels import CausalStream
 
@@ -23,7 +24,8 @@ class Stream:
     def __init__(
         self, stages: CausalStream, record: RunRecord, normalization: Normalization, layout: str
     ) -> None:
-        self.classes, self.channels, self.frames = record.classes, record.channels, 0
+        self.classes, self.channels, self.frames = record.classes, record.input_channels, 0
+        self._multi_label, self._poses, self._seen = record.config.multi_label, record.poses, None
         self._layout, self._step = ReadOptions(layout=layout).layout, record.subsample
         self._stages = stages
         self._scaling = [
@@ -31,15 +33,16 @@ class Stream:
         ]
         self._last = np.zeros((1, len(self.classes)), np.float32)
 
-    def push(self, features: NDArray[Any] | Tensor) -> list[str]:
-        """Takes the next frames, and returns a class name for each.
+    def push(self, features: NDArray[Any] | Tensor) -> list[Any]:
+        """Takes the next frames, and returns a class name for each, or a multi-label run's tuple.
 
         Args:
             features: One frame as (channels,), or several as a 2-D array in the stream's layout.
                 Bad features raise a DassError, and leave the stream as it was.
         """
-        labels = self.push_probabilities(features).argmax(0)
-        return [self.classes[index] for index in labels.tolist()]
+        chances = self.push_probabilities(features)
+        labels = (chances.T > 0.5).astype(np.int8) if self._multi_label else chances.argmax(0)
+        return Labelling(self.classes, labels).names()
 
     def push_probabilities(self, features: NDArray[Any] | Tensor) -> NDArray[np.float32]:
         """As `push`, but returns probabilities as (classes, new frames)."""
@@ -71,7 +74,14 @@ class Stream:
                 f"{array.dtype} of shape {array.shape}"
             )
         rows = np.array(rows, np.float32, order="C")
+        seen = self._seen
+        if self._poses and len(rows):
+            derived, seen = self._poses.continued(rows.T, seen)
+            rows = np.ascontiguousarray(derived.T)
+        elif self._poses:
+            rows = np.empty((0, self._poses.channels), np.float32)
         if not np.isfinite(rows).all():
             frame = self.frames + int(np.isfinite(rows).all(1).argmin())
             raise DassError(f"features: frame {frame} holds NaN or infinity")
+        self._seen = seen
         return rows

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dass_kernels as dk
-from dass.models.chunks import FrameSource, convolve, likeliest_classes, on_disk, sweep
+from dass.models.chunks import FrameSource, convolve, labels_of, on_disk, sweep
 from dass.models.mstcn import PLAIN_RENAMES
 from dass.models.segmenter import Output, Recipe, Segmenter
 from dass.models.spec import (
@@ -183,6 +183,7 @@ class ASFormer(Segmenter):
         window: Blocks,
         dropout: float,
         channel_dropout: float,
+        multi_label: bool = False,
     ) -> None:
         super().__init__()
         if window not in ("released", "corrected"):
@@ -201,7 +202,7 @@ class ASFormer(Segmenter):
                 dropout=dropout,
             )
 
-        self.channel_dropout = channel_dropout
+        self.channel_dropout, self.multi_label = channel_dropout, multi_label
         self.stage1 = stage(in_channels, 1.0)
         self.stages = nn.ModuleList(stage(n_classes, math.exp(-3 * s)) for s in range(n_stages - 1))
 
@@ -209,7 +210,7 @@ class ASFormer(Segmenter):
         logits, features = self.stage1(x, None, lengths, self.channel_dropout)
         stages = [logits]
         for stage in self.stages:
-            logits, features = stage(logits.softmax(1), features, lengths)
+            logits, features = stage(self.probabilities(logits), features, lengths)
             stages.append(logits)
         return Output(stages, lengths)
 
@@ -221,8 +222,8 @@ class ASFormer(Segmenter):
             for layer in stage.layers:
                 features = layer.in_chunks(features, memory)
             logits, memory = convolve(stage.conv_out, features), [features]
-            x = logits.map(lambda part: part.softmax(1))
-        return logits, likeliest_classes(logits.parts())
+            x = logits.map(self.probabilities)
+        return logits, labels_of(logits, self.likeliest)
 
 
 def _read_options(state: StateDict, window: str = "released") -> Options:
@@ -252,4 +253,5 @@ SPEC = ModelSpec(
         lambda options: {"window": "corrected, for code with the authors' later mask"},
     ),
     takes_partial_labels=True,
+    takes_multi_label=True,
 )

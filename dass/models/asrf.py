@@ -16,6 +16,7 @@ from dass.models.spec import SIZES, ModelSpec, PeerFormat, count_modules, has_ke
 from dass.models.stages import PLAIN_FIRST_STAGE, FirstStage, refine, refine_in_chunks
 from dass_kernels.nn import Projection, SingleStageTCN
 from dass_kernels.nn.children import call
+from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 
 class ASRF(Segmenter):
@@ -59,7 +60,8 @@ class ASRF(Segmenter):
     def fit_loss_weights(self, videos: Sequence[Tensor]) -> None:
         self.class_weight.copy_(terms.median_frequency_weights(videos, len(self.class_weight)))
         starts = sum(int(_segment_starts(labels[None]).sum()) for labels in videos)
-        self.pos_weight.fill_(sum(map(len, videos)) / starts)
+        known = sum(int((labels != IGNORED_LABEL).sum()) for labels in videos)
+        self.pos_weight.fill_(known / starts)
 
     def loss(self, output: Output, labels: Tensor) -> Tensor:
         assert output.inputs is not None
@@ -89,7 +91,8 @@ class ASRF(Segmenter):
 
 
 def _segment_starts(labels: Tensor) -> Tensor:
-    return F.pad(labels[:, 1:] != labels[:, :-1], (1, 0), value=True)
+    """The end of unknown frames counts as a start, and their beginning does not."""
+    return F.pad(labels[:, 1:] != labels[:, :-1], (1, 0), value=True) & (labels != IGNORED_LABEL)
 
 
 def refine_with_boundaries(logits: Tensor | Iterable[Tensor], boundary_logits: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from dass.metrics.segments import segments
 from dass.models.edtcn import nearest_frames
 from dass.models.segmenter import Recipe, TrainingVideos
 from dass_kernels.nn import DilatedConv1d, Projection, SingleStageTCN
+from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 _WEIGHT_DECAY, _RESIZED_BATCH = 1e-4, 40
 
@@ -97,20 +98,21 @@ def barrier_targets(
     """The target of each cell: the largest share of it that one boundary's box covers.
 
     A box is centred on each start and end of an action. Its width is `share` of the action's
-    length, and at least one cell.
+    length, and at least one cell. A cell in unknown frames that no box covers gets −1.
     """
     frames = len(labels)
     edges = torch.arange(cells + 1, dtype=torch.float64) / cells
     targets = torch.zeros(cells, dtype=torch.float64)
     for label, start, end in segments(labels.tolist()):
-        if label not in background:
+        if label not in background and label != IGNORED_LABEL:
             ends = start / frames, min(end, frames - 1) / frames
             reach = max(1 / cells, share * (ends[1] - ends[0])) / 2
             for centre in ends:
                 targets = targets.maximum(
                     cells * edges.clamp(centre - reach, centre + reach).diff()
                 )
-    return targets.float()
+    is_unknown = labels[((edges[:-1] + edges[1:]) / 2 * frames).long()] == IGNORED_LABEL
+    return targets.masked_fill(is_unknown & (targets == 0), -1).float()
 
 
 def barrier_loss(scores: Tensor, targets: Tensor) -> Tensor:
@@ -121,7 +123,7 @@ def barrier_loss(scores: Tensor, targets: Tensor) -> Tensor:
 
     positive = targets > 0.5
     hits, misses = (scores + 1e-5).log(), (1 - 0.999999 * scores).log()
-    return -(mean(hits, positive) + mean(misses, ~positive)) / 2
+    return -(mean(hits, positive) + mean(misses, ~positive & (targets >= 0))) / 2
 
 
 def pretrain_barriers(

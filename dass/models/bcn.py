@@ -14,7 +14,7 @@ import dass_kernels as dk
 from dass.errors import DassError
 from dass.models import loss as terms
 from dass.models.barriers import BarrierNetwork, PostProcessor, pretrain_barriers
-from dass.models.chunks import FrameSource, convolve, likeliest_classes, on_disk, reach, sweep
+from dass.models.chunks import FrameSource, convolve, labels_of, on_disk, reach, sweep
 from dass.models.edtcn import resized
 from dass.models.mstcn import PLAIN_RENAMES
 from dass.models.segmenter import Output, Recipe, Segmenter, TrainingVideos
@@ -231,12 +231,12 @@ class BCN(Segmenter):
         inputs = [convolve(self.barriers, x), *cascade]
         logits = on_disk(sweep(lambda b, *parts: self.fuse(list(parts), b, None)[0], inputs, halo))
         if (post := self.post_processor) is None:
-            return logits, likeliest_classes(logits.parts())
+            return logits, labels_of(logits, self.likeliest)
         cells = [resized(x, post.cells).read(cell, cell + 1) for cell in range(post.cells)]
         barriers = FrameSource.of(post.barriers_on(x.frames, post(torch.cat(cells, 2)).sigmoid()))
         halo = post.POOLINGS * (post.window // 2)
         pooled = sweep(post.smooth, [logits.map(clamped_softmax), barriers], halo)
-        return logits, likeliest_classes(part[0] for part in pooled)
+        return logits, labels_of(on_disk(pooled), self.likeliest)
 
 
 def clamped_softmax(logits: Tensor) -> Tensor:

@@ -72,11 +72,12 @@ def convolve(module: nn.Module, x: FrameSource) -> FrameSource:
     return on_disk(sweep(module, [x], reach(module)))
 
 
-def likeliest_classes(parts: Iterable[Tensor]) -> Tensor:
-    """The argmax of consecutive (classes, frames) chunks, as (frames,)."""
+def labels_of(logits: FrameSource, likeliest: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies a function from (classes, frames) to labels, whose last axis is the frames."""
+    leading = likeliest(logits.read(0, 1)[0]).shape[:-1]
     # Through a file, since small tensors among the large ones would fragment the heap.
-    labels = on_disk(part.argmax(0)[None, None] for part in parts)
-    return labels.read(0, labels.frames).flatten().long()
+    labels = on_disk(likeliest(part).reshape(1, -1, part.shape[1]) for part in logits.parts())
+    return labels.read(0, labels.frames).reshape(*leading, -1).long()
 
 
 def on_disk(parts: Iterable[Tensor]) -> FrameSource:

@@ -93,6 +93,7 @@ DASS_SOURCE = ModelSpec(
         "priors": False,
     },
     takes_partial_labels=True,
+    takes_multi_label=True,
 )
 DASS = ModelSpec(
     from_options,
@@ -115,4 +116,5 @@ DASS = ModelSpec(
         _guesses,
     ),
     takes_partial_labels=True,
+    takes_multi_label=True,
 )

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import dass_kernels as dk
-from dass.models.chunks import FrameSource, convolve, likeliest_classes, on_disk, reach, sweep
+from dass.models.chunks import FrameSource, convolve, labels_of, on_disk, reach, sweep
 from dass.models.loss import median_frequency_weights
 from dass.models.segmenter import Output, Segmenter
 from dass.models.spec import ModelSpec, Options, PeerFormat, StateDict, has_key, out_channels
@@ -128,7 +128,7 @@ class EDTCN(Segmenter):
 
     def run_in_chunks(self, x: FrameSource) -> tuple[FrameSource, Tensor]:
         logits = self.stage1.in_chunks(x)
-        return logits, likeliest_classes(logits.parts())
+        return logits, labels_of(logits, self.likeliest)
 
 
 def read_encoder_decoder(state: StateDict, stage: str) -> Options:

@@ -19,6 +19,7 @@ MSTCN = ModelSpec(
     SIZES | PLAIN_FIRST_STAGE | {"causal": False, "priors": False},
     peer=PeerFormat(lambda keys: has_key(keys, r"stage1\.layers\.0\.conv_1x1"), PLAIN_RENAMES),
     takes_partial_labels=True,
+    takes_multi_label=True,
 )
 MSTCN2 = ModelSpec(
     functools.partial(from_options, first_stage="dual"),
@@ -32,4 +33,5 @@ MSTCN2 = ModelSpec(
         ),
     ),
     takes_partial_labels=True,
+    takes_multi_label=True,
 )

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 import dass_kernels as dk
-from dass.models.chunks import FrameSource, likeliest_classes
+from dass.models.chunks import FrameSource, labels_of
 from dass.models.edtcn import MID_CHANNELS, EncoderDecoder
-from dass.models.priors import OnnxPriors, SegmentPriors
+from dass.models.priors import SegmentPriors, TrackPriors
 from dass.models.segmenter import Output, Segmenter
 from dass.models.stages import FirstStage, refine, refine_in_chunks
 from dass_kernels.nn import SingleStageTCN
@@ -44,6 +44,7 @@ class MultiStageTCN(Segmenter):
         mid_channels: The two widths of an "ed" stage.
         causal: Whether each frame's result depends only on that frame and earlier ones.
         priors: Whether `decode` uses the order and lengths of the training segments.
+        multi_label: Whether each class has a track of its own, so that classes may overlap.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class MultiStageTCN(Segmenter):
         mid_channels: Sequence[int] = MID_CHANNELS,
         causal: bool = False,
         priors: bool = False,
+        multi_label: bool = False,
     ) -> None:
         super().__init__()
         if not stages or stages[0] not in FIRST_DILATIONS or set(stages[1:]) - {"dilated", "ed"}:
@@ -88,7 +90,10 @@ class MultiStageTCN(Segmenter):
             raise ValueError(
                 "priors must be true or false; a causal model has none, as they use later frames"
             )
-        self.causal, self.priors = causal, SegmentPriors(n_classes) if priors else None
+        self.causal, self.multi_label = causal, multi_label
+        self.priors: SegmentPriors | TrackPriors | None = None
+        if priors:
+            self.priors = TrackPriors(n_classes) if multi_label else SegmentPriors(n_classes)
         if first_layers is None:
             first_layers = _DUAL_LAYERS if first == "dual" else dilated_n_layers
         self.stage1: FirstStage | EncoderDecoder
@@ -123,7 +128,8 @@ class MultiStageTCN(Segmenter):
         )
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Output:
-        return Output(refine(self.stages, self.stage1(x, lengths=lengths), lengths), lengths)
+        first = self.stage1(x, lengths=lengths)
+        return Output(refine(self.stages, first, lengths, self.multi_label), lengths)
 
     def fit_loss_weights(self, videos: Sequence[Tensor]) -> None:
         if self.priors is not None:
@@ -131,7 +137,7 @@ class MultiStageTCN(Segmenter):
 
     def use_onnx_forms(self) -> None:
         if self.priors is not None:
-            self.priors = OnnxPriors(self.priors) if self.priors.is_fitted else None
+            self.priors = self.priors.for_onnx() if self.priors.is_fitted else None
 
     def _with_priors(self, logits: Iterable[Tensor], likeliest: Tensor) -> Tensor:
         if self.priors is None or not self.priors.is_fitted:
@@ -139,15 +145,19 @@ class MultiStageTCN(Segmenter):
         return self.priors.decode(logits, likeliest)
 
     def _decode_video(self, output: Output) -> Tensor:
-        return self._with_priors([output.logits[0]], output.logits[0].argmax(0))
+        return self._with_priors([output.logits[0]], self.likeliest(output.logits[0]))
 
     def run_in_chunks(self, x: FrameSource) -> tuple[FrameSource, Tensor]:
-        logits = refine_in_chunks(self.stages, self.stage1.in_chunks(x))
-        return logits, self._with_priors(logits.parts(), likeliest_classes(logits.parts()))
+        logits = refine_in_chunks(self.stages, self.stage1.in_chunks(x), self.multi_label)
+        return logits, self._with_priors(logits.parts(), labels_of(logits, self.likeliest))
 
     def stream(self) -> dk.CausalStream:
         stages: list[Any] = [self.stage1, *self.stages]
-        return dk.CausalStream(stages) if self.causal else super().stream()
+        return (
+            dk.CausalStream(stages, multi_label=self.multi_label)
+            if self.causal
+            else super().stream()
+        )
 
 
 def from_options(

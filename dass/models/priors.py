@@ -20,6 +20,8 @@ _MIN_SPREAD, _BRIEF_SPREAD = 0.2, 0.4
 # The log-probability that a class follows itself, which lets an action last any length.
 _LOG_REPEAT = -3.0
 _MAX_PIECES_IN_A_SEGMENT = 256
+# The share of the evidence that is discounted if every segment lies between unknown frames.
+_DOUBT = 0.6
 
 
 def typical_length(videos: Iterable[Tensor]) -> float:
@@ -54,12 +56,19 @@ class SegmentPriors(nn.Module):
     def fit(self, videos: Sequence[Tensor]) -> None:
         edge, runs = len(self.log_length), [runs_of(labels) for labels in videos]
         counts = torch.full((edge + 1, edge + 1), _UNSEEN_COUNT)
-        for classes, _ in runs:
-            order = nn.functional.pad(classes, (1, 1), value=edge)
-            counts.index_put_((order[:-1], order[1:]), torch.ones(()), accumulate=True)
+        borders = 0
+        for labels in videos:
+            order = nn.functional.pad(labels.cpu().unique_consecutive(), (1, 1), value=edge)
+            pairs = order.unfold(0, 2, 1)
+            # What lies on either side of unknown frames need not follow each other.
+            before, after = pairs[(pairs != IGNORED_LABEL).all(1)].T
+            counts.index_put_((before, after), torch.ones(()), accumulate=True)
+            borders += int((pairs[1:-1] == IGNORED_LABEL).sum())
         self.log_transitions.copy_((counts / counts.sum(1, keepdim=True)).log())
 
         classes, lengths = (torch.cat(parts) for parts in zip(*runs, strict=True))
+        if len(lengths) == 0:
+            return
         logs = lengths.double().log()
 
         def class_means(values: Tensor, overall: Tensor) -> Tensor:
@@ -76,6 +85,8 @@ class SegmentPriors(nn.Module):
         self.frame_weights.copy_((self.typical_length / means.exp()).clamp(min=1))
         least = (_BRIEF_SPREAD * self.frame_weights.log()).clamp(min=_MIN_SPREAD)
         self.log_length_spread.copy_(variances.sqrt().maximum(least.to(variances)))
+        # A network that saw segments without their neighbours is surer than it should be.
+        self.frame_weights.mul_(1 - _DOUBT * borders / (2 * len(lengths)))
 
     def decode(self, logits: Iterable[Tensor], likeliest: Tensor) -> Tensor:
         """The best labelling of a video. `logits` is (classes, frames) in consecutive parts, and
@@ -93,6 +104,9 @@ class SegmentPriors(nn.Module):
             done += len(rows)
         classes = self.best_classes(cuts, evidence.mul_(_OBSERVATIONS / typical).numpy())
         return torch.from_numpy(classes)[pieces].to(likeliest.device)
+
+    def for_onnx(self) -> "SegmentPriors":
+        return OnnxPriors(self) if self.is_fitted else self
 
     def tables(self) -> tuple[NDArray[np.float64], ...]:
         """The scores of each class coming first, last and after each other. Then its mean log
@@ -136,6 +150,38 @@ class SegmentPriors(nn.Module):
             classes[start:stop] = label
             stop, label = start, previous[start - 1, label]
         return classes
+
+
+class TrackPriors(nn.Module):
+    """For classes that may overlap: each has priors of its own, for being absent and present."""
+
+    def __init__(self, n_classes: int) -> None:
+        super().__init__()
+        self.tracks: Any = nn.ModuleList(SegmentPriors(2) for _ in range(n_classes))
+
+    @property
+    def is_fitted(self) -> bool:
+        return any(own.is_fitted for own in self.tracks)
+
+    def fit(self, videos: Sequence[Tensor]) -> None:
+        for index, own in enumerate(self.tracks):
+            own.fit([labels[index].long() for labels in videos])
+
+    def decode(self, logits: Iterable[Tensor], likeliest: Tensor) -> Tensor:
+        whole = torch.cat(list(logits), 1)
+        return torch.stack(
+            [
+                own.decode([nn.functional.pad(whole[k : k + 1], (0, 0, 1, 0))], likeliest[k])
+                if own.is_fitted
+                else likeliest[k]
+                for k, own in enumerate(self.tracks)
+            ]
+        )
+
+    def for_onnx(self) -> "TrackPriors":
+        exported = TrackPriors(0)
+        exported.tracks.extend(own.for_onnx() for own in self.tracks)
+        return exported
 
 
 def _add_frame_weights(priors: SegmentPriors, state: dict[str, Any], prefix: str, *_: Any) -> None:

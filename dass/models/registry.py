@@ -68,16 +68,27 @@ def resolve_options(name: str, options: "Options") -> "Options":
     return defaults | options
 
 
-def build(name: str, in_channels: int, n_classes: int, **options: Any) -> "Segmenter":
+def build(
+    name: str, in_channels: int, n_classes: int, *, multi_label: bool = False, **options: Any
+) -> "Segmenter":
     """Makes a model with random weights.
 
     Args:
         name: One of `MODELS`, such as "dass" or "mstcn".
         in_channels: The number of features in each frame.
         n_classes: The number of classes.
+        multi_label: Whether each class has a track of its own, so that classes may overlap.
         **options: Changes to the model's defaults, such as `n_layers=8`.
 
     Returns:
         A module that takes features as (batch, in_channels, frames), and returns an `Output`.
     """
-    return spec_of(name).construct(in_channels, n_classes, **resolve_options(name, options))
+    spec, options = spec_of(name), resolve_options(name, options)
+    if multi_label and not spec.takes_multi_label:
+        raise DassError(
+            f"{name} gives each frame one class; with --multi-label choose one of "
+            f"{models_with(lambda spec: spec.takes_multi_label)}"
+        )
+    return spec.construct(
+        in_channels, n_classes, **options | ({"multi_label": True} if multi_label else {})
+    )

@@ -107,12 +107,22 @@ class Segmenter(nn.Module):
 
     # Whether a training step can be recorded in a CUDA graph, which forbids waiting for the GPU.
     capturable = True
+    # Whether each class has a track of its own: a sigmoid, and labels as (batch, classes, frames).
+    multi_label = False
 
     def __init_subclass__(cls) -> None:
         # An inherited `run_in_chunks` would repeat the parent's computation, not this class's.
         own = vars(cls).keys()
         if "run_in_chunks" not in own and own & {"forward", "decode", "_decode_video"}:
             cls.run_in_chunks = Segmenter.run_whole  # type: ignore[method-assign]
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """From logits as (batch, classes, frames)."""
+        return logits.sigmoid() if self.multi_label else logits.softmax(1)
+
+    def likeliest(self, logits: Tensor) -> Tensor:
+        """One video's labels without post-processing, from logits as (classes, frames)."""
+        return (logits > 0).long() if self.multi_label else logits.argmax(0)
 
     def loss(self, output: Output, labels: Tensor) -> Tensor:
         """The scalar training loss of `output`.
@@ -131,7 +141,8 @@ class Segmenter(nn.Module):
         """Sets any class weights and priors. Call it once before training.
 
         Args:
-            videos: The class indices of each training video, as (frames,).
+            videos: The class indices of each training video as (frames,), or with `multi_label`
+                0 and 1 as (classes, frames). An unknown label is −100.
         """
 
     def parameter_groups(self) -> list[list[Tensor]]:
@@ -146,20 +157,24 @@ class Segmenter(nn.Module):
 
     @torch.no_grad()
     def decode(self, output: Output) -> Tensor:
-        """Class indices as (batch, frames), after any post-processing. The padding holds −100."""
-        videos, _, frames = output.logits.shape
+        """Class indices as (batch, frames), after any post-processing. The padding holds −100.
+
+        With `multi_label`, the result is 0 and 1 as (batch, classes, frames).
+        """
+        videos, classes, frames = output.logits.shape
         if videos == 1 and output.lengths is None and frames > 0:
             return self._decode_video(output)[None]
-        labels = output.logits.new_full((videos, frames), IGNORED_LABEL, dtype=torch.long)
+        shape = (videos, classes, frames) if self.multi_label else (videos, frames)
+        labels = output.logits.new_full(shape, IGNORED_LABEL, dtype=torch.long)
         lengths = [frames] * videos if output.lengths is None else output.lengths.tolist()
         for video, length in enumerate(lengths):
             if length > 0:
-                labels[video, :length] = self._decode_video(output.alone(video, length))
+                labels[video, ..., :length] = self._decode_video(output.alone(video, length))
         return labels
 
     def _decode_video(self, output: Output) -> Tensor:
         """One video's classes. An export traces this, so it must not branch on the length."""
-        return output.logits[0].argmax(0)
+        return self.likeliest(output.logits[0])
 
     def use_onnx_forms(self) -> None:
         """Replaces the steps that torch cannot trace. An export calls it on a copy of the model."""

@@ -84,3 +84,5 @@ class ModelSpec:
     peer: PeerFormat | None = None
     # Whether its loss is MS-TCN's, which has a form for partly labelled data.
     takes_partial_labels: bool = False
+    # Whether `construct` takes multi_label=True, for classes that may overlap.
+    takes_multi_label: bool = False

@@ -210,21 +210,28 @@ def ltam_weights(model: nn.Module, x: FrameSource) -> Tensor | None:
     return next((stage.ltam_weights(x) for stage in _first_stages(model) if stage.attention), None)
 
 
-def refine(stages: nn.ModuleList, logits: Tensor, lengths: Tensor | None) -> list[Tensor]:
-    """`logits`, followed by each stage's logits. A stage reads the softmax of the one before."""
+def refine(
+    stages: nn.ModuleList, logits: Tensor, lengths: Tensor | None, multi_label: bool = False
+) -> list[Tensor]:
+    """`logits`, followed by each stage's. A stage reads the probabilities of the one before."""
     results = [logits]
     stage: Any
     for stage in stages:
+        if multi_label:
+            results.append(stage(results[-1].sigmoid(), lengths=lengths))
+            continue
         is_bare = dispatch.is_for_gpu(logits) and is_plain(stage, SingleStageTCN)
         fused = stage.as_one_op(results[-1], lengths, softmax=True) if is_bare else None
         results.append(stage(results[-1].softmax(1), lengths=lengths) if fused is None else fused)
     return results
 
 
-def refine_in_chunks(stages: Iterable[Any], logits: FrameSource) -> FrameSource:
+def refine_in_chunks(
+    stages: Iterable[Any], logits: FrameSource, multi_label: bool = False
+) -> FrameSource:
     """The last logits of `refine`. A stage that is not plain convolutions has `in_chunks`."""
     for stage in stages:
-        x = logits.map(lambda part: part.softmax(1))
+        x = logits.map(lambda part: part.sigmoid() if multi_label else part.softmax(1))
         logits = stage.in_chunks(x) if hasattr(stage, "in_chunks") else convolve(stage, x)
     return logits
 

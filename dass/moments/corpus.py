@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dass.data import features
 from dass.data.columns import chosen_by_user, describe_left_out, doubtful_columns
-from dass.data.dataset import DataSet, Video
+from dass.data.dataset import DataSet, PlainDataSet, Video
 from dass.data.feature_files import FeatureFile, open_features
 from dass.data.features import ASK_FOR_LAYOUT, Features, Scratch
 from dass.data.folder import Files, feature_files
@@ -132,7 +132,7 @@ def read_corpus(
 def _from_labels(
     source: Source, model: str, test_only: bool, channels: int | None, columns: list[str] | None
 ) -> Corpus:
-    data = DataSet(
+    data = PlainDataSet(
         source.data,
         source.reading,
         [source.split],

@@ -11,16 +11,24 @@ from typing import Any, NamedTuple
 from dass.data import limits
 from dass.data.annotations import on_frames
 from dass.data.classes import ClassNames, class_of, read_mapping, resolve_labels
-from dass.data.feature_files import FeatureFile, open_features
-from dass.data.features import Scratch
-from dass.data.folder import Files
-from dass.data.options import FRAMES, INCLUSIVE, SECONDS, ReadOptions
-from dass.data.orientation import Alignment, LayoutVote, align
+from dass.data.feature_files import FeatureFile
+from dass.data.options import BACKGROUND, FRAMES, ReadOptions
+from dass.data.orientation import Alignment, align
+from dass.data.overlaps import LabelRules
 from dass.data.readers.lines import loosen
 from dass.data.spans import Span
 from dass.errors import DassError, some
-from dass.metrics.scores import FRAME_TOLERANCE, Scores, evaluate
+from dass.metrics.comparison import Comparison
+from dass.metrics.labelling import Labelling
+from dass.metrics.scores import FRAME_TOLERANCE, check_protocol
 from dass.report.label_files import Entry, LabelFiles, Labels, first_success, is_ours
+from dass.report.lengths import (
+    align_with_features,
+    frame_rate,
+    gapless_end,
+    last_end,
+    stated_length,
+)
 
 # Remarks, each of which is followed by the videos that it concerns.
 _UNEVEN = (
@@ -38,12 +46,22 @@ _RESAMPLED = "As in dass eval, the frames that are scored are those of the resam
 
 @dataclass(frozen=True)
 class FolderScores:
-    scores: Scores
-    truths: dict[str, list[str]]
-    predictions: dict[str, list[str]]
+    comparison: Comparison
     notes: list[str]
     # Lists the classes of the whole data set, which may mean reading all its label files.
     classes: Callable[[], list[str]] = field(compare=False)
+
+    @property
+    def scores(self) -> Any:
+        return self.comparison.scores
+
+    @property
+    def truths(self) -> dict[str, list[Any]]:
+        return self.comparison.truths
+
+    @property
+    def predictions(self) -> dict[str, list[Any]]:
+        return self.comparison.predictions
 
 
 class _Video(NamedTuple):
@@ -73,6 +91,7 @@ def score_folders(
         **options: Fields of `ReadOptions`, such as `fps` and `background`.
     """
     given = ReadOptions(**options)
+    check_protocol(protocol)
     predicted_files = LabelFiles(Path(predictions), given, predicted=True)
     named = (entry.names[0] for entry in predicted_files.entries if entry.names)
     true_files = LabelFiles(Path(truth), given, named if not predicted_files.is_file else ())
@@ -80,15 +99,21 @@ def score_folders(
     truths = {entry: true_files.labels(entry, given) for entry in pairs}
     mapping = true_files.root / "mapping.txt"
     classes = read_mapping(mapping) if mapping.is_file() else None
-    known = classes.names if classes else _names(t.annotation.spans for t in truths.values())
+    rules = LabelRules(given.among(classes.names if classes else ()))
+    written = (own.annotation.spans for own in truths.values())
+    known = classes.names if classes else _names(written, rules)
 
     videos: dict[str, _Video] = {}
     for entry, predicted in pairs.items():
         readings = predicted_files.readings(predicted, truths[entry].annotation, known)
         name = next(name for name in (*entry.names, str(entry)) if name not in videos)
-        videos[name] = _at_one_rate(_Video(entry.names + predicted.names, truths[entry], readings))
+        videos[name] = _agreed(
+            _Video(entry.names + predicted.names, truths[entry], readings), rules
+        )
 
-    on_features = _align_with_features(true_files.features, videos, notes)
+    on_features = align_with_features(
+        true_files.features, {n: v[:2] for n, v in videos.items()}, notes
+    )
     placed, remarks = {}, defaultdict(list)
     for name, video in videos.items():
         place = functools.partial(_place, video.truth, on_features.get(name))
@@ -97,16 +122,17 @@ def score_folders(
             remarks[remark.removesuffix(".")].append(name)
     notes += [f"{remark} ({some(names, 3)})." for remark, names in remarks.items()]
 
-    classes = _classes(classes, videos, placed, predicted_files.path, notes)
+    classes = _classes(classes, videos, placed, predicted_files.path, rules, notes)
 
-    def labels(spans: list[Span], path: Path) -> list[str]:
-        return [classes.names[index] for index in resolve_labels(spans, classes, path).tolist()]
-
-    true = {name: labels(own.truth, true_files.path) for name, own in placed.items()}
-    found = {name: labels(own.predicted, predicted_files.path) for name, own in placed.items()}
-    background = classes.background(given.background)
-    scores = evaluate(true.values(), found.values(), background=background, protocol=protocol)
-    return FolderScores(scores, true, found, notes, true_files.classes)
+    true, found = dict[str, Labelling](), dict[str, Labelling]()
+    for name, own in placed.items():
+        fps = frame_rate(videos[name].truth, on_features.get(name))
+        sides = (true, own.truth, true_files.path), (found, own.predicted, predicted_files.path)
+        for side, spans, path in sides:
+            values = resolve_labels(spans, classes, path, rules)
+            side[name] = Labelling(classes.names, values).at_rate(fps)
+    background = [] if given.multi_label else classes.background(given.background)
+    return FolderScores(Comparison(true, found, background, protocol), notes, true_files.classes)
 
 
 def _pair_up(truth: LabelFiles, predictions: LabelFiles) -> tuple[dict[Entry, Entry], list[str]]:
@@ -146,40 +172,17 @@ def _pair_up(truth: LabelFiles, predictions: LabelFiles) -> tuple[dict[Entry, En
     return pairs, notes
 
 
-def _at_one_rate(video: _Video) -> _Video:
-    """Without --fps, a frame rate that one side states serves both."""
+def _agreed(video: _Video, rules: LabelRules) -> _Video:
+    """Without --fps, a frame rate that one side states serves both. A prediction has no gaps."""
     truth = video.truth
     fps = truth.annotation.rate(truth.options) or video.readings[0].annotation.fps
-    truth, *readings = (
-        Labels(annotation.at_own_rate(replace(options, fps=fps)), replace(options, fps=fps))
-        for annotation, options in (truth, *video.readings)
-    )
-    return _Video(video.names, truth, readings)
 
+    def read(labels: Labels, gaps: str) -> Labels:
+        options = replace(labels.options, fps=fps, gaps=gaps, unknown=rules.options.unknown)
+        return Labels(labels.annotation.at_own_rate(options), options)
 
-def _align_with_features(
-    files: Files | None, videos: dict[str, _Video], notes: list[str]
-) -> dict[str, tuple[FeatureFile, Alignment]]:
-    """Places the truth on the data set's features as training does, where there are any."""
-    if files is None:
-        return {}
-    scratch, recordings, found, errors = Scratch(), {}, {}, {}
-    for name, (names, (annotation, options), _) in videos.items():
-        try:
-            if own := next(filter(None, map(files.spelling, names)), None):
-                file = open_features(files.find(own), options, scratch)
-                recordings[name] = align(file, annotation, options)
-        except DassError as error:
-            errors[name] = error
-    try:
-        vote = LayoutVote(list(recordings.values())) if recordings else None
-        found = {name: (own.file, vote.choose(own)) for name, own in recordings.items() if vote}
-    except DassError as error:
-        errors |= dict.fromkeys(recordings, error)
-    if errors:
-        cause = next(iter(errors.values()))
-        notes.append(f"The features do not give the length of {some(errors, 3)}: {cause}.")
-    return found
+    readings = [read(own, BACKGROUND) for own in video.readings]
+    return _Video(video.names, read(truth, truth.options.gaps), readings)
 
 
 def _place(
@@ -189,7 +192,7 @@ def _place(
     is_in_frames = annotation.units == FRAMES and not (annotation.count or options.label_fps)
     if on_features and is_in_frames and is_ours(annotation.path):
         # Segments that cover every frame are as good as a label for each.
-        annotation = replace(annotation, count=_gapless_end(predicted))
+        annotation = replace(annotation, count=gapless_end(predicted))
     remarks = [*truth.annotation.notes, *annotation.notes]
     if on_features:
         file, alignment = on_features
@@ -212,8 +215,8 @@ def _place(
         raise DassError(
             f"{annotation.path}: has {spans[-1].end} frames, but {truth.annotation.path} has {end}"
         )
-    is_gap = spans[-1].where not in {span.where for span in annotation.spans}
-    if annotation.count is None and is_gap and spans[-1].end - spans[-1].start > FRAME_TOLERANCE:
+    may_stop = annotation.count is None and spans[-1].is_gap and not options.multi_label
+    if may_stop and spans[-1].end - spans[-1].start > FRAME_TOLERANCE:
         remarks.append(_STOPS_EARLY)
     return _Placed(true, spans, remarks + [_UNEVEN] * (spans[-1].end != end))
 
@@ -222,13 +225,13 @@ def _lengths(truth: Labels, predicted: Labels, remarks: list[str]) -> tuple[int,
     """Returns the frames of the truth and of the prediction, and where that number comes from."""
     true_path, path = truth.annotation.path, predicted.annotation.path
     true, own = truth.annotation.count, predicted.annotation.count
-    if own is None and (end := _gapless_end(predicted)):
+    if own is None and (end := gapless_end(predicted)):
         if is_ours(path) or (true and abs(true - end) <= FRAME_TOLERANCE):
             own = end
-        elif not (true or _stated_length(truth)):
+        elif not (true or stated_length(truth)):
             with suppress(DassError):
                 on_frames(truth.annotation, end, truth.options, "")
-                if _last_end(truth) <= end + FRAME_TOLERANCE:
+                if last_end(truth) <= end + FRAME_TOLERANCE:
                     own = end
         remarks += [_COVERED] * bool(own and not true)
     if true and own and abs(true - own) > FRAME_TOLERANCE:
@@ -238,56 +241,17 @@ def _lengths(truth: Labels, predicted: Labels, remarks: list[str]) -> tuple[int,
     if own:
         return own, own, f"{path} has {own} frames"
     for labels in (truth, predicted):
-        if frames := _stated_length(labels):
+        if frames := stated_length(labels):
             return frames, frames, f"{labels.annotation.path} lasts {frames} frames"
-    if not (frames := max(_last_end(truth), _last_end(predicted))):
+    if not (frames := max(last_end(truth), last_end(predicted))):
         raise DassError(f"{path}: has no segments, nor has {true_path}, so the length is unknown")
     remarks.append(_NO_LENGTH)
     return frames, frames, f"the segments of {true_path} and {path} end at frame {frames}"
 
 
-def _in_frames(labels: Labels, time: float) -> int:
-    """Converts a time in the annotation's units."""
-    annotation, options = labels
-    if (per_second := annotation.per_second(annotation.units or options.units, options)) is None:
-        return int(time + 0.5)
-    if options.fps is None:
-        raise annotation.missing_rate(options)
-    return int(time * options.fps / per_second + 0.5)
-
-
-def _stated_length(labels: Labels) -> int | None:
-    """Returns the length that evenly spaced rows or a stated duration give."""
-    annotation, options = labels
-    if rows := annotation.sampling:
-        # A clock may start long before the recording, as Unix time does.
-        return _in_frames(labels, rows.end - rows.start * (2 * rows.start > rows.end))
-    return round(annotation.seconds * options.fps) if annotation.seconds and options.fps else None
-
-
-def _last_end(labels: Labels) -> int:
-    annotation, options = labels
-    if not annotation.spans:
-        return 0
-    is_inclusive = options.units == INCLUSIVE and annotation.units != SECONDS
-    end = max(span.end for span in annotation.spans) + (is_inclusive and not annotation.exact)
-    return _in_frames(labels, end) + annotation.open_end
-
-
-def _gapless_end(labels: Labels) -> int | None:
-    """Returns where the segments end, if they cover every frame until then."""
-    annotation, options = labels
-    if annotation.open_end or annotation.sampling:
-        return None
-    end, written = _last_end(labels), {span.where for span in annotation.spans}
-    with suppress(DassError):
-        if all(span.where in written for span in on_frames(annotation, end, options, "").spans):
-            return end
-    return None
-
-
-def _names(files: Iterable[Sequence[Span]]) -> list[str]:
-    return sorted({span.label for spans in files for span in spans})
+def _names(files: Iterable[Sequence[Span]], rules: LabelRules) -> list[str]:
+    labels = {span.label for spans in files for span in rules.named(spans)}
+    return sorted(filter(rules.is_class, labels))
 
 
 def _classes(
@@ -295,19 +259,20 @@ def _classes(
     videos: dict[str, _Video],
     placed: dict[str, _Placed],
     source: Path,
+    rules: LabelRules,
     notes: list[str],
 ) -> ClassNames:
     """Checks the labels against the mapping or, without one, makes classes of those that occur."""
-    true = _names(own.truth for own in placed.values())
-    written = _names(video.readings[0].annotation.spans for video in videos.values())
+    true = _names((own.truth for own in placed.values()), rules)
+    written = _names((video.readings[0].annotation.spans for video in videos.values()), rules)
     known = mapping or ClassNames({loosen(name): name for name in true[::-1]}.values(), "the truth")
     for name, video in videos.items() if mapping else ():
         predicted = video.readings[0].annotation
-        for span in placed[name].truth:
-            class_of(span, known, video.truth.annotation.path)
-        for span in predicted.spans:
-            class_of(span, known, predicted.path)
-    true_written = _names(video.truth.annotation.spans for video in videos.values())
+        sides = (placed[name].truth, video.truth.annotation.path), (predicted.spans, predicted.path)
+        for spans, path in sides:
+            for span in (own for own in rules.named(spans) if rules.is_class(own.label)):
+                class_of(span, known, path)
+    true_written = _names((video.truth.annotation.spans for video in videos.values()), rules)
     numbered = {all(map(str.isdigit, names)) for names in (true_written, written) if names}
     if len(numbered) > 1 and not mapping:
         raise DassError(
@@ -320,6 +285,9 @@ def _classes(
         )
     # The gaps between predicted segments are background, also where the truth has none.
     others = (
-        name for name in _names(p.predicted for p in placed.values()) if known.find(name) is None
+        name
+        for name in _names((p.predicted for p in placed.values()), rules)
+        if known.find(name) is None
     )
-    return ClassNames([*known.names, *{loosen(n): n for n in others}.values()], known.source)
+    names = [*known.names, *{loosen(n): n for n in others}.values()]
+    return ClassNames(filter(rules.is_class, names), known.source)

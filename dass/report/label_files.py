@@ -13,6 +13,7 @@ from dass.data.annotations import Annotation, from_frame_labels
 from dass.data.classes import NameIndex, read_mapping
 from dass.data.folder import LABEL_FOLDERS, feature_files
 from dass.data.options import FRAMES, ReadOptions
+from dass.data.overlaps import LabelRules
 from dass.data.readers.lines import loosen
 from dass.data.readers.registry import LABEL_READERS, read_annotations, read_shared_annotations
 from dass.data.splits import bare_name
@@ -169,7 +170,8 @@ class LabelFiles:
             with suppress(DassError):
                 files = self if path == self.path else LabelFiles(path, self.options)
                 for entry in (e for e in files.entries if e.path not in files.doubts):
-                    spans = files.readings(entry, None, ())[0].annotation.spans
+                    annotation, options = files.readings(entry, None, ())[0]
+                    spans = LabelRules(options).named(annotation.spans)
                     names |= {loosen(span.label): span.label for span in spans}
         return list(names.values())
 

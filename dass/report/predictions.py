@@ -1,6 +1,8 @@
 """Writes one video's predicted segments to a file, in any of `FORMATS`."""
 
 import html
+import io
+import itertools
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,15 +10,26 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+import numpy as np
+
 from dass.data.annotations import ASK_FOR_FPS
+from dass.data.options import BACKGROUND
 from dass.data.readers.lines import quote
 from dass.data.readers.tables import LABEL_HEADINGS
 from dass.errors import DassError
-from dass.files import read_text, write_atomically, write_json
+from dass.files import read_text, replacing, write_atomically, write_json
+from dass.metrics.labelling import Labelling, stretches
+from dass.report.boris import as_boris_project
+from dass.report.figures import PICTURES
 from dass.report.tables import as_csv
 from dass.report.timeline import write_timeline
 
-FORMATS = ("txt", "csv", "json", "eaf", "vtt", "png", "mstcn")
+# Each format's ending.
+FORMATS = {
+    name: f".{name}" for name in ("txt", "csv", "json", "eaf", "vtt", "boris", "npy", *PICTURES)
+}
+FORMATS |= {"probabilities": ".csv", "mstcn": ""}
+OF_PROBABILITIES = ("npy", "probabilities")
 # A line with a delimiter or two numbers, or that a number and more start, could be a table's row.
 _LIKE_A_ROW = re.compile(r"[,;|\t]|^[-+.]?\d+\W|\W\d+\W+\d")
 
@@ -31,13 +44,43 @@ class TimedSegment(NamedTuple):
     confidence: float
 
 
-def check_format(path: Path, file_format: str, classes: Sequence[str], has_times: bool) -> None:
-    if file_format not in FORMATS:
-        endings = ", ".join(f".{name}" for name in FORMATS[:-1])
-        raise DassError(
-            f"{path}: the name must end in {endings}; or pass --format with one of those or mstcn"
+def timed_segments(labels: Labelling, background: str = BACKGROUND) -> list[TimedSegment]:
+    """A prediction's segments by their starts. Among tracks, `background` has the other frames."""
+    values, chances, times = labels.values, labels.probabilities, labels.times
+    assert chances is not None
+    if labels.is_multi_label:
+        names = [*labels.classes, background]
+        tracks = [*(values == 1).T, ~(values == 1).any(1)]
+        chances = np.column_stack([chances, 1 - chances.max(1)])
+        runs = sorted((a, b, k) for k, own in enumerate(tracks) for a, b in stretches(own).tolist())
+    else:
+        edges = [*np.flatnonzero(np.diff(values, prepend=-1)).tolist(), len(values)]
+        names, runs = (
+            list(labels.classes),
+            [(a, b, values[a]) for a, b in itertools.pairwise(edges)],
         )
-    if file_format in ("eaf", "vtt") and not has_times:
+    found = []
+    for start, end, label in runs:
+        first, last = (None, None) if times is None else times[[start, end]].tolist()
+        own = chances[start:end, label] if chances.ndim == 2 else chances[start:end]
+        found.append(
+            TimedSegment(names[label], start, end, first, last, float(own.mean(dtype=float)))
+        )
+    return found
+
+
+def check_format(
+    path: Path, file_format: str, classes: Sequence[str], has_times: bool, is_multi_label: bool
+) -> None:
+    if file_format not in FORMATS:
+        endings = ", ".join(dict.fromkeys(filter(None, FORMATS.values())))
+        raise DassError(
+            f"{path}: the name must end in {endings}; or pass --format with one of those, "
+            "probabilities or mstcn"
+        )
+    if file_format == "mstcn" and is_multi_label:
+        raise DassError(f"{path}: the mstcn format cannot hold classes that overlap")
+    if file_format in ("eaf", "vtt", "boris") and not has_times:
         raise DassError(f"{path}: this format needs times in seconds; {ASK_FOR_FPS}")
     for name in classes:
         if file_format == "mstcn" and len(name.split()) != 1:
@@ -84,27 +127,77 @@ def read_written_labels(path: Path, classes: Iterable[str]) -> list[str] | None:
     return [names[lines[0]], *labels] if lines[0] in names else None
 
 
+def read_written_tracks(path: Path, classes: Sequence[str]) -> Labelling | None:
+    """Reads a multi-label run's .txt file, or returns None unless it has just these classes."""
+    header, _, body = read_text(path).partition("\n")
+    if header != as_csv([["frame", *classes]]).rstrip("\r\n"):
+        return None
+    try:
+        rows = np.loadtxt(io.StringIO(body), np.int64, delimiter=",", ndmin=2)
+    except ValueError:
+        return None
+    return Labelling(classes, rows[:, 1:].astype(np.int8))
+
+
+def write_prediction(
+    path: Path,
+    file_format: str,
+    labels: Labelling,
+    video: str,
+    fps: float | None = None,
+    background: str = BACKGROUND,
+    media: Path | None = None,
+) -> None:
+    """`OF_PROBABILITIES` need those of every class. `media` is the video's file, if it is known."""
+    assert labels.probabilities is not None
+    if file_format in PICTURES:
+        sources = {"prediction": {video: labels}}
+        write_timeline(path, sources, classes=labels.classes, file_format=file_format)
+    elif file_format == "npy":
+        with replacing(path) as file:
+            np.save(file, np.ascontiguousarray(labels.probabilities.T))
+    elif file_format == "probabilities":
+        _write_frames(path, labels.classes, labels.probabilities, "%.4f", labels.times)
+    elif file_format == "txt" and labels.is_multi_label:
+        _write_frames(path, labels.classes, labels.values, "%d", None)
+    elif file_format == "boris":
+        write_atomically(path, as_boris_project(labels, video, background, media))
+    else:
+        tiers = labels.classes if labels.is_multi_label else None
+        write_segments(path, file_format, timed_segments(labels, background), video, fps, tiers)
+
+
+def _write_frames(
+    path: Path, classes: Sequence[str], values: Any, form: str, times: Any | None
+) -> None:
+    """A table with a row for each frame, and a column for each class."""
+    places = {"frame": np.arange(len(values))} | ({} if times is None else {"seconds": times[:-1]})
+    forms = ["%d", "%.4f"][: len(places)] + [form] * len(classes)
+    with replacing(path) as file:
+        file.write(as_csv([[*places, *classes]]).encode())
+        np.savetxt(file, np.column_stack([*places.values(), values]), forms, ",", "\r\n")
+
+
 def write_segments(
     path: Path,
     file_format: str,
     segments: Sequence[TimedSegment],
     video: str,
     fps: float | None,
-    classes: Sequence[str] = (),
+    tiers: Sequence[str] | None = None,
 ) -> None:
+    """With `tiers`, segments may overlap, and ELAN's file has a tier for each of these classes."""
     if file_format == "txt":
         write_labels(path, by_frame(segments))
     elif file_format == "mstcn":
         # As MS-TCN writes its results, and as its forks' scoring scripts read them.
         labels = " ".join(map(quote, by_frame(segments)))
         write_atomically(path, f"### Frame level recognition: ###\n{labels}")
-    elif file_format == "png":
-        write_timeline(path, {video: by_frame(segments)}, classes=classes)
     elif file_format == "csv":
         rows = [_fields(segment) for segment in segments]
         write_atomically(path, as_csv([list(rows[0]), *(list(row.values()) for row in rows)]))
     elif file_format == "json":
-        content = {"video": video, "frames": segments[-1].end_frame, "fps": fps}
+        content = {"video": video, "frames": max(s.end_frame for s in segments), "fps": fps}
         write_json(path, content | {"segments": [_fields(segment) for segment in segments]})
     else:
         if lost := len(segments) - len(list(_in_milliseconds(segments))):
@@ -113,7 +206,9 @@ def write_segments(
                 "keeps them",
                 stacklevel=1,
             )
-        write_atomically(path, _as_elan(segments) if file_format == "eaf" else _as_webvtt(segments))
+        write_atomically(
+            path, _as_elan(segments, tiers) if file_format == "eaf" else _as_webvtt(segments)
+        )
 
 
 def _fields(segment: TimedSegment) -> dict[str, Any]:
@@ -129,16 +224,19 @@ def _in_milliseconds(segments: Sequence[TimedSegment]) -> Iterator[tuple[int, in
             yield start, end, segment
 
 
-def _as_elan(segments: Sequence[TimedSegment]) -> bytes:
+def _as_elan(segments: Sequence[TimedSegment], tiers: Sequence[str] | None) -> bytes:
     from pympi import Elan
 
     document = Elan.Eaf(author="dass")
     document.remove_tier("default")
-    document.add_tier("label")
-    document.add_tier("confidence")
+    for name in tiers or ("label", "confidence"):
+        document.add_tier(name)
     for start, end, segment in _in_milliseconds(segments):
-        document.add_annotation("label", start, end, segment.label)
-        document.add_annotation("confidence", start, end, f"{segment.confidence:.3f}")
+        if tiers is None:
+            document.add_annotation("label", start, end, segment.label)
+            document.add_annotation("confidence", start, end, f"{segment.confidence:.3f}")
+        elif segment.label in tiers:
+            document.add_annotation(segment.label, start, end, segment.label)
     # pympi's own writer is not atomic, and renames an existing file.
     content: bytes = ElementTree.tostring(
         Elan.to_adocument(document), "UTF-8", xml_declaration=True

@@ -5,7 +5,7 @@ import math
 import tomllib
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
 from annotated_types import Ge, Gt, Le, MinLen
 
@@ -32,7 +32,7 @@ LAST, VALIDATION, TEST = EPOCH_CHOICES = ("last", "validation", "test")
 OPTION_HELP = "A model option, such as n_layers=8. Repeatable."
 
 # Versions 2, 4, 5 and 6 only add fields, whose defaults are what earlier runs did.
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 _ABSENT_BEFORE_7 = {"crop": 0.0, "adapt": False, "subsample": 1}
 _ABSENT_BEFORE_3 = {
     "swap": 0.0,
@@ -55,7 +55,9 @@ class TrainConfig(ReadOptions):
     """
 
     data: str = field(metadata=DATA_FOLDER)
-    split: Whole = setting(1, "Which split's train and test lists to use.", DATA_FLAGS)
+    split: Whole | Literal["all"] = setting(
+        1, "Which split's train and test lists to use, or all to train on every video.", DATA_FLAGS
+    )
     model: str = setting("dass", f"One of {', '.join(MODELS)}.", MODEL_FLAGS, choices=MODELS)
     options: dict[str, Any] = setting({}, OPTION_HELP, MODEL_FLAGS, flag="--option")
     epochs: Count | None = _from_recipe("Passes over the training videos.")
@@ -70,6 +72,12 @@ class TrainConfig(ReadOptions):
     )
     standardize: bool | None = _from_recipe("Scale each channel to mean 0 and deviation 1.")
     _: KW_ONLY
+    init: str | None = setting(
+        None,
+        "A run to fine-tune. Its model and weights are the start, and the classes may differ.",
+        TRAINING_FLAGS,
+        is_path=bool,
+    )
     weight_decay: NonNegative | None = _from_recipe("Adam's weight decay.")
     warmup_epochs: Whole | None = _from_recipe("Epochs at the start at a quarter of the rate.")
     pretrain_epochs: Whole | None = _from_recipe("Epochs of pretraining, for BCN's barriers.")
@@ -122,6 +130,8 @@ class TrainConfig(ReadOptions):
 
 def migrated_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     """The settings that an earlier release stored, in today's format."""
+    if version < 8:
+        config = {"poses": False} | config
     if version < 7:
         config = _ABSENT_BEFORE_7 | config
     if version < 3:

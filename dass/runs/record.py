@@ -8,7 +8,9 @@ from typing import Any, Self
 
 from dass.data.dataset import Video
 from dass.data.origins import Extraction, mismatch
+from dass.data.poses import PoseRecipe
 from dass.errors import DassError
+from dass.metrics.labelling import Labelling
 from dass.metrics.segments import segments
 from dass.models.registry import build, resolve_options, spec_of
 from dass.models.segmenter import Recipe, Segmenter
@@ -18,7 +20,16 @@ from dass.runs.folder import BaseRecord, RunFolder
 RECIPE_SETTINGS = [f.name for f in fields(Recipe) if f.name in TrainConfig.__dataclass_fields__]
 # Paths and folds may change on resume, since digests are compared instead. A step may be
 # divided into batches differently, as long as it has the same number of videos.
-_FREE_ON_RESUME = ("data", "epochs", "folds", "group_by", "labelled", "batch_size", "accumulate")
+_FREE_ON_RESUME = (
+    "data",
+    "epochs",
+    "folds",
+    "group_by",
+    "labelled",
+    "batch_size",
+    "accumulate",
+    "init",
+)
 
 
 def recipe_for(config: TrainConfig) -> Recipe:
@@ -39,7 +50,8 @@ def resolve_config(config: TrainConfig) -> TrainConfig:
 
 
 def label_digest(video: Video, classes: Sequence[str]) -> str:
-    runs = segments(classes[label] for label in video.labels.tolist())
+    names = Labelling(classes, video.labels).names()
+    runs = segments(tuple(sorted(own)) if isinstance(own, tuple) else own for own in names)
     text = "".join(f"{label}\t{end}\n" for label, _, end in runs)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -63,6 +75,15 @@ def best_epoch(scores: list[dict[str, float]]) -> int | None:
     """The first epoch with the highest sum of scores, counted from 1."""
     sums = [sum(epoch.values()) for epoch in scores]
     return sums.index(max(sums)) + 1 if sums else None
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The videos that a model has learned from. Each has digests of its labels and features."""
+
+    how: str  # completes "the run was … on this video"
+    labels: dict[str, str]
+    features: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -90,6 +111,10 @@ class RunRecord(BaseRecord):
     fps_follows_clock: bool = True
     # Why each setting or model option that was chosen from the data has its value.
     choices: dict[str, str] = field(default_factory=dict)
+    # How the `channels` are derived from the `columns`, if those are poses.
+    poses: PoseRecipe | None = None
+    # For a fine-tuned run, what the runs before it learned from.
+    inherited: list[Seen] = field(default_factory=list)
 
     @classmethod
     def migrated(cls, content: dict[str, Any], version: int) -> dict[str, Any]:
@@ -99,6 +124,11 @@ class RunRecord(BaseRecord):
     @property
     def videos_per_step(self) -> int:
         return self.config.batch_size * self.config.accumulate * self.processes
+
+    @property
+    def input_channels(self) -> int:
+        """The width of a feature file."""
+        return len(self.columns) if self.columns else self.channels
 
     @property
     def subsample(self) -> int:
@@ -115,8 +145,18 @@ class RunRecord(BaseRecord):
         takes_all = self.config.choose_epoch == TEST
         return {n: own for n, own in self.features.items() if n in seen or takes_all}
 
+    def seen(self) -> list[Seen]:
+        own = {"trained": self.training_videos, "validated": self.validation_videos}
+        return self.inherited + [
+            Seen(
+                how, videos, {name: self.features[name] for name in videos if name in self.features}
+            )
+            for how, videos in own.items()
+        ]
+
     def build_model(self) -> Segmenter:
-        return build(self.config.model, self.channels, len(self.classes), **self.config.options)
+        config, sizes = self.config, (self.channels, len(self.classes))
+        return build(config.model, *sizes, multi_label=config.multi_label, **config.options)
 
     def notes(self, epochs_trained: int) -> list[str]:
         return super().notes(epochs_trained) if self.imported_from is None else []
@@ -127,6 +167,7 @@ class RunRecord(BaseRecord):
         if self.config.fps is None:
             # The files may now give a rate, which changes nothing that the run has learned.
             del settings["fps"]
+        settings["poses"] = bool(settings["poses"])
         return {
             "the command": f"dass {command}",
             **{name: value for name, value in settings.items() if name not in _FREE_ON_RESUME},
@@ -164,6 +205,11 @@ class SegmentationFolder(RunFolder[RunRecord]):
     def prediction(self, video: str) -> Path:
         return self.predictions / Path(f"{video}.txt").name
 
+    def probabilities(self, video: str) -> Path:
+        """Kept for overlapping classes, whose mAP needs them."""
+        return self.path / "probabilities" / Path(f"{video}.npy").name
+
     def outputs(self) -> list[Path]:
         videos = (self.read_results() or {}).get("test_videos", [])
-        return [self.results, self.timeline, *map(self.prediction, videos)]
+        files = (*map(self.prediction, videos), *map(self.probabilities, videos))
+        return [self.results, self.timeline, *files]

@@ -32,6 +32,7 @@ def as_resumed(config: TrainConfig, record: RunRecord | None) -> TrainConfig:
         return config
     stored = record.config
     unset = [name for name in RECIPE_SETTINGS if name != "epochs" and getattr(config, name) is None]
+    unset += ["poses"] * (config.poses is None)
     inherited = {name: getattr(stored, name) for name in unset}
     return replace(config, **inherited, options=merge_options(stored.options, config.options))
 
@@ -50,4 +51,5 @@ def stored_inputs(record: BaseRecord | None) -> dict[str, Any]:
     """Keywords that make a data set give a resumed run its own columns and videos."""
     if record is None:
         return {}
-    return {n: own for n, own in vars(record).items() if n in ("channels", "columns", "additions")}
+    names = ("channels", "columns", "poses", "additions")
+    return {name: own for name, own in vars(record).items() if name in names}

@@ -7,12 +7,12 @@ from importlib import resources
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dass.metrics.classes import class_scores
-from dass.metrics.scores import HEADLINE
+from dass.metrics.classes import class_scores, confusion
+from dass.metrics.labelling import UNKNOWN, Labels, present_classes
+from dass.metrics.scores import HEADINGS
 from dass.metrics.segments import segments
-from dass.report.timeline import class_colours
+from dass.report.colours import class_colours
 
 if TYPE_CHECKING:
     from dass.study.summary import Model, Summary
@@ -41,7 +41,7 @@ def as_html(summary: Summary) -> str:
     )
     return environment.from_string(source).render(
         summary=summary,
-        headings=HEADLINE.values(),
+        headings=[HEADINGS[key] for key in summary.keys],
         colours=[to_hex(colours[name]) for name in summary.classes],
         split_colours={k: to_hex(colormaps["tab10"](n % 10)) for n, k in enumerate(splits)},
         details=[(model, _details(summary, model)) for model in summary.models],
@@ -53,9 +53,11 @@ def as_html(summary: Summary) -> str:
 
 def _details(summary: Summary, model: Model) -> dict[str, Any]:
     pairs = [(summary.truths[v], own) for run in model.runs for v, own in run.predictions.items()]
-    scores = class_scores(pairs, len(summary.classes), summary.protocol.protocol)
+    probabilities = [own for run in model.runs for own in run.probabilities]
+    scores = class_scores(pairs, len(summary.classes), summary.protocol.protocol, probabilities)
     shown = sorted(np.argsort(-scores.frames, kind="stable")[:_MAX_CLASSES_IN_A_MATRIX].tolist())
-    shares = 100 * scores.confusion(shown) / np.maximum(scores.frames[shown], 1)[:, None]
+    shown = [] if summary.protocol.multi_label else shown
+    shares = 100 * confusion(pairs, shown) / np.maximum(scores.frames[shown], 1)[:, None]
     weights = [(run.split, run.ltam_weights) for run in model.runs if run.ltam_weights]
     radius = len(weights[0][1]) // 2 if weights else 0
     return {
@@ -105,18 +107,34 @@ def _timelines(summary: Summary, split: int) -> dict[str, Any]:
     videos = []
     for video in names[:_MAX_VIDEOS_OF_A_SPLIT]:
         truth = summary.truths[video]
-        rows = [("truth", "", _bars(truth))]
-        for name, run in firsts.items():
-            labels = run.predictions[video]
-            rows.append((name, f"{100 * np.mean(labels == truth):.0f}%", _bars(labels)))
+        sources = [("truth", truth), *((n, run.predictions[video]) for n, run in firsts.items())]
+        if truth.ndim == 1:
+            rows = [(name, _accuracy(own, truth), _bars(own)) for name, own in sources]
+        else:
+            rows = [
+                (
+                    f"{summary.classes[k]}: {name}",
+                    _accuracy(own[:, k], truth[:, k]),
+                    _bars(np.where(own[:, k] == 1, k, UNKNOWN)),
+                )
+                for k in sorted({k for _, own in sources for k in present_classes(own)})
+                for name, own in sources
+            ]
         videos.append((video, len(truth), rows))
     return {"videos": videos, "count": len(names)}
 
 
-def _bars(labels: NDArray[np.int64]) -> list[tuple[int, int, int]]:
+def _accuracy(labels: Labels, truth: Labels) -> str:
+    is_known = truth != UNKNOWN
+    if np.may_share_memory(labels, truth) or not is_known.any():
+        return ""
+    return f"{100 * np.mean((labels == truth)[is_known]):.0f}%"
+
+
+def _bars(labels: Labels) -> list[tuple[int, int, int]]:
     """Returns (class, start, end) of each segment, subsampled if a screen cannot show them all."""
     step = 1
     if np.count_nonzero(np.diff(labels)) > _TIMELINE_COLUMNS:
         step = -(-len(labels) // _TIMELINE_COLUMNS)
-    runs = segments(labels[::step].tolist())
+    runs = [run for run in segments(labels[::step].tolist()) if run.label != UNKNOWN]
     return [(label, step * start, min(step * end, len(labels))) for label, start, end in runs]

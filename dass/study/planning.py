@@ -15,7 +15,7 @@ from dass.runs.config import TrainConfig
 from dass.runs.record import RunRecord, SegmentationFolder
 from dass.runs.resume import as_resumed, check_resumable
 from dass.study.pool import Job
-from dass.study.stored import Stored, earlier_rows, run_folder
+from dass.study.stored import Stored, any_run, earlier_rows, run_folder
 from dass.training.planning import checked_model, plan_run
 
 # The settings that all the rows of one table must share.
@@ -59,11 +59,15 @@ def plan_study(
     grid = Stored() if overwrite and not earlier else before
     numbers = sorted({*splits, *grid.splits}) if splits else None
     additions = stored.additions if stored and not overwrite else None
+    reading = first.reading()
+    if first.poses is None and (earlier or not overwrite) and (begun := any_run(out)):
+        # A study keeps its features, also if it began in a release that derived none from poses.
+        reading = replace(reading, poses=begun.poses is not None)
     data = DataSet(
-        first.data, first.reading(), numbers, additions=additions, on_progress=monitor.checked_file
+        first.data, reading, numbers, additions=additions, on_progress=monitor.checked_file
     )
     all_seeds = {*range(first.seed, first.seed + min(seeds, MAX_RUNS + 1)), *grid.seeds}
-    plan = Plan(data, numbers or list(data.folds), sorted(all_seeds))
+    plan = Plan(data, numbers or list(map(int, data.folds)), sorted(all_seeds))
     if (len(models) + len(earlier)) * len(plan.splits) * len(plan.seeds) > MAX_RUNS:
         raise DassError(f"{out}: a study has {MAX_RUNS:,} runs at most")
 

@@ -22,6 +22,10 @@ class Job(NamedTuple):
     config: TrainConfig
     folder: Path
 
+    @property
+    def split(self) -> int:
+        return int(self.config.split)
+
     def __str__(self) -> str:
         return f"{self.name}, split {self.config.split}, seed {self.config.seed}"
 

@@ -85,7 +85,8 @@ def run_study(
         plan = plan_study(models, out, stored, splits, seeds, overwrite, monitor)
         if not existed:
             stack.enter_context(locked(out))
-        for message in plan.data.save():
+        warnings = [note for note in plan.data.coverage if note.startswith("Warning")]
+        for message in (*plan.data.save(), *warnings):
             monitor.noted(message)
         stored = replace(stored or Stored(), additions=plan.data.division.additions)
         if overwrite:
@@ -165,6 +166,10 @@ def _check_request(models: Mapping[str, TrainConfig], seeds: int) -> None:
             )
         if config.labelled:
             raise DassError(f"{name}: a study scores every class, so labelled is for dass train")
+        if config.init:
+            raise DassError(
+                f"{name}: a run has seen other splits' videos, so init is for dass train"
+            )
         for setting in (s for s in SHARED if getattr(config, s) != getattr(first, s)):
             raise DassError(f"{name}: its {setting} differs, but all rows must share that setting")
 

@@ -12,7 +12,7 @@ import pydantic
 from dass.errors import DassError, one_line
 from dass.files import read_text, write_json
 from dass.runs.config import TrainConfig, check_version
-from dass.runs.record import SegmentationFolder
+from dass.runs.record import RunRecord, SegmentationFolder
 from dass.runs.resume import as_requested
 
 MARKER = "study.json"
@@ -36,6 +36,11 @@ class Stored:
 
 def run_folder(out: Path, name: str, split: int, seed: int) -> SegmentationFolder:
     return SegmentationFolder(out / "runs" / name / f"split{split}" / f"seed{seed}")
+
+
+def any_run(out: Path) -> RunRecord | None:
+    found = min(out.glob("runs/*/split*/seed*/checkpoint.safetensors"), default=None)
+    return SegmentationFolder(found.parent).read_record() if found else None
 
 
 def read_study(out: Path) -> Stored | None:

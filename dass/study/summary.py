@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from dass.data.dataset import DataSet
 from dass.errors import DassError
 from dass.inference.evaluation import CHOSEN_ON
-from dass.metrics.scores import HEADLINE, PROTOCOLS, evaluate
-from dass.report.predictions import read_written_labels
+from dass.metrics.classes import evaluate_tracks
+from dass.metrics.labelling import Labels
+from dass.metrics.scores import PROTOCOLS, evaluate
+from dass.report.predictions import read_written_labels, read_written_tracks
 from dass.runs.config import LAST, TEST, VALIDATION
 from dass.runs.record import SegmentationFolder
 from dass.study.pool import Job
-
-Labels = dict[str, NDArray[np.int64]]
 
 
 class Spread(NamedTuple):
@@ -41,7 +41,9 @@ class Run:
     scores: dict[str, float]
     losses: list[float]
     ltam_weights: list[float] | None
-    predictions: Labels
+    predictions: dict[str, Labels]
+    # For overlapping classes, each video's (frames, classes).
+    probabilities: list[NDArray[np.float32]]
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Model:
         by_seed = [[run for run in runs if run.seed == seed] for seed in {run.seed for run in runs}]
         return {
             key: Spread.of(sorted(statistics.fmean(r.scores[key] for r in own) for own in by_seed))
-            for key in HEADLINE
+            for key in runs[0].scores
         }
 
 
@@ -70,7 +72,8 @@ class Protocol:
     last_segment_end: str
     epoch_choice: str
     validation_share: float | None
-    folds: str  # "supplied", "by video" or "by subject"
+    folds: str  # "supplied", "by video", "by subject" or "by time"
+    multi_label: bool = False
 
     def statements(self) -> dict[str, str]:
         covered = ", ".join(map(str, self.splits))
@@ -84,12 +87,15 @@ class Protocol:
         elif self.epoch_choice == VALIDATION:
             epoch = f"chosen on {self.validation_share:.0%} of the training videos, held out"
         spread = "mean over splits, then mean and sample standard deviation over seeds"
+        classes = {"Background classes": ", ".join(self.background) or "none"}
+        if self.multi_label:
+            classes = {"Classes": "may overlap, and each score is a mean over them"}
         return {
             "Splits": f"{covered} ({share})",
             "Folds": self.folds,
             "Seeds": ", ".join(map(str, self.seeds)),
             "Figures": spread if self.seeds[1:] else "mean over splits; one seed has no spread",
-            "Background classes": ", ".join(self.background) or "none",
+            **classes,
             "Last segment": f"ends at {self.last_segment_end} (protocol {self.protocol})",
             "Epoch": epoch,
         }
@@ -105,24 +111,30 @@ class Summary:
     protocol: Protocol
     # Only the models whose runs all finished.
     models: list[Model]
-    truths: Labels
+    truths: dict[str, Labels]
     notes: list[str]
     failures: list[str]
     is_written: bool = False  # whether the folder's tables show this summary
+
+    @property
+    def keys(self) -> list[str]:
+        """The table's scores, by their keys in `HEADINGS`."""
+        return list(self.models[0].runs[0].scores) if self.models else []
 
 
 def summarise(jobs: Sequence[Job], data: DataSet, failures: Sequence[tuple[Job, str]]) -> Summary:
     config = jobs[0].config
     protocol = Protocol(
-        sorted({job.config.split for job in jobs}),
+        sorted({job.split for job in jobs}),
         data.division.numbers,
         sorted({job.config.seed for job in jobs}),
-        data.classes.background(config.background),
+        [] if config.multi_label else data.classes.background(config.background),
         config.protocol,
         PROTOCOLS[config.protocol],
         config.choose_epoch,
         config.validation_share if config.choose_epoch == VALIDATION else None,
         data.division.describe(),
+        config.multi_label,
     )
     failed, models = dict.fromkeys(job.name for job, _ in failures), []
     for name in dict.fromkeys(job.name for job in jobs if job.name not in failed):
@@ -136,29 +148,37 @@ def summarise(jobs: Sequence[Job], data: DataSet, failures: Sequence[tuple[Job, 
         protocol,
         models,
         {name: data.videos[name].labels for name in tested},
-        data.notes + [f"{name} has no row, because not all its runs finished." for name in failed],
+        [*data.notes, *data.coverage]
+        + [f"{name} has no row, because not all its runs finished." for name in failed],
         [f"{job}: {error}" for job, error in failures],
     )
 
 
 def _read_run(job: Job, data: DataSet, protocol: Protocol) -> Run:
     """Scores a run's predictions again, so that the table always reflects the current labels."""
-    folder, split = SegmentationFolder(job.folder), job.config.split
+    folder, videos = SegmentationFolder(job.folder), data.split(job.split).test
     results: dict[str, Any] = folder.read_results() or {}
     indices, predictions = {name: i for i, name in enumerate(data.classes.names)}, {}
-    for video in data.folds[split].test:
-        names = read_written_labels(folder.prediction(video), indices)
-        if names is None or len(names) != len(data.videos[video].labels):
+    for video in videos:
+        path = folder.prediction(video.name)
+        if protocol.multi_label:
+            tracks = read_written_tracks(path, data.classes.names)
+            has_all = tracks and folder.probabilities(video.name).exists()
+            values = tracks.values if tracks and has_all else np.empty(0, np.int8)
+        else:
+            values = np.array([indices[name] for name in read_written_labels(path, indices) or ()])
+        if values.shape != video.labels.shape:
             raise DassError(
-                f"{folder.prediction(video)}: no longer fits the video's length or classes; "
-                f"delete {folder.results} and run the study again"
+                f"{path}: no longer fits the video's length or classes; delete {folder.results} "
+                "and run the study again"
             )
-        predictions[video] = np.array([indices[name] for name in names])
-    scores = evaluate(
-        [data.videos[video].labels for video in predictions],
-        predictions.values(),
-        background=[indices[name] for name in protocol.background],
-        protocol=protocol.protocol,
-    )
-    details = results["losses"], results.get("ltam_weights"), predictions
-    return Run(split, job.config.seed, results["epoch"], scores.headline(), *details)
+        predictions[video.name] = values
+    both, probabilities = ([video.labels for video in videos], predictions.values()), []
+    if protocol.multi_label:
+        probabilities = [np.load(folder.probabilities(video)).T for video in predictions]
+        scores = evaluate_tracks(*both, probabilities, protocol=protocol.protocol).headline()
+    else:
+        background = [indices[name] for name in protocol.background]
+        scores = evaluate(*both, background=background, protocol=protocol.protocol).headline()
+    details = results["losses"], results.get("ltam_weights"), predictions, probabilities
+    return Run(job.split, job.config.seed, results["epoch"], scores, *details)

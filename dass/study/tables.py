@@ -12,7 +12,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from dass.metrics.scores import HEADLINE
+from dass.metrics.scores import HEADINGS
 from dass.report.tables import as_csv as rows_as_csv
 
 if TYPE_CHECKING:
@@ -34,8 +34,8 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 def for_terminal(summary: Summary) -> Group:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
     table.add_column("Model", overflow="fold")
-    for heading in HEADLINE.values():
-        table.add_column(heading, justify="right", no_wrap=True)
+    for key in summary.keys:
+        table.add_column(HEADINGS[key], justify="right", no_wrap=True)
     for model in summary.models:
         table.add_row(Text(model.name), *map(str, model.scores().values()))
     lines = (_protocol(summary), *summary.notes)
@@ -49,7 +49,7 @@ def _protocol(summary: Summary) -> str:
 
 def as_csv(summary: Summary) -> str:
     statements = summary.protocol.statements()
-    figures = [f"{key}_{part}" for key in HEADLINE for part in ("mean", "std")]
+    figures = [f"{key}_{part}" for key in summary.keys for part in ("mean", "std")]
     topics = [topic.lower().replace(" ", "_") for topic in statements]
     rows: list[list[Any]] = [["model", *figures, "epochs_trained", "data", *topics]]
     for model in summary.models:
@@ -91,7 +91,7 @@ def as_latex(summary: Summary) -> str:
         rf"  \caption{{{_escaped(f'{summary.data}. {_protocol(summary)}')}}}",
         r"  \begin{tabular}{lccccc}",
         r"    \toprule",
-        row("Model", *HEADLINE.values()),
+        row("Model", *map(HEADINGS.get, summary.keys)),
         r"    \midrule",
         *(row(model.name, *model.scores().values()) for model in summary.models),
         r"    \bottomrule",

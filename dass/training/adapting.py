@@ -11,6 +11,7 @@ from dass.models.registry import merge_options, resolve_options
 from dass.runs.config import TrainConfig
 from dass.runs.record import recipe_for
 from dass.training.fingerprint import Lengths, measure_lengths, measure_redundancy
+from dass.training.tracks import numbered_combinations
 
 # After subsampling, a brief segment keeps this many frames, and a video this many.
 _BRIEF_FRAMES, _VIDEO_FRAMES = 25, 1000
@@ -34,6 +35,8 @@ def adapt(config: TrainConfig, videos: Sequence[Video]) -> tuple[TrainConfig, di
     recipe, options = recipe_for(config), resolve_options(config.model, config.options)
     if not recipe.adapt:
         return config, {}
+    if config.multi_label:
+        videos, _ = numbered_combinations(videos)
     choices = {"subsample": _subsampling(measure_lengths(videos), bool(options.get("causal")))}
     videos = [video.every(config.subsample or choices["subsample"].value) for video in videos]
     lengths = measure_lengths(videos)
@@ -41,15 +44,16 @@ def adapt(config: TrainConfig, videos: Sequence[Video]) -> tuple[TrainConfig, di
     choices |= {
         n: Choice(round(variation * full, 2), why) for n, full in _FULL_AUGMENTATION.items()
     }
+    if config.multi_label:
+        choices["class_noise"] = Choice(0.0, "the classes may overlap")
     choices["crop"] = _crop(lengths)
     crop = choices["crop"].value if config.crop is None else config.crop
     choices["epochs"] = _epochs(lengths.videos, config.batch_size * config.accumulate, crop)
     unset = {name: own.value for name, own in choices.items() if getattr(config, name) is None}
 
-    chosen = {
-        "input_dropout": _input_dropout(videos, variation, why),
-        "first_dilation": Choice(1, "sparse sampling blurs boundaries and brief actions"),
-    }
+    chosen = {"first_dilation": Choice(1, "sparse sampling blurs boundaries and brief actions")}
+    if "input_dropout" in options:
+        chosen = {"input_dropout": _input_dropout(videos, variation, why)} | chosen
     chosen = {name: choice for name, choice in chosen.items() if name in options}
     options = merge_options({name: own.value for name, own in chosen.items()}, config.options)
     config = replace(config, **unset, options=options)

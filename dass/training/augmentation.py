@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dass.metrics.labelling import UNKNOWN
 from dass.metrics.segments import segments
 from dass.models.priors import typical_length
 from dass.models.segmenter import Recipe
@@ -65,7 +66,8 @@ def predictability(orders: Iterable[list[int]]) -> float:
     following: dict[tuple[int, int], Counter[int]] = defaultdict(Counter)
     for order in orders:
         for first, second, label in zip([-1, -1, *order], [-1, *order], order, strict=False):
-            following[first, second][label] += 1
+            if UNKNOWN not in (first, second, label):
+                following[first, second][label] += 1
     overall: Counter[int] = Counter()
     for counts in following.values():
         overall.update(counts)
@@ -120,8 +122,8 @@ class Augmenter:
         for video, own in enumerate(labels):
             runs = segments(own.tolist())
             order = [-1, *(label for label, _, _ in runs), -1]
-            for number, (_, start, stop) in enumerate(runs):
-                takes = alike[tuple(order[number : number + 3])]
+            for number, (label, start, stop) in enumerate(runs):
+                takes = [] if label == UNKNOWN else alike[tuple(order[number : number + 3])]
                 takes.append(Span(video, start, stop))
                 self.segments[video].append((takes[-1], takes))
 
@@ -134,7 +136,12 @@ class Augmenter:
     def plan(self, video: int, seed: np.random.SeedSequence) -> _Plan:
         random = np.random.default_rng(seed)
         spans: list[Span] = []
-        for span, takes in self.segments[video]:
+        own, labels = self.segments[video], self.examples.videos[video].labels
+        known = [pair for pair in own if labels[pair[0].start] != UNKNOWN]
+        # Side by side, the labelled segments show boundaries, which unknown neighbours hide.
+        for span, takes in (
+            known if 0 < len(known) < len(own) and random.random() < self.swap else own
+        ):
             if random.random() < self.swap:
                 span = takes[random.integers(len(takes))]
             if spans and (spans[-1].video, spans[-1].stop) == (span.video, span.start):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dass.data.dataset import Video
+from dass.metrics.labelling import UNKNOWN
 from dass.models.priors import runs_of
 
 # The features are measured on about this many frames, from this many videos at most.
@@ -76,10 +77,13 @@ def measure_redundancy(videos: Sequence[Video]) -> Redundancy:
 
 
 def _sample(videos: Sequence[Video]) -> tuple[Tensor, Tensor]:
-    """Evenly spaced frames, as (channels, frames) in float64, and their labels."""
+    """Evenly spaced known frames, as (channels, frames) in float64, and their labels."""
     videos = videos[:: math.ceil(len(videos) / _VIDEOS)]
-    step = math.ceil(sum(len(video.labels) for video in videos) / _FRAMES)
-    sampled = [video.every(step) for video in videos]
-    features = np.concatenate([video.features() for video in sampled], 1, dtype=np.float64)
-    labels = np.concatenate([video.labels for video in sampled])
+    known = [np.flatnonzero(video.labels != UNKNOWN) for video in videos]
+    step = math.ceil(sum(map(len, known)) / _FRAMES) or 1
+    pairs = [(video, own[::step]) for video, own in zip(videos, known, strict=True)]
+    features = np.concatenate(
+        [video.features()[:, own] for video, own in pairs], 1, dtype=np.float64
+    )
+    labels = np.concatenate([video.labels[own] for video, own in pairs])
     return torch.from_numpy(features), torch.from_numpy(labels)

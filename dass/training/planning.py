@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from dass.data.dataset import DataSet, Video
+from dass.data.options import BY_TIME
 from dass.data.partial_labels import (
     hide_labels,
     labelled_by_video,
@@ -15,6 +16,7 @@ from dass.data.partial_labels import (
 )
 from dass.data.splits import deal
 from dass.errors import DassError
+from dass.metrics.labelling import known_frames
 from dass.models import Segmenter
 from dass.models.stages import check_length
 from dass.runs.config import TEST, VALIDATION, TrainConfig
@@ -33,10 +35,24 @@ def plan_run(
     config: TrainConfig, data: DataSet, processes: int = 1, validated: Collection[str] = ()
 ) -> tuple[RunRecord, Videos]:
     """A resumed run passes the videos that it `validated` on, and keeps them."""
-    config = dataclasses.replace(config, fps=data.fps)
-    data.classes.background(config.background)
+    poses = data.poses is not None if config.poses is None else config.poses
+    config = dataclasses.replace(config, fps=data.fps, poses=poses)
+    if data.division.parts:
+        config = dataclasses.replace(config, group_by=BY_TIME, folds=data.division.parts)
+    if data.poses and config.standardize is None:
+        config = dataclasses.replace(config, standardize=True)
+    data.mapping.background(config.background)
     split, held_out = data.split(config.split), []
-    train = split.train
+    train, where = with_labels(split.train, data.root), f"{data.root}, split {config.split}"
+    if split.test:
+        with_labels(split.test, where, "test")
+    elif config.choose_epoch == TEST:
+        raise DassError(f"{where}: has no test videos to choose the epoch on")
+    if config.labelled and config.multi_label:
+        raise DassError(
+            "--labelled is for one class a frame; with --multi-label, give a class that was not "
+            "annotated a column of -1"
+        )
     if config.choose_epoch == VALIDATION:
         held_out = [video for video in train if video.name in validated]
         held_out = held_out or _validation_videos(train, data, config.validation_share)
@@ -62,6 +78,7 @@ def plan_run(
         features=feature_digests([*split.train, *split.test]),
         additions=data.division.additions,
         choices=choices,
+        poses=data.poses,
     )
     selection_videos = split.test if config.choose_epoch == TEST else held_out
     if labelled:
@@ -70,6 +87,13 @@ def plan_run(
         alike = dict.fromkeys((video.name for video in selection_videos), labelled[train[0].name])
         selection_videos = hide_labels(selection_videos, data.classes.names, record.classes, alike)
     return record, Videos(visible, selection_videos, split.test)
+
+
+def with_labels(videos: Sequence[Video], where: object, part: str = "training") -> list[Video]:
+    """Without the videos whose every frame is unknown, which have nothing to teach."""
+    if not (found := [video for video in videos if known_frames(video.labels).any()]):
+        raise DassError(f"{where}: every frame of its {part} videos is unknown")
+    return found
 
 
 def _validation_videos(videos: list[Video], data: DataSet, share: float) -> list[Video]:
@@ -97,6 +121,8 @@ def tried_model(record: RunRecord, device: torch.device) -> Segmenter:
         with torch.no_grad():
             model(torch.zeros(1, record.channels, 1, device=device))
     except (ValueError, TypeError) as error:
+        if isinstance(error, DassError):
+            raise
         raise DassError(f"bad option for {record.config.model}: {error}") from error
     return model
 
@@ -108,5 +134,7 @@ def check_lengths(model: Segmenter, videos: Iterable[Video], subsample: int) -> 
 
 def checked_model(record: RunRecord, videos: Videos, device: torch.device) -> Segmenter:
     model = tried_model(record, device)
+    if not any(known_frames(video.labels[:: record.subsample]).any() for video in videos.train):
+        raise DassError(f"{videos.train[0].path}: --subsample skips every labelled frame")
     check_lengths(model, (video for part in videos for video in part), record.subsample)
     return model

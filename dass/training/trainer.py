@@ -11,7 +11,7 @@ from torch import Tensor
 from dass.data.partial_labels import open_sets
 from dass.devices import explaining_memory, seeded
 from dass.errors import DassError
-from dass.inference.evaluation import background_of, score_videos
+from dass.inference.evaluation import background_of, compare
 from dass.inference.inputs import Normalization, as_normalization, measure_channels
 from dass.inference.predictor import Predictor
 from dass.models.partial_loss import PartialLoss, as_mask, check_takes_partial_labels
@@ -23,6 +23,7 @@ from dass.runs.record import RunRecord, best_epoch, recipe_for
 from dass.runs.trainer import BaseTrainer, check_finite
 from dass.training.augmentation import Augmenter
 from dass.training.batches import Examples, group_by_length
+from dass.training.fine_tuning import Start
 from dass.training.planning import Videos, checked_model
 from dass.training.steps import (
     AccumulatedStep,
@@ -30,12 +31,18 @@ from dass.training.steps import (
     Step,
     choose_buckets,
 )
+from dass.training.tracks import TrackLoss, numbered_combinations
 from dass_kernels.replay.capture import recorder_for
 
 
 class Trainer(BaseTrainer):
     def __init__(
-        self, record: RunRecord, videos: Videos, group: ProcessGroup, graphs: bool = True
+        self,
+        record: RunRecord,
+        videos: Videos,
+        group: ProcessGroup,
+        graphs: bool = True,
+        start: Start | None = None,
     ) -> None:
         self.record, self.config, self.recipe = record, record.config, recipe_for(record.config)
         super().__init__(self.recipe.epochs)
@@ -47,14 +54,23 @@ class Trainer(BaseTrainer):
         self.running: list[int] = []  # the videos of the current step
         self._seed(epoch=0)
         self.model = checked_model(record, videos, self.device)
+        if start:
+            start.copy_into(self.model, record)
         self.graphs = graphs and self.model.capturable
         self.sets = open_sets(record.classes, record.labelled or {})
-        self.loss: PartialLoss | None = None
+        self.loss: PartialLoss | TrackLoss | None = None
+        self.label_count = len(record.classes) + len(self.sets)
         if self.sets:
             check_takes_partial_labels(self.config.model)
             self.loss = PartialLoss(as_mask(self.sets, record.classes)).to(self.device)
         else:
-            self.model.fit_loss_weights([torch.from_numpy(video.labels) for video in self.videos])
+            self.model.fit_loss_weights([torch.from_numpy(video.labels.T) for video in self.videos])
+        if self.config.multi_label:
+            self.videos, table = numbered_combinations(self.videos)
+            self.loss, self.label_count = (
+                TrackLoss(table, self.model.loss).to(self.device),
+                len(table),
+            )
         self.names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
         self.optimizer = FlatAdam(
             self.model.parameter_groups(), self.recipe.learning_rate, self.recipe.weight_decay
@@ -68,9 +84,10 @@ class Trainer(BaseTrainer):
         self.separate_average = self.average
         if self.average and self.optimizer.take_over(self.average):
             self.separate_average = None
-        self.normalization: Normalization = (
-            as_normalization(measure_channels(self.videos)) if self.recipe.standardize else {}
-        )
+        self.normalization: Normalization = {}
+        if self.recipe.standardize:
+            inherited = start.normalization if start else {}
+            self.normalization = inherited or as_normalization(measure_channels(self.videos))
 
     def steps_in(self, epochs: int) -> int:
         return epochs * math.ceil(len(self.videos) / self.record.videos_per_step)
@@ -83,12 +100,13 @@ class Trainer(BaseTrainer):
         augments = bool(
             self.recipe.swap or self.recipe.warp or self.recipe.class_noise or self.recipe.crop
         )
-        labels = len(self.record.classes) + len(self.sets)
         with self.explaining_memory():
             self.examples = Examples(
                 self.videos, self.record.channels, self.normalization, self.device, augments
             )
-            self.augmenter = Augmenter(self.examples, labels, self.recipe) if augments else None
+            self.augmenter = (
+                Augmenter(self.examples, self.label_count, self.recipe) if augments else None
+            )
             self._make_step()
 
     def explaining_memory(self) -> AbstractContextManager[None]:
@@ -189,7 +207,7 @@ class Trainer(BaseTrainer):
         epoch = len(self.losses)
         predictor = Predictor(self.model, self.record, self.normalization, epoch, epoch)
         with self._predicting():
-            scores = score_videos(predictor, self.selection_videos, self.record.classes).scores
+            scores = compare(predictor, self.selection_videos, self.record.classes).scores
         self.scores.append(scores.headline())
         if best_epoch(self.scores) == epoch:
             self.chosen = self._predicting_weights()

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Self
 
 from annotated_types import Ge, Le, MultipleOf
 
-from dass.data.options import ReadOptions
+from dass.data.options import FOLD_FLAGS, GROUP_BY_HELP, ReadOptions
 from dass.errors import DassError
+from dass.files import names_a_table
 from dass.settings import (
     DATA_FLAGS,
     DATA_FOLDER,
@@ -107,4 +108,4 @@ class Source(Settings):
     data: str = field(metadata=DATA_FOLDER)
     split: Whole = setting(1, "Which split's test videos to use.", DATA_FLAGS)
     folds: Annotated[int, Ge(2)] | None = same_as(ReadOptions, "folds")
-    group_by: str | None = same_as(ReadOptions, "group_by")
+    group_by: str | None = setting(None, GROUP_BY_HELP, FOLD_FLAGS, is_path=names_a_table)

@@ -12,8 +12,8 @@ from dass.data.options import ReadOptions
 from dass.errors import DassError
 from dass.files import refuse_existing, write_atomically, write_json
 from dass.progress import Monitor
+from dass.report.colours import class_levels
 from dass.report.tables import as_csv
-from dass.report.timeline import class_levels
 from dass.tubes.boxes import Tube
 from dass.tubes.finder import Finder
 from dass.video.clock import Timed

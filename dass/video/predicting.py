@@ -17,6 +17,7 @@ from dass.errors import DassError
 from dass.inference.files import Outputs
 from dass.progress import Monitor
 from dass.report.predictions import TimedSegment
+from dass.report.timeline import Pictures
 from dass.training import Predictor
 from dass.video.decoding import open_video
 from dass.video.extractors import Extractor, expected_vectors
@@ -125,6 +126,7 @@ class VideoPredictor(VideoReader):
         *,
         file_format: str | None = None,
         timeline: Path | None = None,
+        ethogram: Path | None = None,
         fps: float | None = None,
         overwrite: bool = False,
     ) -> Predicted:
@@ -136,6 +138,7 @@ class VideoPredictor(VideoReader):
             out: The file to write, whose suffix gives the format; or a folder, for a folder.
             file_format: The format of the files, as for `dass predict --format`.
             timeline: Where to write a picture of the segments, if anywhere.
+            ethogram: Where to write one with a row for each class.
             fps: The frame rate of a folder of images, or of a video that states none.
             overwrite: Replace existing files.
 
@@ -151,7 +154,7 @@ class VideoPredictor(VideoReader):
             is_folder=is_folder,
             has_times=True,
             file_format=file_format,
-            timeline=timeline,
+            pictures=Pictures(timeline, ethogram),
             overwrite=overwrite,
         )
         if is_folder:
@@ -160,15 +163,14 @@ class VideoPredictor(VideoReader):
         for name, path in outputs.pending.items():
             try:
                 features = self.features(path, fps=fps)
-                segments = self.predictor.segments(features)
+                labels = outputs.predict(features, None)
             except DassError as error:
                 if not is_folder:
                     raise
                 failures.append(str(error))
                 self.monitor.failed(str(error))
             else:
-                outputs.write(
-                    name, segments, features.origin.video_fps if features.origin else None
-                )
+                rate = features.origin.video_fps if features.origin else None
+                outputs.write(name, labels, rate, path if path.is_file() else None)
         outputs.finish()
         return Predicted(outputs.written, failures)

@@ -17,13 +17,13 @@ from PIL import Image, ImageDraw, ImageFont
 from dass.data.annotations import on_frames
 from dass.data.options import ReadOptions
 from dass.data.readers.lines import loosen
+from dass.data.spans import JOINT, UNSURE
 from dass.errors import DassError
 from dass.files import refuse_existing, replacing
 from dass.progress import Monitor
+from dass.report.colours import class_levels
 from dass.report.fonts import in_fonts
 from dass.report.label_files import LabelFiles, Labels, first_success, spellings
-from dass.report.predictions import by_frame
-from dass.report.timeline import class_levels
 from dass.runs.record import SegmentationFolder
 from dass.video.clock import Timed
 from dass.video.colours import Picture
@@ -69,7 +69,9 @@ def render(
     true_row = {"truth: ": first_success(place, true)} if true else {}
     classes = _classes(labels, truth, _name(video), given)
     if isinstance(labels, VideoPredictor):
-        labels = by_frame(labels.segments(video, fps=given.fps))
+        found = labels.predictor.labels(labels.features(video, fps=given.fps)).names()
+        none = labels.predictor.background
+        labels = [" + ".join(own) or none if isinstance(own, tuple) else str(own) for own in found]
     elif isinstance(labels, Path | str):
         labels = first_success(place, _readings(Path(labels), video, given, true))
     elif len(labels) != len(spans):
@@ -120,10 +122,15 @@ def _on_video(video: Path, times: NDArray[np.float64], labels: Labels) -> list[s
     spans, notes = on_frames(annotation, frames, options, f"{video} has {frames} frames", times)
     for note in (*annotation.notes, *notes):
         warnings.warn(note, stacklevel=1)
+    spans = [span._replace(label=_caption(span.label)) for span in spans]
     spelling = {loosen(span.label): span.label for span in reversed(spans)}
     names = [spelling[loosen(s.label)] for s in spans for _ in range(int(s.end - s.start))]
     # The labels may stop a frame or two early.
     return names + names[-1:] * (frames - len(names))
+
+
+def _caption(label: str) -> str:
+    return " + ".join(own for own in label.split(JOINT) if UNSURE not in own) or "unknown"
 
 
 @functools.lru_cache(256)

@@ -35,7 +35,9 @@ def segmentation_loss(
 
     Args:
         stages: Each stage's logits, (batch, classes, frames), or one tensor that stacks them.
-        labels: (batch, frames), int64. A label of −100 adds no cross-entropy.
+        labels: (batch, frames), int64. A label of −100 adds no cross-entropy. For classes that may
+            overlap, give 0, 1 or −100 as (batch, classes, frames). Each class of each video is then
+            a video of its own with two classes, whose logits are 0 and the class's own.
         lengths: (batch,) integers, each video's number of frames.
         smoothing: The weight of the smoothing term.
         cap: The upper limit of Δ².
@@ -52,6 +54,10 @@ def segmentation_loss(
         A scalar: the mean of the videos' own losses. Videos without frames are left out.
     """
     stages = list(stages)
+    if labels.dim() == 3:
+        if class_weights is not None or over != "classes":
+            raise ValueError('labels for each class take neither class_weights nor over="frames"')
+        stages, labels, lengths, weights = _as_binary_videos(stages, labels, lengths, weights)
     _check(stages, labels, weights)
     _check_options(stages[0], class_weights, over, features, sigma)
     lengths, classes = checks.checked_lengths(lengths, stages[0]), stages[0].shape[1]
@@ -76,6 +82,27 @@ def segmentation_loss(
         return entropy + frame_smoothing(stages, features, lengths, smoothing, cap, float(sigma))
     unlabelled = torch.full_like(labels, IGNORED_LABEL)
     return entropy + _dispatch(stages, unlabelled, lengths, None, smoothing, cap)
+
+
+def _as_binary_videos(
+    stages: list[Tensor], labels: Tensor, lengths: Tensor | None, weights: Tensor | None
+) -> tuple[list[Tensor], Tensor, Tensor | None, Tensor | None]:
+    """The softmax of (0, z) is the sigmoid of z, so the same kernels serve."""
+    if not stages or any(stage.shape != labels.shape for stage in stages):
+        shapes = [tuple(stage.shape) for stage in stages]
+        raise ValueError(f"labels {tuple(labels.shape)} need stages of that shape, not {shapes}")
+    _check(stages, labels[:, 0], weights)
+    lengths, classes = checks.checked_lengths(lengths, stages[0]), labels.shape[1]
+
+    def for_each_class(values: Tensor) -> Tensor:
+        return values[:, None].expand(-1, classes, *values.shape[1:]).flatten(0, 1)
+
+    return (
+        [torch.nn.functional.pad(stage.flatten(0, 1)[:, None], (0, 0, 1, 0)) for stage in stages],
+        labels.flatten(0, 1),
+        None if lengths is None else for_each_class(lengths),
+        None if weights is None else for_each_class(weights),
+    )
 
 
 def _as_one_video(

@@ -113,3 +113,29 @@ def test_other_shapes_are_refused():
         dk.segmentation_loss([logits], labels[:, :8])
     with pytest.raises(TypeError, match="int64"):
         dk.segmentation_loss([logits], labels.int())
+
+
+def test_labels_for_each_class_give_binary_cross_entropy_and_smoothing(target):
+    lengths, labels = [40, 25], labels_for(6, 2, 40).view(2, 3, 40)
+    logits = torch.randint(-2, 3, (2, 3, 40)).float()
+
+    def by_formula(z):
+        losses = []
+        for video, length in enumerate(lengths):
+            for own, truth in zip(z[video, :, :length], labels[video, :, :length], strict=True):
+                known, logs = truth >= 0, F.logsigmoid(torch.stack([-own, own]))
+                entropy = F.binary_cross_entropy_with_logits(own[known], truth[known].to(own))
+                jumps = (logs[:, 1:] - logs[:, :-1].detach()).square().clamp(max=3.3)
+                losses.append(entropy + 0.4 * jumps.mean())
+        return torch.stack(losses).mean()
+
+    def loss(z):
+        given = labels.to(z.device), torch.tensor(lengths, device=z.device)
+        return dk.segmentation_loss([z], given[0], lengths=given[1], smoothing=0.4, cap=3.3)
+
+    z = logits.double().requires_grad_()
+    with dk.backend("reference"):
+        actual, want = loss(z), by_formula(z)
+    torch.testing.assert_close(actual, want)
+    torch.testing.assert_close(torch.autograd.grad(actual, z), torch.autograd.grad(want, z))
+    target.check(loss, [logits], TWO)

@@ -176,12 +176,15 @@ def test_class_names_stay_text(tmp_path):
     write_segments(tmp_path / "out.csv", "csv", segments, "video", None)
     cells = [row[0] for row in csv.reader((tmp_path / "out.csv").read_text().splitlines())]
     assert cells[1:] == ["'=1+1", "'@cmd", *names[2:]]
-    write_timeline(tmp_path / "out.png", {r"$\video$": names})
+    write_timeline(tmp_path / "out.png", {"prediction": {r"$\video$": names}})
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_timeline_draws_truth_above_prediction(tmp_path):
-    write_timeline(tmp_path / "out.png", {"v": ["a"] * 25 + ["b"] * 75}, {"v": ["a"] * 100})
+    write_timeline(
+        tmp_path / "out.png",
+        {"truth": {"v": ["a"] * 100}, "prediction": {"v": ["a"] * 25 + ["b"] * 75}},
+    )
     pixels = matplotlib.image.imread(tmp_path / "out.png")
     first_colour = np.abs(pixels - matplotlib.colormaps["tab20"](0)).max(2) < 0.01
     widths = [width for width in first_colour.sum(1) if width > 100]

@@ -249,8 +249,6 @@ def test_other_rates_of_frames(read):
         ([(0, "stir"), ("1x", "stir"), *list(enumerate(LABELS))[2:]], "line 2: expected a time"),
         (list(enumerate(LABELS))[:70], "has 70 labels"),
         (one_hot(), "add a header that names their classes"),
-        ([CLASSES, *one_hot()[:90], *[[-1] * 3] * 10], "line 92: 10 rows .* line 101 have -1"),
-        ([("frame", "label"), *enumerate(LABELS[:99]), (99, -1)], "line 101: .* -1"),
         ([CLASSES, *one_hot()[:99], [0, 1, 1]], "line 101: 'stir' overlaps 'cut tomato'"),
         ([("start", "end", "verb", "noun"), (0, 9, "a", "b")], "--label-column .* verb, noun"),
         ([("frame", "x"), *numbered([[0.25]] * 100)], "--label-column"),

@@ -74,15 +74,15 @@ def test_results_go_once_a_resumed_run_has_a_newer_checkpoint(config, run):
 
 
 def test_a_killed_prediction_of_a_folder_goes_on_where_it_stopped(config, data, run, monkeypatch):
-    predictor, out, seen, segments = load(run), run.parent / "out", [], Predictor.segments
+    predictor, out, seen, labels = load(run), run.parent / "out", [], Predictor.labels
 
     def counted(self, features, **options):
         seen.append(features.source[-6:-4])
         if seen == ["01", "02", "03", "04"]:
             raise KeyboardInterrupt
-        return segments(self, features, **options)
+        return labels(self, features, **options)
 
-    monkeypatch.setattr(Predictor, "segments", counted)
+    monkeypatch.setattr(Predictor, "labels", counted)
     with pytest.raises(KeyboardInterrupt):
         predict_files(predictor, data / "features", out)
 

@@ -170,9 +170,9 @@ def test_real_deeplabcut_poses_with_their_boris_events(tmp_path):
     ):
         (tmp_path / place).parent.mkdir()
         shutil.copy(file, tmp_path / place)
-    data = DataSet(tmp_path, ReadOptions(fill_gaps=True), whole=True)
+    data = DataSet(tmp_path, ReadOptions(), whole=True)
     (video,) = data.videos.values()
-    assert (data.channels, data.fps, data.columns[0]) == (42, 30, "adult nose x")
+    assert (len(data.poses.points), data.fps, data.columns[0]) == (14, 30, "adult nose x")
     assert video.labels[[895, 896, 1041, 1042]].tolist() == [0, 1, 1, 0]
 
 

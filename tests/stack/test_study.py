@@ -11,7 +11,7 @@ import torch
 
 from dass import DassError
 from dass.data import write_synthetic_data
-from dass.metrics.classes import class_scores
+from dass.metrics.classes import class_scores, confusion
 from dass.progress import Monitor
 from dass.study import run_study, running, tables
 from dass.study.pool import run_jobs
@@ -182,10 +182,10 @@ def test_a_bad_study_stops_before_it_starts(dass, data, tmp_path, flags, cause):
 def test_per_class_scores():
     truth, prediction = np.repeat([0, 1, 0], [4, 4, 2]), np.repeat([0, 1, 2], [5, 3, 2])
     scores = class_scores([(truth, prediction)], 4, "mstcn")
-    assert scores.confusion(range(3)).tolist() == [[4, 0, 2], [1, 3, 0], [0, 0, 0]]
+    assert confusion([(truth, prediction)], [0, 1, 2]).tolist() == [[4, 0, 2], [1, 3, 0], [0, 0, 0]]
     np.testing.assert_allclose(scores.precision, [80, 100, 0, np.nan])
     np.testing.assert_allclose(scores.recall, [400 / 6, 75, np.nan, np.nan])
-    np.testing.assert_allclose(scores.segment_f1, [200 / 3, 100, 0, np.nan])
+    np.testing.assert_allclose(scores.segment_f1[-1], [200 / 3, 100, 0, np.nan])
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

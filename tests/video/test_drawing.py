@@ -9,9 +9,10 @@ from matplotlib.image import imread
 
 from dass.files import write_atomically
 from dass.report import fonts
+from dass.report.colours import class_colours, class_levels
 from dass.report.figures import write_score_map
 from dass.report.predictions import TimedSegment, write_segments
-from dass.report.timeline import class_colours, class_levels, write_timeline
+from dass.report.timeline import write_timeline
 from dass.video import render, rendering
 from dass.video.decoding import read_pictures
 from testing.films import numbered, write_film
@@ -90,7 +91,7 @@ def test_names_are_drawn_in_the_systems_fonts(tmp_path, system_fonts, caplog):
     assert parts == [("é ", "DejaVu Sans"), ("歩", "Han"), ("く", "Kana")]
     assert (np.asarray(rendering.lettering("歩く", 20))[4:19, :39] == 255).all()
     # matplotlib warns of each glyph that it lacks.
-    write_timeline(tmp_path / "a.png", {"歩": ["é 歩く"]}, title="く")
+    write_timeline(tmp_path / "a.png", {"prediction": {"歩": ["é 歩く"]}}, title="く")
     spans, scores = np.array([[0, 1]]), np.ones(1)
     write_score_map(tmp_path / "b.png", spans, scores, np.arange(2.0), "s", "歩く")
     assert not caplog.records
@@ -98,9 +99,9 @@ def test_names_are_drawn_in_the_systems_fonts(tmp_path, system_fonts, caplog):
 
 def test_without_a_font_names_are_drawn_as_code_points(tmp_path, system_fonts):
     with pytest.warns(UserWarning) as caught:
-        write_timeline(tmp_path / "a.png", {"v": ["a歩"]})
+        write_timeline(tmp_path / "a.png", {"prediction": {"v": ["a歩"]}})
         drawn = rendering.lettering("a歩", 20)
     assert all("install a font" in str(warning.message) for warning in caught)
-    write_timeline(tmp_path / "b.png", {"v": ["a[6B69]"]})
+    write_timeline(tmp_path / "b.png", {"prediction": {"v": ["a[6B69]"]}})
     np.testing.assert_array_equal(imread(tmp_path / "a.png"), imread(tmp_path / "b.png"))
     assert drawn == rendering.lettering("a[6B69]", 20)

@@ -14,8 +14,8 @@ from dass import DassError, load
 from dass.data import DataSet, ReadOptions
 from dass.data.origins import read_origin
 from dass.files import write_atomically
+from dass.report.colours import class_colours
 from dass.report.predictions import TimedSegment, write_segments
-from dass.report.timeline import class_colours
 from dass.training import TrainConfig, evaluate_run, train
 from dass.video import Extractor, VideoPredictor, extract, render, rendering
 from dass.video.decoding import open_video

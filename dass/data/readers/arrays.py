@@ -33,6 +33,7 @@ class Column(NamedTuple):
     gap: str | None = None
     # Why its values do not look like a measurement, if they do not.
     doubt: str | None = None
+    is_tracked: bool = False  # whether it is from a pose tracker's file
 
 
 class StoredArray(NamedTuple):

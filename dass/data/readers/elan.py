@@ -39,10 +39,12 @@ def read_elan(path: Path, options: ReadOptions) -> dict[str, Annotation]:
                 tracks[name].append(
                     Span(label, (start + origin) / 1000, (end + origin) / 1000, where)
                 )
-    # `dass predict` writes these two tiers.
-    is_prediction = set(tracks) == {"label", "confidence"}
-    if is_prediction and (root.get("AUTHOR") == "dass" or not options.tracks):
+    # `dass predict` writes these two tiers, or one for each class that may overlap.
+    is_ours = root.get("AUTHOR") == "dass"
+    if set(tracks) == {"label", "confidence"} and (is_ours or not options.tracks):
         options = ReadOptions(tracks=["label"])
+    elif is_ours and not options.tracks:
+        options = ReadOptions(tracks=list(tracks))
     spans = choose_tracks(path, tracks, options, "tier")
     for span in spans:
         if span.end < 0:

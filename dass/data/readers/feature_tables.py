@@ -94,9 +94,9 @@ def read_feature_table(path: Path, options: ReadOptions) -> StoredArray:
     table.identities = {names[c]: parsed[c].tolist() for c in identities if c in parsed}
     for column in counters:
         # DeepLabCut and SLEAP count from 0.
-        from_zero = first_role == FRAME or names[column] == "frame_idx"
+        table.is_poses = first_role == FRAME or names[column] == "frame_idx"
         table.counter = FrameColumn(
-            names[column], parsed[column], roles[column] == FRAME, from_zero
+            names[column], parsed[column], roles[column] == FRAME, table.is_poses
         )
     for column in clocks:
         table.clock = as_clock(names[column], samples[column], parsed[column])

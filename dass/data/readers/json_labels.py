@@ -40,16 +40,16 @@ def _prediction(path: Path, content: dict[str, Any]) -> Annotation:
     frames, fps = int(finite(content["frames"])), finite(content.get("fps") or 0)
     if not 0 < frames <= MAX_FRAMES or fps < 0:
         raise DassError(f"{path}: must have 1 to {MAX_FRAMES:,} frames, at a positive rate")
-    spans, done = [], 0
+    spans, earliest = [], 0
     for number, segment in enumerate(content["segments"], start=1):
         start, end = finite(segment["start_frame"]), finite(segment["end_frame"])
         label = "" if segment["label"] is None else clean_name(str(segment["label"]))
-        if not label or start % 1 or end % 1 or not done <= start < end <= frames:
+        if not label or start % 1 or end % 1 or not earliest <= start < end <= frames:
             raise DassError(
-                f"{path}, segment {number}: needs a label, and whole frames that follow the last "
-                f"segment's and end by frame {frames}"
+                f"{path}, segment {number}: needs a label, and whole frames that start no "
+                f"earlier than the last segment's and end by frame {frames}"
             )
-        spans.append(Span(label, int(start), done := int(end), f"segment {number}"))
+        spans.append(Span(label, earliest := int(start), int(end), f"segment {number}"))
     seconds = frames / fps if fps else None
     return Annotation(path, spans, FRAMES, frames, fps or None, seconds, exact=True)
 

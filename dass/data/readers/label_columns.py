@@ -112,6 +112,9 @@ def find_video(
 ) -> int | None:
     """Returns the column that names the videos, whatever its heading, or that has a usual one."""
     usual, label = header.find(*VIDEO_HEADINGS), label_column(header, options)
+    named = " ".join(tables.words(options.video_column or ""))
+    if named and (column := header.find(named)) is not None:
+        return column
     others = [c for c in range(len(header.headings)) if c != label]
     if usual is not None and is_video and any(is_video(row[usual]) for row in head):
         return usual

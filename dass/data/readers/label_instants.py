@@ -133,7 +133,7 @@ def _samples(path: Path, entries: Sequence[Entry], step: float, is_clock: bool) 
     found = Annotation(path, spans, SECONDS if is_clock else FRAMES, exact=True)
     if has_gaps:
         after = entries[int(is_gap.argmax())].line
-        note = f"{path}: rows are missing, first after line {after}; those frames are background."
+        note = f"{path}: rows are missing, first after line {after}; those frames have no label."
         found = replace(found, notes=[note])
     if not is_clock and step == 1 and first == 0 and not has_gaps:
         return replace(found, count=len(entries))

@@ -5,6 +5,7 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from dass.data.annotations import Annotation, choose_tracks, from_frame_labels
@@ -17,10 +18,11 @@ from dass.data.readers.label_instants import Entry, read_instants
 from dass.data.readers.label_values import FLAGS, Times, flag
 from dass.data.readers.lines import loosen
 from dass.data.readers.tables import Row
-from dass.data.spans import MAX_FAULTS, Span, refuse_all
+from dass.data.spans import JOINT, MAX_FAULTS, UNSURE, Span, refuse_all
 from dass.errors import DassError
 
 POINTS_NOTE = "Labels of a single instant have no duration, and are left out."
+_UNANNOTATED = ("-1", "-1.0", "−1")
 _IMAGE = re.compile(r"(?:.*\D)?(\d{1,9})\.(?:jpe?g|png|bmp|tiff?)", re.IGNORECASE)
 
 
@@ -33,8 +35,7 @@ def read_body(path: Path, body: Body, roles: Roles, options: ReadOptions) -> dic
     tracks: dict[str, list[Span]] = {}
     spellings: dict[str, str] = {}
     faults: list[str] = []
-    unknown: list[int] = []
-    previous: list[str] = []
+    notes: list[str] = []
     for row in body.rows():
         track = "" if roles.track is None else name(row[roles.track])
         if track not in tracks:
@@ -45,32 +46,23 @@ def read_body(path: Path, body: Body, roles: Roles, options: ReadOptions) -> dic
             continue
         try:
             start, end = parse(row)
-            labels = _labels(row, roles)
-            if labels is None:
-                unknown.append(row.line)
-                continue
-            # A run of frames with the same overlap is one fault.
-            is_new, previous = labels != previous, labels
-            if len(labels) > 1 and is_new:
-                raise DassError(
-                    f"{row.location}: {labels[1]!r} overlaps {labels[0]!r}, but a frame can have "
-                    "only one label"
-                )
-            label = name(labels[0]) if labels else track * (roles.track_kind == "tier")
+            label = _flagged(row, roles) if roles.label is None else name(row[roles.label])
+            label = (
+                UNSURE if roles.label is not None and row[roles.label] in _UNANNOTATED else label
+            )
+            label = label or track * (roles.track_kind == "tier")
             if not label and start < end and not roles.classes:
                 raise DassError(f"{row.location}: has no label")
             entry = Entry(start, end, row.line, label, track)
             videos["" if roles.video is None else row[roles.video]].append(entry)
         except DassError as error:
+            # R writes NA for the end and the label of an event that was never finished.
+            if _is_unfinished(row, roles, times):
+                notes.append(f"{row.location}: has neither an end nor a label, and is left out.")
+                continue
             faults.append(str(error))
             if len(faults) > MAX_FAULTS:
                 break
-    if unknown:
-        faults.insert(
-            0,
-            f"{path}, line {unknown[0]}: {len(unknown)} rows from here to line {unknown[-1]} have "
-            "-1 or NaN, which means not annotated; label them, or cut those frames from the video",
-        )
     refuse_all(path, faults, "faulty rows")
     if wanted and roles.track is not None:
         choose_tracks(path, tracks, options, roles.track_kind)
@@ -80,10 +72,16 @@ def read_body(path: Path, body: Body, roles: Roles, options: ReadOptions) -> dic
         is_clock = any(":" in row[times.start] for row in body.head)
         if is_clock or any(e.start % 1 or e.end % 1 or clocks.unix_unit(e.start) for e in entries):
             times = times._replace(units=SECONDS)
-    return {
+    found = {
         video: _annotation(path, entries, times, roles, options)
         for video, entries in (videos or {"": []}).items()
     }
+    return {video: replace(own, notes=own.notes + notes) for video, own in found.items()}
+
+
+def _is_unfinished(row: Row, roles: Roles, times: Times | None) -> bool:
+    columns = (roles.label, times.end if times else None)
+    return all(own is not None and row[own].casefold() in tables.MISSING - {""} for own in columns)
 
 
 def _choose_times(body: Body, roles: Roles, options: ReadOptions) -> Times | None:
@@ -142,20 +140,15 @@ def _time_parser(body: Body, times: Times | None) -> Callable[[Row], tuple[float
     return parse
 
 
-def _labels(row: Row, roles: Roles) -> list[str] | None:
-    """Returns a row's labels, or None if it is not annotated."""
-    if roles.label is not None:
-        cell = row[roles.label]
-        return None if cell in ("-1", "-1.0", "−1") else [cell] * bool(cell)
+def _flagged(row: Row, roles: Roles) -> str:
+    """Joins the classes that a row of 0 and 1 has, and those that it marks as not annotated."""
     labels = []
     for column, name in roles.classes.items():
         if (cell := flag(row[column])) not in FLAGS:
             raise DassError(f"{row.location}: expected 0 or 1 for {name!r}, not {cell[:40]!r}")
-        if FLAGS[cell] is None:
-            return None
-        if FLAGS[cell]:
-            labels.append(name)
-    return labels
+        if FLAGS[cell] is not False:
+            labels.append(name if FLAGS[cell] else UNSURE + name)
+    return JOINT.join(labels)
 
 
 def _annotation(

@@ -12,7 +12,7 @@ from dass.data.readers.tables import Row
 FLAGS: dict[str, bool | None] = {
     **dict.fromkeys(("", "0", "false"), False),
     **dict.fromkeys(("1", "true"), True),
-    **dict.fromkeys(("-1", "nan", "na"), None),
+    **dict.fromkeys(("-1", "nan", "na", "?"), None),
 }
 TIME = r"\d{1,19}(?::\d\d?){0,2}(?:[.,]\d+)?(?:[eE][-+]?\d{1,2})?|\.\d+"
 _TIME = re.compile(TIME)

@@ -28,7 +28,7 @@ ANIMAL_NAMES = {
 }
 _CODE_NAMES = {*LABEL_HEADINGS, *ANIMAL_NAMES, "participant", "user", "video", "target"}
 _CODE_NAMES -= {"phase", "step"}
-_CERTAINTIES = ("likelihood", "score", "confidence", "p")
+CERTAINTIES = ("likelihood", "score", "confidence", "p")
 
 
 @dataclass
@@ -39,6 +39,7 @@ class NumberTable:
     names: list[str]
     values: NDArray[np.float32]  # (rows, columns)
     has_names: bool = True
+    is_poses: bool = False
     left_out: list[str] = field(default_factory=list)
     counter: FrameColumn | None = None
     clock: TimeColumn | None = None
@@ -108,7 +109,7 @@ def _mark_undetected(table: NumberTable) -> None:
     for name, x in columns.items():
         if name[-1:] == ("x",) and (y := columns.get((*name[:-1], "y"))) is not None:
             scores = [
-                columns[own] for word in _CERTAINTIES if (own := (*name[:-1], word)) in columns
+                columns[own] for word in CERTAINTIES if (own := (*name[:-1], word)) in columns
             ]
             if scores:
                 lost = (table.values[:, x] == -1) & (table.values[:, y] == -1)
@@ -176,7 +177,7 @@ def _on_frames(
                 f"{table.where(int(missing[:, column].argmax()))}{place}: the value is missing"
                 f"{what}; --fill-gaps interpolates such values"
             )
-        columns.append(Column(name, fault, gap, doubts.get(column)))
+        columns.append(Column(name, fault, gap, doubts.get(column), table.is_poses))
     return StoredArray(values, None, columns, table.has_names, table.left_out, placed)
 
 

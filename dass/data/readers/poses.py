@@ -69,7 +69,7 @@ def _sleap(path: Path, datasets: dict[str, Any]) -> NumberTable:
         names.insert(0, "instance.score")
     if len(animals) > 1:
         names = [f"{animal} {name}" for animal in animals for name in names]
-    return NumberTable(path, names, values.reshape(len(values), -1))
+    return NumberTable(path, names, values.reshape(len(values), -1), is_poses=True)
 
 
 class _PlainValues(pickle.Unpickler):
@@ -101,9 +101,9 @@ def _pandas(path: Path, group: str, item: Any, datasets: dict[str, Any]) -> Numb
     names = [" ".join(_texts(own[1:])) if isinstance(own, tuple) else str(own) for own in headings]
     has_names = len(names) == values.shape[1] and not all(name.isdigit() for name in names)
     names = names if has_names else [f"column {n + 1}" for n in range(values.shape[1])]
-    table = NumberTable(path, names, values.astype(np.float32), has_names)
+    is_pose = any(isinstance(own, tuple) for own in headings)
+    table = NumberTable(path, names, values.astype(np.float32), has_names, is_pose)
     if index.dtype.kind in "iu" and len(index) == len(values) and index.any():
-        is_pose = any(isinstance(own, tuple) for own in headings)
         # Another table's index may be a time in nanoseconds.
         table.counter = (
             FrameColumn("index", index.astype(np.float64), True, True) if is_pose else None

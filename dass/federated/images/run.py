@@ -25,7 +25,7 @@ from dass.federated.images.data import (
 from dass.federated.network import UNet
 from dass.federated.site_data import FeatureSchema
 from dass.files import refuse_existing, replacing
-from dass.report.timeline import class_levels
+from dass.report.colours import class_levels
 from dass.runs.folder import IMAGES, BaseRecord, RunFolder
 
 _PIXELS_IN_A_BATCH = 2**17
