@@ -89,6 +89,8 @@ def summarize(
         sources = _of_a_run(source, other, device, options)
     else:
         sources = _of_files(source, other, raters, ReadOptions(**options))
+    if not any(own.classes for own in sources):
+        raise DassError(f"{source}: has no class but background, so there are no bouts")
     classes, unit = _harmonise(sources, min_bout), _unit(sources)
     rows = _bout_rows(sources, classes, bin_size, group_by, unit)
     pairs = itertools.combinations(sources, 2)
@@ -170,8 +172,6 @@ def _harmonise(sources: list[Source], min_bout: float) -> list[str]:
             )
         classes += [name for name in own.classes if known.find(name) is None]
         videos += [video for video in own.videos if named.find(video) is None]
-    if not classes:
-        raise DassError("the labels have no class but background, so there are no bouts")
     for own in sources:
         own.videos = {
             v: without_brief_bouts(each, classes, min_bout) for v, each in own.videos.items()
