@@ -195,6 +195,8 @@ def test_batches_and_chunks_give_what_a_video_gives_alone(name, monkeypatch):
     model.fit_loss_weights([torch.randint(2, (3, 12)).repeat_interleave(9, 1)])
     x = 3 * torch.randn(2, 4, 30).repeat_interleave(5, 2)
     with torch.no_grad():
+        # So that each class is present in about half of the frames.
+        model.stages[-1].conv_out.bias -= model(x).logits.mean((0, 2))
         alone = model.decode(model(x[1:, :, :100]))[0]
         batch = model.decode(model(x, torch.tensor([150, 100])))
         monkeypatch.setattr(chunks, "CHUNK_FRAMES", 32)
