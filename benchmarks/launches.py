@@ -91,7 +91,11 @@ def _hosts_passes(name: str, width: int, accelerated: bool = True) -> Callable[[
 
 
 def _step(name: str, width: int, dtype: torch.dtype = torch.float32) -> Callable[[], Any]:
-    return _our_step(name, width, dtype) if name in MODELS else _hosts_passes(name, width)
+    return (
+        _our_step(name, width, dtype)
+        if name in (*MODELS, "diffact")
+        else _hosts_passes(name, width)
+    )
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import inspect
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from dass.errors import DassError, one_line
+from dass.files import read_text
 from dass.models.registry import MODELS, build, models_with, resolve_options, spec_of
 from dass.models.segmenter import Segmenter
-from dass.models.spec import Options, out_channels, unwrapped
+from dass.models.spec import Options, unwrapped
 
 
 class Imported(NamedTuple):
@@ -35,7 +36,8 @@ def import_state_dict(state: Mapping[str, Any], kind: str, **options: Any) -> Se
         state: The original model's state dict.
         kind: The model's name, such as "mstcn".
         **options: What the weights do not show, such as ASFormer's `window` or BCN's `dataset`.
-            Each one that is left to its default causes a warning.
+            Each one that is left to its default causes a warning. DiffAct and FACT take `config`,
+            which has the authors' settings as a dict or a JSON file.
 
     Returns:
         The model, which gives the original's outputs.
@@ -45,19 +47,27 @@ def import_state_dict(state: Mapping[str, Any], kind: str, **options: Any) -> Se
     return imported.model
 
 
-def import_model(state: Mapping[str, Any], kind: str, /, **given: Any) -> Imported:
+def import_model(
+    state: Mapping[str, Any], kind: str, mapped: int | None = None, /, **given: Any
+) -> Imported:
+    """`mapped` is the number of classes in a mapping, for weights that do not show it."""
     if kind not in MODELS or (peer := spec_of(kind).peer) is None:
         raise DassError(f"cannot import {kind!r}; choose from {importable_models()}")
     _, *known = inspect.signature(peer.read_options).parameters
+    if peer.read_config:
+        known = ["config", *known[:-1], *spec_of(kind).options]
     if unknown := sorted(set(given) - set(known)):
         takes = f"only {', '.join(known)}" if known else "no options"
         raise DassError(f"importing {kind} takes {takes}, not {unknown[0]!r}")
     try:
         ours = {peer.translate(key): value for key, value in unwrapped(state).items()}
         ours.pop("", None)
+        if peer.read_config and (config := given.pop("config", None)) is not None:
+            given = _from_config(config, peer.read_config) | given
         options = resolve_options(kind, peer.read_options(ours, **given))
-        entrance = "stage1.enc1.weight" if "stage1.enc1.weight" in ours else "stage1.conv_in.weight"
-        channels, classes = ours[entrance].shape[1], out_channels(ours, "stage1.conv_out")
+        channels, classes = peer.read_widths(ours, given)
+        if not (classes := classes or mapped):
+            raise DassError("the weights do not show the number of classes; give n_classes")
         model = build(kind, channels, classes, **options)
         # The original codes do not store their losses' weights.
         model.load_state_dict(dict(model.named_buffers()) | ours)
@@ -73,6 +83,20 @@ def import_model(state: Mapping[str, Any], kind: str, /, **given: Any) -> Import
         if name not in given
     ]
     return Imported(model, options, channels, classes, guesses)
+
+
+def _from_config(config: Any, read: Callable[[Mapping[str, Any]], Options]) -> Options:
+    """`config` is a dict, or the path of a JSON file. The settings may be under `args`."""
+    source = config if isinstance(config, str | Path) else "config"
+    text = read_text(Path(config)) if isinstance(config, str | Path) else None
+    try:
+        settings = config if text is None else json.loads(text)
+        if not (options := read({**settings, **settings.get("args", {})})):
+            raise ValueError("it has none of them")
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
+        raise DassError(f"{source}: does not hold this model's settings: {cause}") from error
+    return options
 
 
 def _spelled(value: object) -> str:

@@ -21,6 +21,8 @@ MODELS = {
     "asrf": "dass.models.asrf:SPEC",
     "bcn": "dass.models.bcn:SPEC",
     "edtcn": "dass.models.edtcn:SPEC",
+    "diffact": "dass.models.diffact:SPEC",
+    "fact": "dass.models.fact:SPEC",
 }
 SPARSE_DILATION = 4
 

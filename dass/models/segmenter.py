@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,10 +30,13 @@ class Recipe:
     crop: float = 0.0
     subsample: int = 1
     adapt: bool = False
+    batch_size: int = 1
+    max_gradient_norm: float | None = None  # longer gradients are scaled down to it
     pretrain_epochs: int = 0
     pretrain_rate: float = 0.0  # zero for a model that has no pretraining
     halve_on_plateau: bool = False
-    decay_after: int | None = None  # after this many epochs, the rate is multiplied by 0.3
+    decay_after: int | None = None  # after this many epochs, the rate drops once
+    decay_factor: float = 0.3
     frozen_epochs: int = 0  # the second parameter group does not train for this many epochs
 
     def rates(self, losses: Sequence[float]) -> tuple[float, float]:
@@ -47,7 +50,7 @@ class Recipe:
         if len(losses) < self.warmup_epochs:
             rate /= 4
         if self.decay_after is not None and len(losses) >= self.decay_after:
-            rate *= 0.3
+            rate *= self.decay_factor
         return rate, 0.0 if len(losses) < self.frozen_epochs else rate / 10
 
 
@@ -67,12 +70,14 @@ class Output(NamedTuple):
         lengths: The videos' frame counts as (batch,), if the model was given them.
         boundaries: Logits that a frame is a boundary, as (batch, 1, frames), from ASRF and BCN.
         inputs: The features, for a model whose loss or decoding reads them.
+        details: For each video, whatever else the model's own loss and decoding need.
     """
 
     stages: list[Tensor]
     lengths: Tensor | None = None
     boundaries: tuple[Tensor, ...] = ()
     inputs: Tensor | None = None
+    details: tuple[Any, ...] = ()
 
     @property
     def logits(self) -> Tensor:
@@ -87,6 +92,7 @@ class Output(NamedTuple):
             None,
             tuple(logits[own] for logits in self.boundaries),
             None if self.inputs is None else self.inputs[own],
+            self.details[video : video + 1],
         )
 
 

@@ -37,6 +37,19 @@ def read_sizes(state: StateDict) -> Options:
     }
 
 
+def read_widths(state: StateDict, given: Options) -> tuple[int, int | None]:
+    """The numbers of input channels and of classes."""
+    entrance = "stage1.enc1.weight" if "stage1.enc1.weight" in state else "stage1.conv_in.weight"
+    return state[entrance].shape[1], out_channels(state, "stage1.conv_out")
+
+
+def with_preset(presets: Mapping[str, Options], options: Options) -> Options:
+    """Gives each option that is None the value of the preset that the option `dataset` names."""
+    if (dataset := options["dataset"]) not in tuple(presets):
+        raise ValueError(f"dataset must be one of {', '.join(presets)}, not {dataset!r}")
+    return presets[dataset] | {name: value for name, value in options.items() if value is not None}
+
+
 def unwrapped(state: Mapping[str, Any]) -> StateDict:
     """Without the prefix that DataParallel adds."""
     return {key.removeprefix("module."): torch.as_tensor(value) for key, value in state.items()}
@@ -67,6 +80,11 @@ class PeerFormat:
     read_options: Callable[..., Options] = read_sizes
     # From a model's options: the parameters whose defaults are guesses, with their other values.
     guesses: Callable[[Options], Mapping[str, str]] = lambda options: {}
+    # From the renamed weights and what the user gave. The classes are None if neither shows them.
+    read_widths: Callable[[StateDict, Options], tuple[int, int | None]] = read_widths
+    # Turns the authors' own settings into options, if the import takes them as `config`. It then
+    # takes the model's options too.
+    read_config: Callable[[Mapping[str, Any]], Options] | None = None
 
     def translate(self, key: str) -> str:
         for pattern, replacement in self.renames:

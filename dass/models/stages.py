@@ -12,14 +12,21 @@ import dass_kernels as dk
 from dass.errors import DassError
 from dass.models.chunks import FrameSource, convolve, on_disk, reach, sweep, with_halos
 from dass_kernels import dispatch, layout
-from dass_kernels.nn import DualDilatedLayer, Projection, SelfLocalAttention, SingleStageTCN
+from dass_kernels.nn import (
+    DilatedConv1d,
+    DualDilatedLayer,
+    Projection,
+    SelfLocalAttention,
+    SingleStageTCN,
+)
 from dass_kernels.nn.children import call
 from dass_kernels.ops.dilated_conv1d import inner_layout
 from dass_kernels.ops.ltam import Scale, score_factor
 from dass_kernels.ops.stage import DUAL_TAPS, Layers, LocalAttention, try_stage
 from dass_kernels.reference.activation import RELU
 from dass_kernels.reference.ltam import Spectrum
-from dass_kernels.torch_internals import is_plain, is_transformed
+from dass_kernels.reference.padding import zero_padding
+from dass_kernels.torch_internals import bare_weights, has_global_hooks, is_plain, is_transformed
 
 ATTENTIONS = ("none", "local", "global", "both")
 # The published model uses this scale at any width.
@@ -191,6 +198,44 @@ class FirstStage(SingleStageTCN):
         factor, per_frame = score_factor(self.attention.scale, window, len(u))
         scale = factor / stacked.frames if per_frame else factor
         return (scale * torch.cat([sums[1:].flip(0), sums])).softmax(0)
+
+
+def bare_affine(module: nn.Module) -> tuple[Tensor, Tensor] | None:
+    """A layer's weight and bias, or None if it has a hook or was replaced, and must be called."""
+    kind = type(module)
+    if kind not in (nn.Linear, Projection, DilatedConv1d) or has_global_hooks():
+        return None
+    weights = bare_weights([module], [kind])
+    return None if weights is None or weights[1] is None else (weights[0], weights[1])
+
+
+def thinned_projection(
+    layer: nn.Module,
+    x: Tensor,
+    channels: Tensor | None,
+    frames: Tensor | None,
+    lengths: Tensor | None,
+) -> Tensor:
+    """layer(x · channels · frames), channels last, for factors of (batch, C, 1) and (batch, 1, T).
+
+    The factors go to the weights and the result, which spares two passes over the wide input.
+    """
+    if channels is None or frames is None or (weights := bare_affine(layer)) is None:
+        x = (
+            x
+            if channels is None or frames is None
+            else zero_padding(x, lengths) * channels * frames
+        )
+        return call(layer, x, lengths, channels_last=True)
+    parts = [
+        dk.projection(
+            x[n, None], weights[0] * channels[n], None, channels_last=True,
+            lengths=None if lengths is None else lengths[n, None],
+        ).mT
+        for n in range(len(x))
+    ]  # fmt: skip
+    y = torch.cat(parts)
+    return torch.addcmul(weights[1].to(y.dtype), y, frames.mT.to(y.dtype)).mT
 
 
 def _first_stages(model: nn.Module) -> list[FirstStage]:

@@ -63,7 +63,7 @@ class TrainConfig(ReadOptions):
     epochs: Count | None = _from_recipe("Passes over the training videos.")
     seed: Whole = seed_setting()
     learning_rate: Positive | None = _from_recipe("Adam's learning rate at the start.")
-    batch_size: Count = setting(1, "Videos in a batch, grouped by length.", TRAINING_FLAGS)
+    batch_size: Count | None = _from_recipe("Videos in a batch, grouped by length.")
     precision: str = setting(
         "float32",
         "float32, or bfloat16 products with float32 weights, for GPUs.",

@@ -56,7 +56,7 @@ def import_run(
         options["post_processor"] = read_state_dict(Path(post_processor))
     try:
         with exclusive_generators():
-            imported = import_model(state, model, **options)
+            imported = import_model(state, model, len(classes), **options)
     except DassError as error:
         raise DassError(f"{checkpoint}: {error}") from error
     if imported.classes != len(classes):

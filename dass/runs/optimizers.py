@@ -82,7 +82,9 @@ class _Group:
         self.leaves[place], self.grads[place] = [leaf], [self.grad[flat]]
         return leaf
 
-    def step(self, rate: float, weight_decay: float, mean: Tensor | None) -> None:
+    def step(
+        self, rate: float, weight_decay: float, mean: Tensor | None, max_norm: float | None
+    ) -> None:
         grads = [leaf.grad for leaf in self.leaves]
         if all(grad is None for grad in grads):
             return
@@ -91,6 +93,8 @@ class _Group:
             for grad, piece in zip(grads, self.grads, strict=True)
         ]
         torch._foreach_copy_(self.grads, sources)
+        if max_norm is not None:
+            self.grad.mul_((max_norm / (self.grad.dot(self.grad).sqrt() + 1e-6)).clamp(max=1))
         exp_avg, exp_avg_sq = self.moments.values()
         state = AdamState(self.weights, self.grad, exp_avg, exp_avg_sq, self.steps)
         adam_step(state, rate, weight_decay, mean, POWER)
@@ -100,14 +104,20 @@ class FlatAdam:
     """Adam with each group of parameters in one flat buffer, so that its step is one kernel.
 
     The parameters become views of its buffers, so make it after the model is on its device.
-    A group without any gradient takes no step. Within a group, a missing gradient is zero.
+    A group without any gradient takes no step. Within a group, a missing gradient is zero. A
+    group's gradient is scaled down to `max_norm`, if it is longer.
     """
 
     def __init__(
-        self, groups: Sequence[Iterable[Tensor]], rate: float, weight_decay: float = 0.0
+        self,
+        groups: Sequence[Iterable[Tensor]],
+        rate: float,
+        weight_decay: float = 0.0,
+        max_norm: float | None = None,
     ) -> None:
         self.groups = [_Group(parameters) for parameters in groups]
         self.rates, self.weight_decay = [rate] * len(groups), weight_decay
+        self.max_norm = max_norm
         self.mean: Tensor | None = None
 
     def take_over(self, average: WeightAverage) -> bool:
@@ -141,7 +151,7 @@ class FlatAdam:
 
     def step(self) -> None:
         for group, rate in zip(self.groups, self.rates, strict=True):
-            group.step(rate, self.weight_decay, self.mean)
+            group.step(rate, self.weight_decay, self.mean, self.max_norm)
 
     def snapshot(self) -> Callable[[], None]:
         """A function that undoes all steps from now on, in place."""

@@ -123,7 +123,7 @@ class RunRecord(BaseRecord):
 
     @property
     def videos_per_step(self) -> int:
-        return self.config.batch_size * self.config.accumulate * self.processes
+        return recipe_for(self.config).batch_size * self.config.accumulate * self.processes
 
     @property
     def input_channels(self) -> int:

@@ -31,7 +31,9 @@ def as_resumed(config: TrainConfig, record: RunRecord | None) -> TrainConfig:
     if record is None or record.config.model != config.model:
         return config
     stored = record.config
-    unset = [name for name in RECIPE_SETTINGS if name != "epochs" and getattr(config, name) is None]
+    # A step may be divided into batches in another way, so their size is not inherited.
+    names = (name for name in RECIPE_SETTINGS if name not in ("epochs", "batch_size"))
+    unset = [name for name in names if getattr(config, name) is None]
     unset += ["poses"] * (config.poses is None)
     inherited = {name: getattr(stored, name) for name in unset}
     return replace(config, **inherited, options=merge_options(stored.options, config.options))

@@ -48,7 +48,7 @@ def adapt(config: TrainConfig, videos: Sequence[Video]) -> tuple[TrainConfig, di
         choices["class_noise"] = Choice(0.0, "the classes may overlap")
     choices["crop"] = _crop(lengths)
     crop = choices["crop"].value if config.crop is None else config.crop
-    choices["epochs"] = _epochs(lengths.videos, config.batch_size * config.accumulate, crop)
+    choices["epochs"] = _epochs(lengths.videos, recipe.batch_size * config.accumulate, crop)
     unset = {name: own.value for name, own in choices.items() if getattr(config, name) is None}
 
     chosen = {"first_dilation": Choice(1, "sparse sampling blurs boundaries and brief actions")}

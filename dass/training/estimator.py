@@ -67,7 +67,7 @@ class SequenceClassifier(BaseEstimator):  # type: ignore[misc]
         options: Mapping[str, Any] | None = None,
         epochs: int | None = None,
         learning_rate: float | None = None,
-        batch_size: int = 1,
+        batch_size: int | None = None,
         subsample: int | None = None,
         standardize: bool | None = None,
         adapt: bool | None = None,

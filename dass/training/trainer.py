@@ -73,7 +73,10 @@ class Trainer(BaseTrainer):
             )
         self.names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
         self.optimizer = FlatAdam(
-            self.model.parameter_groups(), self.recipe.learning_rate, self.recipe.weight_decay
+            self.model.parameter_groups(),
+            self.recipe.learning_rate,
+            self.recipe.weight_decay,
+            self.recipe.max_gradient_norm,
         )
         # DDP and pretraining each need the parameters' own gradients.
         if group.size == 1 and not self.recipe.pretrain_rate:
@@ -118,7 +121,7 @@ class Trainer(BaseTrainer):
             return f"{video.path}: training on its {len(video.labels):,} frames"
 
         remedy = f"pass --subsample {2 * self.recipe.subsample} or more, or cut the recording up"
-        if self.config.batch_size > 1:
+        if self.recipe.batch_size > 1:
             remedy = f"lower --batch-size and raise --accumulate, or {remedy}"
         return explaining_memory(work, remedy)
 
@@ -129,14 +132,14 @@ class Trainer(BaseTrainer):
         dtype = getattr(torch, self.config.precision)
         step = Step(self.model.train(), self.optimizer, dtype, self.loss)
         self.step: Step | ReplayedStep | AccumulatedStep = step
-        if self.record.videos_per_step > self.config.batch_size:
+        if self.record.videos_per_step > self.recipe.batch_size:
             self.step = AccumulatedStep(step, self.record.channels, self.group)
         elif self.graphs and (recorder := recorder_for(self.device)):
             lengths = [len(video.labels) for video in self.videos]
             buckets = choose_buckets(
                 lengths + ([self.augmenter.max_frames] if self.augmenter else [])
             )
-            videos = min(self.config.batch_size, len(self.videos))
+            videos = min(self.recipe.batch_size, len(self.videos))
             self.step = ReplayedStep(step, videos, self.record.channels, buckets, recorder)
 
     def pretrain(self, on_epoch: Callable[[int, int], None]) -> None:
@@ -169,7 +172,7 @@ class Trainer(BaseTrainer):
         steps = group_by_length(count, examples.length, per_step, self._seed(epoch))
         batches, losses = [], []
         for number, videos in enumerate(steps):
-            own, size = videos[self.group.rank :: self.group.size], self.config.batch_size
+            own, size = videos[self.group.rank :: self.group.size], self.recipe.batch_size
             parts = [own[first : first + size] for first in range(0, len(own), size)]
             self.running = own
             batches += [(number, part) for part in parts]

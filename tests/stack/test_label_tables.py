@@ -325,6 +325,8 @@ def test_a_real_table_of_three_raters_gets_as_far_as_its_own_faults(tmp_path):
     assert "--label-column with one of: file, Experimenter" in check(tmp_path).problems[0]
     options = {"fps": 25, "label_column": "type"}
     problems = check(tmp_path, **options).problems
-    assert "choose one with --track" in problems[0] and not any("all.npy" in each for each in problems)
+    assert "choose one with --track" in problems[0] and not any(
+        "all.npy" in each for each in problems
+    )
     found = check(tmp_path, **options, tracks=["rater3"])
     assert found.lengths and all("overlaps" in problem for problem in found.problems)
