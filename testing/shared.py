@@ -58,7 +58,7 @@ def supplying_dropout(arrays, monkeypatch):
         if not (p and training):
             return x
         for index, mask in enumerate(masks):
-            fits = [own for own in (mask, mask.mT[None]) if own.shape == x.shape]
+            fits = [own for own in (mask, mask[None], mask.mT[None]) if own.shape == x.shape]
             if fits or (mask.dim() == 3 and mask.flatten(0, 1)[None].shape == x.shape):
                 del masks[index]
                 return x * (fits[0] if fits else mask.view(x.shape)) / (1 - p)

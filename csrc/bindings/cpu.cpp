@@ -326,6 +326,15 @@ void bind_attention_residual(py::module_& module) {
            });
 }
 
+void bind_tap_layer(py::module_& module) {
+  module.def("tap_layer", [](BatchArg videos, Index channels, TapsArg reach, float epsilon,
+                             std::vector<Address> parameters, Address log_sums, ViewArg x,
+                             ViewArg share, ViewArg y) {
+    launch(TapLayer{batch(videos), channels, taps(reach), epsilon, convolutions(parameters).data(),
+                    pointer(log_sums), view(x), view(share), view(y)});
+  });
+}
+
 void bind_segmentation_loss(py::module_& module) {
   module.def("segmentation_loss", [](BatchArg videos, Index stages, Index classes, float cap,
                                      Address logits, Address labels, Address entropy_weights,
@@ -353,6 +362,7 @@ PYBIND11_MODULE(_cpu, module) {
   dass::bind_dropout_add(module);
   dass::bind_window_attention(module);
   dass::bind_attention_residual(module);
+  dass::bind_tap_layer(module);
   dass::bind_segmentation_loss(module);
   dass::bind_span_max_pool(module);
 }

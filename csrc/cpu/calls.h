@@ -188,6 +188,17 @@ struct AttentionResidualBackward : AttentionResidual {
   View grad_y, grad_x, grad_memory;
 };
 
+// Every view has contiguous frames.
+struct TapLayer {
+  Batch batch;
+  Index channels;
+  Taps taps;
+  float epsilon;
+  const Parameters* parameters;  // (4): the convolution, qkv, inner and outer
+  float* log_sums;               // room for the attention's
+  View x, share, y;              // share.data may be null
+};
+
 // All contiguous.
 struct Loss {
   Batch batch;

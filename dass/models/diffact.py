@@ -35,6 +35,7 @@ from dass_kernels.nn import DilatedConv1d, Projection
 from dass_kernels.nn.children import call
 from dass_kernels.ops.checks import checked_lengths
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
+from dass_kernels.ops.tap_layer import INSTANCE_NORM, tap_layer
 from dass_kernels.reference.padding import frame_counts, real_frames, zero_padding
 
 # The published settings, by data set. A `soft_label` of 0 means class weights instead.
@@ -64,7 +65,6 @@ _RECIPES = {
     "breakfast": Recipe(epochs=1001, learning_rate=1e-4, batch_size=4),
 }
 _CONDITION = re.compile(r"full|zero|boundary0(\d)-|segment=([1-9])")
-_INSTANCE_NORM = dk.Norm("instance")
 # `taps` has these for the features themselves, and for the encoder's probabilities.
 _INPUT, _PROBABILITIES = -1, -2
 
@@ -105,43 +105,28 @@ class MixedLayer(nn.Module):
             return lambda h: self._call_children(h, condition, lengths)
         conv, (wq, bq), (wk, bk), (wv, bv), inner, outer = (own for own in found if own)
         width, share = len(wv), None
-        weight, bias = torch.cat([wq[:, :width], wk[:, :width], wv]), torch.cat([bq, bk, bv])
-        # The attention is fastest channels first, and the convolutions channels last.
-        options: Any = {"lengths": lengths, "channels_last": False}
+        qkv = torch.cat([wq[:, :width], wk[:, :width], wv]), torch.cat([bq, bk, bv])
         if condition is not None:
-            rest = torch.cat([wq[:, width:], wk[:, width:]])
-            share = dk.projection(condition, rest, None, dropout=rate, training=True, **options)
-
-        def run(h: Tensor) -> Tensor:
-            u = dk.dropout_add(h, dropout=rate, training=True, lengths=lengths) if rate else h
-            qk, v = dk.projection(u, weight, bias, **options).split([2 * width, width], 1)
-            q, k = (qk if share is None else qk + share).chunk(2, 1)
-            normed = dk.conv_block(
-                u, *conv, dilation=self.dilation, residual=self._attend(q, k, v, lengths),
-                post=_INSTANCE_NORM, lengths=lengths,
+            share = dk.projection(
+                condition, torch.cat([wq[:, width:], wk[:, width:]]), None, dropout=rate,
+                training=True, lengths=lengths, channels_last=False,
             )  # fmt: skip
-            hidden = dk.conv_block(normed, *inner, activation="relu", lengths=lengths)
-            return h + dk.projection(hidden, *outer, lengths=lengths)
-
-        return run
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None) -> Tensor:
-        return dk.window_attention(
-            q, k, v, self.taps, dilation=self.dilation, soft=True, lengths=lengths
+        parameters = [*conv, *qkv, *inner, *outer]
+        return lambda h: tap_layer(
+            h, parameters, self.dilation, share=share, dropout=rate, lengths=lengths
         )
 
     def _call_children(self, h: Tensor, condition: Tensor | None, lengths: Tensor | None) -> Tensor:
         u, *more = (F.dropout(t, self.rate, self.training) for t in (h, condition) if t is not None)
-        q, k = (
-            call(own, torch.cat([u, *more], 1), lengths)
-            for own in (self.att_linear_q, self.att_linear_k)
+        both = torch.cat([u, *more], 1)
+        q, k = call(self.att_linear_q, both, lengths), call(self.att_linear_k, both, lengths)
+        v = call(self.att_linear_v, u, lengths)
+        attended = dk.window_attention(
+            q, k, v, self.taps, dilation=self.dilation, soft=True, lengths=lengths
         )
-        mixed = call(self.conv_block, u, lengths) + self._attend(
-            q, k, call(self.att_linear_v, u, lengths), lengths
-        )
-        return h + call(
-            self.ffn_block, dk.conv_block(mixed, norm=_INSTANCE_NORM, lengths=lengths), lengths
-        )
+        mixed = call(self.conv_block, u, lengths) + attended
+        normed = dk.conv_block(mixed, norm=INSTANCE_NORM, lengths=lengths)
+        return h + call(self.ffn_block, normed, lengths)
 
 
 def _layers(count: int, width: int, taps: int, condition: int, rate: float) -> nn.ModuleDict:
@@ -163,7 +148,7 @@ class Encoder(nn.Module):
         """The logits, and the condition."""
         options, taps = self.options, self.options["taps"]
         if options["input_norm"]:
-            x = dk.conv_block(x, norm=_INSTANCE_NORM, lengths=lengths)
+            x = dk.conv_block(x, norm=INSTANCE_NORM, lengths=lengths)
         channels = frames = None
         if self.training:
             channels = F.dropout(x.new_ones(*x.shape[:2], 1), options["channel_dropout"])
@@ -209,7 +194,7 @@ class Decoder(nn.Module):
         ready = [] if self.training else [bind(condition, lengths) for bind in layers]
 
         def run(noisy: Tensor, step: Tensor) -> Tensor:
-            h = call(self.conv_in, noisy, lengths, channels_last=True)
+            h = call(self.conv_in, noisy, lengths, channels_last=torch.is_grad_enabled())
             h = h + step.to(h.dtype)
             for layer in ready or (bind(condition, lengths) for bind in layers):
                 h = layer(h)

@@ -68,17 +68,18 @@ _RECIPES = {
 _KINDS, _SMOOTHING_CAP = "iuU", 16
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, rate: float = 0) -> Tensor:
-    """`F.linear` of dropout(x) for many rows, in the fused kernel."""
-    return dk.projection(x.T[None], weight[..., None], bias, dropout=rate, training=True)[0].T
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, rate: float = 0) -> Tensor:
+    """`F.linear` of dropout(x), in the fused kernel."""
+    y = dk.projection(
+        x.T[None], weight[..., None], bias, dropout=rate, training=True, channels_last=True
+    )
+    return y.squeeze(0).T
 
 
 def _dropped(x: Tensor, rate: float) -> Tensor:
-    return (
-        dk.dropout_add(x.reshape(1, -1, x.shape[-1]), dropout=rate, training=True).view(x.shape)
-        if rate
-        else x
-    )
+    if rate == 0:
+        return x
+    return dk.dropout_add(x.reshape(1, -1, x.shape[-1]), dropout=rate, training=True).view(x.shape)
 
 
 class Rows(NamedTuple):
@@ -90,7 +91,10 @@ class Rows(NamedTuple):
     def through(self, layer: nn.Module) -> "Rows":
         if (weights := bare_affine(layer)) is None:
             return Rows(layer(self.dense()))
-        return Rows(self.source, (*self.layers, weights))
+        return self.then(*weights)
+
+    def then(self, weight: Tensor, bias: Tensor) -> "Rows":
+        return Rows(self.source, (*self.layers, (weight, bias)))
 
     def at(self, positions: Tensor | None) -> "Rows":
         """With positions added to the first channels."""
@@ -104,7 +108,7 @@ class Rows(NamedTuple):
             return self.source
         (weight, bias), *others = self.layers
         for outer, shift in others:
-            weight, bias = outer @ weight, F.linear(bias, outer, shift)
+            weight, bias = _linear(outer, weight.T), F.linear(bias, outer, shift)
         return _linear(self.source, weight, bias)
 
     def dot(self, others: Tensor) -> Tensor:
@@ -112,7 +116,7 @@ class Rows(NamedTuple):
         offsets = others.new_zeros(len(others))
         for weight, bias in reversed(self.layers):
             others, offsets = others @ weight, offsets + others @ bias
-        return F.linear(self.source, others, offsets)
+        return _linear(self.source, others, offsets)
 
     def mixed(self, shares: Tensor) -> Tensor:
         """shares @ self, for a few rows of shares that each sum to one."""
@@ -131,6 +135,10 @@ class Result(NamedTuple):
     a2f_logits: Tensor | None = None
     runs: Tensor | None = None  # each frame's run
     run_logits: Tensor | None = None
+
+    def to(self, dtype: torch.dtype) -> "Result":
+        parts: Any = (t.to(dtype) if t is not None and t.is_floating_point() else t for t in self)
+        return Result(*parts)
 
     def attention(self) -> Tensor:
         """(frames, tokens): where each frame looks."""
@@ -183,7 +191,7 @@ class FrameBranch(nn.Module):
         if (weights := bare_affine(self.conv_out)) is None:
             features, logits = _split(call(self.conv_out, h, None)[0].T, self.classes)
             return Rows(features), logits
-        rows, kept = h[0].T, len(weights[0]) - self.classes
+        rows, kept = h.squeeze(0).T, len(weights[0]) - self.classes
         (wide, narrow), (bias, shift) = weights[0][..., 0].split(kept), weights[1].split(kept)
         logits = F.linear(rows, narrow, shift)
         weight = F.pad(wide, (0, self.classes, 0, self.classes))
@@ -206,38 +214,35 @@ class TokenLayer(nn.Module):
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.norm3 = nn.LayerNorm(width) if reads_frames else None
 
-    def forward(self, a: Tensor, places: Tensor, frames: tuple[Rows, Rows] | None) -> Tensor:
-        """`frames` are the keys and the values."""
+    def forward(self, a: Tensor, places: Tensor, frames: tuple[Tensor, Tensor] | None) -> Tensor:
+        """`frames` are their keys and their values."""
         rate, own = self.rate * self.training, self.self_attn or self.multihead_attn
-        placed = a + places
-        a = self.norm1(a + F.dropout(self._attend(own, placed, Rows(placed), Rows(a)), rate))
+        placed, (_, for_keys, for_values) = a + places, in_projections(own)
+        found = self._attend(own, placed, F.linear(placed, *for_keys), F.linear(a, *for_values))
+        a = self.norm1(a + F.dropout(found, rate))
         if frames:
             found = self._attend(self.multihead_attn, a + places, *frames)
             a = self.norm2(a + F.dropout(found, rate))
-        hidden = F.dropout(self.linear1(a).relu(), rate)
+        hidden = _dropped(self.linear1(a).relu(), rate)
         result: Tensor = (self.norm3 or self.norm2)(a + F.dropout(self.linear2(hidden), rate))
         return result
 
-    def _attend(self, module: Any, queries: Tensor, keys: Rows, values: Rows) -> Tensor:
-        weights = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
-        weights = weights if module.in_proj_weight is None else module.in_proj_weight.chunk(3)
+    def _attend(self, module: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """The keys and values are already projected."""
+        queries = F.linear(queries, *in_projections(module)[0])
         q, k, v = (
-            (
-                Rows(own.source, (*own.layers, layer)).dense()
-                if own.layers
-                else F.linear(own.source, *layer)
-            )
-            .unflatten(1, (self.heads, -1))
-            .transpose(0, 1)
-            for own, layer in zip(
-                (Rows(queries), keys, values),
-                zip(weights, module.in_proj_bias.chunk(3), strict=True),
-                strict=True,
-            )
+            own.unflatten(1, (self.heads, -1)).transpose(0, 1) for own in (queries, keys, values)
         )
         shares = _dropped(((q * q.shape[2] ** -0.5) @ k.mT).softmax(2), self.rate * self.training)
         result: Tensor = module.out_proj((shares @ v).transpose(0, 1).flatten(1))
         return result
+
+
+def in_projections(module: Any) -> list[tuple[Tensor, Tensor]]:
+    """An attention's weight and bias for its queries, its keys and its values."""
+    weights = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
+    weights = weights if module.in_proj_weight is None else module.in_proj_weight.chunk(3)
+    return list(zip(weights, module.in_proj_bias.chunk(3), strict=True))
 
 
 class ActionBranch(nn.Module):
@@ -252,8 +257,20 @@ class ActionBranch(nn.Module):
     def forward(
         self, a: Tensor, places: Tensor, frames: tuple[Rows, Rows] | None = None
     ) -> tuple[Tensor, Tensor]:
-        for layer in self.layers:
-            a = layer(a, places, frames)
+        """`frames` are those that give the keys, and those that give the values."""
+        of_layers: Any = [None] * len(self.layers)
+        if frames:
+            # One product serves all the layers.
+            _, *parts = zip(
+                *(in_projections(own.multihead_attn) for own in self.layers), strict=True
+            )
+            keys, values = (
+                rows.then(*map(torch.cat, zip(*own, strict=True))).dense().chunk(len(own), 1)
+                for rows, own in zip(frames, parts, strict=True)
+            )
+            of_layers = zip(keys, values, strict=True)
+        for layer, own in zip(self.layers, of_layers, strict=True):
+            a = layer(a, places, own)
         return _split(self.out_linear(self.norm(a)), self.classes + 1)
 
 
@@ -326,7 +343,7 @@ class Block(nn.Module):
         left, right = weights[0].split(
             [of_runs.shape[1], weights[0].shape[1] - of_runs.shape[1]], 1
         )
-        of_frames = Rows(frames.source, (*frames.layers, (right, weights[1]))).dense()
+        of_frames = frames.then(right, weights[1]).dense()
         return of_frames + F.embedding(runs, F.linear(of_runs, left))
 
 
@@ -421,9 +438,9 @@ class FACT(Segmenter):
             .clamp(max=int(options["time_mask_share"] * frames))
         )
         places = torch.arange(frames, device=x.device) - (starts * (frames - sizes)).long()
-        return (~((places >= 0) & (places < sizes * sizes.sign().cumprod(0))).any(0)).to(x.dtype)[
-            None, None
-        ]
+        is_hidden = ((places >= 0) & (places < sizes * sizes.sign().cumprod(0))).any(0)
+        kept: Tensor = (~is_hidden).to(x.dtype)
+        return kept[None, None]
 
     def _decode_video(self, output: Output) -> Tensor:
         last = output.details[0][-1]
@@ -444,19 +461,14 @@ class FACT(Segmenter):
                 for results, own in zip(output.details, labels, strict=True)
                 if results
             ]
-        # A process without a video must still give every parameter a gradient.
-        return (
-            torch.stack(losses).mean()
-            if losses
-            else 0 * torch.stack([p.sum() for p in self.parameters()]).sum()
-        )
+        if not losses:
+            # A process without a video must still give every parameter a gradient.
+            losses = [0 * parameter.sum() for parameter in self.parameters()]
+        return torch.stack(losses).mean()
 
     def _video_loss(self, results: list[Result], labels: Tensor) -> Tensor:
         weights, dtype = self.class_weight, self.class_weight.dtype
-        results = [
-            Result(*(t.to(dtype) if t is not None and t.is_floating_point() else t for t in own))
-            for own in results
-        ]
+        results = [own.to(dtype) for own in results]
         classes, segment_of, sizes = labels.unique_consecutive(
             return_inverse=True, return_counts=True
         )
