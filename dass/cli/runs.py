@@ -50,7 +50,8 @@ _FORMAT_HELP = (
 )
 _IMPORT_HELP = (
     "What the weights do not show: first_stage, first_dilation, window and scale for dass; "
-    "dataset, num_soft_lbp and use_lbp for bcn; window for asformer. Repeatable."
+    "dataset, num_soft_lbp and use_lbp for bcn; window for asformer; config=FILE or dataset for "
+    "diffact and fact. Repeatable."
 )
 _TIMELINE = {
     "timeline": flag(Path, "Also draw a timeline of every video, in this .png, .svg or .pdf file."),

@@ -478,20 +478,21 @@ class FACT(Segmenter):
             *costs, own = torch.cat([cost, classes[None].to(dtype)]).cpu().numpy()
             pairs = match(np.array(costs), own.astype(int), self.options["matching"])
             tokens, segments = torch.from_numpy(pairs).to(labels.device)
-        targets = (
-            torch.full_like(weights[:1], len(weights) - 1).long().repeat(len(self.action_query))
-        )
+        targets = labels.new_full(self.action_query.shape[:1], len(weights) - 1)
         targets[tokens] = classes[segments]
-        of_class = (
-            labels[:, None] == torch.arange(len(weights) - 1, device=labels.device)
-        ) * weights[:-1]
+        indices = torch.arange(len(weights), device=labels.device)
+        of_class = (labels[:, None] == indices[:-1]) * weights[:-1]
         # The original weighs the kth pair by the kth segment's class, whichever segment it has.
         of_pair = (segment_of[:, None] == segments) * weights[classes[: len(segments)].clamp(min=0)]
+        # A token without a match may stand for an action among the unknown frames.
+        known = (labels != IGNORED_LABEL).to(dtype).mean()
+        of_token = (targets[:, None] == indices) * torch.cat([weights[:-1], weights[-1:] * known])
+        of_token = of_token * (len(targets) / of_token.sum().clamp(min=1e-12))
         total = weights.new_zeros(())
         for result in results:
             frame_logs = result.frame_logits.log_softmax(1)
             frame, smooth = _entropy(frame_logs, of_class), _roughness(frame_logs)
-            total = total + F.cross_entropy(result.token_logits, targets, weights)
+            total = total + _entropy(result.token_logits.log_softmax(1), of_token)
             if result.f2a_logits is not None and result.a2f_logits is not None:
                 shares, both = of_pair, (result.f2a_logits, result.a2f_logits)
                 if result.runs is None or result.run_logits is None:

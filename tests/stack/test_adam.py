@@ -85,3 +85,20 @@ def test_layers_that_differ_are_not_joined():
         model.stage1.layers.flat_parameters is None
         and model.stages[0].layers.flat_parameters is not None
     )
+
+
+@pytest.mark.parametrize("most", [0.05, 1e6])
+def test_the_gradients_norm_is_limited_as_torch_does(most):
+    model = build("mstcn", 6, 4, **without_dropout("mstcn"))
+    twin = copy.deepcopy(model)
+    # Adam hardly minds a gradient's scale, except beside the weight decay.
+    ours = FlatAdam([model.parameters()], 1e-3, weight_decay=0.1, max_norm=most)
+    theirs = torch.optim.Adam(twin.parameters(), 1e-3, weight_decay=0.1)
+
+    def clip(*_):
+        torch.nn.utils.clip_grad_norm_(twin.parameters(), most)
+
+    theirs.register_step_pre_hook(clip)
+    take_steps(model, ours, range(5))
+    take_steps(twin, theirs, range(5))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())

@@ -45,7 +45,8 @@ def test_fine_tuning_starts_from_the_weights_of_the_same_names(data, other, tmp_
             now = new[key].select(axis, after.classes.index(name))
             torch.testing.assert_close(now, value.select(axis, before.classes.index(name)))
             by_class += 1
-    assert by_class
+    # FACT's logits are the last channels of its features, and have no layer of their own.
+    assert by_class or model == "fact"
 
 
 def test_a_fine_tuned_run_resumes_without_its_start_and_remembers_its_videos(

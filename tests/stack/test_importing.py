@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from dass import load
-from dass.models import MODELS, build
+from dass import DassError, load
+from dass.models import MODELS, build, import_state_dict
 from dass.models.registry import spec_of
 from testing.compare import GOLDEN_OUTPUT, assert_close
 from testing.models import SMALL, SMALL_MODELS
-from testing.shared import golden, golden_state, shared
+from testing.shared import golden, golden_case, golden_state, shared
 from tests.stack.conftest import snapshot
 
 
@@ -101,7 +101,9 @@ UNSHOWN = {
 
 
 @pytest.mark.filterwarnings("always")
-@pytest.mark.parametrize("name", [name for name in MODELS if spec_of(name).peer])
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if (peer := spec_of(name).peer) and not peer.read_config]
+)
 def test_every_option_that_import_assumes_is_said(opening, data, tmp_path, name):
     required, assumed = UNSHOWN.get(name, ({}, {}))
     _, *options = inspect.signature(spec_of(name).peer.read_options).parameters
@@ -158,3 +160,23 @@ def test_a_checkpoint_cannot_run_code(opening, checkpoint, tmp_path):
     torch.save({"weight": MakesAFolder()}, checkpoint)
     opening(checkpoint).assert_error(checkpoint)
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("name", ["diffact", "fact"])
+def test_a_checkpoint_with_its_config_predicts_as_in_python(dass, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    config, state, arrays = golden_case(name, "", "")
+    model = import_state_dict(state, name, config=config).eval()
+    output = model(x := arrays["input"])
+    torch.save(state, "weights.pt")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "mapping.txt").write_text(
+        "".join(f"{i} c{i}\n" for i in range(output.logits.shape[1]))
+    )
+    command = ["import", "weights.pt", "--mapping", "mapping.txt", "--out", "run"]
+    dass(*command).assert_error("config")
+    assert dass(*command, "--option", "config=config.json").code == 0
+    assert load("run", "cpu").predict(x[0]) == [f"c{i}" for i in model.decode(output)[0]]
+    dass("export", "run", "--out", "model.onnx").assert_error("cannot be exported")
+    with pytest.raises(DassError, match="cannot stream"):
+        load("run", "cpu").stream()

@@ -10,10 +10,8 @@ from dass.models.asrf import refine_with_boundaries
 from dass.models.stages import position_table
 from testing import tensors
 from testing.compare import assert_all_close, assert_close
-from testing.models import SMALL, SMALL_MODELS, VARIANTS, without_dropout
+from testing.models import FEED_FORWARD, SMALL, SMALL_MODELS, VARIANTS, without_dropout
 from testing.targets import GPU_TARGETS
-
-every_variant = pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
 
 
 def loss_and_gradient(model, loss):
@@ -21,7 +19,7 @@ def loss_and_gradient(model, loss):
     return [loss, torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, trained)])]
 
 
-@every_variant
+@pytest.mark.parametrize(("name", "options"), [*VARIANTS, ("fact", {})], ids=str)
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_a_batch_gives_each_video_what_it_gives_alone(backend, name, options):
     model = build(name, 6, 4, **SMALL_MODELS[name] | options).eval()
@@ -45,7 +43,7 @@ def test_a_batch_gives_each_video_what_it_gives_alone(backend, name, options):
         )
 
 
-@pytest.mark.parametrize("name", SMALL_MODELS)
+@pytest.mark.parametrize("name", FEED_FORWARD)
 def test_fused_and_reference_follow_the_same_loss_curve(name):
     # On seed 0's videos ED-TCN meets a tie, and float32 parts from float64 on any backend.
     torch.manual_seed(2)
@@ -79,7 +77,7 @@ def test_a_model_on_triton_gives_the_references_loss_and_gradient(name):
     assert_all_close(actual, expected)
 
 
-@every_variant
+@pytest.mark.parametrize(("name", "options"), [*VARIANTS, ("diffact", {}), ("fact", {})], ids=str)
 def test_training_under_autocast_reaches_every_parameter(name, options):
     model = build(name, 6, 4, **SMALL_MODELS[name] | options)
     with torch.autocast("cpu", torch.bfloat16):

@@ -8,6 +8,7 @@ import torch
 import dass
 from dass.models import MultiStageTCN, bcn, build
 from dass.models.barriers import barrier_loss, barrier_targets
+from dass.runs.optimizers import FlatAdam
 from dass.runs.record import recipe_for, resolve_config
 from dass.training import TrainConfig, train
 from testing.models import SMALL_MODELS
@@ -66,7 +67,7 @@ def early_changes(monkeypatch):
     monkeypatch.setitem(bcn._RECIPES, "50salads", recipe)
 
 
-@pytest.mark.parametrize("name", ["mstcn2", "asformer", "asrf", "bcn", "edtcn"])
+@pytest.mark.parametrize("name", ["mstcn2", "asformer", "asrf", "bcn", "edtcn", "diffact", "fact"])
 def test_resuming_changes_nothing(data, tmp_path, early_changes, name):
     config = TrainConfig(str(data), model=name, options=SMALL_MODELS[name], epochs=4, batch_size=2)
     pretraining = {"pretrain_epochs": 2} if name == "bcn" else {}
@@ -115,3 +116,17 @@ def test_a_run_keeps_the_weights_of_its_loss(data, tmp_path, name):
         TrainConfig(str(data), model=name, options=SMALL_MODELS[name], epochs=1), tmp_path / "run"
     )
     assert weights(tmp_path / "run")["class_weight"].unique().numel() > 2
+
+
+@pytest.mark.parametrize(("given", "steps"), [(None, 2), (1, 5)])
+def test_the_batch_size_is_the_recipes_unless_it_is_given(
+    data, tmp_path, monkeypatch, given, steps
+):
+    taken = []
+    monkeypatch.setattr(FlatAdam, "step", lambda self: taken.append(1))
+    options = SMALL_MODELS["diffact"]
+    train(
+        TrainConfig(str(data), model="diffact", options=options, epochs=1, batch_size=given),
+        tmp_path / "run",
+    )
+    assert len(taken) == steps

@@ -12,7 +12,7 @@ import dass
 from benchmarks import launches
 from dass.training import train, trainer
 from dass.training.steps import GRANULE, bucket_for, choose_buckets
-from testing.models import without_dropout
+from testing.models import SMALL_MODELS, without_dropout
 from testing.recorder import ReplayByCalling
 from testing.targets import tf32
 
@@ -94,3 +94,10 @@ def test_the_other_models_steps_have_few_launches(name, most):
     counts = launches.Counts(name)
     assert not any(counts.torch[name] for name in launches.WAITS)
     assert 84 < counts.total <= most
+
+
+def test_diffacts_step_is_recorded_and_facts_is_not(config, tmp_path, recorder):
+    for name in ("fact", "diffact"):
+        assert recorder.recorded == 0
+        train(replace(config, model=name, options=SMALL_MODELS[name]), tmp_path / name)
+    assert torch.cuda.is_available() or recorder.recorded > 0

@@ -215,3 +215,9 @@ def test_runs_that_share_a_process_take_turns_and_are_what_they_are_alone(
         assert_same_weights(
             tmp_path / f"out/runs/tame/split1/seed{seed}", tmp_path / f"alone{seed}"
         )
+
+
+def test_diffact_and_fact_are_studied_beside_the_default(dass, data, tmp_path):
+    flags = ["--models", "dass,diffact,fact", "--epochs", 1, "--splits", 1, "--seeds", 1]
+    result = dass("study", data, "--out", tmp_path / "study", *flags)
+    assert result.code == 0 and "diffact" in result.out and " fact" in result.out
