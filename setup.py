@@ -21,7 +21,8 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-Wall"]
-BINDING_FLAGS = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+# The bindings do no arithmetic, and take twice as long to compile when fully optimised.
+BINDING_FLAGS = ["-O1", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 # Oldest first. Of a standard-library function that several objects hold, the linker keeps the
 # first copy, so code for an old CPU never calls one compiled for a newer CPU.
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
@@ -101,6 +102,11 @@ def plan_cuda(folder: Path) -> Plan:
     # The compiler itself, where $CXX also has a launcher before it or flags after it.
     host = [word for word in shlex.split(os.environ.get("CXX", "")) if shutil.which(word)][-1:]
     nvcc = [found, *(f"-ccbin={compiler}" for compiler in host)]
+    if wanted := os.environ.get("DASS_CUDA_CARDS", "").replace(",", " ").split():
+        usable = [card for cards in CARDS.values() for card in cards if card in known]
+        if odd := [card for card in wanted if card not in usable]:
+            raise BuildError(f"DASS_CUDA_CARDS may list {', '.join(usable)}, but not {odd[0]}")
+        known = wanted
     for virtual, cards in CARDS.items():
         if targets := ",".join(card for card in cards if card in known):
             nvcc.append(f"-gencode=arch={virtual},code=[{targets}]")

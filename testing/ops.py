@@ -26,8 +26,8 @@ class Op:
             tensors.steer_clear_of_zero(x, parameters, self.dilations, False, lengths, drop)
         return [x, *parameters]
 
-    def inputs_for_low_precision(self, channels=24):
-        x, *parameters = self.inputs(channels=channels)
+    def inputs_for_low_precision(self, channels=24, frames=70):
+        x, *parameters = self.inputs(channels=channels, frames=frames)
         if not self.dilations:
             return [x, *parameters]
         sparse = [tensors.small_integers(p, 3 / p[0].numel()) for p in parameters]

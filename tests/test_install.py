@@ -105,6 +105,10 @@ def test_nvcc_is_given_the_chosen_compiler(checkout, broken_toolkit):
     result = build(checkout, "wheel", CXX=f"env {broken_toolkit}/c++ -m64", **variables)
     cards = "-gencode=arch=compute_75,code=[sm_75] -gencode=arch=compute_90,code=[sm_90,compute_90]"
     assert f"error: -ccbin={broken_toolkit}/c++ {cards}" in result.stderr
+    result = build(checkout, "wheel", DASS_CUDA_CARDS="sm_90", **variables)
+    assert "error: -gencode=arch=compute_90,code=[sm_90] " in result.stderr
+    result = build(checkout, "wheel", DASS_CUDA_CARDS="h100", **variables)
+    assert "may list sm_75, sm_90, compute_90, but not h100" in result.stderr
 
 
 def test_a_broken_extension_and_no_triton(checkout):

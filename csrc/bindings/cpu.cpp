@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "../cpu/calls.h"
@@ -100,6 +101,15 @@ std::vector<Isa> runnable_isas() {
   return isas;
 }
 
+// Intel's CPUs have the instruction too, but at no higher a rate than that of float32.
+bool has_bfloat16() {
+#if defined(DASS_HAS_BFLOAT16)
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 std::atomic<Isa> current_isa{runnable_isas().front()};
 
 template <class Call>
@@ -130,6 +140,9 @@ void bind_machine(py::module_& module) {
       if (wanted == name(isa)) return current_isa.store(isa);
     throw std::invalid_argument("this CPU cannot run the instruction set '" + wanted + "'");
   });
+  module.attr("has_bfloat16") = has_bfloat16();
+  module.def("round_products",
+             [](bool wanted) { return std::exchange(rounds_products, wanted && has_bfloat16()); });
   module.def("fma_loop", [](Index rounds, int threads) {
     double flops = 0;
     launch(FmaLoop{rounds, threads, &flops});
@@ -335,6 +348,20 @@ void bind_tap_layer(py::module_& module) {
   });
 }
 
+void bind_recordings(py::module_& module) {
+  module.def("segment_path", [](Index pieces, Index classes, Index longest, Address cuts,
+                                Address evidence, std::vector<Address> tables, Address labels) {
+    const auto table = [&](int which) { return pointer<double>(tables.at(which)); };
+    launch(SegmentPath{pieces, classes, longest, pointer<Index>(cuts), pointer(evidence), table(0),
+                       table(1), table(2), table(3), table(4), pointer<Index>(labels)});
+  });
+  module.def("gather_frames", [](Index channels, Index count, int threads, Address frames,
+                                 Address mean, Address deviation, ViewArg x, ViewArg y) {
+    launch(GatherFrames{channels, count, threads, pointer<Index>(frames), pointer(mean),
+                        pointer(deviation), view(x), view(y)});
+  });
+}
+
 void bind_segmentation_loss(py::module_& module) {
   module.def("segmentation_loss", [](BatchArg videos, Index stages, Index classes, float cap,
                                      Address logits, Address labels, Address entropy_weights,
@@ -365,4 +392,5 @@ PYBIND11_MODULE(_cpu, module) {
   dass::bind_tap_layer(module);
   dass::bind_segmentation_loss(module);
   dass::bind_span_max_pool(module);
+  dass::bind_recordings(module);
 }

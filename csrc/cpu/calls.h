@@ -10,6 +10,12 @@ using Index = std::int64_t;
 
 enum class Isa { portable, avx2, avx512 };
 
+#if defined(__x86_64__) && __has_include(<avx512bf16intrin.h>)
+#define DASS_HAS_BFLOAT16
+#endif
+// Whether this thread's matrix products may round their operands to bfloat16.
+inline thread_local bool rounds_products = false;
+
 // A float32 tensor (videos, channels, frames). Strides count elements.
 struct View {
   float* data;
@@ -234,6 +240,24 @@ struct SpanPoolForward : SpanPool {
 struct SpanPoolBackward : SpanPool {
   const float* grad_y;
   float* grad_x;
+};
+
+// The best labelling of a video's pieces under a semi-Markov model. All arrays are contiguous.
+struct SegmentPath {
+  Index pieces, classes, longest;  // `longest` is the most pieces in a segment
+  const Index* cuts;               // pieces + 1 frames
+  const float* evidence;           // (pieces, classes)
+  const double *first, *last, *between, *mean, *factor;
+  Index* labels;
+};
+
+// y = (some frames of x − mean) / deviation. Without `mean`, just those frames.
+struct GatherFrames {
+  Index channels, count;
+  int threads;
+  const Index* frames;
+  const float *mean, *deviation;
+  View x, y;
 };
 
 // Multiply-adds on registers alone, which the benchmarks time to find the machine's peak.

@@ -165,8 +165,10 @@ class Convolver {
 
   // As `multiply`. Weights that do not stay in the cache are fetched a panel ahead.
   template <class Finish>
-  void by_panels(const Product& product, const Chunk& chunk, Lookahead& lookahead,
+  void by_panels(Product product, const Chunk& chunk, Lookahead& lookahead,
                  const Finish& finish) const {
+    // The transforms of more products would magnify the rounding many times.
+    product.may_round = products_ <= 4;
     for (Index panel = 0; panel * kPanel < product.columns; ++panel) {
       const Index next = (panel + 1) * kPanel;
       if (streams_)

@@ -6,43 +6,9 @@
 // vectors. Each finished vector goes to an epilogue while it is still in its register.
 #pragma once
 
-#include "lookahead.h"
+#include "bfloat16.h"
 
 namespace dass::DASS_ISA {
-
-constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
-constexpr Index kPanel = kPanelVectors * kLanes;
-
-// A matrix whose columns come in panels of kPanel floats.
-struct Panels {
-  float* data;
-  Index row_stride, panel_stride;
-
-  // Each panel is contiguous: the form for weights and their gradients.
-  static Panels packed(float* data, Index rows, Index columns) {
-    const Index width = min(kPanel, round_up(columns, kLanes));
-    return {data, width, rows * width};
-  }
-  static Index packed_size(Index rows, Index columns) {
-    return packed(nullptr, rows, columns).panel_stride * ceil_div(columns, kPanel);
-  }
-  static Panels row_major(float* data, Index row_stride) { return {data, row_stride, kPanel}; }
-
-  DASS_INLINE float* at(Index row, Index column) const {
-    const std::size_t position = column;
-    return data + row * row_stride + position / kPanel * panel_stride + position % kPanel;
-  }
-  Panels from_row(Index row) const { return {at(row, 0), row_stride, panel_stride}; }
-};
-
-struct Product {
-  Matrix left;
-  Panels right;
-  Index rows, depth, columns;
-  // Each tap reads `left` that many rows on, and `right` holds the taps one below the other.
-  Taps taps = {1, 0, 0, 0};
-  Index first_tap = 0, tap_count = 1;
-};
 
 template <int kRows, int kVectors, class Finish>
 inline DASS_INLINE void multiply_tile(const Product& product, Index row, Index column,
@@ -79,6 +45,25 @@ inline DASS_INLINE void multiply_tile(const Product& product, Index row, Index c
   }
 }
 
+#if defined(DASS_BFLOAT16)
+// Not inlined, so that float32 products do without its large stack frame.
+template <int kVectors, class Finish>
+__attribute__((noinline)) void multiply_rounded(const Product product, Index column,
+                                                Lookahead& lookahead, const Finish finish) {
+  RoundedPanel rounded(product, column, kVectors);
+  const Index last_lanes = product.columns - column - (kVectors - 1) * kLanes;
+  for (Index row = 0; row < product.rows;) {
+    const Index rows = rounded.multiply<kVectors>(row, lookahead);
+    for (Index r = 0; r < rows; ++r, ++row) {
+      DASS_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        finish(row, column + v * kLanes, rounded.sums[r][v],
+               v + 1 < kVectors ? kLanes : last_lanes);
+    }
+  }
+}
+#endif
+
 template <int kVectors, class Finish>
 __attribute__((noinline)) void multiply_panel(const Product product, Index panel,
                                               Lookahead& lookahead, const Finish finish) {
@@ -87,6 +72,10 @@ __attribute__((noinline)) void multiply_panel(const Product product, Index panel
     if (product.columns - column <= (kVectors - 1) * kLanes)
       return multiply_panel<kVectors - 1>(product, panel, lookahead, finish);
   }
+#if defined(DASS_BFLOAT16)
+  if (RoundedPanel::takes(product))
+    return multiply_rounded<kVectors>(product, column, lookahead, finish);
+#endif
   // Eight or more independent sums hide the multiply-add's latency.
   constexpr int kRows = kVectors <= kPanelVectors / 2 ? 8 : 6;
   Index row = 0;

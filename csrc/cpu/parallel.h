@@ -25,10 +25,12 @@ class FlushDenormals {
 // Calls work(part) for each part. `work` must not throw.
 template <class Work>
 void parallel(int threads, Index parts, Work work) {
+  const bool rounds = rounds_products;
   // The team keeps torch's size even for fewer parts: resizing it would restart threads.
 #pragma omp parallel for schedule(static) num_threads(threads) if (parts > 1)
   for (Index part = 0; part < parts; ++part) {
     [[maybe_unused]] const FlushDenormals flush;
+    rounds_products = rounds;
     work(part);
   }
 }

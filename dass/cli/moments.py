@@ -46,7 +46,6 @@ _SEARCH = {
     "map": flag(Path, "Draw the score map in this .png file."),
     **MOVED_WEIGHTS | OVERWRITE | DEVICE | FEATURES,
 }
-_MAX_MARKS = 10
 
 
 @app.command()
@@ -98,12 +97,8 @@ def find(
 ) -> None:
     """Print the spans that a sentence fits best."""
     with computing(flags):
-        finder, times = _load(run, flags)
-        opened = _open(finder, source, flags)
-        found = finder.find(opened, sentence, top, **times)
-        if "map" in flags:
-            scores = finder.sentence_scores(opened, [sentence])[0]
-            finder.draw(flags["map"], opened, scores, sentence, found[:_MAX_MARKS], **times)
+        finder, options = _load(run, flags)
+        found = finder.find(_open(finder, source, flags), sentence, top, **options)
     _print_moments(found, finder, as_json)
 
 
@@ -120,24 +115,19 @@ def detect(
 ) -> None:
     """Print each occurrence of every action, or of one."""
     with computing(flags):
-        finder, times = _load(run, flags)
+        finder, options = _load(run, flags)
         name, opened = finder.class_named(action), _open(finder, source, flags)
-        found = [m for m in finder.detect(opened, name, **times) if m.score >= min_score][:top]
-        if "map" in flags:
-            scores, classes = finder.action_scores(opened)
-            scores = scores * classes[:, finder.record.classes.index(name)] if name else scores
-            title = name or "any action"
-            finder.draw(flags["map"], opened, scores, title, found[:_MAX_MARKS], **times)
+        found = finder.detect(opened, name, min_score=min_score, top=top, **options)
     if not found:
         say(f"No span scores {min_score:g} or more; a lower --min-score lists more.")
     _print_moments(found, finder, as_json)
 
 
 def _load(run: Path, flags: Flags) -> tuple["Finder", Flags]:
-    """The run, and the keywords that give its results times."""
+    """The run, and the keywords that give its results times and a picture."""
     check_picture(flags.get("map"), flags.get("overwrite", False))
     times = {name: flags.get(name) for name in ("fps", "duration")}
-    return moments.load(run, flags.get("device")), times
+    return moments.load(run, flags.get("device")), times | {"picture": flags.get("map")}
 
 
 def _open(finder: "Finder", source: Path, flags: Flags) -> features.Features:

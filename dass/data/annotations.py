@@ -1,6 +1,7 @@
 """One video's labels as spans, from a file of any format, and their placement on frames."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -114,9 +115,9 @@ class _Scale(NamedTuple):
 def from_frame_labels(path: Path, labels: Iterable[tuple[int, str]]) -> Annotation:
     """Builds spans from a (line number, label) for each frame. An empty label is a gap."""
     spans, start = [], 0
-    for label, group in itertools.groupby(labels, key=lambda pair: pair[1]):
-        lines = [line for line, _ in group]
-        spans += [Span(label, start, start + len(lines), f"line {lines[0]}")] if label else []
+    for label, group in itertools.groupby(labels, key=operator.itemgetter(1)):
+        lines = list(group)
+        spans += [Span(label, start, start + len(lines), f"line {lines[0][0]}")] if label else []
         start += len(lines)
     if start == 0:
         raise DassError(f"{path}: has no labels")

@@ -97,6 +97,7 @@ class Config(Settings):
                 seed=self.seed,
                 learning_rate=self.learning_rate,
                 batch_size=self.batch_size or 1,
+                max_frames=0,
                 subsample=self.subsample,
                 adapt=False,
             )

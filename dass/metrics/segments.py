@@ -63,23 +63,36 @@ def edit_score(first: NDArray[np.int64], second: NDArray[np.int64]) -> float:
     shorter, longer = sorted((first, second), key=len)
     if len(longer) == 0:
         return 100.0
-    positions = np.arange(len(longer) + 1)
-    distances = positions
-    for done, label in enumerate(shorter, start=1):
-        best = np.minimum(distances[1:] + 1, distances[:-1] + (longer != label))
-        # An insertion costs one more than the cell to its left: a running minimum.
-        distances = np.minimum.accumulate(np.append(done, best) - positions) + positions
-    return 100 * (1 - int(distances[-1]) / len(longer))
+    # Myers's algorithm. A row of the usual table is two integers, whose bits say where it rises
+    # and where it falls.
+    places = {
+        label: int.from_bytes(np.packbits(longer == label, bitorder="little").tobytes(), "little")
+        for label in set(shorter.tolist())
+    }
+    rises = every = (1 << len(longer)) - 1
+    falls = 0
+    for label in shorter.tolist():
+        same = (((places[label] & rises) + rises) ^ rises) | places[label] | falls
+        grew, shrank = (falls | ~(same | rises)) << 1 | 1, (rises & same) << 1
+        rises, falls = (shrank | ~(same | grew)) & every, grew & same & every
+    return 100 * (1 - (len(shorter) + rises.bit_count() - falls.bit_count()) / len(longer))
 
 
 def count_hits(true: NDArray[np.int64], predicted: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Counts true positives at each of `OVERLAPS`. A prediction can match only its best overlap."""
+    """Counts true positives at each of `OVERLAPS`. A prediction can match only its best overlap.
+
+    The true segments are in order and disjoint, so each prediction touches one stretch of them.
+    """
+    first = true[:, 2].searchsorted(predicted[:, 1], "right")
+    counts = (true[:, 1].searchsorted(predicted[:, 2]) - first).clip(min=0)
+    owners = np.arange(len(predicted)).repeat(counts)
+    touched = np.arange(len(owners)) + (first + counts - counts.cumsum())[owners]
+    (labels, starts, ends), (label, start, end) = true[touched].T, predicted[owners].T
+    shared = np.minimum(ends, end) - np.maximum(starts, start)
+    spanned = np.maximum(ends, end) - np.minimum(starts, start)
+    overlaps = shared / np.maximum(spanned, 1) * (labels == label)
+    # The sort is stable, so of equal overlaps the earliest wins.
+    best = np.lexsort((-overlaps, owners))[(counts.cumsum() - counts)[counts > 0]]
     best_overlap = np.zeros(len(true))
-    labels, starts, ends = true.T
-    for label, start, end in predicted if len(true) else ():
-        shared = np.minimum(ends, end) - np.maximum(starts, start)
-        spanned = np.maximum(ends, end) - np.minimum(starts, start)
-        overlaps = shared / np.maximum(spanned, 1) * (labels == label)
-        best = overlaps.argmax()
-        best_overlap[best] = max(best_overlap[best], overlaps[best])
+    np.maximum.at(best_overlap, touched[best], overlaps[best])
     return np.array([(best_overlap >= threshold).sum() for threshold in OVERLAPS])

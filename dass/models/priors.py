@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from dass.models.viterbi import segment_path
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 # Neighbouring frames are highly correlated, so the network's log-probabilities are scaled down
@@ -123,33 +124,7 @@ class SegmentPriors(nn.Module):
         self, cuts: NDArray[np.int64], evidence: NDArray[np.float32]
     ) -> NDArray[np.int64]:
         """The Viterbi path over the pieces between `cuts`. `evidence` is (pieces, classes)."""
-        first, last, between, mean, factor = self.tables()
-        every, window = np.arange(len(mean)), _MAX_PIECES_IN_A_SEGMENT
-        # The recent cuts, in a ring: each one's frame, and the best score of starting each class
-        # there, less the evidence before it.
-        frames, entries = np.zeros(window), np.zeros((len(mean), window))
-        spans = np.empty(evidence.shape, np.min_scalar_type(window))
-        previous = np.empty(evidence.shape, np.min_scalar_type(len(mean)))
-        total, entering = np.zeros(len(mean)), first
-        for piece, own in enumerate(evidence):
-            frames[piece % window], entries[:, piece % window] = cuts[piece], entering - total
-            total += own
-            known = min(piece + 1, window)
-            log_lengths = np.log(cuts[piece + 1] - frames[:known])
-            scores = entries[:, :known] - np.square((log_lengths - mean) * factor)
-            starts = scores.argmax(1)
-            ending = scores[every, starts] + total
-            onward = ending[:, None] + between
-            spans[piece], previous[piece] = (piece - starts) % window + 1, onward.argmax(0)
-            entering = onward[previous[piece], every]
-
-        classes = np.empty(len(evidence), np.int64)
-        stop, label = len(evidence), (ending + last).argmax()
-        while stop:
-            start = stop - int(spans[stop - 1, label])
-            classes[start:stop] = label
-            stop, label = start, previous[start - 1, label]
-        return classes
+        return segment_path(cuts, evidence, self.tables(), _MAX_PIECES_IN_A_SEGMENT)
 
 
 class TrackPriors(nn.Module):

@@ -31,6 +31,7 @@ class Recipe:
     subsample: int = 1
     adapt: bool = False
     batch_size: int = 1
+    max_frames: int = 2**15
     max_gradient_norm: float | None = None  # longer gradients are scaled down to it
     pretrain_epochs: int = 0
     pretrain_rate: float = 0.0  # zero for a model that has no pretraining

@@ -25,6 +25,7 @@ from dass.report.figures import write_score_map
 from dass.runs.folder import RunFolder
 
 MAX_DETECTIONS = 200
+_MAX_MARKS = 10
 # Sentences are scored in batches whose maps hold about this many values.
 _VALUES_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 
@@ -87,6 +88,7 @@ class Finder:
         *,
         fps: float | None = None,
         duration: float | None = None,
+        picture: Path | str | None = None,
     ) -> list[Moment]:
         """Finds the spans of a video that best match a sentence.
 
@@ -96,6 +98,7 @@ class Finder:
             top: The largest number of spans to return.
             fps: The number of feature vectors per second.
             duration: The video's length in seconds, as an alternative to `fps`.
+            picture: A file in which to `draw` the map of scores, with the best spans marked.
 
         Returns:
             The spans after non-maximum suppression, best first.
@@ -104,7 +107,11 @@ class Finder:
         features = self.open(source)
         (scores,) = self.sentence_scores(features, [sentence])
         found = [each._replace(label=sentence) for each in self.ranked(features, scores, top)]
-        return self._timed(found, features, fps, duration)
+        moments = self._timed(found, features, fps, duration)
+        if picture:
+            marked = moments[:_MAX_MARKS]
+            self.draw(picture, features, scores, sentence, marked, fps=fps, duration=duration)
+        return moments
 
     def detect(
         self,
@@ -113,6 +120,9 @@ class Finder:
         *,
         fps: float | None = None,
         duration: float | None = None,
+        min_score: float = 0.0,
+        top: int | None = None,
+        picture: Path | str | None = None,
     ) -> list[Moment]:
         """Detects the actions in a video.
 
@@ -121,12 +131,24 @@ class Finder:
             action: If given, only the detections of this class are returned.
             fps: The number of feature vectors per second.
             duration: The video's length in seconds, as an alternative to `fps`.
+            min_score: The lowest score to return.
+            top: The largest number of spans to return.
+            picture: A file in which to `draw` the map of scores, with the best spans marked.
 
         Returns:
             Up to 200 spans with their classes, best first.
         """
         label, features = self.class_named(action), self.open(source)
-        return self._timed(self.detections(features, label), features, fps, duration)
+        scores, classes = self.action_scores(features)
+        found = self._timed(
+            self._detections(features, label, scores, classes), features, fps, duration
+        )
+        moments = [moment for moment in found if moment.score >= min_score][:top]
+        if picture:
+            scores = scores * classes[:, self.record.classes.index(label)] if label else scores
+            title, marked = label or "any action", moments[:_MAX_MARKS]
+            self.draw(picture, features, scores, title, marked, fps=fps, duration=duration)
+        return moments
 
     def _check_sentence(self, sentence: str) -> None:
         self._grounder()
@@ -214,7 +236,11 @@ class Finder:
         Returns:
             Up to 200 spans with classes, best first, whose starts and ends count feature vectors.
         """
-        proposals, classes = self.action_scores(features)
+        return self._detections(features, label, *self.action_scores(features))
+
+    def _detections(
+        self, features: Features, label: str | None, proposals: NDArray[Any], classes: NDArray[Any]
+    ) -> list[Instance]:
         spans, scores = self.shares * features.frames, proposals * classes.max(1)
         names = [self.record.classes[n] for n in classes.argmax(1)]
         # Other classes suppress spans, but must not use up the places of the wanted one.

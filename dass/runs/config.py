@@ -66,7 +66,7 @@ class TrainConfig(ReadOptions):
     batch_size: Count | None = _from_recipe("Videos in a batch, grouped by length.")
     precision: str = setting(
         "float32",
-        "float32, or bfloat16 products with float32 weights, for GPUs.",
+        "float32, or bfloat16 products with float32 weights.",
         TRAINING_FLAGS,
         choices=("float32", "bfloat16"),
     )
@@ -102,6 +102,9 @@ class TrainConfig(ReadOptions):
     subsample: Count | None = _from_recipe(
         "Run the model on every Nth frame. Predictions still cover every frame."
     )
+    max_frames: Whole | None = _from_recipe(
+        "Longer training videos are cut into windows of at most this many frames; 0 for never."
+    )
     labelled: Annotated[list[str], MinLen(1)] | None = setting(
         None,
         "For partly labelled data: a class that was annotated (repeatable), or a .csv file that "
@@ -131,7 +134,7 @@ class TrainConfig(ReadOptions):
 def migrated_config(config: dict[str, Any], version: int) -> dict[str, Any]:
     """The settings that an earlier release stored, in today's format."""
     if version < 8:
-        config = {"poses": False} | config
+        config = {"poses": False, "max_frames": 0} | config
     if version < 7:
         config = _ABSENT_BEFORE_7 | config
     if version < 3:

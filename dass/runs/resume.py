@@ -8,7 +8,7 @@ from dass.errors import DassError
 from dass.models.registry import merge_options
 from dass.runs.config import TrainConfig
 from dass.runs.folder import BaseRecord, R, RunFolder
-from dass.runs.record import RECIPE_SETTINGS, RunRecord
+from dass.runs.record import RECIPE_SETTINGS, RunRecord, recipe_for
 
 
 def check_resumable(folder: RunFolder[R], record: R) -> None:
@@ -31,11 +31,13 @@ def as_resumed(config: TrainConfig, record: RunRecord | None) -> TrainConfig:
     if record is None or record.config.model != config.model:
         return config
     stored = record.config
-    # A step may be divided into batches in another way, so their size is not inherited.
-    names = (name for name in RECIPE_SETTINGS if name not in ("epochs", "batch_size"))
+    names = (name for name in RECIPE_SETTINGS if name != "epochs")
     unset = [name for name in names if getattr(config, name) is None]
     unset += ["poses"] * (config.poses is None)
     inherited = {name: getattr(stored, name) for name in unset}
+    # A step may be divided into batches in another way, so a size that was given is not inherited.
+    if "batch_size" in inherited and "batch_size" not in record.choices:
+        inherited["batch_size"] = recipe_for(replace(stored, batch_size=None)).batch_size
     return replace(config, **inherited, options=merge_options(stored.options, config.options))
 
 

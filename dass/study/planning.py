@@ -103,6 +103,8 @@ def _plan_row(name: str, config: TrainConfig, plan: Plan, out: Path, fresh: bool
     if begun is not None and config.adapt is None:
         # A row keeps its recipe, also if it began in a release that chose nothing from the data.
         config = replace(config, adapt=begun.config.adapt)
+    if begun is not None and config.max_frames is None and "max_frames" not in begun.choices:
+        config = replace(config, max_frames=begun.config.max_frames)
     for split in plan.splits:
         record, videos = plan_run(replace(config, split=split), plan.data)
         with exclusive_generators():

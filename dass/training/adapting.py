@@ -10,6 +10,7 @@ from dass.data.dataset import Video
 from dass.models.registry import merge_options, resolve_options
 from dass.runs.config import TrainConfig
 from dass.runs.record import recipe_for
+from dass.training.batches import in_windows
 from dass.training.fingerprint import Lengths, measure_lengths, measure_redundancy
 from dass.training.tracks import numbered_combinations
 
@@ -21,6 +22,10 @@ _VARIANCE_KEPT, _INFORMATION_KEPT = (0.6, 0.75), (0.65, 0.8)
 _INPUT_DROPOUT, _CROP = 0.5, 0.4
 _FULL_AUGMENTATION = {"swap": 0.5, "warp": 0.5, "class_noise": 2.2}
 _STEPS, _FEWEST_EPOCHS = 3200, 15
+# Past this many frames, a larger batch is hardly faster.
+_BATCH_FRAMES = 4096
+# A window holds this many frames, or this many median segments if that is more.
+_WINDOW_FRAMES, _WINDOW_SEGMENTS = 4096, 20
 # The most epochs, without crops and with the usual share of them. Both take about as long.
 _MOST_EPOCHS = (60, 80)
 
@@ -40,6 +45,12 @@ def adapt(config: TrainConfig, videos: Sequence[Video]) -> tuple[TrainConfig, di
     choices = {"subsample": _subsampling(measure_lengths(videos), bool(options.get("causal")))}
     videos = [video.every(config.subsample or choices["subsample"].value) for video in videos]
     lengths = measure_lengths(videos)
+    if window := _window(lengths, recipe_for(replace(config, max_frames=None)).max_frames):
+        choices["max_frames"] = window
+    most = window.value if window and config.max_frames is None else recipe.max_frames
+    videos = in_windows(videos, most)
+    if (batch := _batch(len(videos), lengths, config.accumulate)).value > 1:
+        choices["batch_size"] = batch
     variation, why = _variation(lengths)
     choices |= {
         n: Choice(round(variation * full, 2), why) for n, full in _FULL_AUGMENTATION.items()
@@ -48,7 +59,8 @@ def adapt(config: TrainConfig, videos: Sequence[Video]) -> tuple[TrainConfig, di
         choices["class_noise"] = Choice(0.0, "the classes may overlap")
     choices["crop"] = _crop(lengths)
     crop = choices["crop"].value if config.crop is None else config.crop
-    choices["epochs"] = _epochs(lengths.videos, recipe.batch_size * config.accumulate, crop)
+    per_step = config.batch_size or max(batch.value, recipe.batch_size)
+    choices["epochs"] = _epochs(len(videos), per_step * config.accumulate, crop)
     unset = {name: own.value for name, own in choices.items() if getattr(config, name) is None}
 
     chosen = {"first_dilation": Choice(1, "sparse sampling blurs boundaries and brief actions")}
@@ -76,6 +88,22 @@ def _subsampling(lengths: Lengths, is_causal: bool) -> Choice:
         f"{lengths.median_video:.0f}"
     )
     return Choice(max(1, int(step)), reason)
+
+
+def _window(lengths: Lengths, most: int) -> Choice | None:
+    """Where videos must be cut anyway, shorter windows give more steps for the same work."""
+    if lengths.longest_video <= most:
+        return None
+    size = min(most, max(_WINDOW_FRAMES, round(_WINDOW_SEGMENTS * lengths.median_segment)))
+    return Choice(size, f"the longest video has {lengths.longest_video:,} frames")
+
+
+def _batch(videos: int, lengths: Lengths, accumulate: int) -> Choice:
+    """Short videos share a step, as far as the fewest epochs still have all their steps."""
+    size = min(_BATCH_FRAMES / lengths.median_video, videos * _FEWEST_EPOCHS / _STEPS) / accumulate
+    return Choice(
+        int(size), f"there are {videos:,} videos of about {lengths.median_video:.0f} frames"
+    )
 
 
 def _variation(lengths: Lengths) -> tuple[float, str]:

@@ -11,6 +11,10 @@ from torch import Tensor
 
 from dass.data.dataset import Video
 from dass.inference.inputs import Normalization, model_input
+from dass.metrics.labelling import known_frames
+from dass_kernels import dispatch
+from dass_kernels.cpu import recordings
+from dass_kernels.cpu.arguments import pooled
 
 _MAX_STEPS_IN_A_POOL = 16
 _MAX_RESIDENT_BYTES_ON_A_CPU = 256 * 2**20
@@ -73,16 +77,14 @@ class Examples:
         return self.resident[index] if self.resident else self._read(self.videos[index])
 
     def join(self, spans: Sequence[Span], frames: NDArray[np.int64]) -> Example:
-        """Concatenates the spans, and makes a new example of the given frames of the result."""
+        """Concatenates the spans, and makes a new example of these ascending frames of them."""
         if self.pool is not None:
             places = [np.arange(a, b) + self.starts[video] for video, a, b in spans]
             index = self.to_device(np.concatenate(places)[frames])
             return Example(*(tensor.index_select(-1, index) for tensor in self.pool))
         labels = np.concatenate([self.videos[v].labels[start:stop] for v, start, stop in spans])
-        arrays = [self.videos[v].stored.read(a, b, frugal=False) for v, a, b in spans]
-        features = torch.from_numpy(np.concatenate(arrays, 1).take(frames, 1))
-        if self.normalization:
-            features.sub_(self.normalization["mean"]).div_(self.normalization["deviation"])
+        parts = [self.videos[v].stored.read(a, b, frugal=False) for v, a, b in spans]
+        features = _gathered(parts, frames, self.normalization)
         return Example(features, torch.from_numpy(labels[frames]))
 
     def to_device(self, array: NDArray[Any]) -> Tensor:
@@ -108,6 +110,42 @@ class Examples:
     def _read(self, video: Video) -> Example:
         features = model_input(video.features(), self.normalization)
         return Example(features[0], torch.from_numpy(video.labels))
+
+
+def _gathered(
+    parts: Sequence[NDArray[np.float32]], frames: NDArray[np.int64], normalization: Normalization
+) -> Tensor:
+    """The standardised frames of the parts, which lie end to end. Each value is copied once."""
+    if not recordings.is_available(dispatch.requested()):
+        return model_input(np.concatenate(parts, 1).take(frames, 1), normalization)[0]
+    tensors, shape = [model_input(part, {})[0] for part in parts], (len(parts[0]), len(frames))
+    by_frames = all(own.stride(0) == 1 for own in tensors)
+    result = pooled(shape[::-1]).T if by_frames else pooled(shape)
+    scaling = [normalization[name] for name in ("mean", "deviation") if normalization]
+    starts = np.cumsum([0, *(own.shape[1] for own in tensors)])
+    places = itertools.pairwise(frames.searchsorted(starts))
+    for own, start, (a, b) in zip(tensors, starts, places, strict=False):
+        recordings.gather_frames(
+            own, torch.from_numpy(frames[a:b] - start), scaling, result[:, a:b]
+        )
+    return result
+
+
+def in_windows(videos: Sequence[Video], most: int) -> list[Video]:
+    """Cuts each video of more than `most` frames into equal parts, unless `most` is 0."""
+    windows = []
+    for video in videos:
+        frames = len(video.labels)
+        if not 0 < most < frames:
+            windows.append(video)
+            continue
+        cuts = np.linspace(0, frames, 1 + -(-frames // most)).astype(int).tolist()
+        windows += [
+            Video(video.name, video.stored.between(a, b), video.labels[a:b])
+            for a, b in itertools.pairwise(cuts)
+            if known_frames(video.labels[a:b]).any()
+        ]
+    return windows
 
 
 def group_by_length(

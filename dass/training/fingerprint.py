@@ -22,7 +22,7 @@ _DROPOUT_NOISE, _NO_NOISE = 1.0, 0.01
 class Lengths(NamedTuple):
     """What the labels show. Lengths are in frames."""
 
-    videos: int
+    longest_video: int
     median_video: float
     median_segment: float
     # The tenth percentile of all segments, or the median of the briefest class if that is less.
@@ -46,7 +46,7 @@ def measure_lengths(videos: Sequence[Video]) -> Lengths:
     by_class = [lengths[classes == label] for label in np.unique(classes)]
     spreads = [np.log(own).std() for own in by_class if len(own) > 1]
     return Lengths(
-        len(videos),
+        max(len(video.labels) for video in videos),
         float(np.median([len(video.labels) for video in videos])),
         float(np.median(lengths)),
         float(min(np.percentile(lengths, 10), *map(np.median, by_class))),
@@ -64,15 +64,15 @@ def measure_redundancy(videos: Sequence[Video]) -> Redundancy:
     members = (labels[:, None] == labels.unique()).float()
     with_classes = (x @ members).double() / len(labels)
 
-    def solved(noise: float, right: Tensor) -> Tensor:
-        solution: Tensor = torch.linalg.solve(covariance + noise * identity, right)
-        return solution
-
-    noisy, clean = (
-        float((with_classes * solved(noise, with_classes)).sum())
+    factors = [
+        torch.linalg.cholesky(covariance + noise * identity)
         for noise in (_DROPOUT_NOISE, _NO_NOISE)
+    ]
+    noisy, clean = (
+        float((with_classes * torch.cholesky_solve(with_classes, own)).sum()) for own in factors
     )
-    lost = float(solved(_DROPOUT_NOISE, covariance).trace()) / len(x)
+    # With noise n, the trace of (C + n)⁻¹·C is the number of channels less n·trace((C + n)⁻¹).
+    lost = 1 - _DROPOUT_NOISE * float(torch.cholesky_inverse(factors[0]).trace()) / len(x)
     return Redundancy(1 - lost, noisy / clean if clean > 0 else 0.0)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 import dass_kernels
-from dass.data.dataset import DataSet, Split
+from dass.data.dataset import DataSet, Split, Video
+from dass.data.features import Features
 from dass.data.options import ALL
 from dass.errors import DassError
 from dass.inference.evaluation import (
@@ -30,6 +31,9 @@ from dass.runs.resume import as_resumed, stored_inputs
 from dass.training.fine_tuning import INPUT_SETTINGS, Start, as_fine_tuned
 from dass.training.planning import plan_run
 from dass.training.trainer import Trainer
+
+# LTAM's weights cost as much as a prediction, and hardly differ between videos.
+_VIDEOS_FOR_LTAM, _FRAMES_FOR_LTAM = 32, 2**15
 
 
 def train(
@@ -116,7 +120,8 @@ def train(
             if group.is_main:
                 if evaluation:
                     write_predictions(folder, evaluation)
-                lags = [predictor.ltam_weights(video.stored) for video in videos.test]
+                some = videos.test[:: -(-len(videos.test) // _VIDEOS_FOR_LTAM) or 1]
+                lags = [predictor.ltam_weights(_start_of(video, record)) for video in some]
                 has_lags = lags and lags[0] is not None
                 results = evaluation.as_json() if evaluation else untested_results(predictor)
                 details = {
@@ -128,6 +133,10 @@ def train(
                 }
                 run.finish(trainer, results | details)
     return evaluation
+
+
+def _start_of(video: Video, record: RunRecord) -> Features:
+    return video.stored.between(0, min(video.stored.frames, _FRAMES_FOR_LTAM * record.subsample))
 
 
 def untested_results(predictor: Predictor) -> dict[str, Any]:

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+import dass_kernels as dk
 from dass.models import Segmenter
 from dass.models.segmenter import Output
 from dass.runs.optimizers import FlatAdam
 from dass.runs.processes import ProcessGroup
 from dass.training.augmentation import AugmentedEpoch
 from dass.training.batches import Batch, Example, Examples, empty_batch, fill_batch, make_batch
+from dass_kernels import cpu
 from dass_kernels.replay.capture import Recorder
 
 Loss = Callable[[Output, Tensor], Tensor]
@@ -47,8 +49,12 @@ class Step:
     ) -> None:
         """`loss` is by default the model's own."""
         self.model, self.optimizer = model, optimizer
-        self.objective = _Objective(model, dtype, loss)
         self.device = next(model.parameters()).device
+        # The CPU kernels round inside their products, so autocast's casts would only cost time.
+        on_cpu = self.device.type == "cpu" and dk.explain().backend == "cpu"
+        rounds = dtype == torch.bfloat16 and on_cpu and cpu.has_bfloat16()
+        self.precision = cpu.bfloat16_products if rounds else nullcontext
+        self.objective = _Objective(model, torch.float32 if rounds else dtype, loss)
         # Without it, each backward pass would launch a kernel to make its own.
         self.one = torch.ones((), device=self.device)
 
@@ -58,8 +64,9 @@ class Step:
 
     def run(self, batch: Batch) -> Tensor:
         self.optimizer.zero_grad()
-        loss: Tensor = self.objective(*batch)
-        loss.backward(self.one)
+        with self.precision():
+            loss: Tensor = self.objective(*batch)
+            loss.backward(self.one)
         self.optimizer.step()
         return loss.detach()
 
@@ -82,7 +89,8 @@ class AccumulatedStep:
             own = [examples[index] for index in indices]
             batch = make_batch(own, self.step.device) if own else self.idle
             with (
-                self.wrapped.no_sync() if self.wrapped and number < len(batches) else nullcontext()
+                self.wrapped.no_sync() if self.wrapped and number < len(batches) else nullcontext(),
+                self.step.precision(),
             ):
                 loss = (self.wrapped or self.step.objective)(*batch)
                 (loss * (len(own) / videos)).backward()

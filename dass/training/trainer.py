@@ -22,7 +22,7 @@ from dass.runs.processes import ProcessGroup
 from dass.runs.record import RunRecord, best_epoch, recipe_for
 from dass.runs.trainer import BaseTrainer, check_finite
 from dass.training.augmentation import Augmenter
-from dass.training.batches import Examples, group_by_length
+from dass.training.batches import Examples, group_by_length, in_windows
 from dass.training.fine_tuning import Start
 from dass.training.planning import Videos, checked_model
 from dass.training.steps import (
@@ -65,6 +65,7 @@ class Trainer(BaseTrainer):
             self.loss = PartialLoss(as_mask(self.sets, record.classes)).to(self.device)
         else:
             self.model.fit_loss_weights([torch.from_numpy(video.labels.T) for video in self.videos])
+        self.videos = in_windows(self.videos, self.recipe.max_frames)
         if self.config.multi_label:
             self.videos, table = numbered_combinations(self.videos)
             self.loss, self.label_count = (
@@ -120,7 +121,7 @@ class Trainer(BaseTrainer):
             video = max((self.videos[index] for index in indices), key=lambda v: len(v.labels))
             return f"{video.path}: training on its {len(video.labels):,} frames"
 
-        remedy = f"pass --subsample {2 * self.recipe.subsample} or more, or cut the recording up"
+        remedy = f"pass --subsample {2 * self.recipe.subsample} or more, or a lower --max-frames"
         if self.recipe.batch_size > 1:
             remedy = f"lower --batch-size and raise --accumulate, or {remedy}"
         return explaining_memory(work, remedy)

@@ -27,7 +27,7 @@ from dass.report.label_files import LabelFiles, Labels, first_success, spellings
 from dass.runs.record import SegmentationFolder
 from dass.video.clock import Timed
 from dass.video.colours import Picture
-from dass.video.decoding import open_video
+from dass.video.decoding import VideoSource, open_video
 from dass.video.pipeline import prefetch, resized
 from dass.video.predicting import VideoPredictor
 
@@ -62,20 +62,22 @@ def render(
     given = ReadOptions(**options)
     check_target(out, video, overwrite)
     source = open_video(video, given.fps)
-    spans = np.array([frame[1:] for frame in source.frames()])
-    times = np.append(spans[:, 0], spans[-1, 1])
-    place = functools.partial(_on_video, video, times)
     true = [] if truth is None else _readings(Path(truth), video, given, [])
+    # Only decoding shows exactly which frames there are. A run's extraction does that anyway.
+    features = labels.features(video, fps=given.fps) if isinstance(labels, VideoPredictor) else None
+    times = features.origin.times if features and features.origin else _frame_times(source)
+    place = functools.partial(_on_video, video, times)
     true_row = {"truth: ": first_success(place, true)} if true else {}
     classes = _classes(labels, truth, _name(video), given)
     if isinstance(labels, VideoPredictor):
-        found = labels.predictor.labels(labels.features(video, fps=given.fps)).names()
+        assert features is not None
+        found = labels.predictor.labels(features).names()
         none = labels.predictor.background
         labels = [" + ".join(own) or none if isinstance(own, tuple) else str(own) for own in found]
     elif isinstance(labels, Path | str):
         labels = first_success(place, _readings(Path(labels), video, given, true))
-    elif len(labels) != len(spans):
-        raise DassError(f"{video}: has {len(spans)} frames, but there are {len(labels)} labels")
+    elif len(labels) != len(times) - 1:
+        raise DassError(f"{video}: has {len(times) - 1} frames, but there are {len(labels)} labels")
 
     def frames(rows: Mapping[str, Sequence[str]]) -> Iterator[Timed[Picture]]:
         panel = None
@@ -84,8 +86,13 @@ def render(
             panel = panel or _Panel(rows, times, picture.shape[1], classes)
             yield Timed(np.concatenate([picture, panel.at(index)]), start, end)
 
-    monitor.started(out.name, len(spans))
+    monitor.started(out.name, len(times) - 1)
     write_video(out, frames({"": labels} | true_row), source.extent.fps, monitor)
+
+
+def _frame_times(source: VideoSource) -> NDArray[np.float64]:
+    spans = np.array([frame[1:] for frame in source.frames()])
+    return np.append(spans[:, 0], spans[-1, 1])
 
 
 def _name(video: Path) -> str:

@@ -48,6 +48,25 @@ def instruction_set(name: str) -> Iterator[None]:
         native.set_instruction_set(previous)
 
 
+def has_bfloat16() -> bool:
+    """Whether `bfloat16_products` has any effect on this CPU."""
+    return bool(native and native.has_bfloat16 and native.instruction_set() == "avx512")
+
+
+@contextmanager
+def bfloat16_products() -> Iterator[None]:
+    """Lets this thread's CPU kernels round the operands of their matrix products to bfloat16.
+
+    Tensors and sums stay float32. Run the backward pass inside the block too.
+    """
+    previous = native and native.round_products(True)
+    try:
+        yield
+    finally:
+        if native:
+            native.round_products(previous)
+
+
 def empty_cache() -> int:
     """Frees the idle memory that the CPU kernels keep for reuse.
 

@@ -3,6 +3,7 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from dass import DassError, moments
 from dass.files import write_atomically
 from dass.metrics.spans import iou
 from dass.moments import Config, Source
+from dass.moments.finder import Finder
 from dass.progress import Monitor
 from dass.video import Extractor, extract
 from testing.films import write_film
@@ -295,3 +297,13 @@ def test_a_stored_run_opens_whole(model):
     assert [each.score for each in found] == pytest.approx(
         [each[-1] for each in expected], rel=1e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("model", "words"), [("2d-tan", ["find", "cut"]), ("s-2d-tan", ["detect"])]
+)
+def test_a_map_costs_no_second_pass(dass, runs, data, tmp_path, model, words):
+    command = "moments", words[0], runs / model, data / "features/v0.npy", *words[1:]
+    with mock.patch.object(Finder, "_bins", autospec=True, side_effect=Finder._bins) as passes:
+        assert dass(*command, "--map", tmp_path / "a.png").code == 0
+    assert passes.call_count == 1 and (tmp_path / "a.png").exists()

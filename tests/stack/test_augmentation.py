@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import dass
+import dass_kernels as dk
 from dass import DassError
 from dass.data.dataset import Video
 from dass.data.feature_files import wrap_features
@@ -20,6 +21,7 @@ from dass.training import Monitor, TrainConfig, batches, train
 from dass.training.augmentation import Augmenter, measure_classes, predictability
 from dass.training.batches import Examples
 from dass.training.trainer import Trainer
+from dass_kernels import cpu
 
 ORDERS = [[0, 1, 2, 1, 0], [0, 1, 2, 0], [0, 1, 2, 1, 0], [2, 1, 0]]
 
@@ -155,3 +157,27 @@ def test_each_version_is_planned_once(config, tmp_path):
         train(replace(config, batch_size=2), tmp_path / "run")
     videos = len(dass.load(tmp_path / "run").record.training_videos)
     assert plan.call_count == config.epochs * videos
+
+
+@pytest.mark.parametrize("instructions", cpu.instruction_sets())
+@pytest.mark.parametrize("orders", ["CCC", "FFF", "CFC"])
+@pytest.mark.parametrize(
+    ("channels", "count", "step"), [(1, 9, 1), (70, 300, 1), (19, 1, 2), (19, 90, 3)]
+)
+@pytest.mark.parametrize("scaled", [False, True])
+def test_frames_are_gathered_in_one_pass_as_in_several(
+    instructions, orders, channels, count, step, scaled
+):
+    random = np.random.default_rng(0)
+    parts = [
+        np.array(random.normal(size=(channels, 4 + step * frames)), np.float32, order=order)[
+            :, 4::step
+        ]
+        for frames, order in zip((100, 1, 57), orders, strict=True)
+    ]
+    frames = np.sort(random.integers(158, size=count))
+    scaling = {name: 1 + torch.rand(channels, 1) for name in ("mean", "deviation") if scaled}
+    with dk.backend("reference"):
+        expected = batches._gathered(parts, frames, scaling)
+    with cpu.instruction_set(instructions):
+        assert torch.equal(batches._gathered(parts, frames, scaling), expected)

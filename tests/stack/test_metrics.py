@@ -3,9 +3,12 @@ import json
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dass import DassError
 from dass.metrics import evaluate
+from dass.metrics.segments import edit_score
 from dass.report.folders import score_folders
 from testing.shared import shared
 
@@ -97,3 +100,14 @@ def test_real_mstcn_predictions(name, accuracy):
 def test_the_default_background_is_found_in_any_letter_case(name):
     scores = evaluate([[name, "pour", name]], [[name, "stir", name]])
     assert (scores.edit, scores.f1, scores.background) == (0, [0, 0, 0], [name])
+
+
+@given(*[st.lists(st.integers(0, 2), max_size=150)] * 2)
+def test_the_edit_score_is_that_of_the_textbook_table(first, second):
+    row = list(range(len(second) + 1))
+    for done, label in enumerate(first, start=1):
+        above, row = row, [done]
+        for n, other in enumerate(second):
+            row.append(min(above[n] + (label != other), above[n + 1] + 1, row[n] + 1))
+    expected = 100 * (1 - row[-1] / max(1, len(first), len(second)))
+    assert edit_score(np.array(first), np.array(second)) == expected

@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import dass_kernels as dk
 from dass.models import Output, build, import_state_dict, priors
 from dass.models.priors import SegmentPriors
+from dass_kernels import cpu
 from testing.models import SMALL
 
 
@@ -128,3 +130,18 @@ def test_a_causal_model_has_none():
     assert build("dass", 4, 3, causal=True).priors is None
     with pytest.raises(ValueError, match="later frames"):
         build("dass", 4, 3, causal=True, priors=True)
+
+
+@pytest.mark.parametrize("instructions", cpu.instruction_sets())
+@pytest.mark.parametrize(("classes", "pieces"), [(1, 5), (2, 1), (9, 700), (37, 300)])
+def test_the_compiled_viterbi_is_numpys(instructions, classes, pieces):
+    random = np.random.default_rng(0)
+    runs = zip(random.integers(classes, size=90), random.integers(2, 900, 90), strict=True)
+    model = fitted([labelled(*runs)], classes)
+    # Some lengths are past the kernel's table of logarithms.
+    cuts = np.r_[0, random.integers(1, 600, pieces).cumsum()]
+    evidence = 3 * random.standard_normal((pieces, classes), np.float32)
+    with dk.backend("reference"):
+        expected = model.best_classes(cuts, evidence)
+    with cpu.instruction_set(instructions):
+        assert model.best_classes(cuts, evidence).tolist() == expected.tolist()

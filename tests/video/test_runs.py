@@ -5,6 +5,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from dass.files import write_atomically
 from dass.report.colours import class_colours
 from dass.report.predictions import TimedSegment, write_segments
 from dass.training import TrainConfig, evaluate_run, train
-from dass.video import Extractor, VideoPredictor, extract, render, rendering
+from dass.video import Extractor, VideoPredictor, decoding, extract, render, rendering
 from dass.video.decoding import open_video
 from testing.films import HEIGHT, WIDTH, bare_h264, numbered, numbers, write_film
 from testing.models import SMALL
@@ -319,3 +320,13 @@ def test_a_run_gives_a_class_one_colour_everywhere(dass, root):
         dass("render", root / labels, video, "--out", root / "out.mp4", "--overwrite")
         picture = next(open_video(root / "out.mp4").frames()).item()
         np.testing.assert_allclose(picture[-12, 300], 255 * np.array(red[:3]), atol=8)
+
+
+def test_a_run_renders_with_one_pass_to_predict_and_one_to_draw(dass, root, tmp_path):
+    frames = decoding.VideoFile.frames
+    with mock.patch.object(decoding.VideoFile, "frames", autospec=True, side_effect=frames) as read:
+        assert (
+            dass("render", root / "run", root / "videos/4.mp4", "--out", tmp_path / "a.mp4").code
+            == 0
+        )
+    assert read.call_count == 2

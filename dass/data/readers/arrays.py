@@ -1,5 +1,6 @@
 """Arrays in NumPy's and PyTorch's files, and how one is chosen from a file of several."""
 
+import mmap
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -51,12 +52,26 @@ class StoredArray(NamedTuple):
 
 
 def read_npy(path: Path, options: ReadOptions) -> StoredArray:
-    return StoredArray(_map(path), opener=lambda: _map(path))
+    with _mapping(path):
+        first = np.lib.format.open_memmap(path, mode="c")
+    form: Any = {"shape": first.shape, "dtype": first.dtype, "strides": first.strides}
+    offset, size = first.offset, path.stat().st_size
+
+    def opener() -> NDArray[Any]:
+        # NumPy takes far longer to parse the header again than to read a short recording.
+        with _mapping(path), path.open("rb") as file:
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        if len(memory) != size:
+            raise DassError(f"{path}: has changed since it was first read; run the command again")
+        return np.ndarray(buffer=memory, offset=offset, **form)
+
+    return StoredArray(np.asarray(first), opener=opener)
 
 
-def _map(path: Path) -> NDArray[Any]:
+@contextmanager
+def _mapping(path: Path) -> Iterator[None]:
     try:
-        return np.asarray(np.lib.format.open_memmap(path, mode="c"))
+        yield
     except OSError as error:
         raise DassError(f"{path}: {error.strerror}") from error
     except (ValueError, EOFError) as error:

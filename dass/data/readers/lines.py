@@ -15,9 +15,11 @@ RECOGNITION_HEADER = "### frame level recognition"
 
 def split_lines(content: str) -> list[tuple[int, str]]:
     """Returns (line number, text) for each line that is neither empty nor a # comment."""
-    numbered = enumerate(content.split("\n"), start=1)
-    stripped = ((number, line.strip().strip(_PADDING)) for number, line in numbered)
-    return [(number, text) for number, text in stripped if text and not text.startswith("#")]
+    lines = content.split("\n")
+    # A file of labels repeats a few lines many times.
+    stripped = ((line, line.strip().strip(_PADDING)) for line in set(lines))
+    texts = {line: text for line, text in stripped if text and not text.startswith("#")}
+    return [(number, texts[line]) for number, line in enumerate(lines, start=1) if line in texts]
 
 
 def unquote(cell: str) -> str:
@@ -45,7 +47,8 @@ def read_label_lines(path: Path, heading: str | None = None) -> list[tuple[int, 
     if RECOGNITION_HEADER in text.lower():
         headings = []
         lines = [(number, label) for number, line in lines for label in line.split()]
-    lines = [(number, unquote(label)) for number, label in lines]
+    if '"' in text:
+        lines = [(number, unquote(label)) for number, label in lines]
     # Skip a header and any title above it. A class named "label" would occur more than once.
     for index, (_, label) in enumerate(lines[:3]):
         if label.casefold() in headings and sum(name == label for _, name in lines) == 1:
