@@ -36,6 +36,7 @@ benchmark: .venv/.dev
 	mkdir -p build
 	$(BIN)/python -m pytest benchmarks/ --benchmark --benchmark-json=build/benchmark.json
 	$(BIN)/python -m benchmarks.page build/benchmark.json
+	$(BIN)/python -m benchmarks.interfaces
 
 # Trains the runs of docs/accuracy.md in build/accuracy, and rewrites its tables.
 accuracy: .venv/.dev

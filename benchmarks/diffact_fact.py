@@ -276,6 +276,6 @@ if __name__ == "__main__":
     rows = list(measure("".join(sys.argv[1:])))
     if not sys.argv[1:]:
         docs.fill(
-            "performance.md",
+            "accuracy.md",
             {"diffact-fact": docs.table(["Work", "Ours", "Plain", "Faster by"], rows)},
         )

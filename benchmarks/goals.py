@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from benchmarks.summary import Row, markdown, times
+from benchmarks import docs
+from benchmarks.summary import Row, times
 from benchmarks.work import FUSED
 
 
@@ -35,7 +36,7 @@ def table(rows: Sequence[Row]) -> list[str]:
     cells = [
         ["Work", "Goal", "Measured", ""],
         share("DASS step", "DASS", 0.7),
-        faster("DASS step", "DASS", 6),
+        faster("DASS step", "DASS", 7),
         share("DASS step, T=1000", "DASS, T=1000", 0.55),
         faster("LTAM", "LTAM, T=6000", 4),
         *(share(f"Layer, C={c}", f"Layer, C={c}", 0.65) for c in (32, 128, 256, 512)),
@@ -46,7 +47,7 @@ def table(rows: Sequence[Row]) -> list[str]:
             _verdict(not lost),
         ],
         faster("ASFormer step", "ASFormer", 5),
-        faster("DASS inference", "`dass`, T=6000", 1.5),
+        faster("DASS inference", "`dass`, T=6000", 2),
         at_most("Step's memory, of the listed form's", memory(6000) / memory(6000, "unfold"), 0.2),
         at_most("T=60,000: time", row("Ten times the length", "T=60000").against_fused, 11),
         at_most("T=60,000: memory", memory(60_000) / memory(6000), 11),
@@ -55,7 +56,7 @@ def table(rows: Sequence[Row]) -> list[str]:
     for both in (r for r in rows if (r.work, r.form, r.threads) == ("DASS", FUSED, 2)):
         gain = both.against_one_thread or 0
         cells.append(["DASS step, two threads", "1.8× one", times(gain), _verdict(gain >= 1.8)])
-    return markdown(cells)
+    return docs.table(cells[0], cells[1:])
 
 
 def _verdict(met: bool) -> str:

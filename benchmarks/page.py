@@ -1,4 +1,4 @@
-"""Rewrites the figures of docs/performance.md, and its plot, from the benchmarks' output.
+"""Rewrites the docs' figures of speed, and their plot, from the benchmarks' output.
 
     python -m benchmarks.page build/benchmark.json
 
@@ -9,6 +9,7 @@ names an instruction set, and only those of the measured one change. A GPU's go 
 import json
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,14 @@ from benchmarks.summary import Row
 from benchmarks.work import FUSED
 
 _GOALS_ARE_FOR = "avx512"
+# The topics in the page's table, and what goes before their titles.
+_SHOWN = {
+    "steps": "Step: ",
+    "lengths": "By length: ",
+    "training": "",
+    "ops": "",
+    "prediction": "Predict: ",
+}
 _FORMS = {FUSED: "DASS, fused", "FFT": "PyTorch, FFT form", "unfold": "PyTorch, as listed"}
 
 
@@ -39,7 +48,13 @@ def main(paths: list[str]) -> None:
     if not groups:
         return
     rows = [row for group in groups.values() for row in group]
-    blocks = {name: summary.table(group) for name, group in groups.items()}
+    shown = [
+        replace(row, work=prefix + row.work)
+        for name, prefix in _SHOWN.items()
+        for row in groups[name]
+    ]
+    tables = {"works": shown, "hosts": groups["hosts"]}
+    blocks = {name: summary.brief_table(own) for name, own in tables.items() if own}
     blocks["machine"] = _machine(machine, rows)
     if machine["instruction_set"] == _GOALS_ARE_FOR:
         # The hosts have the same titles as our own models.
@@ -47,7 +62,8 @@ def main(paths: list[str]) -> None:
         blocks["losses"] = _losses([row for row in rows if row not in groups["scaling"]])
         _plot(groups["lengths"]).savefig(docs.DOCS / "lengths.png", dpi=110)
     named = {f"{name} {machine['instruction_set']}": lines for name, lines in blocks.items()}
-    docs.fill("performance.md", named)
+    for page in ("performance.md", "accelerate.md"):
+        docs.fill(page, named)
 
 
 def _machine(info: dict[str, Any], rows: list[Row]) -> list[str]:
@@ -61,16 +77,15 @@ def _machine(info: dict[str, Any], rows: list[Row]) -> list[str]:
 
 
 def _losses(rows: list[Row]) -> list[str]:
-    lost: dict[tuple[str, str], dict[int, Row]] = defaultdict(dict)
-    for row in (row for row in rows if row.against_fused < 1):
-        lost[row.work, row.form][row.threads] = row
-    cells = [["Work", "Against", "Threads", "Fused is", "Extra time"]]
-    for (work, form), own in lost.items():
-        worst = min(own.values(), key=lambda row: row.against_fused)
-        extra = summary.duration(worst.seconds / worst.against_fused - worst.seconds)
-        threads = ", ".join(map(str, own))
-        cells.append([work, form, threads, summary.times(worst.against_fused), extra])
-    return summary.markdown(cells)
+    if not (lost := [row for row in rows if row.against_fused < 1]):
+        return ["The fused form is never slower."]
+    worst = min(lost, key=lambda row: row.against_fused)
+    extra = max(row.seconds / row.against_fused - row.seconds for row in lost)
+    return [
+        f"The fused form is slower in {len({row.work for row in lost})} cases, by up to "
+        f"{summary.duration(extra)}. "
+        f"The worst is {summary.times(worst.against_fused)}: {worst.work}."
+    ]
 
 
 def _plot(rows: list[Row]) -> Figure:

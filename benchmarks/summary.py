@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from benchmarks import docs
 from benchmarks.work import FUSED, GRAPH
 
 
@@ -56,6 +57,29 @@ def table(rows: Sequence[Row]) -> list[str]:
         cells.append([work if form == FUSED else "", form, *figures, "".join(memory)])
     columns = (column for column in zip(*cells, strict=True) if any(column[1:]))
     return markdown(zip(*columns, strict=True))
+
+
+def brief_table(rows: Sequence[Row]) -> list[str]:
+    """For a CPU: a line for each work, with its fastest baseline."""
+    cells = [["Work", "1 thread", "Of peak", "Baseline", "Fused is", "2 threads", "Fused is", "MB"]]
+    for work in dict.fromkeys(row.work for row in rows):
+        own = [row for row in rows if row.work == work]
+        one, two = ([row for row in own if row.threads == count] for count in (1, 2))
+        (first, *ratio), (second, *more) = _against_the_fastest(one), _against_the_fastest(two)
+        share = "".join(f"{row.share:.0%}" for row in one if row.share is not None)
+        memory = [f"{r.memory / 1e6:.0f}" for r in own if r.form == FUSED and r.memory is not None]
+        cells.append([work, first, share, *ratio, second, more[1], "".join(memory)])
+    header, *lines = zip(*(own for own in zip(*cells, strict=True) if any(own[1:])), strict=True)
+    return docs.table(header, lines)
+
+
+def _against_the_fastest(rows: Sequence[Row]) -> tuple[str, str, str]:
+    """The fused time, and the fastest baseline with its ratio."""
+    time = "".join(duration(row.seconds) for row in rows if row.form == FUSED)
+    if not (others := [row for row in rows if row.form != FUSED]):
+        return time, "", ""
+    best = min(others, key=lambda row: row.against_fused)
+    return time, best.form, times(best.against_fused)
 
 
 def _figures(row: Row | None) -> list[str]:

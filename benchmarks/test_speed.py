@@ -1,4 +1,4 @@
-"""pytest benchmarks/ --benchmark. A test's name is that of its table in docs/performance.md.
+"""pytest benchmarks/ --benchmark. A test's name begins with its topic in docs/performance.md.
 
 With a GPU, those marked `gpu` run there too, and their table is in docs/gpu.md.
 `-k "gpu and not cpu"` selects them.
