@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -113,6 +114,36 @@ def commands(folder: Path, wanted: str) -> Iterator[Pair]:
         yield Pair(f"`dass score`, {name}", command("score", data, run), *floor)
         table = "--out", f"{out}.csv", "--overwrite"
         yield Pair(f"`dass summarize`, {name}", command("summarize", data, *table), *floor)
+
+
+def threads(folder: Path, wanted: str) -> Iterator[Pair]:
+    write_synthetic_data(data := folder / "long videos", actions=60)
+
+    def train(runs: int, *flags: object) -> None:
+        command = [
+            sys.executable,
+            "-m",
+            "dass",
+            "train",
+            data,
+            "--epochs",
+            10,
+            "--overwrite",
+            *flags,
+        ]
+        commands = [
+            [*map(str, command), "--device=cpu", f"--out={folder}/{n}"] for n in range(runs)
+        ]
+        with ThreadPoolExecutor(runs) as pool:
+            list(
+                pool.map(
+                    functools.partial(subprocess.run, check=True, capture_output=True), commands
+                )
+            )
+
+    for title, runs in (("One run", 1), ("Two runs at once", 2)):
+        ours, single = (functools.partial(train, runs, "--threads", n) for n in (2, 1))
+        yield Pair(f"{title} of `dass train`, on two threads", ours, "One thread", single)
 
 
 def epoch(data: Path, **settings: Any) -> Run:
@@ -227,7 +258,7 @@ def main(wanted: str) -> None:
     torch.set_num_threads(1)
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        for group in (commands, recipes, library, drop_ins, videos):
+        for group in (commands, threads, recipes, library, drop_ins, videos):
             for pair in (own for own in group(Path(folder), wanted) if wanted in own.title):
                 rows.append(measure(pair))
                 print(*rows[-1], sep=" | ", flush=True)

@@ -9,6 +9,7 @@ __path__ = extend_path(__path__, __name__)
 from dass_kernels import nn
 from dass_kernels.accelerate import AccelerateWarning, accelerate
 from dass_kernels.cpu import empty_cache
+from dass_kernels.cpu.sharing import sharing_cores
 from dass_kernels.dispatch import BackendError, SlowBackendWarning, backend, explain
 from dass_kernels.ops.attention_residual import attention_residual
 from dass_kernels.ops.barrier_pool import barrier_pool
@@ -53,6 +54,7 @@ __all__ = [
     "projection",
     "replay",
     "segmentation_loss",
+    "sharing_cores",
     "span_max_pool",
     "window_attention",
 ]

@@ -43,6 +43,7 @@ def computing(flags: Flags) -> Iterator[None]:
     import torch
 
     import dass_kernels
+    from dass_kernels.cpu.sharing import sharing_cores
     from dass_kernels.dispatch import BACKENDS
 
     backend, threads = flags.pop("backend", None), flags.pop("threads", None)
@@ -51,7 +52,7 @@ def computing(flags: Flags) -> Iterator[None]:
     if threads is not None:
         torch.set_num_threads(threads)
     try:
-        with dass_kernels.backend(backend) if backend else nullcontext():
+        with dass_kernels.backend(backend) if backend else nullcontext(), sharing_cores():
             yield
     except dass_kernels.BackendError as error:
         raise DassError(str(error)) from error

@@ -17,6 +17,7 @@ from dass.runs.logs import Logs
 from dass.runs.processes import ProcessGroup
 from dass.runs.resume import check_resumable
 from dass.runs.trainer import BaseTrainer
+from dass_kernels.cpu.sharing import sharing_cores
 
 # The least time between checkpoints. An epoch of short videos can be quicker than writing one.
 INTERVAL_SECONDS = 5.0
@@ -122,6 +123,7 @@ class TaskRun(TrainingRun[R]):
             run_epochs(trainer, self.folder, lambda: self.monitor.advanced(1), interval=interval)
 
 
+@sharing_cores()
 def run_epochs(
     trainer: BaseTrainer,
     folder: RunFolder[Any] | None,
