@@ -25,10 +25,11 @@ import dass
 import dass_kernels as dk
 from benchmarks import docs, summary
 from benchmarks.prediction_work import untrained
-from benchmarks.recipe_cost import write_data
+from benchmarks.work import CLASSES
 from dass.data import write_synthetic_data
 from dass.data.dataset import DataSet
 from dass.data.options import ReadOptions
+from dass.files import write_atomically
 from dass.models import build
 from dass.models.priors import SegmentPriors
 from dass.runs.processes import ProcessGroup
@@ -146,6 +147,23 @@ def threads(folder: Path, wanted: str) -> Iterator[Pair]:
         yield Pair(f"{title} of `dass train`, on two threads", ours, "One thread", single)
 
 
+def write_ordered_data(root: Path, channels: int, frames: int) -> None:
+    """Eight training videos, whose classes separate and keep their order.
+
+    So all of the augmentation runs.
+    """
+    random = np.random.default_rng(0)
+    means, names = random.normal(size=(channels, CLASSES)), [f"v{n}" for n in range(9)]
+    labels = np.repeat(np.arange(20) % CLASSES, frames // 20)
+    (root / "features").mkdir()
+    for name in names:
+        features = means[:, labels] + random.normal(size=(channels, frames))
+        np.save(root / f"features/{name}.npy", np.ascontiguousarray(features, np.float32))
+        write_atomically(root / f"groundTruth/{name}.txt", "".join(f"c{n}\n" for n in labels))
+    write_atomically(root / "splits/train.split1.bundle", "\n".join(names[1:]))
+    write_atomically(root / "splits/test.split1.bundle", names[0])
+
+
 def epoch(data: Path, **settings: Any) -> Run:
     plan = plan_run(TrainConfig(str(data), **settings), DataSet(data, ReadOptions()))
     trainer = Trainer(*plan, ProcessGroup(torch.device("cpu")))
@@ -159,7 +177,7 @@ def recipes(folder: Path, wanted: str) -> Iterator[Pair]:
         if not any(wanted in f"{kind}, {size}" for kind in ("Augmented epoch", "bfloat16 epoch")):
             continue
         (data := folder / f"wide{channels}").mkdir()
-        write_data(data, channels, frames)
+        write_ordered_data(data, channels, frames)
         default = epoch(data, adapt=False)
         plain = epoch(data, adapt=False, swap=0, warp=0, class_noise=0)
         yield Pair(f"Augmented epoch, {size}", default, "No augmentation", plain)

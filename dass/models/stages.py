@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -151,22 +151,25 @@ class FirstStage(SingleStageTCN):
             lengths=lengths,
         )
 
-    def features_in_chunks(self, x: FrameSource) -> FrameSource:
+    def features_in_chunks(
+        self, x: FrameSource, then: Callable[[Tensor], Tensor] = lambda features: features
+    ) -> FrameSource:
+        """`then` is applied to each frame before it is stored."""
         if self.attends_globally:
-            return FrameSource.of(self.features(x.read(0, x.frames), None))
+            return FrameSource.of(then(self.features(x.read(0, x.frames), None)))
         if self.attention is None:
-            return on_disk(sweep(lambda part: self.features(part, None), [x], reach(self)))
+            return on_disk(sweep(lambda part: then(self.features(part, None)), [x], reach(self)))
         stacked = self._before_ltam(x)
         weights = self._lag_weights(stacked)
 
         def attend(part: Tensor) -> Tensor:
             z, u = part.chunk(2, 1)
-            return z + (u + Spectrum(u, len(weights) // 2).filtered(weights.to(u)[None])) / 2
+            return then(z + (u + Spectrum(u, len(weights) // 2).filtered(weights.to(u)[None])) / 2)
 
         return on_disk(sweep(attend, [stacked], len(weights) // 2))
 
     def in_chunks(self, x: FrameSource) -> FrameSource:
-        return convolve(self.conv_out, self.features_in_chunks(x))
+        return self.features_in_chunks(x, self.conv_out)
 
     def ltam_weights(self, x: FrameSource) -> Tensor:
         """The video's weight for each lag from −radius to radius."""
