@@ -21,7 +21,7 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-Wall"]
-# The bindings do no arithmetic, and take twice as long to compile when fully optimised.
+# The bindings do no arithmetic, so optimising them fully would only lengthen the install.
 BINDING_FLAGS = ["-O1", f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 # Oldest first. Of a standard-library function that several objects hold, the linker keeps the
 # first copy, so code for an old CPU never calls one compiled for a newer CPU.

@@ -1,4 +1,5 @@
 import io
+import mmap
 import zipfile
 
 import h5py
@@ -201,7 +202,7 @@ def test_features_of_any_format_stay_on_disk(lab):
     SAVERS["a.npz"](place_of(lab, "features/a.npz"), FEATURES)
     for video in DataSet(lab, ReadOptions()).videos.values():
         owner = video.features()
-        while not isinstance(owner, np.memmap):
+        while not isinstance(owner, mmap.mmap):
             owner = owner.base
 
 
