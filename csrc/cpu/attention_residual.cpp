@@ -77,13 +77,13 @@ class LayerPass {
   bool is_relu() const { return layer_.activation.kind == Activation::relu; }
   bool values_are_own() const { return !layer_.memory.data; }
 
-  // Calls visit(part, vector) for each vector of each convolution's outputs.
+  // Calls visit(part, square) for each square of each convolution's weight.
   template <class Visit>
-  void for_each_weight_vector(Visit visit) const {
+  void for_each_square(Visit visit) const {
     parallel(batch_.threads, parts_.count(), [&](Index thread) {
       for (Index part = 0; part < kParts; ++part)
-        for (Index v = thread; v < output_vectors(shapes_[part]); v += parts_.count())
-          visit(part, v);
+        do_share(squares(shapes_[part]), thread, parts_.count(),
+                 [&](Index square) { visit(part, square); });
     });
   }
 
@@ -167,8 +167,8 @@ class Forward : LayerPass {
   explicit Forward(const AttentionResidualForward& call) : LayerPass(call), call_(call) {}
 
   void run() const {
-    for_each_weight_vector([&](Index part, Index vector) {
-      pack(shapes_[part], call_.parameters[part], weights(part), vector);
+    for_each_square([&](Index part, Index square) {
+      pack(shapes_[part], call_.parameters[part], weights(part), square);
     });
     share_slot_tiles(parts_, call_.taps,
                      [&](Index part, const SlotTile& tile) { gate(part, tile); });
@@ -257,8 +257,8 @@ class Backward : LayerPass {
         sums_(parts_.count(), offset(kParts)) {}
 
   void run() const {
-    for_each_weight_vector([&](Index part, Index vector) {
-      pack_mirrored(shapes_[part], call_.parameters[part].weight, weights(part), vector);
+    for_each_square([&](Index part, Index square) {
+      pack_mirrored(shapes_[part], call_.parameters[part].weight, weights(part), square);
     });
     clear(sums_, parts_.count(), batch_.threads);
     tiles_.for_each([&](Index part, Index index) { after_attention(part, index); });
@@ -272,9 +272,9 @@ class Backward : LayerPass {
       convolver_.add_to(part, tile, Frames::of(grad_gated_), weights(kDilated),
                         Frames::of(upstream_), Frames::of(call_.grad_x));
     });
-    for_each_weight_vector([&](Index part, Index vector) {
+    for_each_square([&](Index part, Index square) {
       take_grads(shapes_[part], sums_[0] + offset(part), parts_.count(), sums_.stride(),
-                 call_.grads[part], vector);
+                 call_.grads[part], square);
     });
     const Parameters& out = call_.grads[kOut];
     for (Index i = 0; i < channels_ * call_.value_channels; ++i) out.weight[i] *= call_.alpha;

@@ -163,11 +163,13 @@ void for_each_slot_tile(const FrameParts& parts, const Tiling& tiling, Visit vis
     visit(part, SlotTile(slots, tiling, parts.batch().length(slots.video)));
   });
 }
-template <class Visit>
-void share_slot_tiles(const FrameParts& parts, const Tiling& tiling, Visit visit) {
-  parts.share_tiles(tiling.slots(), [&](Index part, const Tile& slots) {
+template <class Visit, class... Chores>
+void share_slot_tiles(const FrameParts& parts, const Tiling& tiling, Visit visit,
+                      Chores... chores) {
+  const auto in_slots = [&](Index part, const Tile& slots) {
     visit(part, SlotTile(slots, tiling, parts.batch().length(slots.video)));
-  });
+  };
+  parts.share_tiles(tiling.slots(), in_slots, chores...);
 }
 
 }  // namespace dass::DASS_ISA

@@ -188,8 +188,8 @@ void output(const ConvForward& call, const Sweep& sweep) {
   const WeightShape& shape = sweep.shape;
   const Parameters parameters{call.parameters.weight, sweep.adds ? nullptr : call.parameters.bias};
   const Buffers weights(1, shape.size());
-  parallel(call.batch.threads, output_vectors(shape),
-           [&](Index vector) { pack(shape, parameters, weights[0], vector); });
+  parallel(call.batch.threads, squares(shape),
+           [&](Index square) { pack(shape, parameters, weights[0], square); });
   const Convolution convolution{call.batch, sweep.parts, {shape, weights[0]}, call.x, call.y};
   if (reads_blocks(call.x, shape.in, call))
     convolution.over_blocks(call.input_dropout, Dropout{});
@@ -200,8 +200,8 @@ void output(const ConvForward& call, const Sweep& sweep) {
 void input_grad(const ConvBackward& call, const Sweep& sweep, const Frames& grad_y) {
   const WeightShape& shape = sweep.shape;
   const Buffers weights(1, shape.mirrored().size());
-  parallel(call.batch.threads, output_vectors(shape),
-           [&](Index vector) { pack_mirrored(shape, call.parameters.weight, weights[0], vector); });
+  parallel(call.batch.threads, squares(shape),
+           [&](Index square) { pack_mirrored(shape, call.parameters.weight, weights[0], square); });
   const Convolution convolution{
       call.batch, sweep.parts, {shape.mirrored(), weights[0]}, grad_y.view(), call.grad_x};
   if (reads_blocks(call.grad_x, shape.out, call))
@@ -259,8 +259,8 @@ void weight_grads(const ConvBackward& call, const Sweep& sweep, const Frames& gr
   clear(sums, parts, call.batch.threads);
   (reads_blocks(call.x, shape.in, call) ? sum_over_blocks : sum_over_frames)(call, sweep, grad_y,
                                                                              sums);
-  parallel(call.batch.threads, output_vectors(shape), [&](Index vector) {
-    take_grads(shape, sums[0], parts, sums.stride(), call.grads, vector);
+  parallel(call.batch.threads, squares(shape), [&](Index square) {
+    take_grads(shape, sums[0], parts, sums.stride(), call.grads, square);
   });
 }
 

@@ -28,7 +28,7 @@ class StackPass {
         pointwise_{channels_, channels_, 1},
         parts_(batch_),
         convolver_(dilated_, parts_.count()),
-        weights_(1, dilated_.size() + pointwise_.size()),
+        weights_(min(2, batch_.threads), dilated_.size() + pointwise_.size()),
         tiles_(2 * parts_.count(), kTileSlots * row_),
         activated_(is_relu() ? 0 : parts_.count(), kTileSlots * row_),
         channel_keys_(row_ * sizeof(std::uint32_t)) {}
@@ -60,8 +60,10 @@ class StackPass {
   Matrix saved_hidden(Index layer, const Tile& slots) const {
     return frames_of(dense(stack_.saved + (2 * layer + 1) * plane_).view(), slots);
   }
-  // One layer's at a time, which then stay in the cache.
-  float* pointwise_weights() const { return weights_[0] + dilated_.size(); }
+  // One layer's at a time, which then stay in the cache. One thread may pack the next layer's
+  // while another still reads these.
+  float* weights(Index layer) const { return weights_[layer % min(2, batch_.threads)]; }
+  float* pointwise_weights(Index layer) const { return weights(layer) + dilated_.size(); }
 
   DropoutMask start_dropout(Index layer) const {
     const DropoutMask mask(stack_.dropout, layer);
@@ -108,15 +110,14 @@ class Forward : StackPass {
 
   void run() const {
     copy_frames(parts_, call_.x, input(0).view(), channels_);
+    parallel(batch_.threads, squares(dilated_), [&](Index square) { pack_layer(0, square); });
     for (Index layer = 0; layer < call_.depth; ++layer) {
-      parallel(batch_.threads, output_vectors(dilated_), [&](Index vector) {
-        pack(dilated_, call_.layers[layer].dilated, weights_[0], vector);
-        pack(pointwise_, call_.layers[layer].pointwise, pointwise_weights(), vector);
-      });
       const DropoutMask mask = start_dropout(layer);
-      share_slot_tiles(parts_, call_.taps[layer], [&](Index part, const SlotTile& tile) {
-        run_tile(layer, mask, part, tile);
-      });
+      share_slot_tiles(
+          parts_, call_.taps[layer],
+          [&](Index part, const SlotTile& tile) { run_tile(layer, mask, part, tile); },
+          layer + 1 < call_.depth ? squares(dilated_) : 0,
+          [&](Index square) { pack_layer(layer + 1, square); });
     }
     copy_frames(parts_, input(call_.depth).view(), call_.y, channels_);
     zero_padding(call_.y, batch_, channels_);
@@ -125,6 +126,11 @@ class Forward : StackPass {
  private:
   static Index spare_planes(const StackForward& call) {
     return call.saved ? call.y.channel_stride != 1 : 2;
+  }
+
+  void pack_layer(Index layer, Index square) const {
+    pack(dilated_, call_.layers[layer].dilated, weights(layer), square);
+    pack(pointwise_, call_.layers[layer].pointwise, pointwise_weights(layer), square);
   }
 
   // That of layer `depth` is the result.
@@ -146,7 +152,7 @@ class Forward : StackPass {
     look_at_weights(lookahead, tile, call_.layers, layer + 1);
 
     convolver_.convolve(
-        part, tile, x, weights_[0], lookahead,
+        part, tile, x, weights(layer), lookahead,
         [to = hidden.data, stride = hidden.row_stride, finish = ReluOrNothing(call_.activation)](
             Index row, Index column, Vec value, Index lanes)
             DASS_INLINE { store(to + row * stride + column, finish(value), lanes); });
@@ -156,7 +162,7 @@ class Forward : StackPass {
 
   void add_branch(Index layer, const DropoutMask& mask, const SlotTile& tile, const Matrix& hidden,
                   Lookahead& lookahead) const {
-    const PackedParameters packed(pointwise_, pointwise_weights());
+    const PackedParameters packed(pointwise_, pointwise_weights(layer));
     const auto with_dropout = [&](auto drop) {
       multiply({hidden, packed.weight, tile.count, channels_, channels_}, lookahead,
                [drop, x = tile.rows_of(input(layer)), y = tile.rows_of(input(layer + 1)),
@@ -197,25 +203,23 @@ class Backward : StackPass {
     Frames upstream = readable ? Frames::of(call_.grad_y) : grad;
     copy_frames(parts_, call_.grad_y, upstream.view(), channels_);
 
+    parallel(batch_.threads, squares(dilated_),
+             [&](Index square) { pack_layer(call_.depth - 1, square); });
     for (Index layer = call_.depth - 1; layer >= 0; --layer, upstream = grad) {
-      parallel(batch_.threads, output_vectors(dilated_), [&](Index vector) {
-        pack_mirrored(dilated_, call_.layers[layer].dilated.weight, weights_[0], vector);
-        pack_mirrored(pointwise_, call_.layers[layer].pointwise.weight, pointwise_weights(),
-                      vector);
-      });
       const DropoutMask mask = start_dropout(layer);
       for_each_slot_tile(parts_, call_.taps[layer], [&](Index part, const SlotTile& tile) {
         through_layer(layer, mask, part, tile, upstream);
       });
-      parallel(batch_.threads, output_vectors(dilated_), [&](Index vector) {
-        const Layer& grads = call_.grads[layer];
-        take_grads(dilated_, sums_[0], parts_.count(), sums_.stride(), grads.dilated, vector);
-        take_grads(pointwise_, sums_[0] + dilated_.size(), parts_.count(), sums_.stride(),
-                   grads.pointwise, vector);
-      });
-      share_slot_tiles(parts_, call_.taps[layer].mirrored(), [&](Index part, const SlotTile& tile) {
-        convolver_.add_to(part, tile, hidden_grad(), weights_[0], upstream, grad);
-      });
+      share_slot_tiles(
+          parts_, call_.taps[layer].mirrored(),
+          [&](Index part, const SlotTile& tile) {
+            convolver_.add_to(part, tile, hidden_grad(), weights(layer), upstream, grad);
+          },
+          squares(dilated_),
+          [&](Index square) {
+            take_layer_grads(layer, square);
+            if (layer > 0) pack_layer(layer - 1, square);
+          });
     }
     copy_frames(parts_, grad.view(), call_.grad_x, channels_);
     zero_padding(call_.grad_x, batch_, channels_);
@@ -223,6 +227,19 @@ class Backward : StackPass {
 
  private:
   Frames hidden_grad() const { return dense(planes_[0]); }
+
+  void pack_layer(Index layer, Index square) const {
+    pack_mirrored(dilated_, call_.layers[layer].dilated.weight, weights(layer), square);
+    pack_mirrored(pointwise_, call_.layers[layer].pointwise.weight, pointwise_weights(layer),
+                  square);
+  }
+
+  void take_layer_grads(Index layer, Index square) const {
+    const Layer& grads = call_.grads[layer];
+    take_grads(dilated_, sums_[0], parts_.count(), sums_.stride(), grads.dilated, square);
+    take_grads(pointwise_, sums_[0] + dilated_.size(), parts_.count(), sums_.stride(),
+               grads.pointwise, square);
+  }
 
   void through_layer(Index layer, const DropoutMask& mask, Index part, const SlotTile& tile,
                      const Frames& upstream) const {
@@ -249,7 +266,7 @@ class Backward : StackPass {
                lookahead, sums.weight);
     const auto through_activation = [&](auto input_grad) {
       multiply({{branch_grad, row_, 1},
-                PackedParameters(pointwise_, pointwise_weights()).weight,
+                PackedParameters(pointwise_, pointwise_weights(layer)).weight,
                 tile.count,
                 channels_,
                 channels_},

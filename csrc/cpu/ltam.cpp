@@ -150,10 +150,8 @@ class LtamPass {
 
   template <class Visit>
   void for_each_strip(Visit visit) const {
-    const Index count = strips_.size();
     parallel(call_.batch.threads, parts_, [&](Index part) {
-      for (Index i = count * part / parts_; i < count * (part + 1) / parts_; ++i)
-        visit(part, i, strips_[i]);
+      do_share(strips_.size(), part, parts_, [&](Index i) { visit(part, i, strips_[i]); });
     });
   }
 

@@ -35,6 +35,16 @@ void parallel(int threads, Index parts, Work work) {
   }
 }
 
+// Calls work(index) for one part's share of `count` indices.
+template <class Work>
+void do_share(Index count, Index part, Index parts, Work work) {
+  for (Index i = count * part / parts; i < count * (part + 1) / parts; ++i) work(i);
+}
+
+struct NoChore {
+  void operator()(Index) const {}
+};
+
 // `count` separate runs of `size` floats, each starting on its own cache line.
 class Buffers {
  public:
@@ -83,20 +93,23 @@ class FrameParts {
   }
 
   // The same for work that sums nothing by part, so that a faster core may take another's tiles.
-  template <class Visit>
-  void share_tiles(Index size, Visit visit) const {
+  // The threads then share the calls of chore(index), which saves those a barrier of their own.
+  template <class Visit, class Chore = NoChore>
+  void share_tiles(Index size, Visit visit, Index chores = 0, Chore chore = {}) const {
     struct alignas(64) Counter {
       std::atomic<Index> next{0};
     };
     std::vector<Counter> counters(count_);
-    parallel(batch_.threads, count_, [&](Index part) {
-      for (Index turn = 0; turn < min(count_, kMostHelped + 1); ++turn) {
+    const Index team = clamp(chores, count_, batch_.threads);
+    parallel(batch_.threads, team, [&](Index part) {
+      for (Index turn = 0; part < count_ && turn < min(count_, kMostHelped + 1); ++turn) {
         const Index owner = (part + turn) % count_;
         Index index = 0, claimed = counters[owner].next++;
         walk(owner, size, [&](const Tile& tile) {
           if (index++ == claimed) visit(part, tile), claimed = counters[owner].next++;
         });
       }
+      do_share(chores, part, team, chore);
     });
   }
 

@@ -1,6 +1,8 @@
 // Converts between nn.Conv1d's parameters and the packed panels that the products read.
 #pragma once
 
+#include <utility>
+
 #include "matmul.h"
 #include "winograd.h"
 
@@ -113,59 +115,59 @@ class WeightSquare {
   Vec columns_[kLanes * kMostTaps];
 };
 
-// A square's short rows would each wait for memory.
-inline void fetch_outputs(const WeightShape& shape, float* weight, Index out) {
-  const Index row = shape.in * shape.plain_taps, floats = min(kLanes, shape.out - out) * row;
-  for (Index i = 0; i < floats; i += 16) __builtin_prefetch(weight + out * row + i);
+// Each of the three functions below does one of these squares, so that threads can share a weight.
+inline Index squares(const WeightShape& shape) {
+  return ceil_div(shape.out, kLanes) * ceil_div(shape.in, kLanes);
 }
 
-// Each of the three below does one vector of outputs, so that threads can share a weight.
-inline Index output_vectors(const WeightShape& shape) { return ceil_div(shape.out, kLanes); }
+// A square's first output and input. Its short rows would each wait for memory, so the first
+// square of these outputs fetches them all.
+inline std::pair<Index, Index> start_square(const WeightShape& shape, float* weight, Index index) {
+  const Index across = ceil_div(shape.in, kLanes), row = shape.in * shape.plain_taps;
+  const Index out = index / across * kLanes, in = index % across * kLanes;
+  const Index floats = in == 0 ? min(kLanes, shape.out - out) * row : 0;
+  for (Index i = 0; i < floats; i += 16) __builtin_prefetch(weight + out * row + i);
+  return {out, in};
+}
 
 inline void pack(const WeightShape& shape, const Parameters& parameters, float* memory,
-                 Index vector) {
+                 Index index) {
   const PackedParameters packed(shape, memory);
-  const Index out = vector * kLanes;
-  fetch_outputs(shape, parameters.weight, out);
-  for (Index in = 0; in < shape.in; in += kLanes) {
-    WeightSquare square(shape, parameters.weight, out, in);
-    square.read();
-    for (Index i = 0; i < square.ins; ++i) {
-      for (Index tap = 0; tap < shape.taps; ++tap)
-        store(packed.at(tap, in + i, out), square(i, tap));
-    }
-    packed.transform({in, in + square.ins}, out);
+  const auto [out, in] = start_square(shape, parameters.weight, index);
+  WeightSquare square(shape, parameters.weight, out, in);
+  square.read();
+  for (Index i = 0; i < square.ins; ++i) {
+    for (Index tap = 0; tap < shape.taps; ++tap) store(packed.at(tap, in + i, out), square(i, tap));
   }
-  store(packed.bias + out, parameters.bias ? load(parameters.bias + out, shape.out - out) : Vec{});
+  packed.transform({in, in + square.ins}, out);
+  if (in == 0)
+    store(packed.bias + out, parameters.bias ? load(parameters.bias + out, square.outs) : Vec{});
 }
 
 // Into the form of shape.mirrored(), with the taps in reverse order and no bias.
-inline void pack_mirrored(const WeightShape& shape, float* weight, float* memory, Index vector) {
+inline void pack_mirrored(const WeightShape& shape, float* weight, float* memory, Index index) {
   const PackedParameters packed(shape.mirrored(), memory);
-  const Index out = vector * kLanes;
-  fetch_outputs(shape, weight, out);
-  for (Index in = 0; in < shape.in; in += kLanes) {
-    WeightSquare square(shape, weight, out, in);
-    square.read();
-    for (Index tap = 0; tap < shape.taps; ++tap) {
-      Vec rows[kLanes];
-      DASS_UNROLL
-      for (int i = 0; i < kLanes; ++i) rows[i] = i < square.ins ? square(i, tap) : Vec{};
-      transpose_square(rows);
-      DASS_UNROLL
-      for (int o = 0; o < kLanes; ++o)
-        if (o < square.outs) store(packed.at(shape.taps - 1 - tap, out + o, in), rows[o]);
-    }
-    packed.transform({out, out + square.outs}, in);
-    if (vector == 0) store(packed.bias + in, Vec{});
+  const auto [out, in] = start_square(shape, weight, index);
+  WeightSquare square(shape, weight, out, in);
+  square.read();
+  for (Index tap = 0; tap < shape.taps; ++tap) {
+    Vec rows[kLanes];
+    DASS_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = i < square.ins ? square(i, tap) : Vec{};
+    transpose_square(rows);
+    DASS_UNROLL
+    for (int o = 0; o < kLanes; ++o)
+      if (o < square.outs) store(packed.at(shape.taps - 1 - tap, out + o, in), rows[o]);
   }
+  packed.transform({out, out + square.outs}, in);
+  if (out == 0) store(packed.bias + in, Vec{});
 }
 
 // Adds up the parts' sums in order, and leaves them zero. `sums` is the first part's.
 inline void take_grads(const WeightShape& shape, float* sums, Index parts, Index part_stride,
-                       const Parameters& grads, Index vector) {
+                       const Parameters& grads, Index index) {
   const PackedParameters packed(shape, sums);
-  const Index out = vector * kLanes;
+  const auto [out, in] = start_square(shape, grads.weight, index);
   const auto take = [=](float* at) DASS_INLINE {
     Vec total{};
     for (Index part = 0; part < parts; ++part, at += part_stride) {
@@ -174,27 +176,23 @@ inline void take_grads(const WeightShape& shape, float* sums, Index parts, Index
     }
     return total;
   };
-  fetch_outputs(shape, grads.weight, out);
-  for (Index in = 0; in < shape.in; in += kLanes) {
-    WeightSquare square(shape, grads.weight, out, in);
-    if (shape.taps < shape.plain_taps) square.read();  // to keep the other taps
-    for (Index i = 0; i < square.ins; ++i)
-      for (Index tap = 0; tap < shape.taps; ++tap)
-        square(i, tap) = take(packed.at(tap, in + i, out));
-    packed.for_each_group([&](auto winograd, const WeightShape::Group& group) {
-      using W = decltype(winograd);
-      for (Index i = 0; i < square.ins; ++i) {
-        Vec grads[W::kProducts] = {};
-        DASS_UNROLL
-        for (int p = kFirstPoint; p < W::kProducts; ++p)
-          grads[p] = take(packed.at(group.matrix(p), in + i, out));
-        DASS_UNROLL
-        for (int k = 0; k < W::kTaps; ++k) square(i, group.first_tap + k) += W::tap_grad(k, grads);
-      }
-    });
-    square.write();
-  }
-  store(grads.bias + out, take(packed.bias + out), shape.out - out);
+  WeightSquare square(shape, grads.weight, out, in);
+  if (shape.taps < shape.plain_taps) square.read();  // to keep the other taps
+  for (Index i = 0; i < square.ins; ++i)
+    for (Index tap = 0; tap < shape.taps; ++tap) square(i, tap) = take(packed.at(tap, in + i, out));
+  packed.for_each_group([&, out = out, in = in](auto winograd, const WeightShape::Group& group) {
+    using W = decltype(winograd);
+    for (Index i = 0; i < square.ins; ++i) {
+      Vec grads[W::kProducts] = {};
+      DASS_UNROLL
+      for (int p = kFirstPoint; p < W::kProducts; ++p)
+        grads[p] = take(packed.at(group.matrix(p), in + i, out));
+      DASS_UNROLL
+      for (int k = 0; k < W::kTaps; ++k) square(i, group.first_tap + k) += W::tap_grad(k, grads);
+    }
+  });
+  square.write();
+  if (in == 0) store(grads.bias + out, take(packed.bias + out), square.outs);
 }
 
 }  // namespace dass::DASS_ISA

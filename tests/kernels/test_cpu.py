@@ -115,3 +115,16 @@ def test_threads_may_part_a_batch_at_any_frame(threads):
             results.append(outputs_and_gradients(stack, [x, *parameters], x))
         assert_all_equal(results[0][:2], results[1][:2])
         assert_all_close(*results)
+
+
+@pytest.mark.parametrize(("frames", "threads"), [(40, 2), (40, 16), (150, 7)])
+def test_threads_without_frames_pack_the_next_layer_meanwhile(frames, threads):
+    def stack(x, *parameters):
+        return dk.dilated_stack(x, tensors.in_fours(parameters), [1, 2, 4, 8, 16])
+
+    inputs, results = [torch.randn(1, 100, frames), *tensors.layers(5, 100)], []
+    for count in (1, *[threads] * 5):
+        torch.set_num_threads(count)
+        results.append(outputs_and_gradients(stack, inputs, inputs[0]))
+        assert_all_equal(results[0][:2], results[-1][:2])
+        assert_all_close(results[0], results[-1])
