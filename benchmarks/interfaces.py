@@ -29,6 +29,7 @@ from benchmarks.work import CLASSES
 from dass.data import write_synthetic_data
 from dass.data.dataset import DataSet
 from dass.data.options import ReadOptions
+from dass.data.simulated_lab import write_simulated_lab
 from dass.files import write_atomically
 from dass.models import build
 from dass.models.priors import SegmentPriors
@@ -115,6 +116,23 @@ def commands(folder: Path, wanted: str) -> Iterator[Pair]:
         yield Pair(f"`dass score`, {name}", command("score", data, run), *floor)
         table = "--out", f"{out}.csv", "--overwrite"
         yield Pair(f"`dass summarize`, {name}", command("summarize", data, *table), *floor)
+
+
+def lab_commands(folder: Path, wanted: str) -> Iterator[Pair]:
+    command = functools.partial(python, "-m", "dass")
+    lab, run, out = (folder / name for name in ("lab", "lab run", "lab out"))
+    write_simulated_lab(lab)
+    train = "train", lab, "--multi-label", "--epochs", 10, "--device", "cpu", "--overwrite", "--out"
+    command(*train, run)()
+    title = "`dass train --multi-label`, 10 epochs of the tutorial's poses"
+    yield Pair(title, command(*train, run), PLAIN, command(*train, out, *REFERENCE))
+    inputs = run, lab / "features", "--device", "cpu", "--overwrite", "--out"
+    floor = "`dass predict`", command("predict", *inputs, f"{out}-labels", "--format", "csv")
+    for verb in ("review", "summarize"):
+        yield Pair(f"`dass {verb}` with that run", command(verb, *inputs, f"{out}.csv"), *floor)
+    export = command("export", run, "--out", f"{out}.onnx", "--overwrite")
+    imports = python("-c", "import torch._dynamo, torch.onnx, onnxscript, onnxruntime")
+    yield Pair("`dass export` of that run", export, "Importing its libraries", imports)
 
 
 def threads(folder: Path, wanted: str) -> Iterator[Pair]:
@@ -276,7 +294,7 @@ def main(wanted: str) -> None:
     torch.set_num_threads(1)
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        for group in (commands, threads, recipes, library, drop_ins, videos):
+        for group in (commands, lab_commands, threads, recipes, library, drop_ins, videos):
             for pair in (own for own in group(Path(folder), wanted) if wanted in own.title):
                 rows.append(measure(pair))
                 print(*rows[-1], sep=" | ", flush=True)

@@ -59,12 +59,12 @@ def bins_of(length: float, size: float | None, video: str) -> Iterator[tuple[flo
 def measures(track: Track, start: float, end: float, unit: str) -> dict[str, Any]:
     """A bout counts where it starts, and its time where it lies. What cannot be known is None."""
     own = track.bouts[(start <= track.bouts[:, 0]) & (track.bouts[:, 0] < end)]
-    observed = float(np.diff(track.known.clip(start, end)).sum())
+    observed = _total(track.known.clip(start, end))
     is_cut_short = track.is_open_ended and end >= track.length
     found = {
         "bouts": len(own),
-        f"total_{unit}": float(np.diff(track.bouts.clip(start, end)).sum()),
-        f"mean_{unit}": float(np.diff(own).mean()) if len(own) else None,
+        f"total_{unit}": _total(track.bouts.clip(start, end)),
+        f"mean_{unit}": _total(own) / len(own) if len(own) else None,
         f"latency_{unit}": float(own[0, 0] - start) if len(own) else None,
     }
     found = found if observed else dict.fromkeys(found)
@@ -101,6 +101,10 @@ def agreement(pairs: Sequence[tuple[Track, Track]], unit: str) -> dict[str, Any]
         "bouts_correlation": _correlation(count),
         "total_correlation": _correlation(total),
     }
+
+
+def _total(spans: Floats) -> float:
+    return float((spans[:, 1] - spans[:, 0]).sum())
 
 
 def _inside(times: Floats, spans: Floats) -> NDArray[np.bool_]:

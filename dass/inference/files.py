@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -161,9 +162,14 @@ def predict_files(
     opened = {
         name: predictor.open(path, scratch, **options) for name, path in outputs.pending.items()
     }
-    for name, each in opened.items():
-        rate = each.origin.video_fps if each.origin else fps
-        outputs.write(name, outputs.predict(each, fps), rate)
+    # A short recording takes as long to reach the disk as to predict, so the two overlap.
+    with ThreadPoolExecutor(1) as writer:
+        writing = writer.submit(lambda: None)
+        for name, each in opened.items():
+            labels, rate = outputs.predict(each, fps), each.origin.video_fps if each.origin else fps
+            writing.result()
+            writing = writer.submit(outputs.write, name, labels, rate)
+        writing.result()
     outputs.finish()
     return outputs.written
 

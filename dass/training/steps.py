@@ -55,8 +55,9 @@ class Step:
         rounds = dtype == torch.bfloat16 and on_cpu and cpu.has_bfloat16()
         self.precision = cpu.bfloat16_products if rounds else nullcontext
         self.objective = _Objective(model, torch.float32 if rounds else dtype, loss)
-        # Without it, each backward pass would launch a kernel to make its own.
-        self.one = torch.ones((), device=self.device)
+        # Without it, each backward pass would launch a kernel to make its own. A CPU does without,
+        # because torch imports SymPy to check a given gradient.
+        self.one = None if self.device.type == "cpu" else torch.ones((), device=self.device)
 
     def __call__(self, examples: Sequence[Example]) -> Tensor:
         """Returns the loss, without waiting for the device."""

@@ -103,6 +103,20 @@ def test_a_killed_prediction_of_a_folder_goes_on_where_it_stopped(config, data, 
         predict_files(predictor, data / "features", out)
 
 
+@pytest.mark.parametrize("room", [2, 5])
+def test_a_full_disk_stops_the_prediction_of_a_folder_at_that_file(data, run, monkeypatch, room):
+    def fill(_):
+        if len(list(out.glob("*.txt"))) == room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    out = run.parent / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fill)
+        with pytest.raises(DassError, match=rf"0{room + 1}\.txt: .*No space left"):
+            predict_files(load(run), data / "features", out)
+    assert len(predict_files(load(run), data / "features", out)) == 6
+
+
 @pytest.mark.parametrize(
     "allocate", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: np.empty(2**60, np.uint8)]
 )
