@@ -37,7 +37,7 @@ def stretches(mask: NDArray[np.bool_]) -> NDArray[np.int64]:
     """A row of (start, end) for each run of true frames."""
     padded = np.zeros(len(mask) + 2, bool)
     padded[1:-1] = mask
-    return (padded[1:] != padded[:-1]).nonzero()[0].reshape(-1, 2)
+    return np.flatnonzero(padded[1:] != padded[:-1]).reshape(-1, 2)
 
 
 def renumbered(labels: Labels, numbers: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
