@@ -82,8 +82,9 @@ class LayerPass {
   void for_each_square(Visit visit) const {
     parallel(batch_.threads, parts_.count(), [&](Index thread) {
       for (Index part = 0; part < kParts; ++part)
-        do_share(squares(shapes_[part]), thread, parts_.count(),
-                 [&](Index square) { visit(part, square); });
+        share_of(squares(shapes_[part]), thread, parts_.count()).for_each([&](Index square) {
+          visit(part, square);
+        });
     });
   }
 

@@ -65,6 +65,13 @@ class StackPass {
   float* weights(Index layer) const { return weights_[layer % min(2, batch_.threads)]; }
   float* pointwise_weights(Index layer) const { return weights(layer) + dilated_.size(); }
 
+  // Calls visit(range) for each thread's squares, of which a layer's two weights have as many.
+  template <class Visit>
+  void share_squares(Visit visit) const {
+    const Index count = squares(dilated_), team = min(count, batch_.threads);
+    parallel(batch_.threads, team, [&](Index part) { visit(share_of(count, part, team)); });
+  }
+
   DropoutMask start_dropout(Index layer) const {
     const DropoutMask mask(stack_.dropout, layer);
     mask.channel_keys(0, channels_, channel_keys_.as<std::uint32_t>());
@@ -110,14 +117,14 @@ class Forward : StackPass {
 
   void run() const {
     copy_frames(parts_, call_.x, input(0).view(), channels_);
-    parallel(batch_.threads, squares(dilated_), [&](Index square) { pack_layer(0, square); });
+    share_squares([&](Range own) { pack_layer(0, own); });
     for (Index layer = 0; layer < call_.depth; ++layer) {
       const DropoutMask mask = start_dropout(layer);
       share_slot_tiles(
           parts_, call_.taps[layer],
           [&](Index part, const SlotTile& tile) { run_tile(layer, mask, part, tile); },
           layer + 1 < call_.depth ? squares(dilated_) : 0,
-          [&](Index square) { pack_layer(layer + 1, square); });
+          [&](Range own) { pack_layer(layer + 1, own); });
     }
     copy_frames(parts_, input(call_.depth).view(), call_.y, channels_);
     zero_padding(call_.y, batch_, channels_);
@@ -128,9 +135,12 @@ class Forward : StackPass {
     return call.saved ? call.y.channel_stride != 1 : 2;
   }
 
-  void pack_layer(Index layer, Index square) const {
-    pack(dilated_, call_.layers[layer].dilated, weights(layer), square);
-    pack(pointwise_, call_.layers[layer].pointwise, pointwise_weights(layer), square);
+  void pack_layer(Index layer, Range own) const {
+    own.for_each(
+        [&](Index square) { pack(dilated_, call_.layers[layer].dilated, weights(layer), square); });
+    own.for_each([&](Index square) {
+      pack(pointwise_, call_.layers[layer].pointwise, pointwise_weights(layer), square);
+    });
   }
 
   // That of layer `depth` is the result.
@@ -203,8 +213,7 @@ class Backward : StackPass {
     Frames upstream = readable ? Frames::of(call_.grad_y) : grad;
     copy_frames(parts_, call_.grad_y, upstream.view(), channels_);
 
-    parallel(batch_.threads, squares(dilated_),
-             [&](Index square) { pack_layer(call_.depth - 1, square); });
+    share_squares([&](Range own) { pack_layer(call_.depth - 1, own); });
     for (Index layer = call_.depth - 1; layer >= 0; --layer, upstream = grad) {
       const DropoutMask mask = start_dropout(layer);
       for_each_slot_tile(parts_, call_.taps[layer], [&](Index part, const SlotTile& tile) {
@@ -216,9 +225,9 @@ class Backward : StackPass {
             convolver_.add_to(part, tile, hidden_grad(), weights(layer), upstream, grad);
           },
           squares(dilated_),
-          [&](Index square) {
-            take_layer_grads(layer, square);
-            if (layer > 0) pack_layer(layer - 1, square);
+          [&](Range own) {
+            take_layer_grads(layer, own);
+            if (layer > 0) pack_layer(layer - 1, own);
           });
     }
     copy_frames(parts_, grad.view(), call_.grad_x, channels_);
@@ -228,17 +237,25 @@ class Backward : StackPass {
  private:
   Frames hidden_grad() const { return dense(planes_[0]); }
 
-  void pack_layer(Index layer, Index square) const {
-    pack_mirrored(dilated_, call_.layers[layer].dilated.weight, weights(layer), square);
-    pack_mirrored(pointwise_, call_.layers[layer].pointwise.weight, pointwise_weights(layer),
-                  square);
+  void pack_layer(Index layer, Range own) const {
+    own.for_each([&](Index square) {
+      pack_mirrored(dilated_, call_.layers[layer].dilated.weight, weights(layer), square);
+    });
+    own.for_each([&](Index square) {
+      pack_mirrored(pointwise_, call_.layers[layer].pointwise.weight, pointwise_weights(layer),
+                    square);
+    });
   }
 
-  void take_layer_grads(Index layer, Index square) const {
+  void take_layer_grads(Index layer, Range own) const {
     const Layer& grads = call_.grads[layer];
-    take_grads(dilated_, sums_[0], parts_.count(), sums_.stride(), grads.dilated, square);
-    take_grads(pointwise_, sums_[0] + dilated_.size(), parts_.count(), sums_.stride(),
-               grads.pointwise, square);
+    own.for_each([&](Index square) {
+      take_grads(dilated_, sums_[0], parts_.count(), sums_.stride(), grads.dilated, square);
+    });
+    own.for_each([&](Index square) {
+      take_grads(pointwise_, sums_[0] + dilated_.size(), parts_.count(), sums_.stride(),
+                 grads.pointwise, square);
+    });
   }
 
   void through_layer(Index layer, const DropoutMask& mask, Index part, const SlotTile& tile,

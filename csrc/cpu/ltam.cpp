@@ -151,7 +151,7 @@ class LtamPass {
   template <class Visit>
   void for_each_strip(Visit visit) const {
     parallel(call_.batch.threads, parts_, [&](Index part) {
-      do_share(strips_.size(), part, parts_, [&](Index i) { visit(part, i, strips_[i]); });
+      share_of(strips_.size(), part, parts_).for_each([&](Index i) { visit(part, i, strips_[i]); });
     });
   }
 

@@ -35,16 +35,6 @@ void parallel(int threads, Index parts, Work work) {
   }
 }
 
-// Calls work(index) for one part's share of `count` indices.
-template <class Work>
-void do_share(Index count, Index part, Index parts, Work work) {
-  for (Index i = count * part / parts; i < count * (part + 1) / parts; ++i) work(i);
-}
-
-struct NoChore {
-  void operator()(Index) const {}
-};
-
 // `count` separate runs of `size` floats, each starting on its own cache line.
 class Buffers {
  public:
@@ -64,6 +54,19 @@ struct Range {
 
   Index size() const { return end - begin; }
   Range within(const Range& other) const { return {max(begin, other.begin), min(end, other.end)}; }
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (Index index = begin; index < end; ++index) visit(index);
+  }
+};
+
+// One part's share of `count` indices.
+inline Range share_of(Index count, Index part, Index parts) {
+  return {count * part / parts, count * (part + 1) / parts};
+}
+
+struct NoChore {
+  void operator()(Range) const {}
 };
 
 // Consecutive frames of one video.
@@ -93,7 +96,7 @@ class FrameParts {
   }
 
   // The same for work that sums nothing by part, so that a faster core may take another's tiles.
-  // The threads then share the calls of chore(index), which saves those a barrier of their own.
+  // Each thread then calls chore(its share of `chores`), which saves those a barrier of their own.
   template <class Visit, class Chore = NoChore>
   void share_tiles(Index size, Visit visit, Index chores = 0, Chore chore = {}) const {
     struct alignas(64) Counter {
@@ -109,7 +112,7 @@ class FrameParts {
           if (index++ == claimed) visit(part, tile), claimed = counters[owner].next++;
         });
       }
-      do_share(chores, part, team, chore);
+      chore(share_of(chores, part, team));
     });
   }
 
