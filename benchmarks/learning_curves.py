@@ -21,7 +21,7 @@ from dass.training import TrainConfig, train
 CURVES, SPLITS = Path(__file__).with_name("learning_curves.csv"), (3, 4)
 MARKS = {
     "dass": [80],
-    "diffact": [30, 100, 300, 600, 1000],
+    "diffact": [30, 100, 300, 600, 1000, 2000, 3500],
     "fact": [8, 25, 50, 100, 250, 400],
 }
 FIELDS = ("model", "split", "epochs", "cpu_seconds", *KEYS)
