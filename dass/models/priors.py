@@ -100,7 +100,7 @@ class SegmentPriors(nn.Module):
         evidence = torch.zeros(len(sizes), len(self.log_length))
         for part in logits:
             weights = self.frame_weights[likeliest[done : done + part.shape[1]]]
-            rows = (part.float().log_softmax(0) * weights).T.cpu()
+            rows = (part.float().log_softmax(0) * weights.float()).T.cpu()
             evidence.index_add_(0, pieces[done : done + len(rows)], rows)
             done += len(rows)
         classes = self.best_classes(cuts, evidence.mul_(_OBSERVATIONS / typical).numpy())

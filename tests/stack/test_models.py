@@ -27,6 +27,9 @@ def test_a_batch_gives_each_video_what_it_gives_alone(backend, name, options):
     x, labels = tensors.smooth(5, 6, 90), torch.randint(4, (5, 90))
     labels[0, 10:30] = -100
     model.fit_loss_weights([torch.tensor([0, 0, 0, 1, 2, 2])])
+    if backend == "reference":
+        # torch rounds a batch in another way, which in float32 can tip a ReLU.
+        model, x = model.double(), x.double()
     with dk.backend(backend):
         output = model(tensors.nan_padded(x, lengths), lengths)
         decoded, losses = model.decode(output), []
