@@ -31,6 +31,7 @@ from dass.models.stages import DualLayers, bare_affine, position_table, thinned_
 from dass_kernels.nn import DilatedResidualLayer, DilatedStack, DualDilatedLayer, Projection
 from dass_kernels.nn.children import call
 from dass_kernels.ops.checks import checked_lengths
+from dass_kernels.ops.linear import linear
 from dass_kernels.ops.segmentation_loss import IGNORED_LABEL
 
 # The published settings, by data set. An option of the blocks is one value for all of them, or a
@@ -68,8 +69,14 @@ _RECIPES = {
 _KINDS, _SMOOTHING_CAP = "iuU", 16
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, rate: float = 0) -> Tensor:
-    """`F.linear` of dropout(x), in the fused kernel."""
+def _through(layer: nn.Module, x: Tensor, rate: float = 0) -> Tensor:
+    """A linear layer on dropout(x). The layer is called only if it has hooks, or is replaced."""
+    if (weights := bare_affine(layer)) is None:
+        result: Tensor = layer(F.dropout(x, rate))
+        return result
+    weight, bias = weights
+    if rate == 0:
+        return linear(x, weight, bias)
     y = dk.projection(
         x.T[None], weight[..., None], bias, dropout=rate, training=True, channels_last=True
     )
@@ -108,21 +115,21 @@ class Rows(NamedTuple):
             return self.source
         (weight, bias), *others = self.layers
         for outer, shift in others:
-            weight, bias = _linear(outer, weight.T), F.linear(bias, outer, shift)
-        return _linear(self.source, weight, bias)
+            weight, bias = linear(outer, weight.T), F.linear(bias, outer, shift)
+        return linear(self.source, weight, bias)
 
     def dot(self, others: Tensor) -> Tensor:
         """self @ others.T, for a few other rows."""
         offsets = others.new_zeros(len(others))
         for weight, bias in reversed(self.layers):
-            others, offsets = others @ weight, offsets + others @ bias
-        return _linear(self.source, others, offsets)
+            others, offsets = linear(others, weight.T), offsets + others @ bias
+        return linear(self.source, others, offsets)
 
     def mixed(self, shares: Tensor) -> Tensor:
         """shares @ self, for a few rows of shares that each sum to one."""
-        rows = shares @ self.source
+        rows = linear(shares, self.source.T)
         for weight, bias in self.layers:
-            rows = F.linear(rows, weight, bias)
+            rows = linear(rows, weight, bias)
         return rows
 
 
@@ -193,7 +200,7 @@ class FrameBranch(nn.Module):
             return Rows(features), logits
         rows, kept = h.squeeze(0).T, len(weights[0]) - self.classes
         (wide, narrow), (bias, shift) = weights[0][..., 0].split(kept), weights[1].split(kept)
-        logits = F.linear(rows, narrow, shift)
+        logits = linear(rows, narrow, shift)
         weight = F.pad(wide, (0, self.classes, 0, self.classes))
         weight[kept:, rows.shape[1] :].diagonal().fill_(1)
         source = torch.cat([rows, logits.softmax(1).to(rows.dtype)], 1)
@@ -218,18 +225,19 @@ class TokenLayer(nn.Module):
         """`frames` are their keys and their values."""
         rate, own = self.rate * self.training, self.self_attn or self.multihead_attn
         placed, (_, for_keys, for_values) = a + places, in_projections(own)
-        found = self._attend(own, placed, F.linear(placed, *for_keys), F.linear(a, *for_values))
+        found = self._attend(own, placed, linear(placed, *for_keys), linear(a, *for_values))
         a = self.norm1(a + F.dropout(found, rate))
         if frames:
             found = self._attend(self.multihead_attn, a + places, *frames)
             a = self.norm2(a + F.dropout(found, rate))
-        hidden = _dropped(self.linear1(a).relu(), rate)
-        result: Tensor = (self.norm3 or self.norm2)(a + F.dropout(self.linear2(hidden), rate))
+        hidden = _dropped(_through(self.linear1, a).relu(), rate)
+        found = _through(self.linear2, hidden)
+        result: Tensor = (self.norm3 or self.norm2)(a + F.dropout(found, rate))
         return result
 
     def _attend(self, module: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """The keys and values are already projected."""
-        queries = F.linear(queries, *in_projections(module)[0])
+        queries = linear(queries, *in_projections(module)[0])
         q, k, v = (
             own.unflatten(1, (self.heads, -1)).transpose(0, 1) for own in (queries, keys, values)
         )
@@ -271,7 +279,7 @@ class ActionBranch(nn.Module):
             of_layers = zip(keys, values, strict=True)
         for layer, own in zip(self.layers, of_layers, strict=True):
             a = layer(a, places, own)
-        return _split(self.out_linear(self.norm(a)), self.classes + 1)
+        return _split(_through(self.out_linear, self.norm(a)), self.classes + 1)
 
 
 class Cross(nn.Module):
@@ -283,11 +291,8 @@ class Cross(nn.Module):
         self.Y_W, self.rate = nn.Linear(2 * wide, out), rate
 
     def merge(self, own: Tensor, found: Tensor) -> Tensor:
-        both, rate = torch.cat([own, found.to(own.dtype)], 1), self.rate * self.training
-        if weights := bare_affine(self.Y_W):
-            return _linear(both, *weights, rate)
-        result: Tensor = self.Y_W(F.dropout(both, rate))
-        return result
+        both = torch.cat([own, found.to(own.dtype)], 1)
+        return _through(self.Y_W, both, self.rate * self.training)
 
 
 class Block(nn.Module):
@@ -316,21 +321,22 @@ class Block(nn.Module):
                 return_inverse=True, return_counts=True
             )
             means = Rows(_run_means(frames.source, sizes), frames.layers).dense()
-            features, run_logits = _split(
-                self.seg_combine(bidirectional_gru(self.seg_update, means).relu()), self.classes
-            )
+            states = bidirectional_gru(self.seg_update, means).relu()
+            features, run_logits = _split(_through(self.seg_combine, states), self.classes)
             rows = Rows(features)
             positions = (
                 None if positions is None else positions[(2 * sizes.cumsum(0) - sizes - 1) // 2]
             )
         placed, scale = rows.at(positions), tokens.shape[1] ** -0.5
         cross = self.f2a_layer
-        f2a = placed.through(cross.X_K).dot(cross.Y_Q(Rows(tokens).at(places).dense()) * scale)
+        queries = Rows(tokens).at(places).through(cross.Y_Q).dense()
+        f2a = placed.through(cross.X_K).dot(queries * scale)
         found = rows.through(cross.X_V).mixed(f2a.T.softmax(1))
         tokens, token_logits = self.action_branch(cross.merge(tokens, found), places)
         cross = self.a2f_layer
-        a2f = placed.through(cross.Y_Q).dot(cross.X_K(Rows(tokens).at(places).dense()) * scale)
-        update = cross.merge(rows.dense(), a2f.softmax(1) @ cross.X_V(tokens))
+        keys = Rows(tokens).at(places).through(cross.X_K).dense()
+        a2f = placed.through(cross.Y_Q).dot(keys * scale)
+        update = cross.merge(rows.dense(), linear(a2f.softmax(1), _through(cross.X_V, tokens).T))
         if runs is not None:
             update = self._merged(update, runs, frames).relu()
         frames, frame_logits = self.frame_branch(update.T[None])
@@ -344,7 +350,7 @@ class Block(nn.Module):
             [of_runs.shape[1], weights[0].shape[1] - of_runs.shape[1]], 1
         )
         of_frames = frames.then(right, weights[1]).dense()
-        return of_frames + F.embedding(runs, F.linear(of_runs, left))
+        return of_frames + F.embedding(runs, linear(of_runs, left))
 
 
 def _run_means(rows: Tensor, sizes: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dass_kernels.ops.linear import linear
 from dass_kernels.torch_internals import has_global_hooks, is_plain
 
 
@@ -22,7 +23,7 @@ def bidirectional_gru(gru: nn.GRU, x: Tensor) -> Tensor:
             return result
         weights: Any = gru.all_weights
         for ahead, back in zip(weights[::2], weights[1::2], strict=True):
-            inputs = [F.linear(x, ahead[0], ahead[2]), F.linear(x, back[0], back[2]).flip(0)]
+            inputs = [linear(x, ahead[0], ahead[2]), linear(x, back[0], back[2]).flip(0)]
             states = _Recurrence.apply(
                 torch.stack(inputs, 1), ahead[1], back[1], torch.stack([ahead[3], back[3]])
             )
@@ -73,4 +74,4 @@ class _Recurrence(torch.autograd.Function):
             one.addmv_(columns[0], first)
             other.addmv_(columns[1], second)
         of_inputs = torch.cat([of_gates[:, :, :2].flatten(2), of_new * totals[1:]], 2)
-        return of_inputs, *(flat[:, k].T @ states[:-1, k] for k in (0, 1)), flat.sum(0)
+        return of_inputs, *(linear(flat[:, k].T, states[:-1, k].T) for k in (0, 1)), flat.sum(0)

@@ -15,6 +15,7 @@ from dass_kernels.arguments import Taps
 from dass_kernels.ops import checks, dilated_conv1d, library
 from dass_kernels.ops.conv_block import conv_block
 from dass_kernels.ops.dropout_add import dropout_add
+from dass_kernels.ops.linear import linear
 from dass_kernels.ops.stage import DUAL_TAPS, Layers, try_stage
 from dass_kernels.reference import dual_residual as reference
 from dass_kernels.reference.activation import Activation, checked_activation
@@ -156,7 +157,7 @@ def _fold(branches: list[Convolution], fusion: Convolution) -> tuple[list[Tensor
     bias = halves[0].new_zeros(len(halves[0])) if fusion[1] is None else fusion[1].float()
     weights = []
     for half, (weight, own_bias) in zip(halves, branches, strict=True):
-        weights.append((half @ weight.float().flatten(1)).view(weight.shape))
+        weights.append(linear(half, weight.float().flatten(1).T).view(weight.shape))
         if own_bias is not None:
             bias = torch.addmv(bias, half, own_bias.float())
     return weights, bias

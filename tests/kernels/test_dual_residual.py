@@ -32,6 +32,12 @@ def test_every_order_of_taps(target, dilations):
     target.check(lambda *inputs: dk.dual_residual(*inputs, dilations), [x, *parameters], x)
 
 
+def test_a_layer_wide_enough_to_fold_in_the_kernel(target):
+    x, parameters = torch.randn(1, 128, 50), tensors.dual_layer(128)
+    tensors.steer_dual_clear_of_zero(x, parameters, (16, 2))
+    target.check(lambda *inputs: dk.dual_residual(*inputs, (16, 2)), [x, *parameters], x)
+
+
 def test_bad_arguments_are_named():
     x, parameters = torch.zeros(1, 4, 9), tensors.dual_layer(4)
     with pytest.raises(ValueError, match="two dilations"):
