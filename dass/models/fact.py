@@ -69,20 +69,6 @@ _RECIPES = {
 _KINDS, _SMOOTHING_CAP = "iuU", 16
 
 
-def _through(layer: nn.Module, x: Tensor, rate: float = 0) -> Tensor:
-    """A linear layer on dropout(x). The layer is called only if it has hooks, or is replaced."""
-    if (weights := bare_affine(layer)) is None:
-        result: Tensor = layer(F.dropout(x, rate))
-        return result
-    weight, bias = weights
-    if rate == 0:
-        return linear(x, weight, bias)
-    y = dk.projection(
-        x.T[None], weight[..., None], bias, dropout=rate, training=True, channels_last=True
-    )
-    return y.squeeze(0).T
-
-
 def _dropped(x: Tensor, rate: float) -> Tensor:
     if rate == 0:
         return x
@@ -131,6 +117,11 @@ class Rows(NamedTuple):
         for weight, bias in self.layers:
             rows = linear(rows, weight, bias)
         return rows
+
+
+def _through(layer: nn.Module, x: Tensor) -> Tensor:
+    """layer(x), in the kernel where that is faster."""
+    return Rows(x).through(layer).dense()
 
 
 class Result(NamedTuple):
@@ -291,8 +282,14 @@ class Cross(nn.Module):
         self.Y_W, self.rate = nn.Linear(2 * wide, out), rate
 
     def merge(self, own: Tensor, found: Tensor) -> Tensor:
-        both = torch.cat([own, found.to(own.dtype)], 1)
-        return _through(self.Y_W, both, self.rate * self.training)
+        both, rate = torch.cat([own, found.to(own.dtype)], 1), self.rate * self.training
+        if rate == 0 or (weights := bare_affine(self.Y_W)) is None:
+            return _through(self.Y_W, F.dropout(both, rate))
+        weight, bias = weights
+        y = dk.projection(
+            both.T[None], weight[..., None], bias, dropout=rate, training=True, channels_last=True
+        )
+        return y.squeeze(0).T
 
 
 class Block(nn.Module):
