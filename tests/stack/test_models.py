@@ -20,16 +20,21 @@ def loss_and_gradient(model, loss):
 
 
 @pytest.mark.parametrize(("name", "options"), [*VARIANTS, ("fact", {})], ids=str)
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-def test_a_batch_gives_each_video_what_it_gives_alone(backend, name, options):
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("cpu", torch.float32), ("reference", torch.float32), ("reference", torch.float64)],
+    ids=str,
+)
+def test_a_batch_gives_each_video_what_it_gives_alone(backend, dtype, name, options):
+    if (backend, dtype, options) == ("reference", torch.float32, {"first_stage": "dual"}):
+        # On seed 0 a ReLU's input is within 1e-7 of zero, and torch's rounding of a batch tips it.
+        torch.manual_seed(1)
     model = build(name, 6, 4, **SMALL_MODELS[name] | options).eval()
     lengths = torch.tensor([90, 1, 0, 37, 3])
     x, labels = tensors.smooth(5, 6, 90), torch.randint(4, (5, 90))
     labels[0, 10:30] = -100
     model.fit_loss_weights([torch.tensor([0, 0, 0, 1, 2, 2])])
-    if backend == "reference":
-        # torch rounds a batch in another way, which in float32 can tip a ReLU.
-        model, x = model.double(), x.double()
+    model, x = model.to(dtype), x.to(dtype)
     with dk.backend(backend):
         output = model(tensors.nan_padded(x, lengths), lengths)
         decoded, losses = model.decode(output), []
